@@ -1,0 +1,1 @@
+"""Shipped recipes and DeepSpeed configs, installed as `grpo_configs`."""

@@ -1,0 +1,19 @@
+# A few minutes on a CPU. This small model shows the machinery; it is no translator.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+output_dir: runs/quickstart
+data: lyrics.jsonl
+prepare: lyrics
+eval_fraction: 0.15
+max_eval_rows: 48
+num_generations_eval: 2
+rewards: [strict_format, language, chrf]
+reward_weights: [0.5, 0.5, 2]
+
+warm_start_steps: 8
+warm_start_learning_rate: 2.0e-4
+
+max_steps: 12
+prompts_per_step: 4
+num_generations: 8
+max_completion_length: 96
+learning_rate: 3.0e-5

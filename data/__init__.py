@@ -1,0 +1,1 @@
+"""The sample corpus, installed as `grpo_data`."""

@@ -1,0 +1,1 @@
+"""A GRPO trainer for causal language models."""

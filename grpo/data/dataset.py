@@ -1,0 +1,111 @@
+"""The rows of a run: read, checked, counted and split."""
+
+import json
+import pickle
+from array import array
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import xxhash
+
+from grpo.data.prepare import Preparer
+from grpo.data.prompts import PromptBuilder, last_text
+from grpo.data.readers import Row, read_rows
+from grpo.data.split import hold_out, shuffled
+from grpo.errors import InputError
+from grpo.settings.recipe import Config
+
+
+@dataclass(frozen=True)
+class Example:
+    place: str  # where the row came from, for messages
+    row: Row  # prepared: it has a `prompt`
+
+
+class Table:
+    """The usable rows of one source. They are held as bytes and prepared again when drawn, to keep them small."""
+
+    def __init__(self, source: Any, prepare: Preparer, prompts: PromptBuilder, max_prompt_length: int) -> None:
+        self.prepare = prepare
+        self.left_out: Counter[str] = Counter()
+        self.columns: dict[str, None] = {}
+        self.without_demonstration: str | None = None  # the first such row
+        self.key_rows, self.key_hashes = array("q"), array("Q")  # the texts that tie rows together in a split
+        self._rows: list[bytes] = []
+        digest = xxhash.xxh3_128()
+        for place, raw in read_rows(source):
+            row = prepare(place, raw)
+            if row is None:
+                self.left_out["left out by prepare"] += 1
+            elif not row["prompt"]:
+                self.left_out["with an empty prompt"] += 1
+            elif not prompts.fits(row["prompt"], max_prompt_length):
+                self.left_out[f"over max_prompt_length ({max_prompt_length})"] += 1
+            else:
+                self._keep(place, raw, row)
+                digest.update(json.dumps(raw, sort_keys=True, default=str).encode())
+        self.fingerprint = digest.hexdigest()
+        if not self._rows:
+            name = source if isinstance(source, str) else "the data"
+            raise InputError(f"No row of {name} can be used: {self.describe_left_out() or 'it is empty'}.")
+
+    def _keep(self, place: str, raw: Row, row: Row) -> None:
+        if not row.keys() <= self.columns.keys():
+            self.columns.update(dict.fromkeys(row))
+        if not isinstance(row.get("demonstration"), str):
+            self.without_demonstration = self.without_demonstration or place
+        for key in row.get("split_keys") or [last_text(row["prompt"])]:
+            self.key_rows.append(len(self._rows))
+            self.key_hashes.append(xxhash.xxh3_64_intdigest(str(key).encode()))
+        self._rows.append(pickle.dumps((place, raw)))  # in memory only; nothing is ever unpickled from a file
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Example:
+        place, raw = pickle.loads(self._rows[index])
+        row = self.prepare(place, raw)
+        if row is None:
+            raise InputError(f"{place}: prepare kept this row once and now leaves it out. It must not be random.")
+        return Example(place, dict.fromkeys(self.columns) | row)
+
+    def describe_left_out(self) -> str:
+        return ", ".join(f"{count} {reason}" for reason, count in self.left_out.items())
+
+
+@dataclass(frozen=True)
+class Data:
+    table: Table
+    train_indices: list[int]
+    held_out: list[Example]
+    fingerprint: str  # of the training rows, which a cursor points into
+    notes: list[str]
+
+    def example(self, position: int) -> Example:
+        return self.table[self.train_indices[position]]
+
+
+def load_data(config: Config, prompts: PromptBuilder) -> Data:
+    prepare = Preparer(config.prepare, config.system_prompt)
+    table = eval_table = Table(config.data, prepare, prompts, config.max_prompt_length)
+    notes = [f"Rows not used: {table.describe_left_out()}."] if table.left_out else []
+    if config.eval_data is None:
+        train, held = hold_out(table.key_rows, table.key_hashes, len(table), config.eval_fraction, config.seed)
+    else:
+        eval_table = Table(config.eval_data, prepare, prompts, config.max_prompt_length)
+        train, held = list(range(len(table))), shuffled(len(eval_table), config.seed).tolist()
+        if eval_table.left_out:
+            notes.append(f"Held-out rows not used: {eval_table.describe_left_out()}.")
+    if config.eval_fraction and not held:
+        raise InputError(
+            f"eval_fraction {config.eval_fraction} cannot split {len(table)} rows: they are too few, or too many share "
+            "a text. Add rows, give eval_data, or set eval_fraction to 0."
+        )
+    if config.warm_start_steps and table.without_demonstration:
+        raise InputError(
+            f"{table.without_demonstration} has no 'demonstration' text for the warm start. "
+            "Add that column, or set warm_start_steps to 0."
+        )
+    fingerprint = xxhash.xxh3_128_hexdigest(table.fingerprint.encode() + array("q", train).tobytes())
+    return Data(table, train, [eval_table[index] for index in sorted(held[: config.max_eval_rows])], fingerprint, notes)

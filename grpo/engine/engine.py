@@ -1,0 +1,98 @@
+"""A DeepSpeed engine behind the few calls that the trainer needs."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.runtime.zero import unwrap_model_for_generation
+from torch import Tensor
+
+from grpo.engine.layout import Layout
+from grpo.engine.optimizer import OptimizerState, build_adamw
+from grpo.hardware import DTYPES
+from grpo.model.language_model import LanguageModel
+from grpo.model.loading import cast_weights
+from grpo.model.packing import Pair
+from grpo.ranks import World
+from grpo.settings.recipe import Config
+
+
+class FrozenEngine:
+    """A model that does not train. On ZeRO-3 it is sharded, and all ranks must make the same calls."""
+
+    def __init__(self, model: LanguageModel, layout: Layout, config: Config, world: World) -> None:
+        self.model, self.sharded = model.requires_grad_(False), layout.stage == 3
+        _place(model, layout, config, world)
+        self._engine: Any = deepspeed.initialize(model=model, config=layout.ds_config)[0] if self.sharded else model
+
+    def __call__(self, pairs: Sequence[Pair], temperature: float) -> tuple[Tensor, Tensor]:
+        return self._engine(pairs, temperature)  # never `.module(...)`, which skips the engine's gradient handling
+
+    def non_finite_weight(self) -> str | None:
+        """The first weight of which this rank's part is not finite."""
+        parts = ((name, getattr(weight, "ds_tensor", weight)) for name, weight in self.model.lm.named_parameters())
+        return next((name for name, part in parts if not part.isfinite().all()), None)
+
+
+class Engine(FrozenEngine):
+    """The policy, with fp32 master weights and AdamW."""
+
+    def __init__(self, model: LanguageModel, layout: Layout, config: Config, world: World) -> None:
+        self.model, self.sharded, self.world = model, layout.stage == 3, world
+        self._adamw = build_adamw(model, config)
+        _place(model, layout, config, world)
+        self._engine = deepspeed.initialize(model=model, optimizer=self._adamw, config=layout.ds_config)[0]
+        self.state = OptimizerState(self._engine.optimizer, model, world)
+
+    @contextmanager
+    def gathered(self) -> Iterator[LanguageModel]:
+        """The whole model on each rank, with no collective inside, so that ranks can finish independently.
+
+        An exception must be raised on all ranks or on none, since leaving is collective.
+        """
+        stack = ExitStack()
+        if self.sharded:
+            stack.enter_context(unwrap_model_for_generation(self._engine))
+        try:
+            yield self.model
+        finally:
+            stack.close()  # as if all went well: on an exception, DeepSpeed would leave its hooks off
+
+    def begin_update(self, learning_rate: float, loss_scale: float) -> None:
+        for group in self._adamw.param_groups:
+            group["lr"] = learning_rate
+        self._engine.optimizer.override_loss_scale(loss_scale)
+
+    def begin_micro_batch(self, *, is_last: bool) -> None:
+        self._engine.set_gradient_accumulation_boundary(is_last)
+
+    def backward(self, loss: Tensor) -> None:
+        """Add this loss to the update's sum over micro-batches and ranks."""
+        self._engine.backward(loss * self.world.size, scale_wrt_gas=False)  # DeepSpeed averages over ranks
+
+    def step(self, *, dry: bool = False) -> float | None:
+        """The gradient's norm, or None if it is not finite; then nothing has changed. A dry step changes nothing."""
+        if dry:  # `zero_grad` would not do: the gradient would leak into the next update
+            self._adamw.step = lambda: None  # type: ignore[method-assign, assignment, misc]
+        try:
+            self._engine.step()
+        finally:
+            vars(self._adamw).pop("step", None)
+        return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else None
+
+
+def _place(model: LanguageModel, layout: Layout, config: Config, world: World) -> None:
+    """Move a model from the host to the device. On ZeRO-3, only one weight at a time is ever whole there."""
+    dtype = DTYPES[config.precision]
+    if layout.stage < 3:
+        cast_weights(model, dtype, world.device)
+        return
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(world.device))
+    partitioner = deepspeed.zero.Init(module=torch.nn.Module(), config_dict_or_path=layout.ds_config, dtype=dtype)
+    for weight in model.parameters():
+        weight.data = weight.data.to(world.device, dtype, copy=True)
+        partitioner._convert_to_zero_parameters([weight])

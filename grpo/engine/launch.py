@@ -1,0 +1,36 @@
+"""Join the other ranks, under DeepSpeed's launcher, torchrun or plain Python."""
+
+import os
+import socket
+from datetime import timedelta
+from functools import cache
+
+import deepspeed
+import torch
+import torch.distributed as dist
+
+from grpo.hardware import local_device, tune_cpu
+from grpo.ranks import World
+
+# Ranks sample and score on their own, so one may wait long for another.
+TIMEOUT = timedelta(hours=2)
+
+
+@cache
+def join_world() -> World:
+    if "RANK" not in os.environ:  # without these, DeepSpeed looks for MPI
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    device = local_device()
+    if device.type == "cpu":
+        tune_cpu()
+        # DeepSpeed would compile a shared-memory op: a minute, a compiler, and a stale lock if it is killed.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        # It refuses fp16 on most CPUs, though torch runs it.
+        deepspeed.get_accelerator().is_fp16_supported = lambda: True
+    else:
+        torch.accelerator.set_device_index(device)
+    deepspeed.init_distributed(dist_backend="gloo" if device.type == "cpu" else None, timeout=TIMEOUT)
+    size = dist.get_world_size()
+    return World(device, dist.get_rank(), size, dist.new_group(backend="gloo", timeout=TIMEOUT) if size > 1 else None)

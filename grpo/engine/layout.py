@@ -1,0 +1,85 @@
+"""From the user's DeepSpeed config to the one that the engine is given."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+from deepspeed.runtime.zero.offload_config import DeepSpeedZeroOffloadOptimizerConfig, DeepSpeedZeroOffloadParamConfig
+from pydantic import ValidationError
+
+from grpo.errors import InputError
+from grpo.settings.ds_config import check_keys
+from grpo.settings.resolve import Settings
+
+OFFLOADS = {"offload_optimizer": DeepSpeedZeroOffloadOptimizerConfig, "offload_param": DeepSpeedZeroOffloadParamConfig}
+UNSUPPORTED = ("zenflow", "reflow", "zero_quantized_weights", "zero_quantized_gradients")
+
+
+@dataclass(frozen=True)
+class Layout:
+    ds_config: dict[str, Any]
+    notes: list[str]
+
+    @property
+    def stage(self) -> int:
+        return self.ds_config["zero_optimization"]["stage"]
+
+    @property
+    def offloads_optimizer(self) -> bool:
+        return self.ds_config["zero_optimization"].get("offload_optimizer", {}).get("device") == "cpu"
+
+
+def plan_layout(settings: Settings, hidden_size: int) -> Layout:
+    precision, notes = settings.config.precision, []
+    zero = {key: value for key, value in settings.ds.engine.get("zero_optimization", {}).items() if value is not None}
+    stage = _checked_stage(zero)
+    if stage == 0:
+        stage = 1
+        notes.append(
+            "ZeRO stage 0 runs as stage 1: DeepSpeed's stage 0 mis-scales fp16 and lets NaN reach the weights."
+        )
+    if (
+        stage == 1
+        and precision == "bf16"
+        and settings.ds.engine.get("data_types", {}).get("grad_accum_dtype") == "fp32"
+    ):
+        stage = 2
+        notes.append("ZeRO stage 1 with fp32 accumulation runs as stage 2: at stage 1 it does not check the gradient.")
+
+    # What transformers' Trainer puts for "auto". DeepSpeed's own default is a buffer of 5e8 elements.
+    sizes = {"reduce_bucket_size": hidden_size**2, "overlap_comm": False}
+    if stage == 3:
+        sizes |= {
+            "stage3_prefetch_bucket_size": int(0.9 * hidden_size**2),
+            "stage3_param_persistence_threshold": 10 * hidden_size,
+        }
+    sizes = {key: value for key, value in sizes.items() if key.removeprefix("stage3_") not in zero}
+    ds_config = settings.ds.engine | {
+        "zero_optimization": sizes | zero | {"stage": stage, "compute_grad_norm": True},
+        "train_micro_batch_size_per_gpu": 1,  # unused: the trainer marks the end of each accumulation itself
+        "gradient_accumulation_steps": 1,
+        "gradient_clipping": settings.config.max_grad_norm,
+        "zero_force_ds_cpu_optimizer": False,  # DeepSpeed's optimizers are compiled at run time
+        "fp16": {"enabled": precision == "fp16", "loss_scale": 1},  # static, so that DeepSpeed's scaler never raises
+        "bf16": {"enabled": precision == "bf16", "check_grad_overflow": True},
+    }
+    return Layout(ds_config, notes)
+
+
+def _checked_stage(zero: dict[str, Any]) -> int:
+    fields = DeepSpeedZeroConfig.model_fields
+    check_keys(zero, "zero_optimization.", {*fields, *(field.alias for field in fields.values() if field.alias)})
+    for key, offload_class in OFFLOADS.items():
+        if isinstance(block := zero.get(key), dict):
+            check_keys(block, f"zero_optimization.{key}.", offload_class.model_fields)
+            if block.get("device") == "nvme" or block.get("ratio", 1) != 1 or block.get("super_offload"):
+                raise InputError(f'zero_optimization.{key} supports only whole offload, with "device": "cpu".')
+    for key in UNSUPPORTED:
+        if zero.get(key):
+            raise InputError(f"zero_optimization.{key} is not supported. Remove it.")
+    try:
+        stage = int(DeepSpeedZeroConfig(**zero).stage)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise InputError(f"zero_optimization.{'.'.join(map(str, problem['loc']))}: {problem['msg']}.") from None
+    return stage

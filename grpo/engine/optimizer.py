@@ -1,0 +1,99 @@
+"""AdamW, and its state as whole tensors that do not depend on the rank count, stage or offload."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import deepspeed
+import torch
+import torch.nn.functional as F
+from deepspeed import utils
+from torch import Tensor
+
+from grpo.model.language_model import LanguageModel
+from grpo.ranks import World
+from grpo.settings.recipe import Config
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def build_adamw(model: LanguageModel, config: Config) -> torch.optim.AdamW:
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    groups = [
+        {"params": [weight for weight in trained if weight.dim() > 1], "weight_decay": config.weight_decay},
+        {"params": [weight for weight in trained if weight.dim() <= 1], "weight_decay": 0.0},
+    ]
+    betas = (config.adam_beta1, config.adam_beta2)
+    return torch.optim.AdamW([g for g in groups if g["params"]], betas=betas, eps=config.adam_epsilon, fused=True)
+
+
+class OptimizerState:
+    """Reads and writes are collective, and hold one tensor at a time."""
+
+    def __init__(self, zero: Any, model: LanguageModel, world: World) -> None:
+        self._weights, self._world = dict(model.lm.named_parameters()), world
+        self._sharded = hasattr(zero, "fp32_partitioned_groups_flat")
+        partitions = zero.fp32_partitioned_groups_flat if self._sharded else zero.single_partition_of_fp32_groups
+        # AdamW would make its state in the first step. Made now, it can be saved and loaded before any, and on
+        # stages 1 and 2 it is linked for every parameter group, where DeepSpeed would link only the first.
+        self._states = [zero.optimizer.state[partition] for partition in partitions]
+        for state, partition in zip(self._states, partitions, strict=True):
+            state.update({moment: torch.zeros_like(partition) for moment in MOMENTS}, step=partition.new_zeros(()))
+        if not self._sharded:
+            zero._lazy_init_hp_params_optimizer_state()
+
+    @property
+    def updates(self) -> int:
+        return int(self._states[0]["step"])
+
+    @updates.setter
+    def updates(self, count: int) -> None:
+        for state in self._states:
+            state["step"].fill_(count)
+
+    def reset(self) -> None:
+        for state in self._states:
+            for tensor in state.values():
+                tensor.zero_()
+
+    def masters(self) -> Iterator[tuple[str, Tensor]]:
+        for name, weight in self._weights.items():
+            if weight.requires_grad:
+                yield name, utils.safe_get_full_fp32_param(weight)
+
+    def moments(self) -> Iterator[tuple[str, Tensor]]:
+        for name, weight in self._weights.items():
+            for moment in MOMENTS if weight.requires_grad else ():
+                yield f"{name}.{moment}", utils.safe_get_full_optimizer_state(weight, moment)
+
+    def working_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Every weight as the forward pass sees it, frozen ones too."""
+        for name, weight in self._weights.items():
+            with deepspeed.zero.GatheredParameters([weight]):
+                whole = weight.detach().to("cpu", copy=True)
+            yield name, whole
+
+    def load_working_weight(self, name: str, value: Tensor) -> None:
+        with deepspeed.zero.GatheredParameters([self._weights[name]], modifier_rank=0):
+            self._weights[name].data.copy_(value)
+
+    def load_master(self, name: str, value: Tensor) -> None:
+        self.load_working_weight(name, value)  # setting a master does not update it
+        if self._sharded:
+            utils.safe_set_local_fp32_param(self._weights[name], self._own_part(self._weights[name], value))
+        else:
+            utils.safe_set_full_fp32_param(self._weights[name], value)
+
+    def load_moment(self, key: str, value: Tensor) -> None:
+        name, _, moment = key.rpartition(".")
+        if self._sharded:
+            utils.safe_set_local_optimizer_state(
+                self._weights[name], self._own_part(self._weights[name], value), moment
+            )
+        else:
+            utils.safe_set_full_optimizer_state(self._weights[name], value, moment)
+
+    def _own_part(self, weight: Any, value: Tensor) -> Tensor:
+        """ZeRO-3's `safe_set_full_*` fail on a tensor whose size the rank count does not divide."""
+        size = weight.ds_tensor.numel()
+        part = value.flatten()[self._world.rank * size : (self._world.rank + 1) * size]
+        return F.pad(part, (0, size - len(part)))

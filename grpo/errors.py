@@ -1,0 +1,71 @@
+"""The ways a command ends early with a message and not a traceback."""
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+class GrpoError(Exception):
+    """Something the user can put right. The message names the cause and the fix."""
+
+    exit_code = 2
+
+
+class InputError(GrpoError):
+    """Bad data or settings."""
+
+
+class RewardError(GrpoError):
+    """A reward function raised, or returned something other than one score for each completion."""
+
+
+class StorageError(GrpoError):
+    """The run folder cannot be written."""
+
+
+@dataclass
+class Diagnosis:
+    """Where numbers stopped being finite."""
+
+    stage: Literal["weights", "logits", "loss", "gradient"]
+    module: str | None
+    advice: str
+    samples: list[dict[str, Any]] = field(default_factory=list)
+    step: int | None = None
+
+
+class NumericalStop(GrpoError):
+    """Non-finite numbers that no cure removes."""
+
+    exit_code = 3
+
+    @property
+    def diagnosis(self) -> Diagnosis:
+        return self.args[0]
+
+    def __str__(self) -> str:
+        found = self.diagnosis
+        when = "" if found.step is None else f" at step {found.step}"
+        where = f", first in {found.module}" if found.module else ""
+        rows = ", ".join(dict.fromkeys(sample["row"] for sample in found.samples[:64] if "row" in sample))
+        return f"Non-finite {found.stage}{when}{where}{f' (on {rows})' if rows else ''}. {found.advice}"
+
+
+class Interrupted(BaseException):
+    """A signal asked the run to stop. Not an Exception, so that a user's `except Exception` lets it through."""
+
+    @property
+    def exit_code(self) -> int:
+        return 128 + self.args[0]
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or nothing."""
+    nearest = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's exception."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,0 +1,72 @@
+"""Reach rewards, metrics and tasks by name, built in or from a user's file, and call them by keyword."""
+
+import importlib
+import importlib.util
+import inspect
+import sys
+import zlib
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from grpo.errors import InputError, suggest
+
+BUILT_IN_PACKAGE = "grpo_rewards"
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    call: Callable[..., Any]
+
+    def accepted(self, keywords: Collection[str]) -> list[str]:
+        parameters = inspect.signature(self.call).parameters
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            return list(keywords)
+        return [keyword for keyword in keywords if keyword in parameters]
+
+    def required(self) -> list[str]:
+        return [
+            name
+            for name, parameter in inspect.signature(self.call).parameters.items()
+            if parameter.default is parameter.empty
+            and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+        ]
+
+
+def load_function(spec: Any) -> Function:
+    """`spec` is a callable, a built-in name or `file.py:function`."""
+    if callable(spec):
+        named = getattr(spec, "func", spec)  # see through functools.partial
+        return Function(getattr(named, "__name__", type(named).__name__), spec)
+    file, _, name = str(spec).rpartition(":")
+    if str(spec).startswith("<from Python"):
+        raise InputError(f"This run was given {spec}. Resume it from Python, with the same functions.")
+    module = _load_file(Path(file).absolute()) if file else importlib.import_module(BUILT_IN_PACKAGE)
+    known = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+    if file and not callable(getattr(module, name, None)):
+        raise InputError(f"{file} has no function '{name}'.{suggest(name, known)}")
+    if not file and name not in known:
+        raise InputError(
+            f"'{name}' is not a built-in function.{suggest(name, known)} Built in are {', '.join(sorted(known))}. "
+            "Name one of your own as file.py:function."
+        )
+    return Function(name, getattr(module, name))
+
+
+@cache
+def _load_file(path: Path) -> ModuleType:
+    name = f"grpo_user_{zlib.crc32(bytes(path)):x}"  # never the file's own name, which may be that of a library
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None or not path.is_file():
+        raise InputError(f"There is no Python file '{path}'.")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))  # last, so that it can import its neighbours and they shadow nothing
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise InputError(f"Importing {path} failed with {type(error).__name__}: {error}") from None
+    return module

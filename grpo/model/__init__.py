@@ -1,0 +1,1 @@
+"""Log-probabilities from a stock transformers model, with each shared token run once."""

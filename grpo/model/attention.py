@@ -1,0 +1,57 @@
+"""Attention over a pack, plugged into transformers' models through `AttentionInterface`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.attention.bias import causal_lower_right
+
+from grpo.model.packing import Pack
+
+# (layer, queries [B, heads, T, D], keys and values [B, kv_heads, T, D], scale) -> [B, T, heads, D]
+Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
+
+
+def delegated_attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: None, *, attend: Attend, **options: Any
+) -> tuple[Tensor, None]:
+    """Hand attention to the `attend` that was passed to the model's forward."""
+    for feature in ("softcap", "s_aux", "position_bias"):
+        if options.get(feature) is not None:
+            raise NotImplementedError(f"its attention uses {feature}")
+    layer: Any = module.layer_idx
+    return attend(layer, query, key, value, options.get("scaling") or query.shape[-1] ** -0.5), None
+
+
+def pack_attention(pack: Pack, keep: Callable[[int, Tensor, Tensor], None] | None = None) -> Attend:
+    """One fused attention call for each segment, so that no work goes to padding or to other branches.
+
+    `keep` is handed each layer's keys and values, [kv_heads, T, D].
+    """
+    lengths = [len(span) for span in pack.spans]
+    masks = [
+        causal_lower_right(lengths[path[-1]], sum(lengths[segment] for segment in path)) if len(path) > 1 else None
+        for path in pack.paths
+    ]
+
+    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        if keep:
+            keep(layer, key[0], value[0])
+        queries = query[0].unflatten(0, (key.shape[1], -1))  # [kv_heads, heads / kv_heads, T, D]
+        # One split has one backward pass; a slice for each segment would build a whole-pack gradient each.
+        keys, values = (states.transpose(0, 1).split(lengths, dim=2) for states in (key, value))
+        outputs = []
+        for own_queries, path, mask in zip(queries.split(lengths, dim=2), pack.paths, masks, strict=True):
+            seen_keys, seen_values = (
+                torch.cat([states[segment] for segment in path], dim=2).expand(-1, queries.shape[1], -1, -1)
+                for states in (keys, values)
+            )
+            output = F.scaled_dot_product_attention(
+                own_queries, seen_keys, seen_values, attn_mask=mask, is_causal=mask is None, scale=scale
+            )
+            outputs.append(output.permute(2, 0, 1, 3))
+        return torch.cat(outputs).flatten(1, 2)[None]
+
+    return attend

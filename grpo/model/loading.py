@@ -1,0 +1,93 @@
+"""Find a model's files, and load them to host memory."""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+import transformers
+import xxhash
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from grpo.errors import InputError, first_line
+from grpo.model.language_model import LanguageModel
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """A model's folder and all in it but the weights, so that input can be checked before they load."""
+
+    name: str
+    folder: Path
+    config: Any
+    tokenizer: Any
+    generation_config: Any
+
+    @property
+    def max_positions(self) -> int | None:
+        """The longest sequence that a model with learned positions can take."""
+        config = self.config.get_text_config()
+        return None if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", None)
+
+    def fingerprint(self) -> str:
+        """A hash of 256 evenly spaced pieces of each weights file: enough to tell two models apart."""
+        digest, piece = xxhash.xxh3_128(), 2**16
+        for path in sorted(self.folder.glob("*.safetensors")) or sorted(self.folder.glob("pytorch_model*.bin")):
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for offset in range(0, size, max(piece, size // 256)):
+                    file.seek(offset)
+                    digest.update(file.read(piece))
+        return digest.hexdigest()
+
+
+def open_model(name: str) -> ModelFiles:
+    transformers.logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    try:
+        folder = Path(name) if Path(name).is_dir() else _download(name)
+        if not (folder / "config.json").is_file():
+            raise FileNotFoundError("it holds no config.json")
+        config, tokenizer = AutoConfig.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+        if not tokenizer.encode("a 1", add_special_tokens=False):
+            raise FileNotFoundError("it holds no tokenizer")
+        generation = GenerationConfig.from_model_config(config)
+        if (folder / "generation_config.json").is_file():
+            generation = GenerationConfig.from_pretrained(folder)
+    except Exception as error:  # the hub's client and the parsers share no base class
+        raise InputError(
+            f"Cannot open the model '{name}': {first_line(error)}\nGive a model folder, or a hub name that you can reach."
+        ) from None
+    return ModelFiles(name, folder, config, tokenizer, generation)
+
+
+def _download(name: str) -> Path:
+    if name.startswith(("/", ".")) or name.count("/") > 1:
+        raise FileNotFoundError("there is no such folder")
+    options: dict[str, Any] = {"ignore_patterns": ["*/*"]}
+    patterns = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+    folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, **options))
+    if not any(folder.glob("*.safetensors")):
+        huggingface_hub.snapshot_download(name, allow_patterns=["pytorch_model*.bin"], **options)
+    return folder
+
+
+def load_weights(folder: Path) -> LanguageModel:
+    """The model in its stored dtype, which leaves the weights mapped from their files and not copied."""
+    try:
+        lm, report = AutoModelForCausalLM.from_pretrained(folder, dtype="auto", output_loading_info=True)
+    except Exception as error:
+        raise InputError(f"Cannot load {folder} as a causal language model: {first_line(error)}") from None
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"The model in {folder} lacks {len(missing)} weights, such as {missing[0]}. Fetch it again.")
+    return LanguageModel(lm)
+
+
+def cast_weights(model: LanguageModel, dtype: torch.dtype, device: torch.device) -> None:
+    """Move a model to the device. Buffers keep their dtype, as under DeepSpeed: rotary frequencies need fp32."""
+    for weight in model.parameters():
+        weight.data = weight.data.to(device, dtype, copy=True)
+    model.to(device)

@@ -1,0 +1,59 @@
+"""Decide whether the shared-prefix path serves a model exactly."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from grpo.errors import first_line
+from grpo.model.language_model import LanguageModel
+from grpo.model.packing import Pair, pack_pairs
+from grpo.model.widening import all_in_fp32
+
+# Branches within the prompts and after them: a model that lets one leak into another cannot pass.
+PROBE = [Pair((3, 4, 5, 6), (7, 8, 9)), Pair((3, 4, 5, 6), (9, 3)), Pair((3, 4, 8), (5, 6, 4))]
+TOLERANCE = 2e-3
+
+
+def choose_path(model: LanguageModel, max_length: int) -> str | None:
+    """Put the model on the shared-prefix path, or leave it on the plain one and return the reason."""
+    try:
+        reason = _ruled_out_by_config(model, max_length) or _ruled_out_by_comparison(model)
+    except Exception as error:  # model code may fail in any way on an attention that it was not written for
+        reason = first_line(error)
+    model.use_packs(reason is None)
+    return reason
+
+
+def _ruled_out_by_config(model: LanguageModel, max_length: int) -> str | None:
+    """What a short input would not show."""
+    config: Any = model.lm.config.get_text_config()
+    kinds = set(getattr(config, "layer_types", None) or ["sliding_attention"])
+    for key in ("sliding_window", "attention_chunk_size"):
+        if kinds != {"full_attention"} and (getattr(config, key, None) or max_length) < max_length:
+            return f"its {key} of {getattr(config, key)} is shorter than the run's {max_length} tokens"
+    if getattr(config, "attn_logit_softcapping", None) or getattr(config, "final_logit_softcapping", None):
+        return "it soft-caps its logits"
+    if not model.lm._supports_attention_backend:
+        return "it does not use transformers' attention interface"
+    if type(model.head) is not nn.Linear:
+        return "its output layer is not a plain linear one"
+    return None
+
+
+@torch.no_grad()
+def _ruled_out_by_comparison(model: LanguageModel) -> str | None:
+    shapes = {}
+    with all_in_fp32(model):  # half precision's noise would hide a small difference
+        plain = model(PROBE, 1.0)[0]
+    model.use_packs(True)
+    with all_in_fp32(model):
+        packed = model(PROBE, 1.0)[0]
+        model.run_pack(
+            pack_pairs(PROBE), lambda layer, keys, values: shapes.update({layer: (keys.shape, values.shape)})
+        )
+    if sorted(shapes) != list(range(len(model.blocks()))) or len(set(shapes.values())) > 1:
+        return "its blocks do not all have the same attention"
+    if not torch.allclose(packed, plain, rtol=1e-5, atol=TOLERANCE, equal_nan=True):
+        return f"the two paths differ by {(packed - plain).abs().max():.2g} on a short input"
+    return None

@@ -1,0 +1,106 @@
+"""Find where an fp16 forward pass overflows, and compute that block in fp32."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from grpo.model.language_model import LanguageModel
+
+
+@contextmanager
+def watch(model: LanguageModel) -> Iterator[list[str]]:
+    """Yields a list that receives the first module whose output, or the gradient that leaves it, is not finite."""
+    found: list[str] = []
+
+    def check(name: str, tensor: Tensor) -> None:
+        if not found and not tensor.isfinite().all():
+            found.append(name)
+
+    def after_forward(name: str, _module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+        output = output[0] if isinstance(output, tuple) and output else output
+        if isinstance(output, Tensor):
+            check(name, output)
+        if inputs and isinstance(inputs[0], Tensor) and inputs[0].requires_grad:
+            inputs[0].register_hook(partial(check, name))
+
+    with ExitStack() as hooks:
+        for name, module in model.lm.named_modules():
+            hooks.enter_context(module.register_forward_hook(partial(after_forward, name)))
+        yield found
+
+
+def block_of(model: LanguageModel, module_name: str) -> str:
+    """The transformer block that holds a module; outside the blocks, the module itself."""
+    return next((block for block in model.blocks() if _within(module_name, block)), module_name)
+
+
+def widen(model: LanguageModel, blocks: list[str]) -> None:
+    """Compute `blocks` in fp32 from now on. Their output promotes the residual stream after them.
+
+    Weights stay as they are stored and are cast on the fly, so the engine sees no change.
+    """
+    if blocks and not model.widened:
+        for name, layer in _layers(model):
+            layer.forward = partial(_cast_forward, layer, layer.forward, partial(_is_widened, model.widened, name))
+    model.widened.extend(block for block in blocks if block not in model.widened)
+
+
+@contextmanager
+def all_in_fp32(model: LanguageModel) -> Iterator[None]:
+    """Compute every layer in fp32 for a while, without an fp32 copy of the model."""
+    with ExitStack() as stack:
+        for _, layer in _layers(model):
+            stack.enter_context(replaced_forward(layer, partial(_cast_forward, layer, layer.forward, lambda: True)))
+        yield
+
+
+@contextmanager
+def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    own = vars(module).get("forward")
+    module.forward = forward
+    try:
+        yield
+    finally:
+        if own is None:
+            del module.forward
+        else:
+            module.forward = own
+
+
+def _within(name: str, block: str) -> bool:
+    return name == block or name.startswith(block + ".")
+
+
+def _is_widened(blocks: list[str], name: str) -> bool:
+    return any(_within(name, block) for block in blocks)
+
+
+def _layers(model: LanguageModel) -> list[tuple[str, nn.Module]]:
+    """The modules that compute with weights of their own."""
+    return [
+        (name, module)
+        for name, module in model.lm.named_modules()
+        if list(module.parameters(recurse=False)) and not isinstance(module, nn.Embedding)
+    ]
+
+
+def _cast_forward(
+    layer: nn.Module, forward: Callable[..., Any], is_wide: Callable[[], bool], *args: Any, **kwargs: Any
+) -> Any:
+    weights = dict(layer.named_parameters(recurse=False))
+    is_norm = all(weight.dim() <= 1 for weight in weights.values())
+    # A norm must read a promoted residual stream in fp32. Its output is small again, so the next layer can narrow it.
+    wide = is_wide() or (is_norm and any(getattr(arg, "dtype", None) == torch.float32 for arg in args))
+    dtype = torch.float32 if wide else next(iter(weights.values())).dtype
+    args = tuple(arg.to(dtype) if isinstance(arg, Tensor) and arg.is_floating_point() else arg for arg in args)
+    # An instance attribute hides the parameter of the same name from the layer's own forward.
+    vars(layer).update({name: weight.to(dtype) for name, weight in weights.items()})
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        for name in weights:
+            del vars(layer)[name]

@@ -1,0 +1,1 @@
+"""The maths of a step: pure functions and small state machines."""

@@ -1,0 +1,79 @@
+"""The clipped policy loss with its KL term, over the unpadded completion tokens of one micro-batch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from grpo.settings.recipe import Config
+
+MAX_EXPONENT = 10.0
+
+
+@dataclass(frozen=True)
+class LossInputs:
+    """T tokens of C completions, one completion after another. Masked completions are not here at all."""
+
+    logprobs: Tensor  # [T] under the current policy
+    old_logprobs: Tensor | None  # [T] when the rollouts were drawn; None while the policy has not moved
+    reference_logprobs: Tensor | None  # [T]; None when beta is 0
+    lengths: Tensor  # [C]
+    advantages: Tensor  # [C]
+    weights: Tensor  # [C] the weight of each of a completion's tokens, from `token_weights`
+
+    def per_token(self, values: Tensor) -> Tensor:
+        return values.repeat_interleave(self.lengths, output_size=len(self.logprobs))  # [C] -> [T]
+
+
+Loss = tuple[Tensor, dict[str, Tensor]]  # the loss, and sums over tokens for the log
+
+
+def token_weights(lengths: Sequence[int], loss_type: str, max_completion_length: int) -> list[float]:
+    """The normaliser, as a weight for each completion of the whole step. A masked completion has length 0."""
+    if loss_type == "grpo":
+        return [1 / (len(lengths) * max(length, 1)) for length in lengths]
+    total = len(lengths) * max_completion_length if loss_type == "dr_grpo" else sum(lengths)
+    return [1 / max(total, 1)] * len(lengths)
+
+
+def bounded_exp(exponent: Tensor) -> Tensor:
+    """`exp`, continued along its tangent above MAX_EXPONENT. A clamp would stop pulling a far-off token back."""
+    bounded = exponent.clamp(max=MAX_EXPONENT)
+    return bounded.exp() * (1 + (exponent - bounded))
+
+
+def policy_loss(inputs: LossInputs, config: Config) -> Loss:
+    logprobs = inputs.logprobs
+    token_log_ratio = logprobs - (logprobs.detach() if inputs.old_logprobs is None else inputs.old_logprobs)
+    log_ratio = token_log_ratio
+    if config.importance_sampling_level == "sequence":
+        log_ratio = inputs.per_token(torch.segment_reduce(log_ratio, "mean", lengths=inputs.lengths))
+    ratio, advantages = bounded_exp(log_ratio), inputs.per_token(inputs.advantages)
+    bounded = log_ratio > MAX_EXPONENT
+
+    if config.loss_type == "cispo":
+        clipped = ratio > config.upper_clip
+        terms = -ratio.clamp(max=config.upper_clip).detach() * advantages * logprobs
+    else:
+        free_terms = -advantages * ratio
+        clipped_terms = -advantages * ratio.clamp(1 - config.epsilon, 1 + config.upper_clip)
+        clipped = clipped_terms > free_terms
+        terms = torch.where(clipped, clipped_terms, free_terms)
+
+    sums = {"clipped": clipped.sum()}
+    if inputs.reference_logprobs is not None:
+        gap = inputs.reference_logprobs - logprobs
+        kl = bounded_exp(gap) - gap - 1
+        bounded |= gap > MAX_EXPONENT
+        if config.use_bias_correction_kl:
+            kl = kl * bounded_exp(token_log_ratio)
+            bounded |= token_log_ratio > MAX_EXPONENT
+        terms = terms + config.beta * kl
+        sums["kl"] = kl.detach().sum()
+    return (terms * inputs.per_token(inputs.weights)).sum(), sums | {"bounded": bounded.sum()}
+
+
+def supervised_loss(inputs: LossInputs) -> Loss:
+    """The warm start's cross-entropy."""
+    return -(inputs.logprobs * inputs.per_token(inputs.weights)).sum(), {}

@@ -1,0 +1,53 @@
+"""The dynamic loss scale of fp16 training."""
+
+from dataclasses import dataclass
+from itertools import chain, repeat
+
+# At this scale a gradient of 1 is fp16's smallest normal number. What still overflows is not the scale's fault.
+LOWEST_SCALE = 2.0**-14
+HIGHEST_SCALE = 2.0**100
+
+
+@dataclass(frozen=True)
+class ScaleState:
+    scale: float  # what the next update is first tried at
+    clean_updates: int = 0  # since the last overflow or doubling
+    overflows: int = 0  # those that hysteresis has let pass
+
+
+@dataclass(frozen=True)
+class ScaleRule:
+    """The settings of a DeepSpeed config's `fp16` block, under their names there."""
+
+    loss_scale: float = 0  # above 0: every update starts at this scale
+    initial_scale_power: float = 16
+    loss_scale_window: int = 1000
+    hysteresis: int = 2
+    consecutive_hysteresis: bool = False
+    min_loss_scale: float = LOWEST_SCALE
+
+    def start(self) -> ScaleState:
+        return ScaleState(float(self.loss_scale or max(2.0**self.initial_scale_power, self.min_loss_scale)))
+
+    def ladder(self, state: ScaleState) -> list[float]:
+        """The scales to try one update at. Each try costs a whole pass, so the rungs grow further apart.
+
+        The ladder goes below `min_loss_scale`, since the alternative is to lose the step.
+        """
+        scales, divisors = [state.scale], chain([2, 2, 4, 4], repeat(16))
+        while scales[-1] > LOWEST_SCALE:
+            scales.append(max(scales[-1] / next(divisors), LOWEST_SCALE))
+        return scales
+
+    def after(self, state: ScaleState, applied_at: float) -> ScaleState:
+        """The state after an update was applied at some rung of the ladder."""
+        if self.loss_scale:
+            return state
+        if applied_at < state.scale:
+            near_miss = applied_at * 2 >= state.scale and state.overflows + 1 < self.hysteresis
+            if near_miss:
+                return ScaleState(state.scale, overflows=state.overflows + 1)
+            return ScaleState(float(max(applied_at, self.min_loss_scale)))
+        if state.clean_updates + 1 >= self.loss_scale_window:
+            return ScaleState(min(state.scale * 2, HIGHEST_SCALE))
+        return ScaleState(state.scale, state.clean_updates + 1, 0 if self.consecutive_hysteresis else state.overflows)

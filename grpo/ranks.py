@@ -1,0 +1,58 @@
+"""How ranks exchange results and fail together."""
+
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from grpo.errors import GrpoError, Interrupted
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    """This process among the ranks. Every method but `mine` must be called by all ranks, in the same order."""
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    group: Any = None  # a gloo group, so that exchanging Python objects never waits for the device
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in rank order."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def together(self, work: Callable[[], T]) -> T:
+        """Run work that holds no collective. If it fails on any rank, it fails on all, and none is left waiting."""
+        try:
+            result = work()
+        except (GrpoError, Interrupted) as error:
+            raise next(filter(None, self.gather(error))) from None
+        except Exception:
+            self.gather(RuntimeError(f"Rank {self.rank} failed:\n{traceback.format_exc()}"))
+            raise
+        for failure in filter(None, self.gather(None)):
+            raise failure
+        return result
+
+    def on_first(self, work: Callable[[], T]) -> T:
+        """Run work on rank 0, and give its result or its error to all."""
+        results: list[Any] = self.gather(self.together(lambda: work() if self.rank == 0 else None))
+        return results[0]
+
+    def mine(self, items: Sequence[T]) -> list[T]:
+        """This rank's share of items that every rank knows."""
+        return list(items[self.rank :: self.size])
+
+    def merge(self, share: list[T]) -> list[T]:
+        """The inverse of `mine`: all ranks' shares, in the original order."""
+        shares = self.gather(share)
+        return [shares[i % self.size][i // self.size] for i in range(sum(map(len, shares)))]

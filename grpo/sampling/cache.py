@@ -1,0 +1,91 @@
+"""Keys and values for decoding, in three parts: common to all prompts, each prompt's rest, and each row's own."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from grpo.model.attention import Attend
+from grpo.model.language_model import LanguageModel
+from grpo.model.packing import Ids, pack_prompts, shared_length
+
+
+class PrefixCache:
+    """`slots` prompts with `group` rows each. A row's cell is `slot * group + its index in the group`.
+
+    It is fp32 whatever the model's precision: scores are computed from it by plain matrix products, and in half
+    precision they would overflow or lose their small differences.
+    """
+
+    def __init__(self, model: LanguageModel, prefixes: list[Ids], group: int, max_tokens: int, budget: int) -> None:
+        self.model, self.group, self.max_tokens = model, group, max_tokens
+        self.common_length = shared_length(min(prefixes), max(prefixes))
+        self.rest_length = max(1, max(map(len, prefixes)) - self.common_length)
+        fitting = (budget - self.common_length) // (self.rest_length + group * max_tokens)
+        self.slots = max(1, min(len(prefixes), fitting))
+        # Keys, then values. Allocated when the first layer shows their shapes.
+        self.common: list[Tensor] = []  # [layers, kv_heads, common_length, D]
+        self.rest: list[Tensor] = []  # [layers, slots, kv_heads, rest_length, D]
+        self.own: list[Tensor] = []  # [layers, rows, kv_heads, max_tokens, D]
+
+    def prefill(self, prefixes: dict[int, Ids]) -> None:
+        """Run prefixes as one pack, and store each in its slot."""
+        pack = pack_prompts(prefixes.values())
+        if not pack.token_ids:
+            return
+        places = {slot: torch.tensor(pack.places(ids), dtype=torch.long) for slot, ids in prefixes.items()}
+        rests = {slot: own[self.common_length :].to(self.model.device) for slot, own in places.items()}
+
+        def keep(layer: int, keys: Tensor, values: Tensor) -> None:
+            self._allocate(keys, values)
+            for states, common, rest in zip((keys, values), self.common, self.rest, strict=True):
+                common[layer] = states[:, : self.common_length]  # the pack starts with what all share
+                for slot, own in rests.items():
+                    rest[layer, slot, :, : len(own)] = states[:, own]
+
+        self.model.run_pack(pack, keep)
+
+    def _allocate(self, keys: Tensor, values: Tensor) -> None:
+        if self.own:
+            return
+        zeros = partial(torch.zeros, len(self.model.blocks()), device=keys.device, dtype=torch.float32)
+        for heads, _, width in (keys.shape, values.shape):
+            self.common.append(zeros(heads, self.common_length, width))
+            self.rest.append(zeros(self.slots, heads, self.rest_length, width))
+            self.own.append(zeros(self.slots * self.group, heads, self.max_tokens, width))
+
+    def move_row(self, source: int, target: int, length: int) -> None:
+        for own in self.own:
+            own[:, target, :, :length] = own[:, source, :, :length]
+
+    def attention(
+        self, cells: Tensor, rows_of_cells: Tensor, prefix_lengths: Tensor, ages: Tensor, span: int
+    ) -> Attend:
+        """Attention for one token of each of the first R rows. `ages` [R] counts their own tokens, all below `span`."""
+        arange = partial(torch.arange, device=cells.device)
+        rows, widths = arange(len(cells)), [self.common_length, self.rest_length, span]
+        seen = torch.cat([arange(sum(widths[:2])) < prefix_lengths[:, None], arange(span) <= ages[:, None]], dim=1)
+        bias = torch.where(seen, 0.0, -torch.inf)[:, None, None]  # [R, 1, 1, all keys]
+
+        def times_rest(per_row: Tensor, per_slot: Tensor) -> Tensor:
+            """[R, kv_heads, G, a] by [slots, kv_heads, a, b], reading each prompt once for all its rows."""
+            by_slot = per_row.index_select(0, rows_of_cells).unflatten(0, (self.slots, self.group))
+            return torch.einsum("srhga,shab->srhgb", by_slot, per_slot).flatten(0, 1).index_select(0, cells)
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            self._allocate(key[0], value[0])
+            for own, states in zip(self.own, (key, value), strict=True):
+                own[layer, rows, :, ages] = states[:, :, 0].float()
+            own_keys, own_values = (own[layer, : len(rows), :, :span] for own in self.own)
+            queries = (query.float() * scale).reshape(len(rows), key.shape[1], -1, key.shape[3])  # [R, kv_heads, G, D]
+            scores = [
+                torch.einsum("rhgd,htd->rhgt", queries, self.common[0][layer]),
+                times_rest(queries, self.rest[0][layer].mT),
+                queries @ own_keys.mT,
+            ]
+            common_odds, rest_odds, own_odds = torch.cat(scores, -1).add_(bias).softmax(-1).split(widths, -1)
+            output = own_odds @ own_values + times_rest(rest_odds, self.rest[1][layer])
+            output += torch.einsum("rhgt,htd->rhgd", common_odds, self.common[1][layer])
+            return output.flatten(1, 2)[:, None].to(query.dtype)
+
+        return attend

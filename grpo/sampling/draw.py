@@ -1,0 +1,49 @@
+"""Logits to tokens, by inverting the cumulative distribution at each completion's own random numbers."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from grpo.sampling.rollout import Request, SamplingOptions
+
+NUCLEUS_CANDIDATES = 1024
+
+
+def random_numbers(request: Request, options: SamplingOptions) -> Tensor:
+    """[num_generations, max_tokens] in [0, 1), whatever the rank or batch. NumPy keeps RandomState's stream fixed."""
+    keys = ([*options.seed, request.draw, index] for index in range(options.num_generations))
+    return torch.from_numpy(np.stack([np.random.RandomState(key).random_sample(options.max_tokens) for key in keys]))
+
+
+def draw_tokens(logits: Tensor, uniform: Tensor, options: SamplingOptions) -> tuple[Tensor, Tensor]:
+    """A token for each row of `logits` [R, V], and its log-prob, which is NaN where the logits are broken."""
+    logits = logits.float()
+    logprobs = (logits if options.temperature in (0, 1) else logits / options.temperature).log_softmax(-1)
+    if options.temperature == 0:
+        tokens = logits.argmax(-1, keepdim=True)
+    elif options.top_k or options.top_p < 1:
+        odds, candidates = _candidates(logprobs, options.top_k, options.top_p)
+        tokens = candidates.gather(1, _invert(odds, uniform))
+    else:
+        tokens = _invert(logprobs.exp(), uniform)
+    return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
+
+
+def _invert(odds: Tensor, uniform: Tensor) -> Tensor:
+    cumulative = odds.cumsum(-1, dtype=torch.float64)
+    found = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:], right=True)
+    return found.clamp(max=odds.shape[1] - 1)  # only a row of NaN runs off the end
+
+
+def _candidates(logprobs: Tensor, top_k: int, top_p: float) -> tuple[Tensor, Tensor]:
+    """The likeliest tokens, with odds of 0 outside top-k and top-p."""
+    vocabulary = logprobs.shape[1]
+    # A short list nearly always holds the nucleus. Checking that it does would cost a GPU a host sync.
+    shortlist = NUCLEUS_CANDIDATES if logprobs.device.type == "cpu" else vocabulary
+    best, tokens = logprobs.topk(min(top_k or shortlist, vocabulary))
+    if not top_k and shortlist < vocabulary and best.exp().sum(-1).min() < top_p:
+        best, tokens = logprobs.topk(vocabulary)
+    odds = best.softmax(-1) if top_k else best.exp()
+    if top_p < 1:
+        odds = odds.masked_fill(odds.cumsum(-1) - odds >= top_p, 0)
+    return odds, tokens

@@ -1,0 +1,1 @@
+"""Recipes, flags and DeepSpeed configs, and how they combine."""

@@ -1,0 +1,155 @@
+"""Read a user's DeepSpeed config: what it says about the recipe, about the loss scale, and about the engine."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+from grpo.errors import InputError, suggest
+
+PASSED_ON = {
+    "zero_optimization", "data_types", "communication_data_type", "prescale_gradients", "gradient_predivide_factor",
+    "comms_logger",
+}  # fmt: skip
+NO_EFFECT = {
+    **dict.fromkeys(
+        ["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"],
+        "prompts_per_step, num_generations and micro_batch_tokens set the batch",
+    ),
+    **dict.fromkeys(
+        ["steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state", "flops_profiler", "tensorboard",
+         "wandb", "comet", "csv_monitor", "timers", "log_level"],
+        "the trainer keeps its own logs",
+    ),
+    **dict.fromkeys(["zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer"], "the optimizer is torch's AdamW"),
+    "activation_checkpointing": "set gradient_checkpointing in the recipe",
+    "checkpoint": "the trainer has its own checkpoint format",
+    "aio": "nothing is offloaded to disk",
+    "dataloader_drop_last": "the last step of an epoch is always kept",
+}  # fmt: skip
+UNSUPPORTED = {
+    "amp", "torch_autocast", "pipeline", "tensor_parallel", "expert_parallel", "hybrid_engine", "autotuning", "compile",
+    "elasticity", "compression_training", "data_efficiency", "weight_quantization",
+}  # fmt: skip
+SCALE_KEYS = {
+    "loss_scale", "initial_scale_power", "loss_scale_window", "hysteresis", "consecutive_hysteresis", "min_loss_scale",
+}  # fmt: skip
+# Masters and moments are always fp32, and the gradient is always checked.
+FIXED_PRECISION_KEYS = {
+    "auto_cast", "fp16_master_weights_and_grads", "bf16_master_weights_and_grads", "bf16_optimizer_states",
+    "immediate_grad_update", "check_grad_overflow",
+}  # fmt: skip
+OPTIMIZER_KEYS = {"lr": "learning_rate", "eps": "adam_epsilon", "weight_decay": "weight_decay"}
+SCHEDULERS = {"WarmupLR": "constant_with_warmup", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+SCHEDULER_KEYS = {"warmup_max_lr": "learning_rate", "warmup_num_steps": "warmup_steps", "total_num_steps": "max_steps"}
+SCHEDULER_SHAPE = {"warmup_min_lr": 0, "warmup_min_ratio": 0, "cos_min_ratio": 0, "warmup_type": "linear"}
+
+
+@dataclass
+class DeepSpeedConfig:
+    """A config taken apart. An "auto" value counts as absent, so that the recipe or a default fills it."""
+
+    engine: dict[str, Any] = field(default_factory=dict)
+    loss_scale: dict[str, Any] = field(default_factory=dict)
+    recipe: dict[str, tuple[str, Any]] = field(default_factory=dict)  # recipe key -> (the config's key, its value)
+    disabled: set[str] = field(default_factory=set)  # precisions that the config turns off
+    notes: list[str] = field(default_factory=list)
+
+    def says(self, recipe_key: str, own_key: str, value: Any) -> None:
+        other_key, other = self.recipe.setdefault(recipe_key, (own_key, value))
+        if other != value:
+            raise InputError(f"In the DeepSpeed config, {other_key} ({other}) and {own_key} ({value}) clash. Keep one.")
+
+    def ignores(self, key: str, reason: str) -> None:
+        self.notes.append(f"{key} in the DeepSpeed config has no effect: {reason}.")
+
+
+def parse_ds_config(raw: dict[str, Any]) -> DeepSpeedConfig:
+    raw = {"bf16" if key == "bfloat16" else key: value for key, value in raw.items()}
+    check_keys(raw, "", {*PASSED_ON, *NO_EFFECT, *UNSUPPORTED, "fp16", "bf16", "optimizer", "scheduler",
+                         "gradient_clipping"})  # fmt: skip
+    parsed = DeepSpeedConfig()
+    _read_precision(raw, parsed)
+    _read_optimizer(_block(raw, "optimizer"), parsed)
+    _read_scheduler(_block(raw, "scheduler"), parsed)
+    _block(raw, "zero_optimization")
+    for key, value in _without_auto(raw).items():
+        if key in PASSED_ON:
+            parsed.engine[key] = value
+        elif key in NO_EFFECT:
+            parsed.ignores(key, NO_EFFECT[key])
+        elif key == "gradient_clipping":
+            parsed.says("max_grad_norm", key, value)
+        elif key in UNSUPPORTED and value and not (isinstance(value, dict) and value.get("enabled") is False):
+            raise InputError(f"'{key}' in the DeepSpeed config is not supported. Remove it.")
+    return parsed
+
+
+def check_keys(block: dict[str, Any], prefix: str, known: Collection[str]) -> None:
+    for key in block:
+        if key not in known:
+            raise InputError(f"'{prefix}{key}' is not a key of a DeepSpeed config.{suggest(key, known)}")
+
+
+def _without_auto(block: dict[str, Any]) -> dict[str, Any]:
+    return {k: _without_auto(v) if isinstance(v, dict) else v for k, v in block.items() if v != "auto"}
+
+
+def _block(raw: dict[str, Any], key: str) -> dict[str, Any]:
+    block = raw.get(key) or {}
+    if not isinstance(block, dict):
+        raise InputError(f"'{key}' in the DeepSpeed config must be an object with keys, not {block!r}.")
+    return block
+
+
+def _read_precision(raw: dict[str, Any], parsed: DeepSpeedConfig) -> None:
+    for name, own_keys in (("fp16", SCALE_KEYS), ("bf16", set())):
+        check_keys(_block(raw, name), f"{name}.", {"enabled", *own_keys, *FIXED_PRECISION_KEYS})
+        block = _without_auto(_block(raw, name))
+        enabled = block.get("enabled")
+        if enabled not in (True, False, None):
+            raise InputError(f'{name}.enabled in the DeepSpeed config must be true, false or "auto", not {enabled!r}.')
+        if enabled and "precision" in parsed.recipe:
+            raise InputError("The DeepSpeed config enables both fp16 and bf16. Enable one of them.")
+        if enabled:
+            parsed.says("precision", f"{name}.enabled", name)
+        elif enabled is not None:
+            parsed.disabled.add(name)
+        for key in sorted(FIXED_PRECISION_KEYS & block.keys()):
+            parsed.ignores(f"{name}.{key}", "master weights are always fp32, and gradients are always checked")
+        for key in sorted(own_keys & block.keys()):
+            value = parsed.loss_scale[key] = block[key]
+            if not isinstance(value, int | float) or not 0 <= value <= (100 if "power" in key else 2.0**100):
+                raise InputError(f"fp16.{key} in the DeepSpeed config is out of range or no number: {value!r}.")
+
+
+def _read_optimizer(block: dict[str, Any], parsed: DeepSpeedConfig) -> None:
+    check_keys(block, "optimizer.", {"type", "params", "legacy_fusion"})
+    if str(block.get("type", "adamw")).lower() not in ("adam", "adamw", "fusedadam", "cpuadam", "auto"):
+        raise InputError(f"The DeepSpeed config asks for the optimizer {block['type']}. Only AdamW is supported.")
+    switches = {"torch_adam", "adam_w_mode", "bias_correction", "fused"}
+    check_keys(_block(block, "params"), "optimizer.params.", {*OPTIMIZER_KEYS, "betas", *switches})
+    for key, value in _without_auto(_block(block, "params")).items():
+        if key in switches:
+            parsed.ignores(f"optimizer.params.{key}", "the optimizer is torch's AdamW")
+        elif key != "betas":
+            parsed.says(OPTIMIZER_KEYS[key], f"optimizer.params.{key}", value)
+        elif not isinstance(value, list) or len(value) != 2:
+            raise InputError(f"optimizer.params.betas in the DeepSpeed config must be two numbers, not {value!r}.")
+        else:
+            for index, beta in enumerate(value):
+                if beta != "auto":
+                    parsed.says(f"adam_beta{index + 1}", f"optimizer.params.betas[{index}]", beta)
+
+
+def _read_scheduler(block: dict[str, Any], parsed: DeepSpeedConfig) -> None:
+    check_keys(block, "scheduler.", {"type", "params"})
+    if (kind := block.get("type", "auto")) != "auto":
+        if str(kind) not in SCHEDULERS:
+            raise InputError(f"The DeepSpeed scheduler {kind} is not supported. Use one of {', '.join(SCHEDULERS)}.")
+        parsed.says("lr_scheduler_type", f"scheduler.type {kind}", SCHEDULERS[kind])
+    check_keys(_block(block, "params"), "scheduler.params.", {*SCHEDULER_KEYS, *SCHEDULER_SHAPE})
+    for key, value in _without_auto(_block(block, "params")).items():
+        if key in SCHEDULER_KEYS:
+            parsed.says(SCHEDULER_KEYS[key], f"scheduler.params.{key}", value)
+        elif value != SCHEDULER_SHAPE[key]:
+            parsed.ignores(f"scheduler.params.{key}", "the learning rate rises linearly from 0, and decays to 0")

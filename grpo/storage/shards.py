@@ -1,0 +1,50 @@
+"""Stream tensors to and from safetensors shards."""
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from grpo.errors import Diagnosis, NumericalStop
+from grpo.ranks import World
+from grpo.storage.atomic import to_json, writing
+
+SHARD_BYTES = 2**29
+
+
+def write_shards(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]], world: World) -> None:
+    """All ranks walk `tensors`, which may be collective. Rank 0 holds one shard at a time, and writes it."""
+    shard: dict[str, Tensor] = {}
+    files: dict[str, str] = {}
+    number, held = 1, 0
+
+    @writing(folder)
+    def flush() -> None:
+        for name, tensor in shard.items():
+            if tensor.is_floating_point() and not all(bound.isfinite() for bound in tensor.aminmax()):
+                raise NumericalStop(Diagnosis("weights", name, "Nothing was saved; earlier checkpoints stand."))
+        file = f"{stem}-{number:05}.safetensors"
+        save_file(shard, folder / file, metadata={"format": "pt"})
+        files.update(dict.fromkeys(shard, file))
+        shard.clear()
+        index = to_json({"metadata": {}, "weight_map": files})  # in the form that transformers reads
+        (folder / f"{stem}.safetensors.index.json").write_text(index, encoding="utf-8")
+
+    for name, tensor in tensors:
+        if held and held + tensor.nbytes > SHARD_BYTES:
+            world.on_first(flush)
+            number, held = number + 1, 0
+        held += tensor.nbytes
+        if world.rank == 0:
+            shard[name] = tensor.detach().to("cpu", copy=True).contiguous()
+    world.on_first(flush)
+
+
+def read_shards(folder: Path, stem: str) -> Iterator[tuple[str, Tensor]]:
+    index = json.loads((folder / f"{stem}.safetensors.index.json").read_text(encoding="utf-8"))
+    for name, file in index["weight_map"].items():
+        with safe_open(folder / file, "pt") as shard:
+            yield name, shard.get_tensor(name)

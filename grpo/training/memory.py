@@ -1,0 +1,65 @@
+"""Estimate a rank's memory, and choose the token budgets from what is free."""
+
+from dataclasses import dataclass
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from grpo.engine.layout import Layout
+from grpo.errors import InputError, first_line
+from grpo.hardware import DTYPES, free_bytes
+from grpo.model.loading import ModelFiles
+from grpo.ranks import World
+from grpo.settings.recipe import Config
+
+# The smallest budget worth running, and the one beyond which a CPU or a GPU gets no faster.
+BUDGET_RANGES = {"micro_batch_tokens": (256, 2048, 16384), "sampler_cache_tokens": (1024, 16384, 262144)}
+
+
+@dataclass(frozen=True)
+class MemoryModel:
+    """Bytes on one device."""
+
+    states: dict[str, float]  # held all the time
+    gathered: float  # added while sampling
+    optimizer_step: float  # added while the optimizer steps
+    per_token: dict[str, float]  # for each token of each budget
+
+
+def memory_model(config: Config, files: ModelFiles, layout: Layout, world: World) -> MemoryModel:
+    try:
+        with torch.device("meta"):
+            skeleton = AutoModelForCausalLM.from_config(files.config)
+    except ValueError as error:
+        raise InputError(f"{files.name} is not a causal language model: {first_line(error)}") from None
+    weights = trained = sum(weight.numel() for weight in skeleton.parameters())
+    text, width = files.config.get_text_config(), DTYPES[config.precision].itemsize
+    hidden, layers = text.hidden_size, text.num_hidden_layers
+    heads = getattr(text, "num_attention_heads", 1)
+    kv_width = (getattr(text, "num_key_value_heads", None) or heads) * (getattr(text, "head_dim", 0) or hidden // heads)
+    block = 8 * hidden + width * (8 * hidden + 4 * (getattr(text, "intermediate_size", 0) or 4 * hidden) + 8 * kv_width)
+    activations = layers * hidden * width + 2 * block if config.gradient_checkpointing else (layers + 1) * block
+
+    copy = weights * width / (world.size if layout.stage == 3 else 1)
+    on_device = 0 if layout.offloads_optimizer and world.device.type != "cpu" else trained / world.size
+    states = {
+        "weights": copy,
+        "reference": copy if config.beta else 0,
+        "gradients": trained * width / (world.size if layout.stage >= 2 else 1),
+        "master weights and AdamW": 12 * on_device,
+    }
+    per_token = {"micro_batch_tokens": activations, "sampler_cache_tokens": 8 * layers * kv_width}
+    return MemoryModel(states, weights * width if layout.stage == 3 else 0, 4 * on_device, per_token)
+
+
+def choose_budgets(config: Config, files: ModelFiles, layout: Layout, world: World) -> dict[str, int]:
+    """For each `auto` budget, the largest power of two that takes at most half of the spare memory."""
+    memory = memory_model(config, files, layout, world)
+    spare = min(world.gather(free_bytes(world.device))) - sum(memory.states.values()) - memory.gathered
+    budgets = {}
+    for key, (tokens, cpu_most, gpu_most) in BUDGET_RANGES.items():
+        most = cpu_most if world.device.type == "cpu" else gpu_most
+        while tokens < most and 2 * tokens * memory.per_token[key] <= spare / 2:
+            tokens *= 2
+        budgets[key] = tokens if getattr(config, key) == "auto" else getattr(config, key)
+    return budgets

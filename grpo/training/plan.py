@@ -1,0 +1,84 @@
+"""All that can be checked and decided before the model loads."""
+
+import math
+from dataclasses import dataclass
+
+from grpo.data.dataset import Data, load_data
+from grpo.data.prompts import PromptBuilder
+from grpo.engine.layout import Layout, plan_layout
+from grpo.errors import InputError
+from grpo.model.loading import ModelFiles, open_model
+from grpo.model.packing import Pair
+from grpo.objective.schedule import total_steps
+from grpo.ranks import World
+from grpo.scoring.rewards import Scorer
+from grpo.settings.recipe import Config
+from grpo.settings.resolve import Settings
+from grpo.training.memory import choose_budgets
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings  # with no `auto` left
+    files: ModelFiles
+    prompts: PromptBuilder
+    data: Data
+    rewards: Scorer
+    metrics: Scorer
+    layout: Layout
+    total_steps: int
+    stub: Pair  # the shortest real input, for a rank with nothing to do
+
+    @property
+    def config(self) -> Config:
+        return self.settings.config
+
+    def describe(self, world: World) -> list[str]:
+        config, rows = self.config, len(self.data.train_indices)
+        offload = ", optimizer offloaded" if self.layout.offloads_optimizer else ""
+        warm = f"{config.warm_start_steps} warm-start steps, then " if config.warm_start_steps else ""
+        prompts = min(config.prompts_per_step, rows)
+        lines = [
+            f"Model: {config.model}",
+            f"Engine: {config.precision}, ZeRO stage {self.layout.stage}{offload}, {world.size} rank(s) on "
+            f"{world.device.type}, micro-batches of {config.micro_batch_tokens} tokens",
+            f"Rows: {rows} to train on, {len(self.data.held_out)} to evaluate on",
+            f"Steps: {warm}{self.total_steps} GRPO steps ({math.ceil(rows / prompts)} to an epoch), each of "
+            f"{prompts} prompts and {prompts * config.num_generations} completions",
+            f"Rewards: {', '.join(f'{name} x {weight:g}' for name, weight in self.rewards.weights.items())}",
+            f"Run folder: {config.output_dir}",
+        ]
+        if config.precision == "fp16" and world.device.type == "cpu":
+            lines.append("Warning: fp16 is very slow on a CPU. It is here to reproduce failures, with small models.")
+        return lines + self.layout.notes + self.data.notes
+
+
+def make_plan(settings: Settings, world: World) -> Plan:
+    config = settings.config
+    files = world.together(lambda: open_model(config.model))
+    layout = plan_layout(settings, files.config.get_text_config().hidden_size)
+    prompts = PromptBuilder(files)
+    rewards = world.together(lambda: Scorer(config.rewards, config.reward_weights, prompts))
+    metrics = world.together(lambda: Scorer(config.metrics, None, prompts))
+    data = world.together(lambda: load_data(config, prompts))
+    if len(set(world.gather(data.fingerprint))) > 1:
+        raise InputError("The ranks read different data. Put the same files on every machine.")
+    if not (steps := total_steps(config, len(data.train_indices))):
+        raise InputError(f"num_train_epochs {config.num_train_epochs} gives no step. Raise it, or set max_steps.")
+    if files.max_positions and config.max_prompt_length + config.max_completion_length > files.max_positions:
+        raise InputError(
+            f"The model has {files.max_positions} positions, fewer than max_prompt_length {config.max_prompt_length} "
+            f"plus max_completion_length {config.max_completion_length}. Lower them."
+        )
+
+    def try_functions() -> None:
+        rewards.score([rewards.trial_answer(data.example(0))] * config.num_generations, step=0)
+        for example in data.held_out[:1]:
+            rewards.score([rewards.trial_answer(example)] * config.num_generations, step=0)
+            metrics.measure([metrics.trial_answer(example)] * 2, step=0)
+
+    world.together(try_functions)
+    config = config.model_copy(update=choose_budgets(config, files, layout, world))
+    first = prompts.encode(data.example(0).row["prompt"])
+    settings = Settings(config, settings.ds, settings.notes)
+    return Plan(settings, files, prompts, data, rewards, metrics, layout, steps, Pair(first[:1], first[-1:]))

@@ -1,0 +1,86 @@
+"""The parts of a run that every stage of a step may need."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from pathlib import Path
+
+from grpo.engine.engine import Engine, FrozenEngine
+from grpo.model.loading import load_weights
+from grpo.model.probe import choose_path
+from grpo.objective.loss_scale import ScaleRule
+from grpo.ranks import World
+from grpo.sampling.guard import ForwardGuard
+from grpo.storage.run_folder import RunFolder
+from grpo.training.plan import Plan
+from grpo.training.progress import Progress
+from grpo.training.signals import StopSignal
+from grpo.ui.console import Console
+
+
+class Run:
+    def __init__(self, plan: Plan, progress: Progress, world: World, console: Console) -> None:
+        self.plan, self.config, self.world, self.console = plan, plan.config, world, console
+        self.folder = RunFolder(Path(self.config.output_dir))
+        self.stop = StopSignal(world)
+        self.scale_rule = ScaleRule(**plan.settings.ds.loss_scale)
+        self.progress = progress
+        self.finished = deepcopy(progress)  # as it was after the last whole step; this is what a checkpoint holds
+        self.saved_at = time.monotonic()
+        self.seconds: dict[str, float] = defaultdict(float)  # of the current step, by phase
+
+        model = world.together(lambda: load_weights(plan.files.folder))
+        if reason := choose_path(model, self.config.max_prompt_length + self.config.max_completion_length):
+            console.say(f"This model takes the plain padded path, which is slower: {reason}.")
+        if self.config.gradient_checkpointing:
+            model.checkpoint_blocks()
+        self.engine = Engine(model, plan.layout, self.config, world)
+        self.reference: FrozenEngine | None = None
+        is_fp16 = self.config.precision == "fp16"
+        self.guard = ForwardGuard(
+            [], is_fp16, progress.widened, self._non_finite_weight, world, console, self.stop.interruptible
+        )
+        self.guard.add(model)
+
+    def load_reference(self) -> None:
+        """The model that GRPO started from."""
+        if not self.config.beta:
+            return
+        source = self.folder.path / "reference" if self.progress.warm_step else self.plan.files.folder
+        model = self.world.together(lambda: load_weights(source))
+        model.use_packs(self.engine.model.packed)
+        self.reference = FrozenEngine(model, self.plan.layout, self.config, self.world)
+        self.guard.add(model)
+
+    def commit(self) -> None:
+        """Mark a point from which the run could be resumed."""
+        self.progress.updates = self.engine.state.updates
+        self.finished = deepcopy(self.progress)
+
+    @property
+    def can_save(self) -> bool:
+        """False between a step's first update and its end, when the weights belong to no whole step."""
+        return self.engine.state.updates == self.finished.updates
+
+    def check_stop(self) -> None:
+        if self.can_save:
+            self.stop.check()
+
+    def log(self, name: str, records: list[dict[str, object]]) -> None:
+        if records:
+            self.world.on_first(lambda: self.folder.append(name, records))
+
+    @contextmanager
+    def clock(self, phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        except Exception as error:
+            error.add_note(phase)  # so that running out of memory can name the setting to lower
+            raise
+        self.seconds[phase] += time.perf_counter() - start
+
+    def _non_finite_weight(self) -> str | None:
+        return self.engine.non_finite_weight() or (self.reference.non_finite_weight() if self.reference else None)

@@ -1,0 +1,95 @@
+"""Write a run's checkpoints, its reference and its final model."""
+
+import copy
+import time
+from collections.abc import Iterable
+from dataclasses import asdict
+from itertools import chain
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from grpo.hardware import DTYPES
+from grpo.storage import checkpoint
+from grpo.storage.atomic import new_folder, to_json, writing
+from grpo.storage.shards import write_shards
+from grpo.training.run import Run
+
+TASK_KEYS = (
+    "prepare", "system_prompt", "rewards", "reward_weights", "metrics", "max_prompt_length", "max_completion_length",
+)  # fmt: skip
+
+
+def save_if_due(run: Run, step: int) -> None:
+    config = run.config
+    overdue = config.save_minutes and run.world.gather(time.monotonic() - run.saved_at)[0] >= 60 * config.save_minutes
+    if overdue or (config.save_steps and step % config.save_steps == 0):
+        save_checkpoint(run)
+
+
+def save_checkpoint(run: Run) -> Path:
+    """Save the last finished step, unless it is saved already."""
+    path, plan, world = run.folder.path / run.finished.checkpoint_name, run.plan, run.world
+    if world.on_first(path.exists):
+        return path
+    state = {
+        "format_version": checkpoint.FORMAT_VERSION,
+        "progress": asdict(run.finished),
+        "recipe": run.config.stored(),
+        "ds_config": plan.settings.stored_ds_config(),
+        "data_fingerprint": plan.data.fingerprint,
+        "model_fingerprint": world.on_first(plan.files.fingerprint),
+    }
+
+    @writing(path)
+    def finish() -> None:
+        (draft / checkpoint.STATE).write_text(to_json(state, indent=1), encoding="utf-8")
+        checkpoint.seal(draft)
+        run.folder.sync_logs()
+
+    with new_folder(path, world) as draft:
+        _write_model(run, draft, run.engine.state.masters(), torch.float32)
+        write_shards(draft, "optimizer", run.engine.state.moments(), world)
+        world.on_first(finish)
+    if limit := run.config.save_total_limit:
+        world.on_first(writing(path)(lambda: checkpoint.prune(run.folder.path, limit, run.folder.held_out_rewards())))
+    run.saved_at = time.monotonic()
+    run.console.say(f"Saved {path}")
+    return path
+
+
+def save_reference(run: Run) -> None:
+    """Stored once for the run, even with beta 0, since a resumed run may raise it."""
+    with new_folder(run.folder.path / "reference", run.world) as draft:
+        _write_model(run, draft, run.engine.state.working_weights(), DTYPES[run.config.precision])
+        run.world.on_first(writing(draft)(lambda: checkpoint.seal(draft)))
+
+
+def save_final(run: Run) -> Path:
+    """In the run's precision; but a model that overflows fp16 is stored in fp32, so that it works anywhere."""
+    overflows = run.guard.is_fp16 and run.progress.widened
+    dtype = torch.float32 if overflows else DTYPES[run.config.precision]
+    with new_folder(run.folder.path / "final", run.world) as draft:
+        _write_model(run, draft, ((name, weight.to(dtype)) for name, weight in run.engine.state.masters()), dtype)
+    return run.folder.path / "final"
+
+
+def _write_model(run: Run, folder: Path, weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype) -> None:
+    """A folder that `AutoModelForCausalLM.from_pretrained` loads, with the tokenizer and the task."""
+    files, lm = run.plan.files, run.engine.model.lm
+    persistent = lm.state_dict().keys()
+    buffers = [(name, buffer) for name, buffer in lm.named_buffers() if name in persistent]
+    write_shards(folder, "model", chain(weights, buffers), run.world)
+
+    @writing(folder)
+    def write_rest() -> None:
+        config, generation = copy.deepcopy(lm.config), copy.deepcopy(files.generation_config)
+        config.dtype, generation.eos_token_id = dtype, list(run.plan.prompts.stop_ids) or None
+        config.save_pretrained(folder)
+        generation.to_json_file(folder / "generation_config.json")  # `save_pretrained` refuses some that load well
+        files.tokenizer.save_pretrained(folder)
+        task = {key: value for key, value in run.config.stored().items() if key in TASK_KEYS}
+        (folder / "task.json").write_text(to_json(task | {"widened": run.finished.widened}, 1), encoding="utf-8")
+
+    run.world.on_first(write_rest)

@@ -1,0 +1,39 @@
+"""Tell English from Chinese."""
+
+import re
+from functools import cache
+from typing import Any
+
+from langid import langid
+
+HAN = "\u3007\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U000323af"
+MIN_SCRIPT_SHARE = 0.7
+
+_HAN = re.compile(f"[{HAN}]")
+_LATIN_WORD = re.compile("[A-Za-z\u00c0-\u024f]+")
+_OTHER_LETTER = re.compile(f"[^\\W\\d_A-Za-z\u00c0-\u024f{HAN}]")
+
+
+def script_of(text: str) -> str:
+    """The language of a text that is known to be English or Chinese, such as a reference."""
+    return "zh" if (han := len(_HAN.findall(text))) and han >= len(_LATIN_WORD.findall(text)) else "en"
+
+
+def is_in_language(text: str, language: str, *, reference: str = "") -> bool:
+    """langid alone takes an English line with three Chinese characters for Chinese, so the script is checked too.
+
+    Latin words that a Chinese reference keeps, such as names, are not held against the text.
+    """
+    kept = set(_LATIN_WORD.findall(reference)) if language == "zh" else set()
+    han, latin = len(_HAN.findall(text)), sum(len(word) for word in _LATIN_WORD.findall(text) if word not in kept)
+    own = han if language == "zh" else latin
+    if not own or own < MIN_SCRIPT_SHARE * (han + latin + len(_OTHER_LETTER.findall(text))):
+        return False
+    return _identifier().classify(text[:2000])[0] == language
+
+
+@cache
+def _identifier() -> Any:
+    identifier = langid.LanguageIdentifier.from_modelstring(langid.model)
+    identifier.set_languages(["en", "zh"])  # among all 97, short English is often taken for something else
+    return identifier

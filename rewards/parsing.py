@@ -1,0 +1,50 @@
+"""The one parser of completions. It only ever scans forwards, so any text takes linear time."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+Completion = str | Sequence[dict[str, Any]]
+
+BLOCKS = ("why1", "why2", "why3", "answer")
+TAGS = tuple(tag for block in BLOCKS for tag in (f"<{block}>", f"</{block}>"))
+
+_OPEN_ANSWER, _CLOSE_ANSWER = (re.compile(tag, re.IGNORECASE | re.ASCII) for tag in TAGS[-2:])
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_JOINTS = [re.compile(rf"</{block}>\s*<{following}>") for block, following in zip(BLOCKS, BLOCKS[1:], strict=False)]
+
+
+def text_of(completion: Completion) -> str:
+    text = completion if isinstance(completion, str) else completion[-1]["content"] if completion else ""
+    return _SURROGATE.sub("\ufffd", text or "")  # half a surrogate pair cannot be encoded, which tokenizers need
+
+
+def answer_of(completion: Completion) -> str:
+    """The stripped text of the first answer block, in any letter case, or empty."""
+    text = text_of(completion)
+    opening = _OPEN_ANSWER.search(text)
+    closing = opening and _CLOSE_ANSWER.search(text, opening.end())
+    return text[opening.end() : closing.start()].strip() if opening and closing else ""
+
+
+def is_well_formed(completion: Completion) -> bool:
+    """Whether the four blocks occur in order, none empty, with only white space between them."""
+    text = text_of(completion)
+    if (start := text.find(TAGS[0])) < 0:
+        return False
+    body = start + len(TAGS[0])
+    for joint in _JOINTS:  # the earliest joint leaves the most room for the rest, so there is no need to go back
+        if not (found := joint.search(text, body + 1)):
+            return False
+        body = found.end()
+    return text.find(TAGS[-1], body + 1) >= 0
+
+
+def references_of(answer: Sequence[Any], references: Sequence[Any] | None) -> list[list[str]]:
+    """For each row, its `answer` and then its other `references`."""
+    rows = zip(answer, references or [None] * len(answer), strict=True)
+    return [list(dict.fromkeys(str(text) for own in row for text in _listed(own) if text is not None)) for row in rows]
+
+
+def _listed(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, list | tuple) else [value]

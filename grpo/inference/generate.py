@@ -13,7 +13,7 @@ def generate_command(model: str, prompt: str, max_completion_length: int) -> Non
     files = open_model(model)
     prompts, loaded = PromptBuilder(files), load_weights(files.folder)
     request = Request(prompts.encode([{"role": "user", "content": prompt}]), draw=0)
-    choose_path(loaded, len(request.prompt_ids) + max_completion_length)
+    choose_path(loaded, files.tokenizer, len(request.prompt_ids) + max_completion_length)
     cast_weights(loaded, loaded.head.weight.dtype, local_device())
     options = SamplingOptions(1, max_completion_length, prompts.stop_ids, temperature=0)
     print(printable(prompts.decode(sample(loaded, [request], options)[0][0].completion_ids)))

@@ -1,5 +1,6 @@
 """Decide whether the shared-prefix path serves a model exactly."""
 
+from itertools import cycle, islice
 from typing import Any
 
 import torch
@@ -10,15 +11,15 @@ from grpo.model.language_model import LanguageModel
 from grpo.model.packing import Pair, pack_pairs
 from grpo.model.widening import all_in_fp32
 
-# Branches within the prompts and after them: a model that lets one leak into another cannot pass.
-PROBE = [Pair((3, 4, 5, 6), (7, 8, 9)), Pair((3, 4, 5, 6), (9, 3)), Pair((3, 4, 8), (5, 6, 4))]
+# Ordinary text: on tokens that a model never saw in training, rounding alone moves a log-prob by 0.01.
+PROBE_TEXT = "The rain came down all night, and in the morning we walked 12 miles to the sea."
 TOLERANCE = 2e-3
 
 
-def choose_path(model: LanguageModel, max_length: int) -> str | None:
+def choose_path(model: LanguageModel, tokenizer: Any, max_length: int) -> str | None:
     """Put the model on the shared-prefix path, or leave it on the plain one and return the reason."""
     try:
-        reason = _ruled_out_by_config(model, max_length) or _ruled_out_by_comparison(model)
+        reason = _ruled_out_by_config(model, max_length) or _ruled_out_by_comparison(model, tokenizer)
     except Exception as error:  # model code may fail in any way on an attention that it was not written for
         reason = first_line(error)
     model.use_packs(reason is None)
@@ -42,15 +43,18 @@ def _ruled_out_by_config(model: LanguageModel, max_length: int) -> str | None:
 
 
 @torch.no_grad()
-def _ruled_out_by_comparison(model: LanguageModel) -> str | None:
+def _ruled_out_by_comparison(model: LanguageModel, tokenizer: Any) -> str | None:
+    ids = tuple(islice(cycle(tokenizer.encode(PROBE_TEXT)), 12))
+    # Branches within the prompts and after them: a model that lets one leak into another cannot pass.
+    pairs = [Pair(ids[:5], ids[5:8]), Pair(ids[:5], ids[8:10]), Pair(ids[:3] + ids[6:8], ids[8:])]
     shapes = {}
     with all_in_fp32(model):  # half precision's noise would hide a small difference
-        plain = model(PROBE, 1.0)[0]
+        plain = model(pairs, 1.0)[0]
     model.use_packs(True)
     with all_in_fp32(model):
-        packed = model(PROBE, 1.0)[0]
+        packed = model(pairs, 1.0)[0]
         model.run_pack(
-            pack_pairs(PROBE), lambda layer, keys, values: shapes.update({layer: (keys.shape, values.shape)})
+            pack_pairs(pairs), lambda layer, keys, values: shapes.update({layer: (keys.shape, values.shape)})
         )
     if sorted(shapes) != list(range(len(model.blocks()))) or len(set(shapes.values())) > 1:
         return "its blocks do not all have the same attention"

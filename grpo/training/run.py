@@ -32,7 +32,7 @@ class Run:
         self.seconds: dict[str, float] = defaultdict(float)  # of the current step, by phase
 
         model = world.together(lambda: load_weights(plan.files.folder))
-        if reason := choose_path(model, self.config.max_prompt_length + self.config.max_completion_length):
+        if reason := choose_path(model, plan.files.tokenizer, self.config.max_prompt_length + self.config.max_completion_length):
             console.say(f"This model takes the plain padded path, which is slower: {reason}.")
         if self.config.gradient_checkpointing:
             model.checkpoint_blocks()

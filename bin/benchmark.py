@@ -1,0 +1,231 @@
+#!/usr/bin/env python
+"""Completion tokens per second over whole steps, against TRL: the same model, prompts, dtype, threads and beta.
+
+Each measurement is a fresh process on one device. Its first step is left out; its completions are cut to a few
+tokens, and TRL's prompts too, so that the benchmark does not spend half its time on steps that it throws away.
+"""
+
+import argparse
+import json
+import os
+import random
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+PROMPTS, GENERATIONS, BETA, LEARNING_RATE, FIRST_STEP_TOKENS = 4, 8, 0.04, 1e-6, 4
+WORDS = (
+    "river night moon train window letter summer rain garden road morning fire winter song harbor light dream stone "
+    "bird mountain city door wind heart street snow ocean star field bridge"
+)
+
+
+@dataclass(frozen=True)
+class Shape:
+    common_tokens: int
+    own_tokens: int
+    completion_tokens: int
+
+
+SHAPES = {"lyric": Shape(130, 20, 96), "long_prompt": Shape(0, 700, 64), "long_completion": Shape(0, 60, 384)}
+
+
+def make_rows(shape: Shape, count: int) -> list[dict[str, str]]:
+    """Plain-text prompts of one-token words. They end in a request that keeps a small model writing."""
+    rng, request = random.Random(0), ".\nA long story with these words:\nOnce upon a"
+
+    def words(length: int) -> str:
+        return " ".join(rng.choices(WORDS.split(), k=length))
+
+    common = words(shape.common_tokens)
+    return [{"prompt": f"{common} {words(shape.own_tokens - 12)}{request}".lstrip()} for _ in range(count)]
+
+
+def variety(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    """A reward that costs nothing and leaves no group flat."""
+    return [len(set(ids)) / len(ids) + sum(ids) % 97 / 1000 for ids in completion_ids]
+
+
+def run_ours(job: argparse.Namespace, folder: str) -> list[dict[str, float]]:
+    from grpo.settings.resolve import Arguments
+    from grpo.storage.run_folder import read_log
+    from grpo.training import groups, loop, start
+
+    shape, full_options = SHAPES[job.shape], groups.sampling_options
+
+    def short_first_step(run: Any, stream: int, step: int) -> Any:
+        options = full_options(run, stream, step)
+        return options if step > 1 else type(options)(**vars(options) | {"max_tokens": FIRST_STEP_TOKENS})
+
+    groups.sampling_options = short_first_step
+    loop.save_checkpoint = loop.save_final = lambda run: Path(folder)  # saving is no part of a step, for TRL either
+    settings = {
+        "model": job.model, "output_dir": folder, "data": make_rows(shape, job.prompts * (job.steps + 1)),
+        "rewards": [variety], "prompts_per_step": job.prompts, "num_generations": GENERATIONS, "beta": BETA,
+        "max_prompt_length": 1024, "max_completion_length": shape.completion_tokens, "max_steps": job.steps + 1,
+        "learning_rate": LEARNING_RATE, "precision": job.precision, "seed": job.seed,
+    }  # fmt: skip
+    start.train(Arguments(settings | json.loads(job.settings)))
+    lines = list(read_log(Path(folder) / "metrics.jsonl"))[1:]
+    return [{key: line[key] for key in line if key.startswith(("seconds", "completion_tokens"))} for line in lines]
+
+
+def run_trl(job: argparse.Namespace, folder: str) -> list[dict[str, float]]:
+    import datasets
+    import torch
+    from transformers import TrainerCallback
+    from trl import GRPOConfig, GRPOTrainer
+
+    from grpo.hardware import DTYPES, local_device
+
+    shape, steps = SHAPES[job.shape], list[dict[str, float]]()
+
+    def counting_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+        steps[-1] |= {"completion_tokens": sum(map(len, completion_ids)), "seconds/sampling": elapsed()}
+        return variety(completion_ids)
+
+    def elapsed() -> float:
+        if torch.accelerator.is_available():
+            torch.accelerator.synchronize()
+        return time.perf_counter() - steps[-1]["start"]
+
+    class Stopwatch(TrainerCallback):
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            trainer.generation_config.max_new_tokens = shape.completion_tokens if steps else FIRST_STEP_TOKENS
+            steps.append({"start": time.perf_counter()})
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            steps[-1]["seconds"] = elapsed()
+            del steps[-1]["start"]
+
+    config = GRPOConfig(
+        output_dir=folder, per_device_train_batch_size=job.micro_batch, num_generations=GENERATIONS, beta=BETA,
+        gradient_accumulation_steps=job.prompts * GENERATIONS // job.micro_batch, learning_rate=LEARNING_RATE,
+        max_completion_length=shape.completion_tokens, max_steps=job.steps + 1, seed=job.seed, shuffle_dataset=False,
+        model_init_kwargs={"dtype": torch.float32 if job.autocast else DTYPES[job.precision]},
+        bf16=job.autocast, use_cpu=local_device().type == "cpu", gradient_checkpointing=False,
+        save_strategy="no", report_to="none", disable_tqdm=True,
+    )  # fmt: skip
+    rows = make_rows(Shape(0, 16, 0), job.prompts) + make_rows(shape, job.prompts * (job.steps + 1))[job.prompts :]
+    data = datasets.Dataset.from_list(rows)
+    trainer = GRPOTrainer(job.model, counting_reward, config, train_dataset=data, callbacks=[Stopwatch()])
+    trainer.train()
+    return steps[1:]
+
+
+def machine_rates(job: argparse.Namespace) -> dict[str, Any]:
+    """The best matrix product rate, and the model's cost of a forward pass for one token."""
+    import torch
+    from torch.utils.benchmark import Timer
+
+    from grpo.hardware import DTYPES, local_device
+    from grpo.model.loading import load_weights, open_model
+
+    device, rates = local_device(), []
+    for size in (512, 1024, 2048) if device.type == "cpu" else (4096, 8192):
+        matrix = torch.randn(size, size, device=device).to(DTYPES[job.precision])
+        timer = Timer("m @ m.T", globals={"m": matrix}, num_threads=torch.get_num_threads())
+        rates.append(2 * size**3 / timer.blocked_autorange(min_run_time=0.5).median)
+    layers = [m for m in load_weights(open_model(job.model).folder).modules() if isinstance(m, torch.nn.Linear)]
+    return {"flops": max(rates), "flops_per_token": sum(2 * m.weight.numel() for m in layers), "device": str(device)}
+
+
+def work(job: argparse.Namespace) -> dict[str, Any]:
+    if job.worker == "machine":
+        return machine_rates(job)
+    if job.worker == "ours":
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the `grpo` command does
+    import torch
+
+    totals: Counter[str] = Counter()
+    with tempfile.TemporaryDirectory() as folder:
+        for step in (run_ours if job.worker == "ours" else run_trl)(job, folder):
+            totals.update(step)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    if torch.accelerator.is_available():
+        peak = torch.accelerator.max_memory_allocated()
+    per_step = {key: total / job.steps for key, total in totals.items()}
+    return per_step | {"tokens_per_second": totals["completion_tokens"] / totals["seconds"], "peak_gb": peak / 1e9}
+
+
+def measure(worker: str, **options: Any) -> dict[str, Any] | None:
+    """One fresh process. None if it failed, as TRL does when a micro-batch does not fit."""
+    flags = [f"--{key}={value}" for key, value in options.items()]
+    done = subprocess.run([sys.executable, __file__, *sys.argv[1:], f"--worker={worker}", *flags], capture_output=True)
+    lines = [line for line in done.stdout.splitlines() if line.startswith(b"RESULT ")]
+    result = json.loads(lines[0].removeprefix(b"RESULT ")) if lines else None
+    print(worker, *flags, result or done.stderr.decode()[-2000:], file=sys.stderr, flush=True)
+    return result
+
+
+def compare(shape: str, job: argparse.Namespace, machine: dict[str, Any]) -> str:
+    """A row of the table. The try that finds TRL's best micro-batch is its half of the first pair."""
+    ours, theirs, micro_batch = [], [], 0
+    for seed in range(job.pairs):
+        sizes = [micro_batch] if micro_batch else job.trl_micro_batches
+        tries = {size: run for size in sizes if (run := measure("trl", shape=shape, seed=seed, micro_batch=size))}
+        if not tries or not (own := measure("ours", shape=shape, seed=seed)):
+            sys.exit(f"The shape {shape} failed; see above.")
+        micro_batch = max(tries, key=lambda size: tries[size]["tokens_per_second"])
+        ours.append(own)
+        theirs.append(tries[micro_batch])
+
+    def median(runs: list[dict[str, Any]], key: str) -> float:
+        return statistics.median(run[key] for run in runs)
+
+    ratios = sorted(a["tokens_per_second"] / b["tokens_per_second"] for a, b in zip(ours, theirs, strict=True))
+    prompt_tokens = SHAPES[shape].common_tokens + job.prompts * SHAPES[shape].own_tokens
+    # Each distinct token is run forwards to sample, for the reference and for the update, and backwards at twice that.
+    needed = 5 * machine["flops_per_token"] * (prompt_tokens + median(ours, "completion_tokens"))
+    cells = [
+        shape,
+        f"{median(ours, 'tokens_per_second'):.0f}",
+        f"{median(theirs, 'tokens_per_second'):.1f} ({micro_batch})",
+        f"**{statistics.median(ratios):.2f}** ({ratios[0]:.2f} to {ratios[-1]:.2f})",
+        " / ".join(f"{median(ours, f'seconds/{phase}'):.1f}" for phase in ("sampling", "reference", "update")),
+        f"{median(theirs, 'seconds/sampling'):.0f} / {median(theirs, 'seconds'):.0f}",
+        f"{median(ours, 'peak_gb'):.1f} / {median(theirs, 'peak_gb'):.1f}",
+        f"{needed / median(ours, 'seconds') / machine['flops']:.0%}",
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--precision", choices=["bf16", "fp32"], default="bf16")
+    parser.add_argument("--pairs", type=int, default=3, help="paired runs for each shape")
+    parser.add_argument("--steps", type=int, default=1, help="measured steps in each run")
+    parser.add_argument("--trl_micro_batches", nargs="+", type=int, default=[1, 2, 4])
+    single = parser.add_argument_group("one measurement, printed as JSON")
+    single.add_argument("--worker", choices=["ours", "trl", "machine"])
+    single.add_argument("--shape", choices=SHAPES, default="lyric")
+    single.add_argument("--seed", type=int, default=0)
+    single.add_argument("--prompts", type=int, default=PROMPTS, help="prompts in a step")
+    single.add_argument("--settings", default="{}", help="more settings of this trainer, as JSON")
+    single.add_argument("--micro_batch", type=int, default=2, help="TRL's")
+    single.add_argument("--autocast", action="store_true", help="TRL with fp32 weights and bf16 autocast")
+    job = parser.parse_args()
+    if job.worker:
+        print("RESULT", json.dumps(work(job)))
+        return
+    machine = measure("machine") or sys.exit("Could not measure the machine; see above.")
+    print(f"{job.precision} on {machine['device']}: matrix products at {machine['flops'] / 1e9:.0f} GFLOP/s\n")
+    print(
+        "| Shape | Tokens/s | TRL's (micro-batch) | Ratio (range) | Seconds: sampling / reference / update "
+        "| TRL's: sampling / step | Peak GB: ours / TRL's | Share of matmul rate |\n" + "|---" * 8 + "|"
+    )
+    for shape in job.shapes:
+        print(compare(shape, job, machine), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,23 @@
+from functools import partial
+
+import pytest
+
+from tests.launch import ToyRun
+from tests.tiny import make_lm, save_model, toy_rows, write_rows
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("model"), make_lm("qwen2"))
+
+
+@pytest.fixture(scope="session")
+def toy_data(tmp_path_factory):
+    return write_rows(tmp_path_factory.mktemp("data") / "toy.jsonl", toy_rows())
+
+
+@pytest.fixture
+def toy(tmp_path, tiny_model, toy_data):
+    """Makes a ToyRun in a folder of its own: `toy("name", **settings)`."""
+    make = partial(ToyRun, model=tiny_model, data=toy_data)
+    return lambda name="toy", **settings: make(tmp_path / name, **settings)

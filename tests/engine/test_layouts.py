@@ -1,0 +1,129 @@
+"""Every layout gives plain PyTorch's gradient."""
+
+import itertools
+import json
+import statistics
+from functools import partial
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests import faults
+from tests.launch import TOY_REWARDS, ToyRun, free_port, start_program
+from tests.tiny import make_lm, plain_logprobs, save_model
+
+
+def plain_gradient(model, groups):
+    lm = AutoModelForCausalLM.from_pretrained(model)
+    tokens = sum(len(completion) for group in groups for _, completion, _ in group)
+    for group in groups:
+        rewards = [reward for _, _, reward in group]
+        for prompt, completion, reward in group:
+            advantage = (reward - statistics.mean(rewards)) / (statistics.stdev(rewards) + 1e-4)
+            (-advantage * plain_logprobs(lm, prompt, completion).sum() / tokens).backward()
+    return {name: weight.grad for name, weight in lm.named_parameters()}
+
+
+def first_step(run, more_faults=(), **layout):
+    """The first step's groups, and its gradient, read back from AdamW's first moment."""
+    record = partial(faults.record_groups, run.folder / "groups")
+    run.train("--max_steps", "1", "--max_grad_norm", "0", "--adam_beta1", "0", faults=[record, *more_faults], **layout)
+    gradient = {name.removesuffix(".exp_avg"): own for name, own in run.tensors(1).items() if name.endswith(".exp_avg")}
+    return json.loads((run.folder / "groups").read_text()), gradient
+
+
+def assert_same_gradient(gradient, expected, precision="fp32"):
+    assert gradient.keys() == expected.keys()
+    for name, own in gradient.items():
+        assert (own - expected[name]).norm() <= (1e-4 if precision == "fp32" else 0.05) * expected[name].norm(), name
+
+
+@pytest.fixture(scope="module")
+def fp32_groups(tmp_path_factory, tiny_model, toy_data):
+    return first_step(ToyRun(tmp_path_factory.mktemp("plain"), tiny_model, toy_data))[0]
+
+
+PLAIN = list(itertools.product(range(4), ["fp32", "bf16", "fp16"], [1, 2], [False]))
+OFFLOADED = [(1, "fp16", 2, True), (2, "bf16", 2, True), (2, "fp32", 1, True), (3, "fp16", 2, True), (3, "fp32", 2, True)]
+
+
+@pytest.mark.parametrize(("stage", "precision", "ranks", "frugal"), PLAIN + OFFLOADED)
+def test_the_gradient_of_three_prompts(toy, tiny_model, fp32_groups, stage, precision, ranks, frugal):
+    run = toy(precision=precision, gradient_checkpointing=frugal, micro_batch_tokens=[20, 48, 30, 1000][stage])
+    groups, gradient = first_step(run, stage=stage, ranks=ranks, offload=frugal)
+    expected = plain_gradient(tiny_model, groups)
+    assert_same_gradient(gradient, expected, precision)
+    norm = torch.cat([own.flatten() for own in expected.values()]).norm().item()
+    assert run.column("grad_norm") == pytest.approx([norm], rel=1e-4 if precision == "fp32" else 0.05)
+    assert run.column("kl") == [0]
+    assert precision != "fp32" or groups == fp32_groups
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_fp32_accumulation(toy, tiny_model, stage):
+    ds = {"data_types": {"grad_accum_dtype": "fp32"}}
+    groups, gradient = first_step(toy(precision="bf16"), stage=stage, ranks=2, ds=ds)
+    assert_same_gradient(gradient, plain_gradient(tiny_model, groups), "bf16")
+
+
+@pytest.mark.parametrize(("stage", "family"), [(2, "llama"), (3, "llama"), (3, "soft-capping")])
+def test_a_rank_with_nothing_to_do(toy, tmp_path, stage, family):
+    model = save_model(tmp_path / "model", make_lm(family))
+    groups, gradient = first_step(toy(model=model, prompts_per_step=1, micro_batch_tokens=20), stage=stage, ranks=2)
+    assert_same_gradient(gradient, plain_gradient(model, groups))
+
+
+def test_flat_rewards_on_one_rank_and_no_work_for_them(toy, tiny_model):
+    run = toy(rewards=[f"{TOY_REWARDS}:flat_on_rank_1"], beta=0)
+    groups, gradient = first_step(run, stage=3, ranks=2)
+    assert run.column("flat_groups") == [1 / 3]
+    assert_same_gradient(gradient, plain_gradient(tiny_model, groups))
+
+
+def stop_at_2_or_50():
+    from grpo.sampling import decoder
+
+    draw_tokens, calls = decoder.draw_tokens, itertools.count(1)
+
+    def steered(logits, uniform, options):
+        logits[:, :3] = -100
+        logits[:, 0] = 100 if next(calls) % (2 if faults.on_rank(0) else 50) == 0 else -100
+        return draw_tokens(logits, uniform, options)
+
+    decoder.draw_tokens = steered
+
+
+def test_ranks_finish_sampling_independently_on_zero_3(toy):
+    run = toy(max_completion_length=60, prompts_per_step=2, max_steps=2)
+    ranks = run.train(stage=3, ranks=2, faults=[stop_at_2_or_50])
+    assert run.column("completion_tokens") == [4 * 52] * 2
+    assert ranks.read("1.*") == ranks.err == ""
+
+
+def require_sharding(run):
+    for engine in (run.engine, run.reference):
+        weights = list(engine.model.parameters())
+        assert sum(weight.ds_tensor.numel() for weight in weights) * 2 == sum(weight.ds_numel for weight in weights)
+        assert not any(weight.numel() for weight in weights)
+
+
+def test_policy_and_reference_are_sharded_between_steps(toy):
+    run = toy()
+    run.train(stage=3, ranks=2, faults=[partial(faults.before_step, 2, require_sharding)])
+    assert run.column("applied") == [True] * 3
+
+
+def test_two_launchers_on_loopback_train_one_run(toy, tmp_path):
+    run, alone, port = toy("machines"), toy("alone"), free_port()
+    (tmp_path / "hosts").write_text("127.0.0.1 slots=1\n127.0.0.2 slots=1\n")
+    launcher = ["--hostfile", tmp_path / "hosts", "--no_ssh", "--master_addr", "127.0.0.1", "--master_port", port]
+    arguments = run.arguments(stage=3)
+    machines = [
+        start_program("deepspeed", *launcher, "--node_rank", node, "bin/train.py", *arguments, log=tmp_path / f"{node}")
+        for node in (0, 1)
+    ]
+    assert [machine.wait(180) for machine in machines] == [0, 0], (tmp_path / "0").read_text()
+    assert "2 rank(s)" in (tmp_path / "0").read_text()
+    alone.train()
+    assert run.column("reward") == alone.column("reward")

@@ -1,0 +1,68 @@
+import random
+
+import pytest
+import torch
+
+from grpo.model import head
+from grpo.model.packing import Pair, pack_pairs, split_pairs
+from tests.tiny import FAMILIES, VOCABULARY, make_lm, plain_logprobs, wrap
+
+
+def random_pairs(seed):
+    """Prompts that share a start, repeat, and extend one another; completions from one token up."""
+    rng = random.Random(seed)
+
+    def ids(low, high):
+        return tuple(rng.randrange(VOCABULARY) for _ in range(rng.randint(low, high)))
+
+    common = ids(8, 8)
+    prompts = [common, common + ids(1, 6), common + ids(1, 6), common[:3] + ids(1, 4), ids(1, 1)]
+    return [Pair(prompt, ids(1, 1) if index == 0 else ids(1, 12)) for prompt in prompts for index in range(3)]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("max_tokens", "checkpointing"), [(1, False), (40, True), (10_000, False)])
+def test_log_probs_and_gradients_equal_a_plain_forward_pass(family, max_tokens, checkpointing):
+    pairs, oracle, model = random_pairs(0), make_lm(family), wrap(make_lm(family))
+    assert model.packed == FAMILIES[family][2]
+    if checkpointing:
+        model.checkpoint_blocks()
+    expected = [plain_logprobs(oracle, *pair, temperature=0.7) for pair in pairs]
+    torch.cat(expected).sin().mean().backward()
+    for batch in split_pairs(pairs, max_tokens, packed=model.packed):
+        logprobs, _ = model([pairs[index] for index in batch], 0.7)
+        torch.testing.assert_close(logprobs, torch.cat([expected[index] for index in batch]), atol=1e-4, rtol=0)
+        (logprobs.sin().sum() / sum(map(len, expected))).backward()
+    for (name, weight), own in zip(oracle.named_parameters(), model.lm.parameters(), strict=True):
+        torch.testing.assert_close(own.grad, weight.grad, atol=1e-5, rtol=1e-4, msg=name)
+
+
+def test_learned_positions_do_not_depend_on_the_neighbours():
+    model, short = wrap(make_lm("learned positions")), Pair((5, 6), (7, 8))
+    beside_a_longer_one = model([Pair(tuple(range(9, 30)), (4,)), short], 1.0)[0][1:]
+    torch.testing.assert_close(beside_a_longer_one, model([short], 1.0)[0], atol=1e-5, rtol=0)
+
+
+def test_the_chunked_head_equals_a_whole_softmax_and_saves_no_logits(monkeypatch):
+    monkeypatch.setattr(head, "CPU_CHUNK_LOGITS", 1)
+    torch.manual_seed(0)
+    layer, hidden = torch.nn.Linear(8, 1000), torch.randn(40, 8, requires_grad=True)
+    targets, saved = torch.tensor([0, 255, 256, 999] * 10), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t, lambda t: t):
+        logprobs, entropy = head.head_forward(layer, hidden, targets, 0.7)
+    whole = torch.distributions.Categorical(logits=layer(hidden) / 0.7)
+    torch.testing.assert_close((logprobs, entropy), (whole.log_prob(targets), whole.entropy()))
+    inputs = (hidden, layer.weight, layer.bias)
+    gradients = [torch.autograd.grad(own.sin().sum(), inputs) for own in (logprobs, whole.log_prob(targets))]
+    torch.testing.assert_close(*gradients)
+    assert max(saved) == layer.weight.numel()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_pack_holds_each_shared_token_once_and_batches_keep_their_budget(seed):
+    pairs = random_pairs(seed)
+    trie_nodes = {pair.prompt[: end + 1] for pair in pairs for end in range(len(pair.prompt))}
+    assert len(pack_pairs(pairs).token_ids) == len(trie_nodes) + sum(len(pair.completion) - 1 for pair in pairs)
+    batches = split_pairs(pairs, budget := 5 + 4 * seed, packed=True)
+    assert sorted(index for batch in batches for index in batch) == list(range(len(pairs)))
+    assert all(len(batch) == 1 or len(pack_pairs([pairs[i] for i in batch]).token_ids) <= budget for batch in batches)

@@ -1,0 +1,76 @@
+import itertools
+from collections import defaultdict
+from types import SimpleNamespace
+
+import pytest
+import torch
+from trl import GRPOTrainer
+
+from grpo.objective.loss import LossInputs, policy_loss, token_weights
+from grpo.settings.recipe import Config
+
+LOSS_TYPES = ["dapo", "grpo", "dr_grpo", "cispo"]
+
+
+def make_config(**settings):
+    return Config(model="m", data="d", rewards=["r"], max_completion_length=9, **settings)
+
+
+def trl_loss(config, logprobs, old, reference, mask, advantages):
+    same = lambda value, **_: value  # noqa: E731
+    trainer = SimpleNamespace(
+        _get_per_token_logps_and_entropies=lambda *_, **__: (logprobs, torch.zeros_like(logprobs), None),
+        accelerator=SimpleNamespace(num_processes=1, reduce=same, gather=same),
+        args=SimpleNamespace(use_bias_correction_kl=config.use_bias_correction_kl, delta=None, steps_per_generation=1),
+        model=SimpleNamespace(training=True), _metrics={"train": defaultdict(list)}, aux_loss_enabled=False,
+        top_entropy_quantile=1.0, use_vllm=False, off_policy_mask_threshold=None, _entropy_bonus_enabled=False,
+        current_gradient_accumulation_steps=1, epsilon_low=config.epsilon, epsilon_high=config.upper_clip,
+        **config.model_dump(include={"importance_sampling_level", "beta", "loss_type", "max_completion_length"}),
+    )  # fmt: skip
+    inputs = {
+        "prompt_ids": mask, "prompt_mask": mask, "completion_ids": mask, "completion_mask": mask,
+        "advantages": advantages, "old_per_token_logps": old, "ref_per_token_logps": reference,
+        "num_items_in_batch": mask.sum(),
+    }  # fmt: skip
+    return GRPOTrainer._compute_loss(trainer, None, inputs)
+
+
+@pytest.mark.parametrize("loss_type", LOSS_TYPES)
+@pytest.mark.parametrize("on_policy", [True, False])
+def test_loss_and_gradient_equal_trl(loss_type, on_policy):
+    choices = itertools.product(["token", "sequence"], [0, 0.04], [False, True], [None, 1.1])
+    for seed, (level, beta, correction, high) in enumerate(choices):
+        config = make_config(
+            loss_type=loss_type, importance_sampling_level=level, beta=beta, use_bias_correction_kl=correction,
+            epsilon_high=high,
+        )  # fmt: skip
+        torch.manual_seed(seed)
+        lengths = torch.tensor([1, 9, 0, 4, 7, 2])  # the third is a masked completion
+        mask, kept = torch.arange(9) < lengths[:, None], lengths > 0
+        logprobs, advantages = (-3 * torch.rand(6, 9)).requires_grad_(), torch.randn(6)
+        old = None if on_policy else logprobs.detach() + 0.5 * torch.randn(6, 9)
+        reference = logprobs.detach() + 0.5 * torch.randn(6, 9)
+        weights = torch.tensor(token_weights(lengths.tolist(), loss_type, 9))
+        inputs = LossInputs(
+            logprobs[mask], None if on_policy else old[mask], reference[mask] if beta else None,
+            lengths[kept], advantages[kept], weights[kept],
+        )  # fmt: skip
+        losses = policy_loss(inputs, config)[0], trl_loss(config, logprobs, old, reference, mask.long(), advantages)
+        torch.testing.assert_close(*losses, atol=1e-6, rtol=0)
+        torch.testing.assert_close(*(torch.autograd.grad(loss, logprobs) for loss in losses), atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("loss_type", LOSS_TYPES)
+@pytest.mark.parametrize("gap", [12, 19, 100, 10_000])
+@pytest.mark.parametrize("advantage", [-1.0, 0.0, 1.0])
+def test_a_far_off_token_is_bounded_counted_and_pulled_back(loss_type, gap, advantage):
+    config = make_config(loss_type=loss_type, use_bias_correction_kl=True)
+    logprobs, near = torch.tensor([-1.0 - gap, -1.0], requires_grad=True), torch.tensor([-1.0, -1.0])
+    old = torch.tensor([-1.0 - gap, -1.0 - gap])  # the first token's KL explodes, and the second's ratio
+    inputs = LossInputs(logprobs, old, near, torch.tensor([2]), torch.tensor([advantage]), torch.tensor([0.5]))
+    loss, sums = policy_loss(inputs, config)
+    loss.backward()
+    assert loss.isfinite() and logprobs.grad.isfinite().all() and sums["bounded"] == 2
+    logprobs.grad = None
+    policy_loss(inputs, make_config(loss_type=loss_type))[0].backward()
+    assert logprobs.grad[0] < -100

@@ -1,0 +1,83 @@
+"""Tiny random models, a tokenizer with one token for each character, and a toy task."""
+
+import json
+import string
+
+import torch
+from tokenizers import Tokenizer, decoders, models, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from grpo.model.language_model import LanguageModel
+from grpo.model.probe import choose_path
+
+SPECIAL = ["<|end|>", "<|im_start|>", "<|im_end|>", "<s>"]
+CHARACTERS = string.ascii_lowercase + string.digits + " \n<>|_/{}."
+VOCABULARY = len(SPECIAL) + len(CHARACTERS) + 1
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+COMMON = {
+    "vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2,
+    "num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.15,
+    "eos_token_id": 0, "pad_token_id": None, "bos_token_id": None,
+}  # fmt: skip
+# name: (model type, settings, whether the shared-prefix path serves it)
+FAMILIES = {
+    "qwen2": ("qwen2", {"tie_word_embeddings": True, "attention_dropout": 0.5}, True),
+    "qwen3": ("qwen3", {"head_dim": 16}, True),
+    "llama": ("llama", {}, True),
+    "learned positions": ("gpt2", {"resid_pdrop": 0.5, "embd_pdrop": 0.5, "attn_pdrop": 0.5}, True),
+    "biased head": ("phi", {}, True),
+    "wide window": ("mistral", {"sliding_window": 4096}, True),
+    "sliding window": ("mistral", {"sliding_window": 12}, False),
+    "soft-capping": ("gemma2", {"head_dim": 8, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0}, False),
+    "scaled logits": ("granite", {"logits_scaling": 0.5}, False),
+    "recurrent": ("mamba", {"state_size": 4}, False),
+    "alibi": ("bloom", {}, False),
+}
+
+
+def make_tokenizer(bos=False, template=TEMPLATE):
+    vocabulary = {token: index for index, token in enumerate([*SPECIAL, *CHARACTERS, "?"])}
+    core = Tokenizer(models.BPE(vocabulary, [], unk_token="?"))
+    core.decoder = decoders.Fuse()
+    core.add_special_tokens(SPECIAL)
+    if bos:
+        core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 3)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<|end|>", pad_token="<|end|>", bos_token="<s>", chat_template=template
+    )
+
+
+def make_lm(family="llama", seed=0, **settings):
+    model_type, own, _ = FAMILIES[family]
+    torch.manual_seed(seed)
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **COMMON | own | settings)).eval()
+
+
+def wrap(lm):
+    model = LanguageModel(lm)
+    choose_path(model, make_tokenizer(), max_length=128)
+    return model
+
+
+def save_model(folder, lm=None, tokenizer=None):
+    (lm or make_lm()).save_pretrained(folder)
+    (tokenizer or make_tokenizer()).save_pretrained(folder)
+    return str(folder)
+
+
+def plain_logprobs(lm, prompt, completion, temperature=1.0):
+    """The oracle: one unpadded sequence through the stock model."""
+    logits = lm(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1].float() / temperature
+    return logits.log_softmax(-1)[range(len(completion)), completion]
+
+
+def toy_rows(count=7):
+    return [{"prompt": f"say {'ab' * (n % 3)}{n} ", "demonstration": "aab"[: 1 + n % 3], "n": n} for n in range(count)]
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), encoding="utf-8")
+    return str(path)

@@ -55,7 +55,7 @@ def variety(completion_ids: list[list[int]], **_: Any) -> list[float]:
 
 def run_ours(job: argparse.Namespace, folder: str) -> list[dict[str, float]]:
     from grpo.settings.resolve import Arguments
-    from grpo.storage.run_folder import read_log
+    from grpo.storage.files import read_log
     from grpo.training import groups, loop, start
 
     shape, full_options = SHAPES[job.shape], groups.sampling_options

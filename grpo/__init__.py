@@ -1,1 +1,51 @@
-"""A GRPO trainer for causal language models."""
+"""A GRPO trainer for causal language models.
+
+The names in `__all__` are the whole Python interface. The submodules are internal, and may change.
+"""
+
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from grpo.errors import GrpoError
+from grpo.settings.recipe import Config
+
+__all__ = ["Config", "GrpoError", "generate", "train"]
+
+
+def train(config: Config, *, ds: str | Path | dict[str, Any] | None = None, resume: bool | str | Path = False) -> Path:
+    """Train, and return the folder of the trained model.
+
+    `ds` is a DeepSpeed config or its file name. `resume` is True, "auto" or a checkpoint, as for `--resume`.
+    """
+    from grpo.settings.resolve import Arguments
+    from grpo.training import start
+
+    checkpoint = "newest" if resume is True else os.fspath(resume) if resume else None
+    return start.train(Arguments(config.given(), ds=os.fspath(ds) if isinstance(ds, Path) else ds, resume=checkpoint))
+
+
+def generate(model: str | Path, prompts: Iterable[Any], **options: Any) -> list[dict[str, Any]]:
+    """A record for each completion, in order, as `grpo generate --output` writes them.
+
+    A prompt is text, a list of messages, or a row. `options` are that command's flags.
+    """
+    from grpo.inference.generator import Generator
+    from grpo.inference.model import inference_world
+    from grpo.settings.commands import GenerateOptions
+    from grpo.ui.console import Console
+
+    if unusable := options.keys() & {"prompt", "input", "output", "full"}:
+        raise TypeError(f"generate() takes no '{min(unusable)}': it is given prompts, and returns whole records")
+    world = inference_world()
+    generator = Generator(
+        GenerateOptions(model=os.fspath(model), **options), world, Console(sys.stderr, silent=world.rank > 0)
+    )
+    rows = (
+        own if isinstance(own, dict) else {"prompt": own}
+        for own in ([prompts] if isinstance(prompts, str) else prompts)
+    )
+    numbered = ((f"prompt {number}", row) for number, row in enumerate(rows, 1))
+    return [record for records in generator.run(numbered) for record in records]

@@ -1,4 +1,4 @@
-"""The `grpo` command. Heavy libraries are imported only once the arguments are known to be good."""
+"""The `grpo` command. Heavy libraries are imported only once the flags have been read."""
 
 import argparse
 import io
@@ -7,16 +7,20 @@ import re
 import sys
 import time
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from pathlib import Path
+from typing import Any, NoReturn, get_origin
 
 from grpo.errors import GrpoError, InputError, Interrupted, suggest
 from grpo.launcher import launchers
+from grpo.settings.checked import Checked
+from grpo.settings.commands import EvalOptions, GenerateOptions
 from grpo.settings.recipe import Config
 from grpo.settings.resolve import Arguments
+from grpo.settings.trl_keys import TRL_KEYS
 from grpo.ui.console import printable
 
-LIST_KEYS = ("rewards", "reward_weights", "metrics")
-SOURCE_KEYS = ("data", "eval_data")
+PATH_LISTS = ("data", "eval_data", "input", "model", "translations")  # several words, and commas are part of a name
+FREE_TEXT = ("prompt", "system_prompt", "scale_rewards")  # "none" is a value like any other
 
 
 class Parser(argparse.ArgumentParser):
@@ -30,48 +34,71 @@ class Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> None:
     launchers()
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for large CPU tensors; torch reads it once, on import
-    for stream in (sys.stdout, sys.stderr):
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for large CPU tensors; torch reads it only once
+    for stream, errors in ((sys.stdin, "strict"), (sys.stdout, "backslashreplace"), (sys.stderr, "backslashreplace")):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+            stream.reconfigure(encoding="utf-8", errors=errors)
     try:
-        _run(list(sys.argv[1:] if argv is None else argv))
+        _run(*_parse(list(sys.argv[1:] if argv is None else argv)))
     except GrpoError as error:
         if os.environ.get("LOCAL_RANK", "0") != "0" and launchers():
-            time.sleep(5)  # all ranks hold the same error; if rank 0 does too, it prints it and the launcher ends this
+            time.sleep(5)  # rank 0 has the same error. Once it has printed it, the launcher ends this rank.
         print(f"Error: {printable(str(error))}", file=sys.stderr, flush=True)
         sys.exit(error.exit_code)
     except Interrupted as stop:
         sys.exit(stop.exit_code)
     except KeyboardInterrupt:
         sys.exit(130)
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
 
 
-def _run(argv: list[str]) -> None:
+def _run(command: str, flags: dict[str, Any]) -> None:
+    if command == "report":
+        from grpo.storage.files import write_text
+        from grpo.ui.report import render_report
+
+        output = Path(flags["output"] or ("report.html" if flags["runs"][1:] else flags["runs"][0] / "report.html"))
+        write_text(output, render_report(flags["runs"]))
+        print(output)
+    elif command == "generate":
+        generate_options = GenerateOptions(**flags)
+        from grpo.inference.generate import generate_command
+
+        generate_command(generate_options)
+    elif command == "eval":
+        eval_options = EvalOptions(**flags)
+        from grpo.inference.evaluate import eval_command
+
+        eval_command(eval_options)
+    else:
+        recipe, ds, resume, ranks = (flags.pop(key, None) for key in ("config", "ds", "resume", "ranks"))
+        arguments = Arguments(flags, recipe, "quickstart.yaml", ds, resume)
+        from grpo.training import check, start
+
+        check.check(arguments, ranks) if command == "check" else start.train(arguments)
+
+
+def _parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
     parser = Parser(prog="grpo", description="Train a causal language model with GRPO, and use it.")
     commands = parser.add_subparsers(dest="command", required=True)
     _add_training_flags(commands.add_parser("train", help="train a model"))
-    _add_generation_flags(commands.add_parser("generate", help="complete prompts with a model"))
-    flag = re.compile(r"^--\w[\w-]*")
-    namespace, unknown = parser.parse_known_args(
-        [flag.sub(lambda m: "--" + m[0][2:].replace("-", "_"), a) for a in argv]
-    )
-    options = vars(namespace)
-    options.pop("local_rank")
-    command = options.pop("command")
+    _add_training_flags(check := commands.add_parser("check", help="show what `train` would do, and train nothing"))
+    check.add_argument("--ranks", type=int, choices=range(1, 2**16), metavar="N", help="estimate for this many ranks")
+    _add_settings(commands.add_parser("generate", help="complete prompts with a model"), GenerateOptions)
+    _add_settings(commands.add_parser("eval", help="measure and compare models or translations"), EvalOptions)
+    report = commands.add_parser("report", help="write an HTML page of one or more runs")
+    report.add_argument("runs", nargs="+", type=Path, metavar="RUN")
+    report.add_argument("--output", help="by default RUN/report.html, or report.html for several runs")
+
+    argv = [re.sub(r"^--\w[\w-]*(?==|$)", lambda flag: "--" + flag[0][2:].replace("-", "_"), word) for word in argv]
+    namespace, unknown = parser.parse_known_args(argv)
+    flags = {key: value for key, value in vars(namespace).items() if key not in ("command", "local_rank")}
     if unknown:
-        name, known = unknown[0].partition("=")[0], commands.choices[command]._option_string_actions
-        raise InputError(f"'{name}' is not a flag of `grpo {command}`.{suggest(name, known)}")
-
-    if command == "train":
-        arguments = _training_arguments(options)
-        from grpo.training.start import train
-
-        train(arguments)
-    else:
-        from grpo.inference.generate import generate_command
-
-        generate_command(**options)
+        name, known = unknown[0].partition("=")[0], commands.choices[namespace.command]._option_string_actions
+        raise InputError(f"'{name}' is not a flag of `grpo {namespace.command}`.{suggest(name, known)}")
+    return namespace.command, flags
 
 
 def _add_training_flags(parser: argparse.ArgumentParser) -> None:
@@ -81,32 +108,35 @@ def _add_training_flags(parser: argparse.ArgumentParser) -> None:
         "--resume", nargs="?", const="newest", metavar="CHECKPOINT",
         help="go on from the newest whole checkpoint, or from this one; `auto` starts afresh if there is none",
     )  # fmt: skip
-    group = parser.add_argument_group("settings", "Each replaces the recipe's value; `null` unsets it.")
-    for key, field in Config.model_fields.items():
-        shape: dict[str, Any] = {"nargs": "+"} if key in LIST_KEYS + SOURCE_KEYS else {}
+    _add_settings(parser, Config)
+    for key in TRL_KEYS:
+        shape: dict[str, Any] = {"nargs": "+"} if key == "reward_funcs" else {"nargs": "?", "const": "true"}
+        parser.add_argument(f"--{key}", default=argparse.SUPPRESS, help=argparse.SUPPRESS, **shape)
+
+
+def _add_settings(parser: argparse.ArgumentParser, settings: type[Checked]) -> None:
+    for key, field in settings.model_fields.items():
+        is_list = get_origin(field.annotation) in (list, dict) or (key in PATH_LISTS and field.annotation is Any)
+        shape: dict[str, Any] = {"nargs": "+"} if is_list or key == "reward_weights" else {}
         if field.annotation is bool:
             shape = {"nargs": "?", "const": "true"}
         described = (field.description or "").replace("%", "%%")
-        group.add_argument(f"--{key}", default=argparse.SUPPRESS, metavar="X", help=described, **shape)
+        parser.add_argument(
+            f"--{key}", action=_Setting, default=argparse.SUPPRESS, metavar="X", help=described, **shape
+        )
 
 
-def _training_arguments(options: dict[str, Any]) -> Arguments:
-    recipe, ds, resume = options.pop("config"), options.pop("ds"), options.pop("resume")
-    flags = {key: _flag_value(key, value) for key, value in options.items()}
-    return Arguments(flags, recipe, "quickstart.yaml", ds, resume)
+class _Setting(argparse.Action):
+    """Lists may be written `a b`, `a,b` or `[a, b]`, and `null` unsets. Other text is left for the setting's type."""
 
-
-def _flag_value(key: str, value: str | list[str]) -> Any:
-    """Lists may be written `a b`, `a,b` or `[a, b]`. Other text is left for Config to convert."""
-    words = value if isinstance(value, list) else [value]
-    if words in (["null"], ["None"], ["none"]) and key != "scale_rewards":
-        return [] if Config.model_fields[key].default == [] else None
-    if key in LIST_KEYS:
-        return [item for word in words for part in word.strip("[]").split(",") if (item := part.strip(" '\""))]
-    return words if len(words) > 1 else words[0]
-
-
-def _add_generation_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", required=True, help="a hub name or a model folder")
-    parser.add_argument("--prompt", required=True, help="one user message")
-    parser.add_argument("--max_completion_length", type=int, default=256)
+    def __call__(self, parser: Any, namespace: Any, value: Any, option_string: str | None = None) -> None:
+        if self.dest not in FREE_TEXT and str(value[0] if isinstance(value, list) else value).lower() in (
+            "null",
+            "none",
+        ):
+            value = None
+        elif isinstance(value, list) and self.dest in PATH_LISTS:
+            value = value if len(value) > 1 else value[0]
+        elif isinstance(value, list):
+            value = [item for word in value for part in word.strip("[]").split(",") if (item := part.strip(" '\""))]
+        setattr(namespace, self.dest, value)

@@ -15,6 +15,7 @@ from typing import Any
 from grpo.errors import InputError, suggest
 
 BUILT_IN_PACKAGE = "grpo_rewards"
+KEYWORDS = ("prompts", "completions", "completion_ids", "tokenizer", "step")  # what a reward gets besides the columns
 
 
 @dataclass(frozen=True)

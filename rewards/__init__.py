@@ -1,7 +1,38 @@
 """Reward functions, metrics and the lyric task. Plain Python, callable from TRL as they are."""
 
-from grpo_rewards.classic import language, soft_format, strict_format, xmlcount
-from grpo_rewards.meaning import chrf
-from grpo_rewards.task import lyrics
+from grpo_rewards.classic import (
+    bleu,
+    language,
+    length_acc,
+    meteor,
+    meteor_synonyms,
+    soft_format,
+    strict_format,
+    ter,
+    xmlcount,
+)
+from grpo_rewards.corpus import lyric_metrics
+from grpo_rewards.meaning import bleu_smooth, chrf
+from grpo_rewards.quality import lyric_quality
+from grpo_rewards.singability import rhyme, syllables
+from grpo_rewards.task import lyrics, lyrics_singable
 
-__all__ = ["chrf", "language", "lyrics", "soft_format", "strict_format", "xmlcount"]
+__all__ = [
+    "bleu",
+    "bleu_smooth",
+    "chrf",
+    "language",
+    "length_acc",
+    "lyric_metrics",
+    "lyric_quality",
+    "lyrics",
+    "lyrics_singable",
+    "meteor",
+    "meteor_synonyms",
+    "rhyme",
+    "soft_format",
+    "strict_format",
+    "syllables",
+    "ter",
+    "xmlcount",
+]

@@ -1,10 +1,25 @@
 """The classic rewards: format, language, and scores in steps."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
+
+from nltk.corpus import wordnet
+from nltk.translate.bleu_score import SmoothingFunction, sentence_bleu
+from nltk.translate.meteor_score import single_meteor_score
+from rapidfuzz.distance import Levenshtein
 
 from grpo_rewards.languages import is_in_language, script_of
 from grpo_rewards.parsing import TAGS, Completion, answer_of, is_well_formed, text_of
+
+# Threshold: pay. The first that holds is paid.
+BLEU_FROM = {0.9: 5.0, 0.8: 4.5, 0.7: 4.0, 0.6: 3.5, 0.5: 2.5, 0.4: 2.0, 0.3: 1.5, 0.2: 1.0, 0.1: 0.5}
+TER_UNDER = {0.2: 2.0, 0.4: 1.5, 0.6: 1.0, 0.8: 0.5}
+METEOR_FROM = {0.9: 2.0, 0.75: 1.5, 0.5: 1.0, 0.3: 0.5}
+LENGTH_ERROR_UP_TO = {0.1: 1.0, 0.2: 0.8, 0.3: 0.6, 0.4: 0.4, 0.5: 0.2}
+NO_SYNONYMS = SimpleNamespace(synsets=lambda word: [])  # in place of WordNet, which would need a download
+
+Tokens = Sequence[int]
 
 
 def xmlcount(completions: Sequence[Completion], **_: Any) -> list[float]:
@@ -30,3 +45,91 @@ def language(completions: Sequence[Completion], answer: Sequence[str], **_: Any)
     """1 if the answer is in the reference's language."""
     pairs = zip(map(answer_of, completions), answer, strict=True)
     return [float(is_in_language(text, script_of(reference), reference=reference)) for text, reference in pairs]
+
+
+def bleu(completions: Sequence[Completion], answer: Sequence[str], **keywords: Any) -> list[float]:
+    """Sentence BLEU on the model's tokens, paid in steps from 0.5 to 5."""
+    return _on_tokens(
+        lambda own, reference: _pay_from(BLEU_FROM, token_bleu(own, reference)), completions, answer, keywords
+    )
+
+
+def ter(completions: Sequence[Completion], answer: Sequence[str], **keywords: Any) -> list[float]:
+    """Token edit distance over the reference's length, paid in steps from 2 to 0.5."""
+
+    def pay(own: Tokens, reference: Tokens) -> float:
+        rate = token_ter(own, reference)
+        return next((paid for limit, paid in TER_UNDER.items() if rate < limit), 0.0)
+
+    return _on_tokens(pay, completions, answer, keywords)
+
+
+def length_acc(completions: Sequence[Completion], answer: Sequence[str], **keywords: Any) -> list[float]:
+    """How near the token count is to the reference's, paid in steps from 1 to 0.2."""
+    return _on_tokens(token_length_accuracy, completions, answer, keywords)
+
+
+def meteor(completions: Sequence[Completion], answer: Sequence[str], **_: Any) -> list[float]:
+    """METEOR on words, or on characters for Chinese, paid in steps from 0.5 to 2."""
+    return _meteor(completions, answer, NO_SYNONYMS)
+
+
+def meteor_synonyms(completions: Sequence[Completion], answer: Sequence[str], **_: Any) -> list[float]:
+    """`meteor` with WordNet's synonyms. Without WordNet it fails on any call, so the trial call finds out."""
+    try:
+        wordnet.ensure_loaded()
+    except LookupError:
+        raise LookupError("WordNet is missing. Run `python -m nltk.downloader wordnet`, or use `meteor`.") from None
+    return _meteor(completions, answer, wordnet)
+
+
+def token_bleu(own: Tokens, reference: Tokens) -> float:
+    return float(sentence_bleu([reference], own, smoothing_function=SmoothingFunction().method1))
+
+
+def token_ter(own: Tokens, reference: Tokens) -> float:
+    return Levenshtein.distance(own, reference) / max(1, len(reference))
+
+
+def token_length_accuracy(own: Tokens, reference: Tokens) -> float:
+    error = abs(len(own) - len(reference)) / max(1, len(reference))
+    return next((paid for limit, paid in LENGTH_ERROR_UP_TO.items() if error <= limit), 0.0)
+
+
+def tokenizer_in(keywords: dict[str, Any]) -> Any:
+    """TRL passes no tokenizer, but it passes a method of its trainer, which holds one."""
+    trainer = getattr(keywords.get("log_metric"), "__self__", None)
+    tokenizer = keywords.get("tokenizer", getattr(trainer, "processing_class", None))
+    if tokenizer is None:
+        raise TypeError("This reward counts the model's tokens. Pass `tokenizer=`, for example with functools.partial.")
+    return tokenizer
+
+
+def _on_tokens(
+    pay: Callable[[Tokens, Tokens], float],
+    completions: Sequence[Completion],
+    references: Sequence[str],
+    keywords: dict[str, Any],
+) -> list[float]:
+    tokenizer, scores = tokenizer_in(keywords), []
+    for text, reference in zip(map(answer_of, completions), references, strict=True):
+        own, wanted = (tokenizer.encode(each, add_special_tokens=False) for each in (text, reference))
+        scores.append(pay(own, wanted) if own and wanted else 0.0)
+    return scores
+
+
+def _meteor(completions: Sequence[Completion], references: Sequence[str], synonyms: Any) -> list[float]:
+    scores = []
+    for text, reference in zip(map(answer_of, completions), references, strict=True):
+        wanted, own = (
+            list("".join(t.split())) if script_of(reference) == "zh" else t.split() for t in (reference, text)
+        )
+        # Beyond this length, precision alone keeps the score under the first step, and nltk's alignment is slow.
+        hopeless = len(own) > 25 * len(wanted)
+        own = [word[:100] for word in own]  # the stemmer takes quadratic time on a long run of y's
+        scores.append(0.0 if hopeless else _pay_from(METEOR_FROM, single_meteor_score(wanted, own, wordnet=synonyms)))
+    return scores
+
+
+def _pay_from(steps: dict[float, float], score: float) -> float:
+    return next((paid for threshold, paid in steps.items() if round(score, 12) >= threshold), 0.0)

@@ -1,26 +1,73 @@
-"""Continuous rewards for agreement with the references, from 0 to 1."""
+"""Continuous rewards for agreement with the references, from 0 to 1. They need no tokenizer."""
 
+import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from sacrebleu.metrics import CHRF
+from sacrebleu.metrics import BLEU, CHRF
 
+from grpo_rewards.languages import HAN, script_of
 from grpo_rewards.parsing import Completion, answer_of, references_of
 
+# What unrelated English lines score on `similarity`'s scale, by sharing common letters.
+ENGLISH_CHANCE = 0.15
+
 _PUNCTUATION = str.maketrans("。、“”‘’「」", '.,""\'\'""')
+_TOKEN = re.compile(rf"[^\W{HAN}]+|\S")  # a word, or else one character
+_NOT_A_LETTER = re.compile(r"[\W_]+")
 
 
 def normalise(text: str) -> str:
     """Full-width forms become their plain ones."""
-    return unicodedata.normalize("NFKC", text).translate(_PUNCTUATION)
+    # Normalising sorts each run of combining marks, in quadratic time, so it goes a piece at a time.
+    pieces = (unicodedata.normalize("NFKC", text[start : start + 256]) for start in range(0, len(text), 256))
+    return "".join(pieces).translate(_PUNCTUATION)
 
 
 def chrf(
     completions: Sequence[Completion], answer: Sequence[Any], references: Sequence[Any] | None = None, **_: Any
 ) -> list[float]:
     """sacrebleu's chrF against the closest reference."""
+    return _score(CHRF(), normalise, completions, references_of(answer, references))
+
+
+def bleu_smooth(
+    completions: Sequence[Completion], answer: Sequence[Any], references: Sequence[Any] | None = None, **_: Any
+) -> list[float]:
+    """Smoothed BLEU on words and Chinese characters, up to the n-gram order that the answer is long enough for."""
+    metric = BLEU(tokenize="none", effective_order=True, force=True)
+    return _score(
+        metric, lambda t: " ".join(_TOKEN.findall(normalise(t))), completions, references_of(answer, references)
+    )
+
+
+def similarity(text: str, references: Sequence[str]) -> float:
+    """chrF, changed so that an unrelated line earns next to nothing in either language.
+
+    Case and punctuation do not count, precision counts as much as recall, Chinese n-grams stop at 3 characters,
+    and English scores below chance are squeezed towards 0, in order.
+    """
+    if not references:
+        return 0.0
+    is_chinese = script_of(references[0]) == "zh"
+    metric = CHRF(char_order=3 if is_chinese else 6, beta=1)
+    score = _sentence_score(metric, _letters(text), [_letters(reference) for reference in references])
+    return score if is_chinese else max(score / 10, (score - ENGLISH_CHANCE) / (1 - ENGLISH_CHANCE))
+
+
+def _letters(text: str) -> str:
+    return _NOT_A_LETTER.sub("", normalise(text).casefold()) or text
+
+
+def _score(
+    metric: BLEU | CHRF, clean: Callable[[str], str], completions: Sequence[Completion], references: list[list[str]]
+) -> list[float]:
     return [
-        CHRF().sentence_score(normalise(answer_of(completion)), [normalise(text) for text in own]).score / 100
-        for completion, own in zip(completions, references_of(answer, references), strict=True)
+        _sentence_score(metric, clean(answer_of(completion)), list(map(clean, own)))
+        for completion, own in zip(completions, references, strict=True)
     ]
+
+
+def _sentence_score(metric: BLEU | CHRF, text: str, references: list[str]) -> float:
+    return min(1.0, metric.sentence_score(text, references).score / 100) if text and references else 0.0

@@ -101,7 +101,10 @@ def record_groups(path):
 
     def recording(run, groups):
         if on_rank(0):
-            rows = [[[o.prompt_ids, o.completion_ids, r] for o, r in zip(g.rollouts, g.rewards, strict=True)] for g in groups]
+            rows = [
+                [[o.prompt_ids, o.completion_ids, r] for o, r in zip(g.rollouts, g.rewards, strict=True)]
+                for g in groups
+            ]
             Path(path).write_text(json.dumps(rows))
         return learn(run, groups)
 

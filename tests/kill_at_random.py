@@ -24,7 +24,9 @@ LAYOUT = {"stage": 3, "ranks": 2, "faults": [partial(faults.small_shards_and_slo
 
 def kill_and_resume(folder, kills):
     """Returns, for each kill, whether it fell inside a save."""
-    make = partial(ToyRun, model=save_model(folder / "model"), data=write_rows(folder / "rows.jsonl", toy_rows()), **SETTINGS)
+    make = partial(
+        ToyRun, model=save_model(folder / "model"), data=write_rows(folder / "rows.jsonl", toy_rows()), **SETTINGS
+    )
 
     def start(run):
         ranks = run.start(**LAYOUT)

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from grpo import cli
-from grpo.storage.run_folder import read_log
+from grpo.storage.files import read_log
 from grpo.storage.shards import read_shards
 
 ROOT = Path(__file__).parent.parent

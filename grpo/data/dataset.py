@@ -16,6 +16,8 @@ from grpo.data.split import hold_out, shuffled
 from grpo.errors import InputError
 from grpo.settings.recipe import Config
 
+_as_json = json.JSONEncoder(sort_keys=True, default=str).encode
+
 
 @dataclass(frozen=True)
 class Example:
@@ -26,25 +28,26 @@ class Example:
 class Table:
     """The usable rows of one source. They are held as bytes and prepared again when drawn, to keep them small."""
 
-    def __init__(self, source: Any, prepare: Preparer, prompts: PromptBuilder, max_prompt_length: int) -> None:
-        self.prepare = prepare
+    def __init__(self, source: Any, config: Config, prompts: PromptBuilder) -> None:
+        self.prepare = prepare = Preparer(config.prepare, config.system_prompt)
+        rename = prepare.columns(config.columns, config.fill_columns, config.rewards + config.metrics)
         self.left_out: Counter[str] = Counter()
         self.columns: dict[str, None] = {}
         self.without_demonstration: str | None = None  # the first such row
         self.key_rows, self.key_hashes = array("q"), array("Q")  # the texts that tie rows together in a split
         self._rows: list[bytes] = []
         digest = xxhash.xxh3_128()
-        for place, raw in read_rows(source):
-            row = prepare(place, raw)
+        for place, raw in read_rows(source, rename.known):
+            row = prepare(place, raw := rename(place, raw))
             if row is None:
-                self.left_out["left out by prepare"] += 1
+                self.left_out[prepare.why_left_out(raw)] += 1
             elif not row["prompt"]:
                 self.left_out["with an empty prompt"] += 1
-            elif not prompts.fits(row["prompt"], max_prompt_length):
-                self.left_out[f"over max_prompt_length ({max_prompt_length})"] += 1
+            elif not prompts.fits(row["prompt"], config.max_prompt_length):
+                self.left_out[f"over max_prompt_length ({config.max_prompt_length})"] += 1
             else:
                 self._keep(place, raw, row)
-                digest.update(json.dumps(raw, sort_keys=True, default=str).encode())
+                digest.update(_as_json(raw).encode())
         self.fingerprint = digest.hexdigest()
         if not self._rows:
             name = source if isinstance(source, str) else "the data"
@@ -87,13 +90,12 @@ class Data:
 
 
 def load_data(config: Config, prompts: PromptBuilder) -> Data:
-    prepare = Preparer(config.prepare, config.system_prompt)
-    table = eval_table = Table(config.data, prepare, prompts, config.max_prompt_length)
+    table = eval_table = Table(config.data, config, prompts)
     notes = [f"Rows not used: {table.describe_left_out()}."] if table.left_out else []
     if config.eval_data is None:
         train, held = hold_out(table.key_rows, table.key_hashes, len(table), config.eval_fraction, config.seed)
     else:
-        eval_table = Table(config.eval_data, prepare, prompts, config.max_prompt_length)
+        eval_table = Table(config.eval_data, config, prompts)
         train, held = list(range(len(table))), shuffled(len(eval_table), config.seed).tolist()
         if eval_table.left_out:
             notes.append(f"Held-out rows not used: {eval_table.describe_left_out()}.")

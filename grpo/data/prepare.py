@@ -1,20 +1,34 @@
 """A row to a row with a prompt."""
 
+from collections.abc import Sequence
 from typing import Any
 
+from grpo.data.columns import Columns
 from grpo.data.readers import Row
 from grpo.errors import InputError
-from grpo.functions import load_function
+from grpo.functions import KEYWORDS, Function, load_function
 
 
 class Preparer:
     """Applies the `prepare` and `system_prompt` settings. The row's own columns are always kept."""
 
-    def __init__(self, prepare: Any, system_prompt: str | None) -> None:
+    def __init__(self, prepare: Any, system_prompt: str | None, *, method: str | None = None) -> None:
+        """With `method`, that method of the task is called in its place, if it has one."""
         self.function = None if prepare is None else load_function(prepare)
+        self.task: Any = self.function and self.function.call  # docs/rewards.md lists what it may offer
+        if self.function and method and hasattr(self.task, method):
+            self.function = Function(self.function.name, getattr(self.task, method))
         task_takes_it = system_prompt is not None and self.function and self.function.accepted(["system_prompt"])
         self.options = {"system_prompt": system_prompt} if task_takes_it else {}
         self.system_prompt = None if task_takes_it else system_prompt
+
+    def columns(self, mapping: dict[str, str], defaults: dict[str, str], functions: Sequence[Any] = ()) -> Columns:
+        """The columns that the task and these reward functions ask for."""
+        asked = {name for spec in functions for name in load_function(spec).required()} - set(KEYWORDS)
+        return Columns({*getattr(self.task, "columns", ()), *asked}, mapping, defaults)
+
+    def why_left_out(self, row: Row) -> str:
+        return self.task.why_left_out(row) if hasattr(self.task, "why_left_out") else "left out by prepare"
 
     def __call__(self, place: str, row: Row) -> Row | None:
         if self.function:
@@ -22,7 +36,8 @@ class Preparer:
                 prepared = self.function.call(dict(row), **self.options)
             except KeyError as error:
                 raise InputError(
-                    f"{place}: prepare '{self.function.name}' needs the column {error}, and the row has {list(row)}."
+                    f"{place}: prepare '{self.function.name}' needs the column {error}, and the row has {list(row)}. "
+                    "Add it, or use the `columns` or `fill_columns` setting."
                 ) from None
             except Exception as error:
                 raise InputError(f"{place}: prepare '{self.function.name}' failed: {error}") from None

@@ -1,49 +1,104 @@
-"""Files to rows."""
+"""Any source of data to rows, each with its place, such as `lyrics.csv line 3`."""
 
-import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from grpo.errors import InputError, first_line
+from grpo.data.json_rows import read_json
+from grpo.data.tables import has_header, read_delimited, read_excel
+from grpo.data.text import MAX_ROW_CHARACTERS, open_text, too_large
+from grpo.errors import InputError, first_line, suggest
 from grpo.settings.files import shipped
 
 Row = dict[str, Any]
+Rows = Iterator[tuple[str, Row]]
+
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".txt", ".parquet", ".xlsx")
 
 
-def read_rows(source: Any) -> Iterator[tuple[str, Row]]:
-    """Each row with its place, such as `lyrics.jsonl line 3`."""
-    if isinstance(source, list) and all(isinstance(item, str) for item in source):
+def read_rows(source: Any, known: Collection[str] = ()) -> Rows:
+    """`known` are the column names to expect. They show which line of a table is its header."""
+    if isinstance(source, list | tuple) and all(isinstance(item, str | Path) for item in source):
         for name in source:
-            yield from read_rows(name)
-    elif not isinstance(source, str):
-        yield from ((f"row {number}", row) for number, row in enumerate(source, 1))
-    elif path := Path(source) if Path(source).is_file() else shipped("grpo_data", source):
-        yield from _read_json(path)
+            yield from read_rows(name, known)
+    elif not isinstance(source, str | Path):
+        yield from _numbered("", source)
+    elif path := Path(source) if Path(source).is_file() else shipped("grpo_data", str(source)):
+        yield from _read_file(path, known)
     else:
-        yield from ((f"{source} row {number}", row) for number, row in enumerate(_load_dataset(source), 1))
+        yield from _numbered(f"{source} ", _load_dataset(str(source)))
 
 
-def _read_json(path: Path) -> Iterator[tuple[str, Row]]:
+def read_prompts(source: Any, known: Collection[str] = (), *, keep_empty_lines: bool = False) -> Rows:
+    """As `read_rows`, but a text file that is no table holds one prompt a line."""
+    path = Path(source) if isinstance(source, str | Path) else Path()
+    if not path.is_file() or path.suffix.lower() in set(SUFFIXES) - {".txt"} or has_header(path, known):
+        yield from read_rows(source, known)
+        return
+    with open_text(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+            if len(line) > MAX_ROW_CHARACTERS:
+                raise too_large(f"{path.name} line {number}")
+            if line.strip() or keep_empty_lines:
+                yield f"{path.name} line {number}", {"prompt": line.removesuffix("\n")}
+
+
+def _read_file(path: Path, known: Collection[str]) -> Rows:
+    """A file's content decides its format, where it can."""
     try:
-        text = path.read_text(encoding="utf-8-sig")
-        if text.lstrip().startswith("["):
-            yield from ((f"{path.name} row {number}", row) for number, row in enumerate(json.loads(text), 1))
-            return
-        for number, line in enumerate(text.split("\n"), 1):
-            if line.strip():
-                yield f"{path.name} line {number}", json.loads(line)
-    except ValueError as error:
-        raise InputError(f"Cannot read {path} as JSON: {error}") from None
+        with path.open("rb") as file:
+            head = file.read(64)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    if head.startswith(b"PAR1"):
+        return _numbered(f"{path.name} ", _read_parquet(path))
+    if head.startswith(b"PK\x03\x04"):
+        return read_excel(path, known)
+    if head.startswith((b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
+        raise InputError(
+            f"{path} is compressed, or an old or locked Excel file. Unpack it, or save it as .xlsx or CSV."
+        )
+    start = head.translate(None, b"\x00\xff\xfe\xef\xbb\xbf \t\r\n")
+    if path.suffix.lower() in JSON_SUFFIXES or start.startswith((b'{"', b"[{")):
+        return read_json(path)
+    return read_delimited(path, known)
 
 
-def _load_dataset(name: str) -> Any:
+def _read_parquet(path: Path) -> Iterator[Row]:
+    import pyarrow.parquet
+
+    try:
+        for batch in pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=1024):
+            yield from batch.to_pylist()
+    except (pyarrow.ArrowException, OSError) as error:
+        raise InputError(f"Cannot read {path} as Parquet: {first_line(error)}") from None
+
+
+def _numbered(prefix: str, rows: Iterable[Any]) -> Rows:
+    if isinstance(rows, Mapping) or not isinstance(rows, Iterable):
+        raise InputError(f"The data must be a name, a list of names, or a list of rows, not {rows!r:.60}.")
+    for number, row in enumerate(rows, 1):
+        if not isinstance(row, Mapping):
+            raise InputError(f"{prefix}row {number} must have named fields, and is {row!r:.60}.")
+        yield f"{prefix}row {number}", dict(row)
+
+
+def _load_dataset(name: str) -> Iterable[Row]:
+    path = Path(name)
+    if not path.is_dir() and (path.suffix.lower() in SUFFIXES or name.startswith((".", "/")) or name.count("/") > 1):
+        nearby = (str(own) for own in path.parent.glob("*"))
+        raise InputError(f"There is no data file '{name}'.{suggest(name, nearby)}")
     import datasets
 
-    if Path(name).suffix in (".json", ".jsonl"):
-        raise InputError(f"There is no data file '{name}'.")
+    datasets.disable_progress_bars()
     try:
-        loaded = datasets.load_from_disk(name) if Path(name).is_dir() else datasets.load_dataset(name)
-    except Exception as error:
-        raise InputError(f"Cannot load the data '{name}': {first_line(error)}") from None
-    return loaded["train"] if isinstance(loaded, dict) else loaded
+        loaded = datasets.load_from_disk(name) if path.is_dir() else datasets.load_dataset(name)
+    except Exception as error:  # the hub's client and Arrow share no base class
+        kind = "a folder saved by `datasets`; for plain files, list them" if path.is_dir() else "a file or a hub name"
+        raise InputError(f"Cannot load '{name}' as {kind}. {first_line(error)}") from None
+    if not isinstance(loaded, dict):
+        return loaded
+    if "train" not in loaded and len(loaded) > 1:
+        raise InputError(f"'{name}' has the splits {', '.join(loaded)} and none is 'train'. Save one on its own.")
+    return loaded["train" if "train" in loaded else next(iter(loaded))]

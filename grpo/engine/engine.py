@@ -14,6 +14,7 @@ from grpo.engine.optimizer import OptimizerState, build_adamw
 from grpo.hardware import DTYPES
 from grpo.model.language_model import LanguageModel
 from grpo.model.loading import cast_weights
+from grpo.model.lora import as_reference
 from grpo.model.packing import Pair
 from grpo.ranks import World
 from grpo.settings.recipe import Config
@@ -30,10 +31,16 @@ class FrozenEngine:
     def __call__(self, pairs: Sequence[Pair], temperature: float) -> tuple[Tensor, Tensor]:
         return self._engine(pairs, temperature)  # never `.module(...)`, which skips the engine's gradient handling
 
-    def non_finite_weight(self) -> str | None:
-        """The first weight of which this rank's part is not finite."""
-        parts = ((name, getattr(weight, "ds_tensor", weight)) for name, weight in self.model.lm.named_parameters())
-        return next((name for name, part in parts if not part.isfinite().all()), None)
+
+class AdapterReference(FrozenEngine):
+    """The reference under LoRA: the policy's own frozen weights, with the warm start's adapter or with none."""
+
+    def __init__(self, policy: FrozenEngine) -> None:
+        self.model, self._policy = policy.model, policy
+
+    def __call__(self, pairs: Sequence[Pair], temperature: float) -> tuple[Tensor, Tensor]:
+        with as_reference(self.model):
+            return self._policy(pairs, temperature)
 
 
 class Engine(FrozenEngine):
@@ -94,5 +101,5 @@ def _place(model: LanguageModel, layout: Layout, config: Config, world: World) -
             setattr(module, name, buffer.to(world.device))
     partitioner = deepspeed.zero.Init(module=torch.nn.Module(), config_dict_or_path=layout.ds_config, dtype=dtype)
     for weight in model.parameters():
-        weight.data = weight.data.to(world.device, dtype, copy=True)
+        weight.data = weight.data.to(world.device, dtype)
         partitioner._convert_to_zero_parameters([weight])

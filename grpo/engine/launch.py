@@ -2,6 +2,7 @@
 
 import os
 import socket
+import warnings
 from datetime import timedelta
 from functools import cache
 
@@ -22,6 +23,8 @@ def join_world() -> World:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    # DeepSpeed calls collectives by names that torch has deprecated, and every rank would say so.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     device = local_device()
     if device.type == "cpu":
         tune_cpu()

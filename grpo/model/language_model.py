@@ -49,6 +49,11 @@ class LanguageModel(nn.Module):
         name, stack = max(stacks, key=lambda entry: len(list(entry[1].parameters())), default=("", nn.ModuleList()))
         return {f"{name}.{index}": block for index, block in enumerate(stack)}
 
+    def non_finite_weight(self) -> str | None:
+        """The first weight of which this rank's part is not finite. Under ZeRO-3, that part is `ds_tensor`."""
+        parts = ((name, getattr(weight, "ds_tensor", weight)) for name, weight in self.lm.named_parameters())
+        return next((name for name, part in parts if not is_finite(part)), None)
+
     def checkpoint_blocks(self) -> None:
         """Gradient checkpointing. transformers' own needs train mode, and with it dropout."""
         for block in self.blocks().values():
@@ -76,6 +81,11 @@ class LanguageModel(nn.Module):
         logprobs = (torch.cat(kept).float() / temperature).log_softmax(-1)
         entropy = torch.special.entr(logprobs.detach().exp()).sum(-1)
         return logprobs.gather(1, targets[:, None])[:, 0], entropy
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """Without the temporaries of `isfinite`, which for an embedding take gigabytes."""
+    return not tensor.numel() or all(bound.isfinite() for bound in tensor.detach().aminmax())
 
 
 def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -1,5 +1,6 @@
 """Find a model's files, and load them to host memory."""
 
+import json
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 
 from grpo.errors import InputError, first_line
 from grpo.model.language_model import LanguageModel
+from grpo.model.lora import ADAPTER_CONFIG
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,15 @@ class ModelFiles:
     config: Any
     tokenizer: Any
     generation_config: Any
+    base_folder: Path | None = None  # of the model that an adapter belongs to
+
+    @property
+    def weights_folder(self) -> Path:
+        return self.base_folder or self.folder
+
+    @property
+    def adapter(self) -> Path | None:
+        return self.folder if self.base_folder else None
 
     @property
     def max_positions(self) -> int | None:
@@ -48,25 +59,35 @@ def open_model(name: str) -> ModelFiles:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     try:
-        folder = Path(name) if Path(name).is_dir() else _download(name)
-        if not (folder / "config.json").is_file():
+        folder = _find(name)
+        base = None
+        if (folder / ADAPTER_CONFIG).is_file():
+            base = _find(json.loads((folder / ADAPTER_CONFIG).read_text(encoding="utf-8"))["base_model_name_or_path"])
+
+        def holder(file: str) -> Path:
+            return folder if base is None or (folder / file).is_file() else base
+
+        if not ((base or folder) / "config.json").is_file():
             raise FileNotFoundError("it holds no config.json")
-        config, tokenizer = AutoConfig.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+        config = AutoConfig.from_pretrained(base or folder)
+        tokenizer = AutoTokenizer.from_pretrained(holder("tokenizer_config.json"), config=config)
         if not tokenizer.encode("a 1", add_special_tokens=False):
             raise FileNotFoundError("it holds no tokenizer")
         generation = GenerationConfig.from_model_config(config)
-        if (folder / "generation_config.json").is_file():
-            generation = GenerationConfig.from_pretrained(folder)
+        if (holder("generation_config.json") / "generation_config.json").is_file():
+            generation = GenerationConfig.from_pretrained(holder("generation_config.json"))
     except Exception as error:  # the hub's client and the parsers share no base class
         raise InputError(
-            f"Cannot open the model '{name}': {first_line(error)}\nGive a model folder, or a hub name that you can reach."
+            f"Cannot open the model '{name}': {first_line(error)}\nGive a model folder, or a hub name within reach."
         ) from None
-    return ModelFiles(name, folder, config, tokenizer, generation)
+    return ModelFiles(name, folder, config, tokenizer, generation, base)
 
 
-def _download(name: str) -> Path:
+def _find(name: str) -> Path:
+    if Path(name).is_dir():
+        return Path(name)
     if name.startswith(("/", ".")) or name.count("/") > 1:
-        raise FileNotFoundError("there is no such folder")
+        raise FileNotFoundError(f"there is no folder {name}")
     options: dict[str, Any] = {"ignore_patterns": ["*/*"]}
     patterns = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
     folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, **options))
@@ -75,12 +96,19 @@ def _download(name: str) -> Path:
     return folder
 
 
-def load_weights(folder: Path) -> LanguageModel:
-    """The model in its stored dtype, which leaves the weights mapped from their files and not copied."""
+def load_weights(folder: Path, adapter: Path | None = None) -> LanguageModel:
+    """The model in its stored dtype, which leaves the weights mapped from their files and not copied.
+
+    An adapter is merged into it.
+    """
     try:
         lm, report = AutoModelForCausalLM.from_pretrained(folder, dtype="auto", output_loading_info=True)
+        if adapter:
+            from peft import PeftModel
+
+            lm = PeftModel.from_pretrained(lm, adapter, torch_device="cpu").merge_and_unload()
     except Exception as error:
-        raise InputError(f"Cannot load {folder} as a causal language model: {first_line(error)}") from None
+        raise InputError(f"Cannot load {adapter or folder} as a causal language model: {first_line(error)}") from None
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"The model in {folder} lacks {len(missing)} weights, such as {missing[0]}. Fetch it again.")
     return LanguageModel(lm)
@@ -89,5 +117,5 @@ def load_weights(folder: Path) -> LanguageModel:
 def cast_weights(model: LanguageModel, dtype: torch.dtype, device: torch.device) -> None:
     """Move a model to the device. Buffers keep their dtype, as under DeepSpeed: rotary frequencies need fp32."""
     for weight in model.parameters():
-        weight.data = weight.data.to(device, dtype, copy=True)
+        weight.data = weight.data.to(device, dtype)
     model.to(device)

@@ -19,14 +19,14 @@ TOLERANCE = 2e-3
 def choose_path(model: LanguageModel, tokenizer: Any, max_length: int) -> str | None:
     """Put the model on the shared-prefix path, or leave it on the plain one and return the reason."""
     try:
-        reason = _ruled_out_by_config(model, max_length) or _ruled_out_by_comparison(model, tokenizer)
+        reason = ruled_out_by_config(model, max_length) or _ruled_out_by_comparison(model, tokenizer)
     except Exception as error:  # model code may fail in any way on an attention that it was not written for
         reason = first_line(error)
     model.use_packs(reason is None)
     return reason
 
 
-def _ruled_out_by_config(model: LanguageModel, max_length: int) -> str | None:
+def ruled_out_by_config(model: LanguageModel, max_length: int) -> str | None:
     """What a short input would not show."""
     config: Any = model.lm.config.get_text_config()
     kinds = set(getattr(config, "layer_types", None) or ["sliding_attention"])

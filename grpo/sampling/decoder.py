@@ -2,9 +2,12 @@
 
 import math
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
+from torch import Tensor
 
 from grpo.model.language_model import LanguageModel
 from grpo.model.packing import Pair, split_pairs
@@ -21,6 +24,26 @@ def batch_size(rows: int) -> int:
     """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24, ...: kernels are chosen and compiled for each shape they meet."""
     power = 1 << (rows - 1).bit_length()
     return power * 3 // 4 if rows <= power * 3 // 4 else power
+
+
+def next_logits(
+    cache: PrefixCache,
+    token_ids: Tensor,
+    cells: Tensor,
+    owners: Tensor,
+    prefix_lengths: Tensor,
+    ages: Tensor,
+    span: int,
+) -> Tensor:
+    """One token of each row through the model. It reads nothing back to the host, so it compiles to one graph."""
+    attend = cache.attention(cells, owners, prefix_lengths, ages, span)
+    hidden = cache.model.hidden_states(token_ids[:, None], (prefix_lengths + ages)[:, None], attend)
+    return cache.model.head(hidden[:, 0])  # [R, vocabulary]
+
+
+@lru_cache(maxsize=1)
+def _compiled_next_logits() -> Callable[..., Tensor]:
+    return torch.compile(next_logits, dynamic=True)
 
 
 @dataclass
@@ -42,6 +65,7 @@ class Decoder:
         self.waiting = deque(range(len(requests)))
         self.live: list[LiveRow] = []
         self.rollouts: dict[tuple[int, int], Rollout] = {}
+        self.next_logits = _compiled_next_logits() if options.compiled else next_logits
         self.tokens_per_sync = 1 if model.device.type == "cpu" else GPU_TOKENS_PER_SYNC
 
         rows = self.cache.slots * self.group
@@ -54,7 +78,10 @@ class Decoder:
     def run(self) -> list[list[Rollout]]:
         while self.waiting or self.live:
             self._admit()
-            self._retire(self._advance())
+            ended = self._advance()
+            if self.options.on_tokens and not ended[0]:
+                self.options.on_tokens(tuple(self.token_ids[0, 1 : self.live[0].age + 1].tolist()))
+            self._retire(ended)
         return [[self.rollouts[request, i] for i in range(self.group)] for request in range(len(self.requests))]
 
     def _admit(self) -> None:
@@ -89,9 +116,9 @@ class Decoder:
         cells, prefix_lengths, ages = table.unbind(1)
 
         for _ in range(count):
-            attend = self.cache.attention(cells, owners, prefix_lengths, ages, span)
-            inputs, positions = self.token_ids[places, ages], prefix_lengths + ages
-            logits = self.model.head(self.model.hidden_states(inputs[:, None], positions[:, None], attend)[:, 0])
+            logits = self.next_logits(
+                self.cache, self.token_ids[places, ages], cells, owners, prefix_lengths, ages, span
+            )
             tokens, logprobs = draw_tokens(logits, self.uniform[places, ages], self.options)
             self.token_ids[places, ages + 1], self.logprobs[places, ages] = tokens, logprobs
             ended |= (tokens[:, None] == self.stop_ids).any(1) | ~logprobs.isfinite()

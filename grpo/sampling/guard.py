@@ -19,7 +19,6 @@ class ForwardGuard:
     models: list[LanguageModel]  # the policy first. All are widened alike, or their KL would not start at 0.
     is_fp16: bool
     widened: list[str]
-    non_finite_weight: Callable[[], str | None]  # of this rank
     world: World
     console: Console
     interruptible: Callable[[], AbstractContextManager[None]] = nullcontext
@@ -30,7 +29,8 @@ class ForwardGuard:
             widen(model, self.widened)
 
     def check_weights(self) -> None:
-        for name in filter(None, self.world.gather(self.non_finite_weight())):
+        own = next(filter(None, (model.non_finite_weight() for model in self.models)), None)
+        for name in filter(None, self.world.gather(own)):
             advice = "Check the model's files. If training caused it, resume with a lower learning_rate."
             too_large = " A weight above 65,504 does not fit fp16; use bf16 or fp32." if self.is_fp16 else ""
             raise NumericalStop(Diagnosis("weights", name, advice + too_large))

@@ -36,6 +36,8 @@ def _decode(model: LanguageModel, requests: dict[int, Request], options: Samplin
         if not drawn.isfinite().all():
             raise NonFiniteLogits(owners[int(live[~drawn.isfinite()][0])])
         token_ids[live, age], logprobs[live, age] = tokens, drawn.double()
+        if options.on_tokens:
+            options.on_tokens(tuple(token_ids[live[0], : age + 1].tolist()))
         going = (~torch.isin(tokens, stop_ids)).nonzero()[:, 0]
         if not len(going):
             break

@@ -1,5 +1,6 @@
 """What a sampler is asked and what it answers. The rest of a step knows nothing else about it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -24,6 +25,8 @@ class SamplingOptions:
     step: int = 0
     cache_tokens: int = 16384
     prefill_tokens: int = 2048
+    compiled: bool = False
+    on_tokens: Callable[[Ids], None] | None = None  # is shown the first live completion as it grows
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The sampler that training, evaluation and generation share."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -24,7 +24,7 @@ def sample(model: LanguageModel, requests: list[Request], options: SamplingOptio
         return []
     if not model.packed:
         return decode_plain(model, requests, options)
-    with _prepacked(model):
+    with nullcontext() if options.compiled else _prepacked(model):
         return Decoder(model, requests, options).run()
 
 

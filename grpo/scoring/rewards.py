@@ -47,7 +47,9 @@ class Scorer:
 
     def trial_answer(self, example: Example) -> Answer:
         """The row's demonstration, for a call before the model loads."""
-        text = str(example.row.get("demonstration") or "trial")
+        return self.answer(example, str(example.row.get("demonstration") or "trial"))
+
+    def answer(self, example: Example, text: str) -> Answer:
         return Answer(example, text, self.prompts.encode_demonstration(example.row["prompt"], text))
 
     def score(self, answers: list[Answer], step: int) -> list[Scores]:
@@ -67,12 +69,15 @@ class Scorer:
         """Each function's mean. A function may instead return named figures for all the answers together."""
         figures: dict[str, Score] = {}
         for name in self.functions:
-            result = self._call(name, answers, step)
-            if isinstance(result, dict):
-                figures |= dict(zip(map(str, result), _one_each(name, list(result.values()), len(result)), strict=True))
-            else:
-                figures[name] = mean(_one_each(name, result, len(answers)))
+            result = self.apply(name, answers, step)
+            figures |= result if isinstance(result, dict) else {name: mean(result)}
         return figures
+
+    def apply(self, name: str, answers: list[Answer], step: int) -> list[Score] | dict[str, Score]:
+        result = self._call(name, answers, step)
+        if isinstance(result, dict):
+            return dict(zip(map(str, result), _one_each(name, list(result.values()), len(result)), strict=True))
+        return _one_each(name, result, len(answers))
 
     def _call(self, name: str, answers: list[Answer], step: int) -> Any:
         try:

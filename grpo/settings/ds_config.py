@@ -1,6 +1,8 @@
 """Read a user's DeepSpeed config: what it says about the recipe, about the loss scale, and about the engine."""
 
+import json
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -91,7 +93,18 @@ def check_keys(block: dict[str, Any], prefix: str, known: Collection[str]) -> No
 
 
 def _without_auto(block: dict[str, Any]) -> dict[str, Any]:
-    return {k: _without_auto(v) if isinstance(v, dict) else v for k, v in block.items() if v != "auto"}
+    return {key: _unquoted(value) for key, value in block.items() if value != "auto"}
+
+
+def _unquoted(value: Any) -> Any:
+    """A number or a boolean that was written in quotes."""
+    if isinstance(value, dict):
+        return _without_auto(value)
+    if isinstance(value, list):
+        return list(map(_unquoted, value))
+    with suppress(ValueError, AttributeError):
+        return json.loads(value.lower())
+    return value
 
 
 def _block(raw: dict[str, Any], key: str) -> dict[str, Any]:

@@ -1,12 +1,15 @@
 """Find and read recipes and DeepSpeed configs."""
 
 import json
+import re
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from grpo.data.json_rows import unique_keys
+from grpo.data.text import open_text
 from grpo.errors import InputError, suggest
 
 
@@ -27,11 +30,38 @@ def find_config(name: str) -> Path:
 
 
 def read_settings(path: Path) -> dict[str, Any]:
+    with open_text(path) as file:
+        text = file.read()
     try:
-        text = path.read_text(encoding="utf-8-sig")
-        settings = json.loads(text) if path.suffix == ".json" else yaml.safe_load(text)
-    except (OSError, ValueError, yaml.YAMLError) as error:
+        if path.suffix.lower() == ".json":
+            settings = json.loads(_as_strict_json(text), object_pairs_hook=unique_keys)
+        else:
+            settings = yaml.load(text, _TextLoader)
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
         raise InputError(f"Cannot read {path}: {error}") from None
     if not isinstance(settings, dict):
         raise InputError(f"{path} must hold keys with values.")
     return settings
+
+
+def _as_strict_json(text: str) -> str:
+    """Drop comments and trailing commas, and respell Python's constants. Strings and line numbers stay."""
+    string = r'"(?:[^"\\\n]|\\.)*"'
+
+    def mend(match: re.Match[str]) -> str:
+        constants = {"True": "true", "False": "false", "None": "null"}
+        return match[0] if match[0][0] == '"' else constants.get(match[0], "\n" * match[0].count("\n"))
+
+    text = re.sub(rf"{string}|(?://|#).*|/\*(?s:.*?)(?:\*/|\Z)|\b(?:True|False|None)\b", mend, text)
+    return re.sub(rf"{string}|,(?=\s*[}}\]])", mend, text)
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Leaves each value as text, for its setting's type to read. YAML's guesses turn `010` into 8 and `no` into false."""
+
+    def construct_scalar(self, node: Any) -> Any:
+        is_null = node.style is None and node.value in ("", "~", "null", "Null", "NULL", "None")
+        return None if is_null else node.value
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        return unique_keys([(str(key), value) for key, value in self.construct_pairs(node, deep)])

@@ -3,19 +3,16 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from grpo.errors import InputError, suggest
+from grpo.errors import InputError
+from grpo.settings.checked import Checked, NamedValues
 
 AutoTokens = Annotated[int, Field(ge=1)] | Literal["auto"]
 
 
-class Config(BaseModel):
+class Config(Checked):
     """The settings of a run. Every field is a recipe key and a flag."""
-
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, coerce_numbers_to_str=True
-    )
 
     model: str
     """Hub name or folder of the model to train."""
@@ -36,6 +33,10 @@ class Config(BaseModel):
     """Sampled completions for each held-out row."""
     prepare: Any = None
     """A function from a row to a row with `prompt`, or to `None` to leave it out: `lyrics` or `file.py:function`."""
+    columns: NamedValues = {}
+    """Other names that the data has for its columns, as `lyric=English`."""
+    fill_columns: NamedValues = {}
+    """Values for columns that a row lacks or leaves empty, as `type=en_to_zh`."""
     system_prompt: str | None = None
     """Replaces the task's system message; without a task that takes it, it is put before each prompt."""
 
@@ -50,6 +51,8 @@ class Config(BaseModel):
     """Prompts in one step, over all ranks."""
     num_generations: int = 8
     """Completions for each prompt."""
+    dynamic_sampling_rounds: int = Field(0, ge=0)
+    """Replace a step's flat groups with new prompts, at most this many times."""
     max_prompt_length: int = Field(512, ge=1)
     """Rows whose prompt has more tokens are left out and counted."""
     max_completion_length: int = Field(256, ge=1)
@@ -68,7 +71,7 @@ class Config(BaseModel):
     epsilon: float = Field(0.2, ge=0)
     """The ratio is clipped below at 1 - epsilon."""
     epsilon_high: float | None = Field(None, ge=0)
-    """The ratio is clipped above at 1 + this; `epsilon` by default. For `cispo` it is the bound itself, 5 by default."""
+    """The ratio is clipped above at 1 + this, by default `epsilon`. For `cispo`, the bound itself, by default 5."""
     scale_rewards: Literal["group", "batch", "none"] = "group"
     """Whose standard deviation divides the advantages."""
     importance_sampling_level: Literal["token", "sequence"] = "token"
@@ -107,6 +110,12 @@ class Config(BaseModel):
 
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto` obeys the DeepSpeed config; else bf16 where the hardware has it; else fp16 on a GPU, fp32 on a CPU."""
+    lora_rank: int = Field(0, ge=0)
+    """Train LoRA adapters of this rank on every linear layer of the blocks; 0 trains all weights."""
+    lora_alpha: float | None = Field(None, gt=0)
+    """The adapters are scaled by this over their rank; by default it equals the rank."""
+    torch_compile: bool = False
+    """Compile the sampler's one-token step. On a CPU this needs a C++ compiler."""
     gradient_checkpointing: bool = False
     """Recompute each block in the backward pass, to save memory."""
     micro_batch_tokens: AutoTokens = "auto"
@@ -128,18 +137,18 @@ class Config(BaseModel):
     """Also save after the first step that ends this long after the last checkpoint; 0 for never."""
     save_total_limit: int | None = Field(None, ge=1)
     """Keep this many checkpoints. The newest and the best by held-out reward always stay."""
+    report_to: list[Literal["tensorboard", "wandb"]] = []
+    """Where else the metrics go: `tensorboard`, `wandb`."""
 
-    def __init__(self, /, **settings: Any) -> None:
-        try:
-            super().__init__(**settings)
-        except ValidationError as error:
-            by_key = {problem["loc"][:1]: problem for problem in reversed(error.errors())}
-            raise InputError("\n".join(map(_explain, reversed(by_key.values())))) from None
-
-    @field_validator("rewards", "metrics", "reward_weights", mode="before")
+    @field_validator("reward_weights", mode="before")
     @classmethod
-    def _one_is_a_list(cls, value: Any) -> Any:
-        return value if value is None or isinstance(value, list | tuple) else [value]
+    def _one_weight(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str | int | float) else value
+
+    @field_validator("report_to", mode="before")
+    @classmethod
+    def _none_is_no_tracker(cls, value: Any) -> Any:
+        return [name for name in value if name != "none"]
 
     @field_validator("scale_rewards", mode="before")
     @classmethod
@@ -165,7 +174,7 @@ class Config(BaseModel):
         if self.reward_weights is not None and len(self.reward_weights) != len(self.rewards):
             raise InputError(
                 f"reward_weights has {len(self.reward_weights)} entries and rewards has {len(self.rewards)}. "
-                "Give one weight for each reward, or `--reward_weights null` for equal weights."
+                "Give one weight for each reward, or none."
             )
         if self.warmup_steps and self.warmup_ratio:
             raise InputError(f"warmup_steps {self.warmup_steps} and warmup_ratio {self.warmup_ratio} clash. Set one.")
@@ -177,13 +186,9 @@ class Config(BaseModel):
             return self.epsilon_high
         return 5.0 if self.loss_type == "cispo" else self.epsilon
 
-    def given(self) -> dict[str, Any]:
-        """The settings that were given and not defaulted."""
-        return {key: getattr(self, key) for key in self.model_fields_set}
-
     def stored(self) -> dict[str, Any]:
         """All settings as plain values. Functions and rows that were passed from Python leave only a label."""
-        return {key: _plain(value) for key, value in self}
+        return {key: value if key.endswith("columns") else _plain(value) for key, value in self}
 
 
 def _plain(value: Any) -> Any:
@@ -192,12 +197,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple) and not any(isinstance(item, Mapping) for item in value[:1]):
         return [_plain(item) for item in value]
     return f"<from Python: {getattr(value, '__name__', 'rows')}>"
-
-
-def _explain(problem: Mapping[str, Any]) -> str:
-    key = str(problem["loc"][0])
-    if problem["type"] == "extra_forbidden":
-        return f"'{key}' is not a setting.{suggest(key, Config.model_fields)}"
-    if problem["type"] == "missing":
-        return f"The setting '{key}' is missing. Add it to the recipe, or pass --{key}."
-    return f"{key}: {problem['msg']}, not {problem['input']!r}."

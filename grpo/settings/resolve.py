@@ -9,9 +9,12 @@ from grpo.errors import InputError
 from grpo.settings.ds_config import DeepSpeedConfig, parse_ds_config
 from grpo.settings.files import find_config, read_settings
 from grpo.settings.recipe import Config
+from grpo.settings.trl_keys import translate
 
 PATH_KEYS = ("model", "data", "eval_data", "output_dir")
 FUNCTION_KEYS = ("prepare", "rewards", "metrics")
+# A flag for the key makes the recipe's value of the other meaningless.
+REPLACES = {"num_train_epochs": "max_steps", "rewards": "reward_weights", "warmup_steps": "warmup_ratio"}
 AUTO_KEYS = ("precision", "micro_batch_tokens", "sampler_cache_tokens")
 
 
@@ -28,13 +31,14 @@ class Arguments:
     def spoken(self, *, resuming: bool) -> tuple[dict[str, Any], list[str]]:
         """The recipe's settings under the flags, and a note of which file was taken."""
         name = self.recipe or (None if resuming else self.default_recipe)
+        flags, notes = translate(self.flags)
         if name is None:
-            return dict(self.flags), []
-        path = find_config(name)
-        settings = read_settings(path)
-        if "num_train_epochs" in self.flags:
-            settings.pop("max_steps", None)
-        return settings | self.flags, [f"Recipe: {path}"]
+            return flags, notes
+        settings, more_notes = translate(read_settings(path := find_config(name)))
+        for key, outdated in REPLACES.items():
+            if flags.get(key) is not None:
+                settings.pop(outdated, None)
+        return settings | flags, [f"Recipe: {path}", *more_notes, *notes]
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,8 @@ class Settings:
 def resolve(arguments: Arguments, native_precisions: list[str], stored: dict[str, Any] | None = None) -> Settings:
     """`stored` is the state of the checkpoint to resume: its settings hold wherever nothing else speaks."""
     spoken, notes = arguments.spoken(resuming=stored is not None)
-    raw_ds = arguments.ds
+    named_ds = spoken.pop("ds", None)
+    raw_ds = named_ds if arguments.ds is None else arguments.ds
     if raw_ds is None:
         raw_ds = stored["ds_config"] if stored else "ds_config.json"
     if isinstance(raw_ds, str):
@@ -68,7 +73,7 @@ def resolve(arguments: Arguments, native_precisions: list[str], stored: dict[str
         raw_ds = read_settings(path)
     ds = parse_ds_config(raw_ds)
 
-    spoken = {key: value for key, value in spoken.items() if value != "auto" or key not in AUTO_KEYS}
+    spoken = {key: value for key, value in spoken.items() if key not in AUTO_KEYS or value != "auto"}
     spoken |= {key: _absolute(spoken[key], key) for key in PATH_KEYS + FUNCTION_KEYS if key in spoken}
     earlier = dict(stored["recipe"]) if stored else {}
     if "num_train_epochs" in spoken and spoken["num_train_epochs"] != earlier.get("num_train_epochs"):

@@ -10,7 +10,7 @@ from typing import Any
 import xxhash
 
 from grpo.errors import InputError
-from grpo.storage.atomic import remove, to_json
+from grpo.storage.files import remove, to_json
 
 FORMAT_VERSION = 1
 STATE, CHECKSUMS = "state.json", "checksums.json"

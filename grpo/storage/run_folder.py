@@ -1,6 +1,5 @@
 """The run folder: who may write to it, and its logs."""
 
-import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,22 +10,10 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from grpo.errors import InputError
-from grpo.storage.atomic import UNFINISHED, remove, sync, to_json, write_text, writing
 from grpo.storage.checkpoint import Checkpoint, list_checkpoints, position
+from grpo.storage.files import UNFINISHED, read_log, remove, sync, to_json, write_text, writing
 
 LOGS = ("metrics.jsonl", "samples.jsonl", "set_aside.jsonl", "eval.jsonl", "eval_samples.jsonl", "warm_start.jsonl")
-
-
-def read_log(path: Path) -> Iterator[dict[str, Any]]:
-    """The whole lines of a log, whose last one may have been cut off or be on its way."""
-    if not path.exists():
-        return
-    with path.open("rb") as file:
-        for line in file:
-            try:
-                yield json.loads(line)
-            except ValueError:
-                continue
 
 
 class RunFolder:
@@ -55,13 +42,13 @@ class RunFolder:
 
     def refuse_if_used(self, *, restartable: bool) -> None:
         """With `restartable`, a run that died before its first checkpoint does not count."""
-        names = ["final"] if restartable else ["final", "recipe.yaml", "ds_config.json", *LOGS]
+        names = ["final"] if restartable else ["final", "adapter", "reference", "recipe.yaml", "ds_config.json", *LOGS]
         if list_checkpoints(self.path):
             raise InputError(f"{self.path} holds a run. Go on with it with --resume, or choose another output_dir.")
         if used := [name for name in names if (self.path / name).exists()]:
             restart = "" if "final" in used else ", or start it again with `--resume auto`"
             raise InputError(
-                f"{self.path} holds a run ({used[0]}) with no checkpoint to --resume. Choose another output_dir{restart}."
+                f"{self.path} holds a run ({used[0]}) with nothing to --resume. Choose another output_dir{restart}."
             )
 
     def adopt(self, checkpoint: Checkpoint) -> None:

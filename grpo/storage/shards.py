@@ -1,7 +1,9 @@
-"""Stream tensors to and from safetensors shards."""
+"""Folders of safetensors shards, streamed by all ranks together."""
 
 import json
+import shutil
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from safetensors import safe_open
@@ -9,10 +11,33 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from grpo.errors import Diagnosis, NumericalStop
+from grpo.model.language_model import is_finite
 from grpo.ranks import World
-from grpo.storage.atomic import to_json, writing
+from grpo.storage.files import UNFINISHED, remove, sync, to_json, writing
 
 SHARD_BYTES = 2**29
+
+
+@contextmanager
+def new_folder(path: Path, world: World) -> Iterator[Path]:
+    """A draft for rank 0 to fill, which then takes the place of `path`."""
+    draft = path.with_name(UNFINISHED + path.name)
+
+    @writing(path)
+    def publish() -> None:
+        for written in (*draft.iterdir(), draft):
+            sync(written)
+        remove(path)
+        draft.rename(path)
+        sync(path.parent)
+
+    try:
+        world.on_first(writing(path)(draft.mkdir))
+        yield draft
+        world.on_first(publish)
+    finally:
+        if world.rank == 0:
+            shutil.rmtree(draft, ignore_errors=True)
 
 
 def write_shards(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]], world: World) -> None:
@@ -24,7 +49,7 @@ def write_shards(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]],
     @writing(folder)
     def flush() -> None:
         for name, tensor in shard.items():
-            if tensor.is_floating_point() and not all(bound.isfinite() for bound in tensor.aminmax()):
+            if tensor.is_floating_point() and not is_finite(tensor):
                 raise NumericalStop(Diagnosis("weights", name, "Nothing was saved; earlier checkpoints stand."))
         file = f"{stem}-{number:05}.safetensors"
         save_file(shard, folder / file, metadata={"format": "pt"})

@@ -33,5 +33,6 @@ def evaluate(run: Run) -> None:
     figures = reward_figures(sampled) | {"greedy_reward": mean([group.rewards[0] for group in greedy])}
     figures |= {f"metrics/{name}" if name in (*figures, "step") else name: value for name, value in metrics.items()}
     run.log("eval.jsonl", [{"step": step, **figures}])
+    run.trackers.log("eval", {"step": step, **figures})
     run.log("eval_samples.jsonl", [line for group in greedy[:STORED_GROUPS] for line in describe_group(group, step)])
     run.console.say(f"eval at step {step}: " + "  ".join(f"{name} {number(value)}" for name, value in figures.items()))

@@ -39,6 +39,7 @@ def sampling_options(run: Run, stream: int, step: int) -> SamplingOptions:
         step=step,
         cache_tokens=int(config.sampler_cache_tokens),
         prefill_tokens=int(config.micro_batch_tokens),
+        compiled=config.torch_compile,
     )
 
 
@@ -74,7 +75,17 @@ def roll_out(run: Run, examples: dict[int, Example], options: SamplingOptions) -
 def draw_groups(run: Run) -> list[Group]:
     """The next step's groups. This moves the cursor."""
     config, data, progress = run.config, run.plan.data, run.progress
-    seed = (config.seed, TRAINING)
-    positions, progress.cursor = progress.cursor.take(config.prompts_per_step, len(data.train_indices), seed)
-    examples = {draw: data.example(position) for draw, position in positions.items()}
-    return roll_out(run, examples, sampling_options(run, TRAINING, progress.step + 1))
+
+    def draw(count: int) -> list[Group]:
+        positions, progress.cursor = progress.cursor.take(count, len(data.train_indices), (config.seed, TRAINING))
+        examples = {number: data.example(position) for number, position in positions.items()}
+        return roll_out(run, examples, sampling_options(run, TRAINING, progress.step + 1))
+
+    groups = draw(config.prompts_per_step)
+    for _ in range(config.dynamic_sampling_rounds):
+        flat = [index for index, group in enumerate(groups) if group.is_flat]
+        if not flat or progress.cursor.offset == 0:  # a step never reaches into the next epoch
+            break
+        for index, group in zip(flat, draw(len(flat)), strict=False):
+            groups[index] = group
+    return groups

@@ -1,5 +1,6 @@
 """Estimate a rank's memory, and choose the token budgets from what is free."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +13,7 @@ from grpo.model.loading import ModelFiles
 from grpo.ranks import World
 from grpo.settings.recipe import Config
 
+LIBRARY_BYTES = 1e9  # Python's modules on a CPU; the CUDA context on a GPU
 # The smallest budget worth running, and the one beyond which a CPU or a GPU gets no faster.
 BUDGET_RANGES = {"micro_batch_tokens": (256, 2048, 16384), "sampler_cache_tokens": (1024, 16384, 262144)}
 
@@ -25,6 +27,19 @@ class MemoryModel:
     optimizer_step: float  # added while the optimizer steps
     per_token: dict[str, float]  # for each token of each budget
 
+    def peak(self, config: Config, world: World, prompt_tokens: int) -> dict[str, float]:
+        """The parts of the peak, for a step whose completions all reach their limit."""
+        group_tokens = prompt_tokens + config.num_generations * config.max_completion_length
+        step_tokens = math.ceil(config.prompts_per_step / world.size) * group_tokens
+        held = {key: size * min(step_tokens, getattr(config, key)) for key, size in self.per_token.items()}
+        phases = {
+            "sampling": self.gathered + held["sampler_cache_tokens"],
+            "activations": held["micro_batch_tokens"],
+            "the optimizer's step": self.optimizer_step,
+        }
+        largest = max(phases, key=phases.__getitem__)
+        return self.states | {f"{largest}, the largest phase": phases[largest], "libraries": LIBRARY_BYTES}
+
 
 def memory_model(config: Config, files: ModelFiles, layout: Layout, world: World) -> MemoryModel:
     try:
@@ -33,6 +48,9 @@ def memory_model(config: Config, files: ModelFiles, layout: Layout, world: World
     except ValueError as error:
         raise InputError(f"{files.name} is not a causal language model: {first_line(error)}") from None
     weights = trained = sum(weight.numel() for weight in skeleton.parameters())
+    if config.lora_rank:
+        linear = [layer for layer in skeleton.base_model.modules() if isinstance(layer, torch.nn.Linear)]
+        trained = config.lora_rank * sum(layer.in_features + layer.out_features for layer in linear)
     text, width = files.config.get_text_config(), DTYPES[config.precision].itemsize
     hidden, layers = text.hidden_size, text.num_hidden_layers
     heads = getattr(text, "num_attention_heads", 1)
@@ -44,7 +62,7 @@ def memory_model(config: Config, files: ModelFiles, layout: Layout, world: World
     on_device = 0 if layout.offloads_optimizer and world.device.type != "cpu" else trained / world.size
     states = {
         "weights": copy,
-        "reference": copy if config.beta else 0,
+        "reference": copy if config.beta and not config.lora_rank else 0,
         "gradients": trained * width / (world.size if layout.stage >= 2 else 1),
         "master weights and AdamW": 12 * on_device,
     }

@@ -39,7 +39,7 @@ class Plan:
         warm = f"{config.warm_start_steps} warm-start steps, then " if config.warm_start_steps else ""
         prompts = min(config.prompts_per_step, rows)
         lines = [
-            f"Model: {config.model}",
+            f"Model: {config.model}" + (f", with LoRA of rank {config.lora_rank}" if config.lora_rank else ""),
             f"Engine: {config.precision}, ZeRO stage {self.layout.stage}{offload}, {world.size} rank(s) on "
             f"{world.device.type}, micro-batches of {config.micro_batch_tokens} tokens",
             f"Rows: {rows} to train on, {len(self.data.held_out)} to evaluate on",
@@ -56,6 +56,8 @@ class Plan:
 def make_plan(settings: Settings, world: World) -> Plan:
     config = settings.config
     files = world.together(lambda: open_model(config.model))
+    if files.adapter:
+        raise InputError(f"{config.model} is an adapter. Train from a merged model, such as a run's final/.")
     layout = plan_layout(settings, files.config.get_text_config().hidden_size)
     prompts = PromptBuilder(files)
     rewards = world.together(lambda: Scorer(config.rewards, config.reward_weights, prompts))

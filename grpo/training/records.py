@@ -44,6 +44,7 @@ def record_step(run: Run, groups: list[Group], update: Update) -> None:
         "step": step,
         **reward_figures(groups),
         "flat_groups": sum(group.is_flat for group in groups) / len(groups),
+        "replaced_groups": run.progress.cursor.draws - run.finished.cursor.draws - len(groups),
         **per_token,
         "bounded_tokens": int(sums["bounded"]),
         "completion_tokens": tokens,
@@ -53,6 +54,7 @@ def record_step(run: Run, groups: list[Group], update: Update) -> None:
         **_update_figures(run, update),
     }
     run.log("metrics.jsonl", [line])
+    run.trackers.log("train", line)
     run.log("set_aside.jsonl", [{"step": step, **group} for group in update.set_aside])
     _warn(run, groups, update, line)
     run.console.advance()

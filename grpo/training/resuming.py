@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from grpo.errors import InputError
+from grpo.model import lora
 from grpo.objective.loss_scale import ScaleRule
 from grpo.settings.recipe import Config
 from grpo.settings.resolve import Arguments
@@ -15,7 +16,7 @@ from grpo.training.progress import Progress
 from grpo.training.run import Run
 from grpo.ui.console import Console
 
-DATA_KEYS = ("data", "prepare", "eval_fraction", "eval_data", "max_prompt_length", "seed")
+DATA_KEYS = ("data", "prepare", "columns", "fill_columns", "eval_fraction", "eval_data", "max_prompt_length", "seed")
 
 
 def output_folder(arguments: Arguments) -> Path:
@@ -66,6 +67,8 @@ def starting_progress(plan: Plan, found: Checkpoint | None, console: Console) ->
             f"The training data has changed since {found.path} was saved: {cause}. Restore it, or start anew in "
             f"another output_dir with `--model {found.path}`."
         )
+    for key in changes.keys() & {"lora_rank", "lora_alpha"}:
+        raise InputError(f"A run cannot change its adapters ({changes[key]}). Start anew from its final model.")
     if plan.total_steps < progress.step:
         raise InputError(
             f"{found.path} is past the run's {plan.total_steps} steps. Raise max_steps or num_train_epochs."
@@ -84,7 +87,8 @@ def starting_progress(plan: Plan, found: Checkpoint | None, console: Console) ->
 
 def restore(run: Run, found: Checkpoint) -> None:
     state, trained = run.engine.state, dict(run.engine.model.lm.named_parameters())
-    for name, value in read_shards(found.path, "model"):
+    is_lora = run.config.lora_rank
+    for name, value in lora.read_adapter(found.path, lora.POLICY) if is_lora else read_shards(found.path, "model"):
         if name in trained:  # the rest are buffers
             state.load_master(name, value)
     for name, value in read_shards(found.path, "optimizer"):

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
 
-from grpo.engine.engine import Engine, FrozenEngine
+from grpo.engine.engine import AdapterReference, Engine, FrozenEngine
+from grpo.model import lora
 from grpo.model.loading import load_weights
 from grpo.model.probe import choose_path
 from grpo.objective.loss_scale import ScaleRule
@@ -18,6 +19,7 @@ from grpo.training.plan import Plan
 from grpo.training.progress import Progress
 from grpo.training.signals import StopSignal
 from grpo.ui.console import Console
+from grpo.ui.trackers import Trackers
 
 
 class Run:
@@ -30,18 +32,24 @@ class Run:
         self.finished = deepcopy(progress)  # as it was after the last whole step; this is what a checkpoint holds
         self.saved_at = time.monotonic()
         self.seconds: dict[str, float] = defaultdict(float)  # of the current step, by phase
+        self.trackers = Trackers(console)
 
+        config = self.config
         model = world.together(lambda: load_weights(plan.files.folder))
-        if reason := choose_path(model, plan.files.tokenizer, self.config.max_prompt_length + self.config.max_completion_length):
+        if reason := choose_path(
+            model, plan.files.tokenizer, self.config.max_prompt_length + self.config.max_completion_length
+        ):
             console.say(f"This model takes the plain padded path, which is slower: {reason}.")
+        if config.lora_rank:
+            has_warm_start = bool(progress.warming or progress.warm_step)
+            alpha = config.lora_alpha or config.lora_rank
+            lora.add_adapters(model, config.lora_rank, alpha, config.seed, with_reference=has_warm_start)
         if self.config.gradient_checkpointing:
             model.checkpoint_blocks()
         self.engine = Engine(model, plan.layout, self.config, world)
         self.reference: FrozenEngine | None = None
         is_fp16 = self.config.precision == "fp16"
-        self.guard = ForwardGuard(
-            [], is_fp16, progress.widened, self._non_finite_weight, world, console, self.stop.interruptible
-        )
+        self.guard = ForwardGuard([], is_fp16, progress.widened, world, console, self.stop.interruptible)
         self.guard.add(model)
 
     def load_reference(self) -> None:
@@ -49,6 +57,11 @@ class Run:
         if not self.config.beta:
             return
         source = self.folder.path / "reference" if self.progress.warm_step else self.plan.files.folder
+        if self.config.lora_rank:
+            for name, weight in lora.read_adapter(source, lora.REFERENCE) if self.progress.warm_step else ():
+                self.engine.state.load_working_weight(name, weight)
+            self.reference = AdapterReference(self.engine)
+            return
         model = self.world.together(lambda: load_weights(source))
         model.use_packs(self.engine.model.packed)
         self.reference = FrozenEngine(model, self.plan.layout, self.config, self.world)
@@ -81,6 +94,3 @@ class Run:
             error.add_note(phase)  # so that running out of memory can name the setting to lower
             raise
         self.seconds[phase] += time.perf_counter() - start
-
-    def _non_finite_weight(self) -> str | None:
-        return self.engine.non_finite_weight() or (self.reference.non_finite_weight() if self.reference else None)

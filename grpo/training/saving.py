@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from grpo.hardware import DTYPES
+from grpo.model import lora
 from grpo.storage import checkpoint
-from grpo.storage.atomic import new_folder, to_json, writing
-from grpo.storage.shards import write_shards
+from grpo.storage.files import to_json, writing
+from grpo.storage.shards import new_folder, write_shards
 from grpo.training.run import Run
 
 TASK_KEYS = (
@@ -49,7 +50,7 @@ def save_checkpoint(run: Run) -> Path:
         run.folder.sync_logs()
 
     with new_folder(path, world) as draft:
-        _write_model(run, draft, run.engine.state.masters(), torch.float32)
+        _write_trained(run, draft, torch.float32)
         write_shards(draft, "optimizer", run.engine.state.moments(), world)
         world.on_first(finish)
     if limit := run.config.save_total_limit:
@@ -62,34 +63,50 @@ def save_checkpoint(run: Run) -> Path:
 def save_reference(run: Run) -> None:
     """Stored once for the run, even with beta 0, since a resumed run may raise it."""
     with new_folder(run.folder.path / "reference", run.world) as draft:
-        _write_model(run, draft, run.engine.state.working_weights(), DTYPES[run.config.precision])
+        _write_trained(run, draft, DTYPES[run.config.precision])
         run.world.on_first(writing(draft)(lambda: checkpoint.seal(draft)))
 
 
 def save_final(run: Run) -> Path:
     """In the run's precision; but a model that overflows fp16 is stored in fp32, so that it works anywhere."""
     overflows = run.guard.is_fp16 and run.progress.widened
-    dtype = torch.float32 if overflows else DTYPES[run.config.precision]
+    dtype, state = torch.float32 if overflows else DTYPES[run.config.precision], run.engine.state
+    weights = state.masters()
+    if run.config.lora_rank:
+        with new_folder(run.folder.path / "adapter", run.world) as draft:
+            _write_trained(run, draft, torch.float32)
+        weights = lora.merged(run.engine.model, state.working_weights(), {n: own.cpu() for n, own in state.masters()})
     with new_folder(run.folder.path / "final", run.world) as draft:
-        _write_model(run, draft, ((name, weight.to(dtype)) for name, weight in run.engine.state.masters()), dtype)
+        _write_model(run, draft, weights, dtype)
     return run.folder.path / "final"
 
 
+def _write_trained(run: Run, folder: Path, dtype: torch.dtype) -> None:
+    """The weights that train: the whole model, or the adapter."""
+    if not run.config.lora_rank:
+        return _write_model(run, folder, run.engine.state.masters(), dtype)
+    weights = {name: weight.to("cpu", dtype) for name, weight in run.engine.state.masters()}
+    run.world.on_first(writing(folder)(lambda: lora.save_adapter(folder, run.engine.model, weights, run.config.model)))
+    run.world.on_first(writing(folder)(lambda: _write_prompting(run, folder)))
+
+
 def _write_model(run: Run, folder: Path, weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype) -> None:
-    """A folder that `AutoModelForCausalLM.from_pretrained` loads, with the tokenizer and the task."""
-    files, lm = run.plan.files, run.engine.model.lm
+    """A folder that `AutoModelForCausalLM.from_pretrained` loads."""
+    lm = run.engine.model.lm
     persistent = lm.state_dict().keys()
     buffers = [(name, buffer) for name, buffer in lm.named_buffers() if name in persistent]
-    write_shards(folder, "model", chain(weights, buffers), run.world)
+    write_shards(folder, "model", chain(((name, own.to(dtype)) for name, own in weights), buffers), run.world)
+    config = copy.deepcopy(lm.config)
+    config.dtype = dtype
+    run.world.on_first(writing(folder)(lambda: (config.save_pretrained(folder), _write_prompting(run, folder))))
 
-    @writing(folder)
-    def write_rest() -> None:
-        config, generation = copy.deepcopy(lm.config), copy.deepcopy(files.generation_config)
-        config.dtype, generation.eos_token_id = dtype, list(run.plan.prompts.stop_ids) or None
-        config.save_pretrained(folder)
-        generation.to_json_file(folder / "generation_config.json")  # `save_pretrained` refuses some that load well
-        files.tokenizer.save_pretrained(folder)
-        task = {key: value for key, value in run.config.stored().items() if key in TASK_KEYS}
-        (folder / "task.json").write_text(to_json(task | {"widened": run.finished.widened}, 1), encoding="utf-8")
 
-    run.world.on_first(write_rest)
+def _write_prompting(run: Run, folder: Path) -> None:
+    """The tokenizer, the stop tokens, and the task that `grpo generate` prompts the model with."""
+    generation = copy.deepcopy(run.plan.files.generation_config)
+    generation.eos_token_id = list(run.plan.prompts.stop_ids) or None
+    generation.to_json_file(folder / "generation_config.json")  # `save_pretrained` refuses some that load well
+    run.plan.files.tokenizer.save_pretrained(folder)
+    task = {key: value for key, value in run.config.stored().items() if key in TASK_KEYS}
+    task |= {"text_prompts": isinstance(run.plan.data.example(0).row["prompt"], str), "widened": run.finished.widened}
+    (folder / "task.json").write_text(to_json(task, indent=1), encoding="utf-8")

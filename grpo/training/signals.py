@@ -1,6 +1,7 @@
 """Turn Ctrl-C, SIGTERM or the launcher's death, seen by any rank, into `Interrupted` on all of them."""
 
 import signal
+import socket
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -32,14 +33,19 @@ class StopSignal:
             yield
             return
         before = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
-        done = threading.Event()
-        watcher = threading.Thread(target=self._watch, args=(done,), daemon=True)
+        # A handler cannot run while the main thread waits in a collective. The wake-up socket tells the watcher at once.
+        reader, writer = socket.socketpair()
+        writer.setblocking(False)
+        wakeup_before = signal.set_wakeup_fd(writer.fileno())
+        watcher = threading.Thread(target=self._watch, args=(reader,), daemon=True)
         watcher.start()
         try:
             yield
         finally:
-            done.set()
+            signal.set_wakeup_fd(wakeup_before)
+            writer.close()
             watcher.join()
+            reader.close()
             for number, handler in before.items():
                 signal.signal(number, handler)
 
@@ -65,16 +71,23 @@ class StopSignal:
             self._interruptible = False
             raise Interrupted(self.received)
 
-    def _watch(self, done: threading.Event) -> None:
+    def _watch(self, wakeups: socket.socket) -> None:
         """The launcher signals one rank at a time, and its outer process none, so ranks pass the word on."""
         store = dist.distributed_c10d._get_default_store() if self.world.size > 1 else None
-        while not done.wait(POLL_SECONDS):
-            with suppress(dist.DistError):  # the store dies with the process that hosts it
-                if store and self.received:
-                    store.set(self._key, "1")
+        wakeups.settimeout(POLL_SECONDS)
+        while True:
+            try:
+                if not (numbers := wakeups.recv(64)):
                     return
-            if not self.received and (launcher_has_died() or self._others_stop(store)):
-                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+            except TimeoutError:
+                if launcher_has_died() or self._others_stop(store):
+                    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+                continue
+            if signal.SIGINT in numbers or signal.SIGTERM in numbers:
+                with suppress(dist.DistError):  # the store dies with the process that hosts it
+                    if store:
+                        store.set(self._key, "1")
+                return
 
     def _others_stop(self, store: dist.Store | None) -> bool:
         try:

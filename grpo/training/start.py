@@ -2,24 +2,26 @@
 
 import os
 import sys
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 
 import yaml
 
 from grpo.engine.launch import join_world
-from grpo.errors import InputError, Interrupted, NumericalStop, RewardError
+from grpo.errors import InputError, Interrupted, NumericalStop, RewardError, first_line
 from grpo.hardware import is_out_of_memory, native_precisions
 from grpo.settings.resolve import Arguments, resolve
-from grpo.storage.atomic import to_json, write_text
 from grpo.storage.checkpoint import Checkpoint
+from grpo.storage.files import to_json, write_text
 from grpo.storage.run_folder import RunFolder
 from grpo.training import loop, resuming
 from grpo.training.plan import make_plan
 from grpo.training.run import Run
 from grpo.training.saving import save_checkpoint
 from grpo.ui.console import Console
+from grpo.ui.report import render_report
 
 
 def train(arguments: Arguments) -> Path:
@@ -43,12 +45,26 @@ def train(arguments: Arguments) -> Path:
             if found:
                 resuming.restore(run, found)
             world.on_first(lambda: _prepare_folder(run, found))
-            with run.stop.listening():
+            with run.stop.listening(), run.trackers.opened(plan.config, progress.step), _reported(run):
                 return _train_or_explain(run)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
             raise _out_of_memory(error, plan.config.micro_batch_tokens, plan.config.sampler_cache_tokens) from None
+
+
+@contextmanager
+def _reported(run: Run) -> Iterator[None]:
+    """Write the report however the run ends. Failing to must not hide why it ended."""
+    try:
+        yield
+    finally:
+        if run.world.rank == 0:
+            try:
+                write_text(run.folder.path / "report.html", render_report([run.folder.path]))
+                run.console.say(f"Report: {run.folder.path / 'report.html'}")
+            except Exception as error:
+                run.console.warn(f"The report was not written: {first_line(error)}")
 
 
 def _prepare_folder(run: Run, found: Checkpoint | None) -> None:

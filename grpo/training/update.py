@@ -120,7 +120,8 @@ class Update:
         if len(culprits) == len(groups):
             advice = (
                 f"No group of {MAX_FAILED_STEPS} steps in a row could be applied, at any loss scale. Look at "
-                "set_aside.jsonl, check the size of the rewards, and resume with a lower learning_rate or another precision."
+                "set_aside.jsonl, check the size of the rewards, and resume with a lower learning_rate or another "
+                "precision."
             )
             self.failure = Diagnosis(_stage(attempt), self._origin(attempt, scale), advice, self.set_aside)
         self.samples = [sample for sample in self.samples if sample.group not in culprits]

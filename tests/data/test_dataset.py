@@ -20,7 +20,7 @@ def lyric(source, target, kind="en_to_zh"):
 def test_long_prompts_and_other_types_are_left_out_and_counted():
     rows = [lyric("a", "b"), lyric("a" * 90, "b"), lyric("c", "d", "fr_to_en"), lyric("e", "f", "fr_to_en")]
     data = load(rows, prepare="lyrics", system_prompt="to {target_language}", max_prompt_length=60)
-    assert data.notes == ["Rows not used: 1 over max_prompt_length (60), 2 left out by prepare."]
+    assert data.notes == ["Rows not used: 1 over max_prompt_length (60), 2 of another type."]
     assert data.example(0).row["prompt"] == [{"role": "system", "content": "to 中文"}, {"role": "user", "content": "a"}]
     with pytest.raises(InputError, match="No row.*2 over max_prompt_length"):
         load(rows, prepare="lyrics", max_prompt_length=5)

@@ -45,7 +45,13 @@ def fp32_groups(tmp_path_factory, tiny_model, toy_data):
 
 
 PLAIN = list(itertools.product(range(4), ["fp32", "bf16", "fp16"], [1, 2], [False]))
-OFFLOADED = [(1, "fp16", 2, True), (2, "bf16", 2, True), (2, "fp32", 1, True), (3, "fp16", 2, True), (3, "fp32", 2, True)]
+OFFLOADED = [
+    (1, "fp16", 2, True),
+    (2, "bf16", 2, True),
+    (2, "fp32", 1, True),
+    (3, "fp16", 2, True),
+    (3, "fp32", 2, True),
+]
 
 
 @pytest.mark.parametrize(("stage", "precision", "ranks", "frugal"), PLAIN + OFFLOADED)

@@ -55,5 +55,7 @@ def test_an_exception_names_the_row_and_keeps_its_traceback():
     def judge(n):
         return [1 / (2 - own) for own in n]
 
-    with pytest.raises(RewardError, match=r"(?s)'judge' raised on row 2, at step 3.*1 / \(2 - own\).*ZeroDivisionError"):
+    with pytest.raises(
+        RewardError, match=r"(?s)'judge' raised on row 2, at step 3.*1 / \(2 - own\).*ZeroDivisionError"
+    ):
         score(judge)

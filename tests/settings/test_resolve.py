@@ -63,7 +63,11 @@ def test_automatic_precision(ds, hardware, precision):
 @pytest.mark.parametrize(
     ("ds", "flags", "message"),
     [
-        ({"gradient_clipping": 1.0}, {"max_grad_norm": "0.1"}, "max_grad_norm is 0.1 .* gradient_clipping makes it 1.0"),
+        (
+            {"gradient_clipping": 1.0},
+            {"max_grad_norm": "0.1"},
+            "max_grad_norm is 0.1 .* gradient_clipping makes it 1.0",
+        ),
         ({"fp16": {"enabled": True}}, {"precision": "bf16"}, "precision is bf16 .* makes it fp16"),
         ({"fp16": {"enabled": False}}, {"precision": "fp16"}, "fp16.enabled is false"),
         ({"fp16": {"enabled": True}, "bfloat16": {"enabled": True}}, {}, "both fp16 and bf16"),

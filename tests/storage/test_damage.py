@@ -31,7 +31,9 @@ DAMAGES = {"truncated": truncate, "missing": lambda path: path.unlink(), "flippe
 @pytest.mark.parametrize("damage", DAMAGES)
 def test_damage_to_any_file_is_detected(finished, tmp_path, damage):
     names = [path.name for path in (finished.path / "checkpoint-3").iterdir()]
-    assert "optimizer-00002.safetensors" in names and all(n.endswith((".json", ".safetensors", ".jinja")) for n in names)
+    assert "optimizer-00002.safetensors" in names and all(
+        n.endswith((".json", ".safetensors", ".jinja")) for n in names
+    )
     for name in names:
         copy = shutil.copytree(finished.path / "checkpoint-3", tmp_path / name)
         DAMAGES[damage](copy / name)

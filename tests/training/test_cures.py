@@ -53,7 +53,9 @@ def test_a_run_that_starts_at_2_to_the_32_tracks_one_at_a_good_scale(toy):
     assert high.column("reward")[0] == good.column("reward")[0]
     assert high.column("grad_norm")[:2] == pytest.approx(good.column("grad_norm")[:2], rel=0.02)
     start = make_lm("qwen2").state_dict()
-    moves = [torch.cat([(w - start[n]).flatten() for n, w in run.tensors(5, ["model"]).items()]) for run in (high, good)]
+    moves = [
+        torch.cat([(w - start[n]).flatten() for n, w in run.tensors(5, ["model"]).items()]) for run in (high, good)
+    ]
     assert torch.cosine_similarity(*moves, dim=0) > 0.95
 
 
@@ -98,7 +100,7 @@ def test_an_exploding_kl_on_one_rank_is_bounded_and_counted(toy):
 
 @pytest.mark.parametrize(("stage", "precision"), [(3, "fp16"), (0, "fp32"), (2, "bf16"), (3, "fp32")])
 def test_one_poisoned_group_is_set_aside_and_the_rest_applied(toy, tiny_model, stage, precision):
-    run, poison = toy(precision=precision, prompts_per_step=7), partial(faults.multiply_gradient, torch.inf, "3 ")
+    run, poison = toy(precision=precision, prompts_per_step=7), partial(faults.multiply_gradient, torch.inf, "3")
     groups, gradient = first_step(run, [poison], stage=stage, ranks=2, ds={"fp16": {"initial_scale_power": 8}})
     [aside], [line] = run.log("set_aside"), run.log()
     assert aside["row"] == "toy.jsonl line 4" and "gradient" in aside["reason"] and len(aside["completions"]) == 4
@@ -141,7 +143,9 @@ def test_refused_steps_change_nothing_and_end_in_a_diagnosis(toy, stage, precisi
 @pytest.mark.parametrize("stage", [1, 3])
 def test_a_broken_weight_on_one_rank_stops_and_keeps_the_last_good_state(toy, stage):
     run = toy(precision="fp16", save_steps=1)
-    error = run.train(code=3, stage=stage, ranks=2, faults=[partial(faults.before_step, 2, faults.break_a_weight, 1)]).err
+    error = run.train(
+        code=3, stage=stage, ranks=2, faults=[partial(faults.before_step, 2, faults.break_a_weight, 1)]
+    ).err
     assert "Non-finite weights at step 2, first in model.norm.weight" in error
     assert json.loads((run.path / "diagnosis.json").read_text())["stage"] == "weights" and run.checkpoints() == ["1"]
     run.train("--resume", stage=stage)

@@ -90,7 +90,10 @@ def test_other_data_another_model_and_a_newer_format_are_refused(toy, tmp_path):
     run.train()
     other = save_model(tmp_path / "other", make_lm(seed=1))
     assert "another model" in run.train("--resume", "--model", other, code=2).err
-    assert "Changed: model" in run.train("--resume", "--model", shutil.copytree(tmp_path / "model", tmp_path / "moved")).out
+    assert (
+        "Changed: model"
+        in run.train("--resume", "--model", shutil.copytree(tmp_path / "model", tmp_path / "moved")).out
+    )
     write_rows(tmp_path / "rows.jsonl", toy_rows()[::-1])
     assert "training data has changed" in run.train("--resume", code=2).err
     state = run.path / "checkpoint-3" / "state.json"
@@ -102,7 +105,14 @@ def test_a_checkpoint_of_format_1_resumes(tmp_path):
     """The fixture was written once, by the release that introduced the format. It must never be regenerated."""
     fixture = shutil.copytree(ROOT / "tests" / "fixtures" / "format-1", tmp_path / "fixture")
     expected = json.loads((fixture / "expected.json").read_text())
-    moved = ["--model", fixture / "model", "--data", fixture / "rows.jsonl", "--rewards", f"{fixture}/reward.py:scatter"]
+    moved = [
+        "--model",
+        fixture / "model",
+        "--data",
+        fixture / "rows.jsonl",
+        "--rewards",
+        f"{fixture}/reward.py:scatter",
+    ]
     grpo(tmp_path, "train", "--resume", fixture / "run" / "checkpoint-2", *moved)
     lines = [json.loads(line) for line in (fixture / "run" / "metrics.jsonl").read_text().splitlines()]
     for key, values in expected.items():
@@ -147,5 +157,8 @@ def test_the_final_model_of_every_stage_loads_in_plain_transformers(toy, tmp_pat
     subprocess.run([sys.executable, "-c", LOAD_WITHOUT_DEEPSPEED, *(run.path / "final" for run in runs)], check=True)
     for run in runs:
         torch.testing.assert_close(torch.load(run.path / "final.logits"), torch.load(run.folder / "trained0"))
-    texts = [grpo(tmp_path, "generate", "--model", run.path / name, "--prompt", "a").out for name in ("final", "checkpoint-1")]
+    texts = [
+        grpo(tmp_path, "generate", "--model", run.path / name, "--prompt", "a").out
+        for name in ("final", "checkpoint-1")
+    ]
     assert texts[0] == texts[1]

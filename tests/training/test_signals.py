@@ -14,7 +14,9 @@ STALLING = [f"{TOY_REWARDS}:stalls_in_step_3"]
 
 
 def signal_in(phase, run):
-    owner, name = {"sampling": (decoder, "draw_tokens"), "backward": (Engine, "backward"), "update": (Engine, "step")}[phase]
+    owner, name = {"sampling": (decoder, "draw_tokens"), "backward": (Engine, "backward"), "update": (Engine, "step")}[
+        phase
+    ]
     faults.signal_at_call(owner, name, 2 if phase != "backward" else 1, signal.SIGTERM)
 
 

@@ -1,4 +1,4 @@
-"""Write files and folders so that they appear whole or not at all."""
+"""Strict JSON, and files that appear whole or not at all."""
 
 import json
 import math
@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from grpo.errors import GrpoError, StorageError, first_line
-from grpo.ranks import World
 
 UNFINISHED = ".unfinished-"  # the prefix of whatever is being written or deleted
 
@@ -27,7 +26,7 @@ def writing(path: Path) -> Iterator[None]:
             raise
         raise StorageError(
             f"Cannot write {path}: {first_line(error)}. What was saved before is unharmed. "
-            "Free some disk space or check the folder's permissions, then go on with --resume."
+            "Free some disk space, or check that the folder exists and may be written. Then go on; a run, with --resume."
         ) from None
 
 
@@ -68,23 +67,13 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-@contextmanager
-def new_folder(path: Path, world: World) -> Iterator[Path]:
-    """A draft for rank 0 to fill, which then takes the place of `path`."""
-    draft = path.with_name(UNFINISHED + path.name)
-
-    @writing(path)
-    def publish() -> None:
-        for written in (*draft.iterdir(), draft):
-            sync(written)
-        remove(path)
-        draft.rename(path)
-        sync(path.parent)
-
-    try:
-        world.on_first(writing(path)(draft.mkdir))
-        yield draft
-        world.on_first(publish)
-    finally:
-        if world.rank == 0:
-            shutil.rmtree(draft, ignore_errors=True)
+def read_log(path: Path) -> Iterator[dict[str, Any]]:
+    """The whole lines of a log, whose last one may have been cut off or be on its way."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for line in file:
+            try:
+                yield json.loads(line)
+            except ValueError:
+                continue

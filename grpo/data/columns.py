@@ -1,0 +1,49 @@
+"""Give a file's columns the names that the task and the rewards use."""
+
+from collections.abc import Collection
+from functools import lru_cache
+from typing import Any
+
+from grpo.errors import InputError
+
+CORE_COLUMNS = ("prompt", "demonstration")
+
+
+def canonical(name: str) -> str:
+    """`Target Lyric`, `target-lyric` and `targetLyric` are one name."""
+    return "".join(name.casefold().replace("-", " ").replace("_", " ").split())
+
+
+class Columns:
+    """Only names that something asks for are respelt. Any other column keeps its name."""
+
+    def __init__(self, wanted: Collection[str], mapping: dict[str, str], defaults: dict[str, str]) -> None:
+        self.wanted, self.mapping, self.defaults = {*wanted, *CORE_COLUMNS, *defaults}, mapping, defaults
+        self.known = {*self.wanted, *mapping.values()}
+        self._sources = lru_cache(maxsize=256)(self._find_sources)
+
+    def __call__(self, place: str, row: dict[str, Any]) -> dict[str, Any]:
+        try:
+            sources = self._sources(tuple(row))
+        except ValueError as error:
+            raise InputError(f"{place}: {error}") from None
+        if sources is not None:
+            row = {name: row[source] for name, source in sources.items()}
+        if self.defaults:
+            row = row | {name: value for name, value in self.defaults.items() if row.get(name) in (None, "")}
+        return row
+
+    def _find_sources(self, names: tuple[str, ...]) -> dict[str, str] | None:
+        def find(wanted: str) -> str | None:
+            found = [wanted] if wanted in names else [own for own in names if canonical(str(own)) == canonical(wanted)]
+            if len(found) > 1:
+                raise ValueError(f"both '{found[0]}' and '{found[1]}' could be the column '{wanted}'. Rename one.")
+            return next(iter(found), None)
+
+        respelt = {source: name for name in sorted(self.wanted) if (source := find(name))}
+        sources = {respelt.get(name, name): name for name in names}
+        for name, given in self.mapping.items():
+            if (source := find(given)) is None:
+                raise ValueError(f"`columns` names '{given}', and the row has {list(names)}.")
+            sources[name] = source
+        return None if all(name == source for name, source in sources.items()) else sources

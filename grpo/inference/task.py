@@ -1,0 +1,57 @@
+"""The task that a trained model remembers: how to prompt it, and what part of its reply is the result."""
+
+from typing import Any
+
+from grpo.data.dataset import Example
+from grpo.data.prepare import Preparer
+from grpo.data.readers import Row
+from grpo.errors import InputError
+from grpo.functions import KEYWORDS, load_function
+from grpo.ui.console import Console
+
+
+def trusted(stored: dict[str, Any], given: dict[str, Any], console: Console) -> dict[str, Any]:
+    """The stored task under what the user gave, without its Python files: opening a model must never run code."""
+
+    def is_built_in(spec: Any) -> bool:
+        return ":" not in str(spec)
+
+    task = stored | given
+    if "prepare" not in given and not is_built_in(task.get("prepare")):
+        console.warn(f"The model was trained with prepare {task['prepare']}. Pass --prepare to run it.")
+        task["prepare"] = None
+    for key in ("rewards", "metrics"):
+        if not all(map(is_built_in, task.get(key, []))):
+            task[key] = list(filter(is_built_in, task[key]))
+            task |= {"reward_weights": None} if key == "rewards" else {}
+    return task
+
+
+class Task:
+    """A `prepare` function may offer more than a call: docs/rewards.md lists the optional methods."""
+
+    def __init__(self, prepare: Any, system_prompt: str | None, columns: dict[str, str], *, raw: bool = False) -> None:
+        self.raw = raw
+        self.preparer = Preparer(None, None) if raw else Preparer(prepare, system_prompt, method="request")
+        self.hooks = self.preparer.task
+        self.takes_songs = hasattr(self.hooks, "request")
+        self.columns = self.preparer.columns(columns, {})
+
+    def example(self, place: str, row: Row) -> Example:
+        """Plain text arrives as a row whose only column is `prompt`."""
+        is_plain = row.keys() == {"prompt"}
+        preparer = self.preparer if self.takes_songs or not is_plain else Preparer(None, self.preparer.system_prompt)
+        if (prepared := preparer(place, row if is_plain else self.columns(place, row))) is None:
+            raise InputError(f"{place}: prepare leaves this row out, so there is no prompt. Remove the row.")
+        if isinstance(prepared["prompt"], str) and not self.raw:
+            prepared = prepared | {"prompt": [{"role": "user", "content": prepared["prompt"]}]}
+        return Example(place, prepared)
+
+    def result(self, completion: str, *, unfinished: bool = False) -> str:
+        return self.hooks.result(completion, unfinished) if hasattr(self.hooks, "result") else completion
+
+    def reference_free(self, rewards: list[Any], row: Row) -> list[Any]:
+        """The rewards that can judge a completion of this row."""
+        if hasattr(self.hooks, "reference_free_rewards"):
+            return self.hooks.reference_free_rewards
+        return [spec for spec in rewards if set(load_function(spec).required()) <= {*row, *KEYWORDS}]

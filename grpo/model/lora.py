@@ -1,0 +1,82 @@
+"""LoRA through peft, which is imported only when it is used."""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from grpo.model.language_model import LanguageModel
+
+POLICY, REFERENCE = "default", "reference"  # adapter names
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+FILE_PREFIX = "base_model.model."
+
+
+def add_adapters(model: LanguageModel, rank: int, alpha: float, seed: int, *, with_reference: bool) -> None:
+    """Freeze the model and give each linear layer of its blocks an adapter, and perhaps a second, frozen one."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        for name in (POLICY, REFERENCE) if with_reference else (POLICY,):
+            targets = model.lm.peft_config[POLICY].target_modules if name == REFERENCE else "all-linear"
+            inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=alpha, target_modules=targets), model.lm, name)
+    for name, weight in model.named_parameters():
+        weight.requires_grad_(".lora_" in name and f".{POLICY}." in name)
+    for layer in _layers(model).values():
+        layer._active_adapter = [POLICY]
+        layer.cast_input_dtype_enabled = False  # it would narrow the input of a block that was widened to fp32
+    model.eval()
+
+
+@contextmanager
+def as_reference(model: LanguageModel) -> Iterator[None]:
+    """The warm start's adapter, or none. peft's own switch would change `requires_grad` under the engine."""
+    layers = _layers(model).values()
+    for layer in layers:
+        layer._active_adapter = [REFERENCE]
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer._active_adapter = [POLICY]
+
+
+def save_adapter(folder: Path, model: LanguageModel, weights: dict[str, Tensor], base_model: str) -> None:
+    """In peft's format."""
+    settings = model.lm.peft_config[POLICY].to_dict() | {
+        "base_model_name_or_path": base_model,
+        "task_type": "CAUSAL_LM",
+    }
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(settings, indent=1, default=sorted), encoding="utf-8")
+    renamed = {FILE_PREFIX + name.replace(f".{POLICY}.", "."): weight for name, weight in weights.items()}
+    save_file(renamed, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+
+
+def read_adapter(folder: Path, adapter: str) -> Iterator[tuple[str, Tensor]]:
+    for key, weight in load_file(folder / ADAPTER_WEIGHTS).items():
+        yield key.removeprefix(FILE_PREFIX).removesuffix("weight") + f"{adapter}.weight", weight
+
+
+def merged(
+    model: LanguageModel, weights: Iterable[tuple[str, Tensor]], adapter: dict[str, Tensor]
+) -> Iterator[tuple[str, Tensor]]:
+    """The stock model's weights, with the adapter added in."""
+    layers = _layers(model)
+    for name, weight in weights:
+        owner = name.removesuffix(".base_layer.weight")
+        if owner in layers:
+            up, down = (adapter[f"{owner}.lora_{part}.{POLICY}.weight"] for part in "BA")
+            change = layers[owner].scaling[POLICY] * up @ down
+            weight = weight + (change.T if layers[owner].fan_in_fan_out else change)
+        if ".lora_" not in name:
+            yield name.replace(".base_layer.", "."), weight
+
+
+def _layers(model: LanguageModel) -> dict[str, Any]:
+    return {name: module for name, module in model.lm.named_modules() if hasattr(module, "lora_A")}

@@ -1,0 +1,78 @@
+"""`grpo check`: all that `train` would find out before loading the model, and what it would need."""
+
+import sys
+
+import numpy as np
+
+from grpo.data.split import shuffled
+from grpo.engine.launch import join_world
+from grpo.hardware import free_bytes, native_precisions
+from grpo.ranks import World
+from grpo.settings.resolve import Arguments, resolve
+from grpo.storage.run_folder import RunFolder
+from grpo.training import resuming
+from grpo.training.memory import memory_model
+from grpo.training.plan import Plan, make_plan
+from grpo.ui.console import Console, number
+
+MEASURED_ROWS = 2000
+
+
+def check(arguments: Arguments, ranks: int | None) -> None:
+    world = join_world()
+    console = Console(sys.stdout, silent=world.rank > 0)
+    folder = RunFolder(resuming.output_folder(arguments))
+    found = resuming.find_checkpoint(arguments.resume, folder, console) if arguments.resume else None
+    plan = make_plan(resolve(arguments, native_precisions(world.device), found.state if found else None), world)
+    planned = World(world.device, size=ranks or world.size)
+    console.say("\n".join([*plan.settings.notes, *plan.describe(planned)]))
+    resuming.starting_progress(plan, found, console)
+    prompt_tokens = _describe_lengths(plan, console)
+
+    example = plan.data.example(0)
+    rendered = plan.prompts.tokenizer.decode(list(plan.prompts.encode(example.row["prompt"])))
+    answer = plan.rewards.trial_answer(example)
+    kind = "demonstration" if example.row.get("demonstration") else "stand-in completion (the row has no demonstration)"
+    console.say(f"\nThe prompt of {example.place}:\n{rendered}\n\nIts {kind}:\n{answer.text}\n\nRewards on it:")
+    for name, score in plan.rewards.score([answer] * plan.config.num_generations, step=0)[0].parts.items():
+        console.say(f"  {name}: {number(score)}")
+    _describe_memory(plan, planned, prompt_tokens, console)
+
+
+def _describe_lengths(plan: Plan, console: Console) -> int:
+    """Returns a typical prompt's length."""
+    rows = [plan.data.example(i).row for i in shuffled(len(plan.data.train_indices), 0)[:MEASURED_ROWS]]
+    lengths = {
+        "Prompt": [len(plan.prompts.encode(row["prompt"])) for row in rows],
+        "Demonstration": [
+            len(plan.prompts.encode_demonstration(row["prompt"], str(row["demonstration"])))
+            for row in rows
+            if row.get("demonstration")
+        ],
+    }
+    for name, own in lengths.items():
+        if own:
+            figures = ", ".join(f"{share}%: {np.percentile(own, share):.0f}" for share in (50, 90, 99, 100))
+            console.say(f"{name} tokens, percentiles of {len(own)} rows: {figures}")
+    return int(np.median(lengths["Prompt"]))
+
+
+def _describe_memory(plan: Plan, world: World, prompt_tokens: int, console: Console) -> None:
+    config = plan.config
+    parts = memory_model(config, plan.files, plan.layout, world).peak(config, world, prompt_tokens)
+    needed, free = sum(parts.values()), free_bytes(world.device)
+    console.say(f"\nEstimated peak memory for each device: {needed / 1e9:.1f} GB ({free / 1e9:.1f} GB free here)")
+    for name, size in parts.items():
+        console.say(f"  {name}: {size / 1e9:.1f} GB")
+    if needed > free:
+        remedies = {
+            "gradient_checkpointing": config.gradient_checkpointing,
+            "a lower micro_batch_tokens and sampler_cache_tokens": int(config.micro_batch_tokens) <= 256,
+            "ZeRO stage 3 on more ranks (ds_zero3.json)": False,
+            "optimizer offload (ds_zero3_offload.json)": plan.layout.offloads_optimizer or world.device.type == "cpu",
+            "lora_rank 16": config.lora_rank,
+            "beta 0": config.lora_rank or not config.beta,
+        }
+        console.warn(
+            f"This will not fit. Try {'; '.join(name for name, is_spent in remedies.items() if not is_spent)}."
+        )

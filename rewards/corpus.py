@@ -1,0 +1,79 @@
+"""Figures for a whole set of translations, by direction."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from statistics import fmean
+from typing import Any
+
+from sacrebleu.metrics import BLEU, CHRF, TER
+
+from grpo_rewards import classic
+from grpo_rewards.languages import is_in_language, script_of
+from grpo_rewards.parsing import Completion, answer_of, is_well_formed, references_of, text_of
+from grpo_rewards.singability import Column, each, rhyme_fit, rhyme_target, syllable_fit, syllable_target
+
+
+def lyric_metrics(
+    completions: Sequence[Completion],
+    answer: Sequence[Any],
+    references: Column = None,
+    syllables: Column = None,
+    rhyme_scheme: Column = None,
+    **keywords: Any,
+) -> dict[str, float | None]:
+    """Corpus BLEU, chrF and TER from 0 to 100, as sacrebleu gives them, and means and shares from 0 to 1."""
+    tokenizer, by_direction = classic.tokenizer_in(keywords), defaultdict(list)
+    targets = zip(each(syllables, completions), each(rhyme_scheme, completions), strict=True)
+    rows = zip(
+        completions, references_of(answer, references), each(keywords.get("type"), completions), targets, strict=True
+    )
+    for completion, own, direction, (counts, scheme) in rows:
+        direction = direction or ("en_to_zh" if script_of(own[0]) == "zh" else "zh_to_en")
+        language = "zh" if direction.endswith("zh") else "en"
+        row = _row_statistics(text_of(completion), tuple(own), language, str(counts), scheme, tokenizer)
+        by_direction[direction, language].append(row)
+
+    figures: dict[str, float | None] = {}
+    for (direction, language), members in sorted(by_direction.items()):
+        for name in members[0]:
+            values = [member[name] for member in members if member[name] is not None]
+            if metric := _sacrebleu_metrics(language).get(name):
+                figures[f"{direction}/{name}"] = metric._aggregate_and_compute(values).score
+            else:
+                figures[f"{direction}/{name}"] = fmean(values) if values else None
+    return figures
+
+
+@cache
+def _sacrebleu_metrics(language: str) -> dict[str, Any]:
+    is_chinese = language == "zh"
+    return {
+        "bleu": BLEU(tokenize="zh" if is_chinese else "13a", force=True),
+        "chrf": CHRF(),
+        "ter": TER(normalized=is_chinese, asian_support=is_chinese),  # it splits Chinese only with both
+    }
+
+
+@lru_cache(maxsize=2**16)  # a bootstrap asks for the same rows hundreds of times
+def _row_statistics(
+    completion: str, references: tuple[str, ...], language: str, counts: str, scheme: str | None, tokenizer: Any
+) -> dict[str, Any]:
+    text, reference = answer_of(completion), references[0]
+    own, wanted = (tokenizer.encode(each, add_special_tokens=False) for each in (text, reference))
+    line, reference_lines = " ".join(text.split()), [[" ".join(each.split())] for each in references]
+    fit = syllable_fit(text, syllable_target(counts, reference))
+    return {
+        # The sufficient statistics, as sacrebleu's own significance tests take them.
+        **{
+            name: metric._extract_corpus_statistics([line], reference_lines)[0]
+            for name, metric in _sacrebleu_metrics(language).items()
+        },
+        "length_acc": classic.token_length_accuracy(own, wanted) if own else 0.0,
+        "exact_syllables": None if fit is None else fit == 1,
+        "rhyme": rhyme_fit(text, rhyme_target(scheme, reference)),
+        "format": is_well_formed(completion),
+        "language": is_in_language(text, language, reference=reference),
+        "token_bleu": classic.token_bleu(own, wanted),
+        "token_ter": classic.token_ter(own, wanted),
+    }

@@ -1,0 +1,37 @@
+"""The default reward."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from grpo_rewards import singability
+from grpo_rewards.classic import xmlcount
+from grpo_rewards.languages import is_in_language, script_of
+from grpo_rewards.meaning import similarity
+from grpo_rewards.parsing import Completion, answer_of, is_well_formed, references_of
+from grpo_rewards.task import PLACEHOLDER
+
+# What is left below the gates, so that a model which starts there has a slope to climb.
+TAG_CREDIT, LANGUAGE_CREDIT, MALFORMED_SHARE = 0.01, 0.02, 0.25
+
+
+def lyric_quality(
+    completions: Sequence[Completion], answer: Sequence[Any], references: Sequence[Any] | None = None, **columns: Any
+) -> list[float]:
+    """Meaning, scaled from a half to 1 by singability, and gated by format and language. From 0 to 1."""
+    fits = zip(
+        singability.syllables(completions, answer, **columns),
+        singability.rhyme(completions, answer, **columns),
+        strict=True,
+    )
+    scores = []
+    for completion, own, fit, tags in zip(
+        completions, references_of(answer, references), fits, xmlcount(completions), strict=True
+    ):
+        score, text = TAG_CREDIT * tags, answer_of(completion)
+        if own and PLACEHOLDER not in text.lower() and is_in_language(text, script_of(own[0]), reference=own[0]):
+            known = [value for value in fit if value is not None] or [1.0]
+            quality = similarity(text, own) * (1 + sum(known) / len(known)) / 2
+            gated = LANGUAGE_CREDIT + (1 - TAG_CREDIT - LANGUAGE_CREDIT) * quality
+            score += gated if is_well_formed(completion) else MALFORMED_SHARE * gated
+        scores.append(min(1.0, score))
+    return scores

@@ -1,0 +1,62 @@
+"""Rewards for fitting the tune, from 0 to 1."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from grpo_rewards.parsing import Completion, answer_of
+from grpo_rewards.sounds import count_syllables, ending_of, lines_of
+from grpo_rewards.sounds import rhyme_scheme as scheme_of
+
+Column = Sequence[Any] | None
+
+
+def syllables(
+    completions: Sequence[Completion], answer: Column = None, syllables: Column = None, **_: Any
+) -> list[float | None]:
+    """Line by line, against the row's `syllables` or else the reference's. A missing or extra line scores 0."""
+    rows = zip(completions, each(syllables, completions), each(answer, completions), strict=True)
+    return [syllable_fit(answer_of(own), syllable_target(given, reference)) for own, given, reference in rows]
+
+
+def rhyme(
+    completions: Sequence[Completion], answer: Column = None, rhyme_scheme: Column = None, **_: Any
+) -> list[float | None]:
+    """The share of the target's rhymes that the answer has. None where it has none, as for a single line."""
+    rows = zip(completions, each(rhyme_scheme, completions), each(answer, completions), strict=True)
+    return [rhyme_fit(answer_of(own), rhyme_target(given, reference)) for own, given, reference in rows]
+
+
+def each(column: Column, completions: Sequence[Completion]) -> Sequence[Any]:
+    """An optional column's values."""
+    return [None] * len(completions) if column is None else column
+
+
+def syllable_target(given: Any, text: str | None) -> tuple[int, ...]:
+    """`given` is a number, a list of them, or text such as "7, 7, 5". Without it, `text` is counted."""
+    counts = tuple(int(float(count)) for count in re.findall(r"[0-9]+(?:\.0)?", str(given)))
+    return counts or tuple(map(count_syllables, lines_of(text or "")))
+
+
+def rhyme_target(given: str | None, text: str | None) -> str:
+    return "".join(filter(str.isalpha, str(given or ""))).upper() or scheme_of(text or "")
+
+
+def syllable_fit(text: str, target: Sequence[int]) -> float | None:
+    if not target:
+        return None
+    lines = lines_of(text)
+    pairs = zip(map(count_syllables, lines), target, strict=False)
+    return sum(max(0.0, 1 - abs(own - wanted) / max(1, wanted)) for own, wanted in pairs) / max(len(lines), len(target))
+
+
+def rhyme_fit(text: str, scheme: str) -> float | None:
+    """Of the lines that share a letter, those that rhyme with an earlier one, on a word of their own."""
+    if not (wanted := len(scheme) - len(set(scheme))):
+        return None
+    words = defaultdict(set)
+    for letter, line in zip(scheme, lines_of(text), strict=False):
+        if ending := ending_of(line):
+            words[letter, ending.sound].add(ending.word)
+    return sum(len(own) - 1 for own in words.values()) / wanted

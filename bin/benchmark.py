@@ -20,7 +20,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-PROMPTS, GENERATIONS, BETA, LEARNING_RATE, FIRST_STEP_TOKENS = 4, 8, 0.04, 1e-6, 4
+PROMPTS, GENERATIONS, BETA, LEARNING_RATE = 4, 8, 0.04, 1e-6
+FIRST_STEP_TOKENS = {"ours": 96, "trl": 4}
 WORDS = (
     "river night moon train window letter summer rain garden road morning fire winter song harbor light dream stone "
     "bird mountain city door wind heart street snow ocean star field bridge"
@@ -60,9 +61,11 @@ def run_ours(job: argparse.Namespace, folder: str) -> list[dict[str, float]]:
 
     shape, full_options = SHAPES[job.shape], groups.sampling_options
 
+    first_tokens = min(FIRST_STEP_TOKENS["ours"], shape.completion_tokens)
+
     def short_first_step(run: Any, stream: int, step: int) -> Any:
         options = full_options(run, stream, step)
-        return options if step > 1 else type(options)(**vars(options) | {"max_tokens": FIRST_STEP_TOKENS})
+        return options if step > 1 else type(options)(**vars(options) | {"max_tokens": first_tokens})
 
     groups.sampling_options = short_first_step
     loop.save_checkpoint = loop.save_final = lambda run: Path(folder)  # saving is no part of a step, for TRL either
@@ -98,7 +101,7 @@ def run_trl(job: argparse.Namespace, folder: str) -> list[dict[str, float]]:
 
     class Stopwatch(TrainerCallback):
         def on_step_begin(self, *_: Any, **__: Any) -> None:
-            trainer.generation_config.max_new_tokens = shape.completion_tokens if steps else FIRST_STEP_TOKENS
+            trainer.generation_config.max_new_tokens = shape.completion_tokens if steps else FIRST_STEP_TOKENS["trl"]
             steps.append({"start": time.perf_counter()})
 
         def on_step_end(self, *_: Any, **__: Any) -> None:

@@ -6,13 +6,14 @@ prepare: lyrics
 eval_fraction: 0.15
 max_eval_rows: 48
 num_generations_eval: 2
-rewards: [strict_format, language, chrf]
-reward_weights: [0.5, 0.5, 2]
+rewards: [lyric_quality, strict_format, language]
+reward_weights: [2, 0.5, 0.5]
+metrics: [lyric_metrics]
 
-warm_start_steps: 8
+warm_start_steps: 6
 warm_start_learning_rate: 2.0e-4
 
-max_steps: 12
+max_steps: 10
 prompts_per_step: 4
 num_generations: 8
 max_completion_length: 96

@@ -27,6 +27,7 @@ FIXED_SENTENCES = {"en_to_zh": "我不知道你在说什么。", "zh_to_en": "I 
 class LyricTask:
     """Called on a row, it is a `prepare` function. Its methods serve `grpo generate` and `grpo eval`."""
 
+    default_rewards = ("lyric_quality",)
     columns = ("type", "lyric", "target_lyric", "references", "syllables", "rhyme_scheme")
 
     def __init__(self, name: str, *, singable: bool) -> None:

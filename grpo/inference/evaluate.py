@@ -63,7 +63,7 @@ def eval_command(options: EvalOptions) -> None:
 
 
 def _config(options: EvalOptions, console: Console) -> Config:
-    """The recipe that was named; else that of the first model's run, or what the model remembers; else the quickstart."""
+    """The recipe that was named; else the first model's run's, or what it remembers; else the quickstart."""
     settings = read_settings(find_config(options.config or "quickstart.yaml"))
     if options.model and not options.config:
         folder = Path(locate(options.model[0]))

@@ -39,6 +39,9 @@ def pack_attention(pack: Pack, keep: Callable[[int, Tensor, Tensor], None] | Non
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         if keep:
             keep(layer, key[0], value[0])
+        dtype = query.dtype
+        if query.device.type == "cpu":  # its fused backward pass is a third faster in fp32
+            query, key, value = query.float(), key.float(), value.float()
         queries = query[0].unflatten(0, (key.shape[1], -1))  # [kv_heads, heads / kv_heads, T, D]
         # One split has one backward pass; a slice for each segment would build a whole-pack gradient each.
         keys, values = (states.transpose(0, 1).split(lengths, dim=2) for states in (key, value))
@@ -52,6 +55,6 @@ def pack_attention(pack: Pack, keep: Callable[[int, Tensor, Tensor], None] | Non
                 own_queries, seen_keys, seen_values, attn_mask=mask, is_causal=mask is None, scale=scale
             )
             outputs.append(output.permute(2, 0, 1, 3))
-        return torch.cat(outputs).flatten(1, 2)[None]
+        return torch.cat(outputs).flatten(1, 2)[None].to(dtype)
 
     return attend

@@ -53,6 +53,7 @@ class PrefixCache:
             self.common.append(zeros(heads, self.common_length, width))
             self.rest.append(zeros(self.slots, heads, self.rest_length, width))
             self.own.append(zeros(self.slots * self.group, heads, self.max_tokens, width))
+        self.own[0] = self.own[0].view(self.own[0].mT.shape).mT  # keys lie transposed, as their product reads them
 
     def move_row(self, source: int, target: int, length: int) -> None:
         for own in self.own:

@@ -1,4 +1,4 @@
-"""Rewards and metrics with bootstrap intervals. All systems are resampled on the same rows, so differences are paired."""
+"""Rewards and metrics with bootstrap intervals. All systems get the same resamples, so differences are paired."""
 
 from collections.abc import Callable, Sequence
 

@@ -57,7 +57,7 @@ def _as_strict_json(text: str) -> str:
 
 
 class _TextLoader(yaml.BaseLoader):
-    """Leaves each value as text, for its setting's type to read. YAML's guesses turn `010` into 8 and `no` into false."""
+    """Leaves values as text, for each setting's type to read. YAML would turn `010` into 8 and `no` into false."""
 
     def construct_scalar(self, node: Any) -> Any:
         is_null = node.style is None and node.value in ("", "~", "null", "Null", "NULL", "None")

@@ -40,8 +40,8 @@ class Config(Checked):
     system_prompt: str | None = None
     """Replaces the task's system message; without a task that takes it, it is put before each prompt."""
 
-    rewards: list[Any] = Field(min_length=1)
-    """Reward functions: built-in names or `file.py:function`."""
+    rewards: list[Any] = []
+    """Reward functions: built-in names or `file.py:function`. By default the task's: for lyrics, `lyric_quality`."""
     reward_weights: list[float] | None = None
     """One weight for each reward; 1 each by default."""
     metrics: list[Any] = []

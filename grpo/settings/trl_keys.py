@@ -10,7 +10,8 @@ RENAMED = {
 }  # fmt: skip
 _BATCH = (
     "It counted prompts in TRL 0.14 and has counted completions since. Set `prompts_per_step`: batch size x "
-    "accumulation x GPUs for 0.14, and that over `num_generations` for later versions. `micro_batch_tokens` sets the memory."
+    "accumulation x GPUs for 0.14, and that over `num_generations` for later versions. "
+    "`micro_batch_tokens` sets the memory."
 )
 EXPLAINED = {
     "per_device_train_batch_size": _BATCH,
@@ -44,7 +45,8 @@ FIXED = {
 }
 NO_EFFECT = (
     "log_completions", "num_completions_to_print", "logging_first_step", "logging_dir", "log_on_each_node", "run_name",
-    "dataloader_num_workers", "gradient_checkpointing_kwargs", "vllm_mode", "vllm_device", "vllm_gpu_memory_utilization",
+    "dataloader_num_workers", "gradient_checkpointing_kwargs", "vllm_mode", "vllm_device",
+    "vllm_gpu_memory_utilization",
 )  # fmt: skip
 TRL_KEYS = (*RENAMED, "fp16", "bf16", *EXPLAINED, *FIXED, *NO_EFFECT)
 

@@ -26,7 +26,7 @@ def writing(path: Path) -> Iterator[None]:
             raise
         raise StorageError(
             f"Cannot write {path}: {first_line(error)}. What was saved before is unharmed. "
-            "Free some disk space, or check that the folder exists and may be written. Then go on; a run, with --resume."
+            "Free some disk space, or check that the folder exists and is writable. A run goes on with --resume."
         ) from None
 
 

@@ -1,5 +1,6 @@
 """Held-out evaluation: the reward of completions sampled as in training, and the metrics of greedy ones."""
 
+from collections import defaultdict
 from dataclasses import replace
 
 from grpo.scoring.rewards import Answer, mean
@@ -35,4 +36,9 @@ def evaluate(run: Run) -> None:
     run.log("eval.jsonl", [{"step": step, **figures}])
     run.trackers.log("eval", {"step": step, **figures})
     run.log("eval_samples.jsonl", [line for group in greedy[:STORED_GROUPS] for line in describe_group(group, step)])
-    run.console.say(f"eval at step {step}: " + "  ".join(f"{name} {number(value)}" for name, value in figures.items()))
+    lines = defaultdict(list)  # figures that share a prefix share a line
+    for name, value in figures.items():
+        prefix, _, short = name.rpartition("/")
+        lines[prefix].append(f"{short} {number(value)}")
+    for prefix, parts in lines.items():
+        run.console.say(f"{f'  {prefix}' if prefix else f'eval at step {step}'}: {'  '.join(parts)}")

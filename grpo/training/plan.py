@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from grpo.data.dataset import Data, load_data
+from grpo.data.prepare import Preparer
 from grpo.data.prompts import PromptBuilder
 from grpo.engine.layout import Layout, plan_layout
 from grpo.errors import InputError
@@ -55,6 +56,11 @@ class Plan:
 
 def make_plan(settings: Settings, world: World) -> Plan:
     config = settings.config
+    if not config.rewards:
+        task = world.together(lambda: Preparer(config.prepare, None)).task
+        if not hasattr(task, "default_rewards"):
+            raise InputError("There is nothing to learn from. Set `rewards`, to built-in names or file.py:function.")
+        config = config.model_copy(update={"rewards": list(task.default_rewards)})
     files = world.together(lambda: open_model(config.model))
     if files.adapter:
         raise InputError(f"{config.model} is an adapter. Train from a merged model, such as a run's final/.")

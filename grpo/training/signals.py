@@ -33,7 +33,7 @@ class StopSignal:
             yield
             return
         before = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
-        # A handler cannot run while the main thread waits in a collective. The wake-up socket tells the watcher at once.
+        # A handler cannot run while the main thread waits in a collective. This socket tells the watcher at once.
         reader, writer = socket.socketpair()
         writer.setblocking(False)
         wakeup_before = signal.set_wakeup_fd(writer.fileno())

@@ -1,8 +1,8 @@
 #!/usr/bin/env python
 """Completion tokens per second over whole steps, against TRL: the same model, prompts, dtype, threads and beta.
 
-Each measurement is a fresh process on one device. Its first step is left out; its completions are cut to a few
-tokens, and TRL's prompts too, so that the benchmark does not spend half its time on steps that it throws away.
+Each measurement is a fresh process on one device. Its first step is left out, and is cut short so that the benchmark
+does not spend half its time there: to 96 tokens for this trainer, which grows its heap once, and to 4 for TRL.
 """
 
 import argparse
@@ -36,6 +36,11 @@ class Shape:
 
 
 SHAPES = {"lyric": Shape(130, 20, 96), "long_prompt": Shape(0, 700, 64), "long_completion": Shape(0, 60, 384)}
+MEMORY_SHAPES = {"full_length": Shape(0, 768, 768), "short": Shape(0, 128, 32)}
+RANDOM_MODELS = {
+    "qwen2.5-0.5b": {"hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24, "num_attention_heads": 14},
+    "qwen2.5-3b": {"hidden_size": 2048, "intermediate_size": 11008, "num_hidden_layers": 36, "num_attention_heads": 16},
+}
 
 
 def make_rows(shape: Shape, count: int) -> list[dict[str, str]]:
@@ -59,13 +64,13 @@ def run_ours(job: argparse.Namespace, folder: str) -> list[dict[str, float]]:
     from grpo.storage.files import read_log
     from grpo.training import groups, loop, start
 
-    shape, full_options = SHAPES[job.shape], groups.sampling_options
+    shape, full_options = (SHAPES | MEMORY_SHAPES)[job.shape], groups.sampling_options
 
     first_tokens = min(FIRST_STEP_TOKENS["ours"], shape.completion_tokens)
 
     def short_first_step(run: Any, stream: int, step: int) -> Any:
         options = full_options(run, stream, step)
-        return options if step > 1 else type(options)(**vars(options) | {"max_tokens": first_tokens})
+        return options if step > 1 or not job.steps else type(options)(**vars(options) | {"max_tokens": first_tokens})
 
     groups.sampling_options = short_first_step
     loop.save_checkpoint = loop.save_final = lambda run: Path(folder)  # saving is no part of a step, for TRL either
@@ -76,7 +81,7 @@ def run_ours(job: argparse.Namespace, folder: str) -> list[dict[str, float]]:
         "learning_rate": LEARNING_RATE, "precision": job.precision, "seed": job.seed,
     }  # fmt: skip
     start.train(Arguments(settings | json.loads(job.settings)))
-    lines = list(read_log(Path(folder) / "metrics.jsonl"))[1:]
+    lines = list(read_log(Path(folder) / "metrics.jsonl"))[min(1, job.steps) :]
     return [{key: line[key] for key in line if key.startswith(("seconds", "completion_tokens"))} for line in lines]
 
 
@@ -140,6 +145,17 @@ def machine_rates(job: argparse.Namespace) -> dict[str, Any]:
     return {"flops": max(rates), "flops_per_token": sum(2 * m.weight.numel() for m in layers), "device": str(device)}
 
 
+def save_random_model(job: argparse.Namespace) -> None:
+    """Random weights in a real model's shape, with the tokenizer of `--model`."""
+    import torch
+    import transformers
+
+    name, folder = job.save_random_model
+    config = transformers.Qwen2Config(num_key_value_heads=2, tie_word_embeddings=True, **RANDOM_MODELS[name])
+    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(job.model).save_pretrained(folder)
+
+
 def work(job: argparse.Namespace) -> dict[str, Any]:
     if job.worker == "machine":
         return machine_rates(job)
@@ -154,7 +170,7 @@ def work(job: argparse.Namespace) -> dict[str, Any]:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     if torch.accelerator.is_available():
         peak = torch.accelerator.max_memory_allocated()
-    per_step = {key: total / job.steps for key, total in totals.items()}
+    per_step = {key: total / max(1, job.steps) for key, total in totals.items()}
     return per_step | {"tokens_per_second": totals["completion_tokens"] / totals["seconds"], "peak_gb": peak / 1e9}
 
 
@@ -168,17 +184,21 @@ def measure(worker: str, **options: Any) -> dict[str, Any] | None:
     return result
 
 
+def best_micro_batch(shape: str, sizes: list[int]) -> int:
+    """TRL samples the whole step at once whatever its micro-batch, so the rest of a one-prompt step decides."""
+    if len(sizes) == 1:
+        return sizes[0]
+    runs = {size: measure("trl", shape=shape, micro_batch=size, prompts=1) for size in sizes}
+    seconds = {size: run["seconds"] - run["seconds/sampling"] for size, run in runs.items() if run}
+    return min(seconds, key=seconds.__getitem__, default=sizes[0])
+
+
 def compare(shape: str, job: argparse.Namespace, machine: dict[str, Any]) -> str:
-    """A row of the table. The try that finds TRL's best micro-batch is its half of the first pair."""
-    ours, theirs, micro_batch = [], [], 0
+    """A row of the table."""
+    micro_batch, ours, theirs = best_micro_batch(shape, job.trl_micro_batches), [], []
     for seed in range(job.pairs):
-        sizes = [micro_batch] if micro_batch else job.trl_micro_batches
-        tries = {size: run for size in sizes if (run := measure("trl", shape=shape, seed=seed, micro_batch=size))}
-        if not tries or not (own := measure("ours", shape=shape, seed=seed)):
-            sys.exit(f"The shape {shape} failed; see above.")
-        micro_batch = max(tries, key=lambda size: tries[size]["tokens_per_second"])
-        ours.append(own)
-        theirs.append(tries[micro_batch])
+        theirs.append(measure("trl", shape=shape, seed=seed, micro_batch=micro_batch) or sys.exit("TRL failed."))
+        ours.append(measure("ours", shape=shape, seed=seed) or sys.exit("The trainer failed."))
 
     def median(runs: list[dict[str, Any]], key: str) -> float:
         return statistics.median(run[key] for run in runs)
@@ -206,17 +226,20 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--precision", choices=["bf16", "fp32"], default="bf16")
     parser.add_argument("--pairs", type=int, default=3, help="paired runs for each shape")
-    parser.add_argument("--steps", type=int, default=1, help="measured steps in each run")
+    parser.add_argument("--steps", type=int, default=1, help="measured steps in each run; 0 measures only the first")
     parser.add_argument("--trl_micro_batches", nargs="+", type=int, default=[1, 2, 4])
     single = parser.add_argument_group("one measurement, printed as JSON")
     single.add_argument("--worker", choices=["ours", "trl", "machine"])
-    single.add_argument("--shape", choices=SHAPES, default="lyric")
+    single.add_argument("--shape", choices=SHAPES | MEMORY_SHAPES, default="lyric")
     single.add_argument("--seed", type=int, default=0)
     single.add_argument("--prompts", type=int, default=PROMPTS, help="prompts in a step")
     single.add_argument("--settings", default="{}", help="more settings of this trainer, as JSON")
     single.add_argument("--micro_batch", type=int, default=2, help="TRL's")
     single.add_argument("--autocast", action="store_true", help="TRL with fp32 weights and bf16 autocast")
+    single.add_argument("--save_random_model", nargs=2, metavar=("SHAPE", "FOLDER"), help=" or ".join(RANDOM_MODELS))
     job = parser.parse_args()
+    if job.save_random_model:
+        return save_random_model(job)
     if job.worker:
         print("RESULT", json.dumps(work(job)))
         return

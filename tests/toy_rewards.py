@@ -54,3 +54,7 @@ def one_score(completions):
 
 def needs_a_column(completions, solution):
     return solution
+
+
+def flat_on_even_rows(completion_ids, n):
+    return [score * (own % 2) for own, score in zip(n, scatter(completion_ids), strict=True)]

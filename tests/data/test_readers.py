@@ -1,0 +1,182 @@
+import csv
+import io
+import json
+import os
+import random
+import subprocess
+import sys
+
+import datasets
+import openpyxl
+import pytest
+
+from grpo.data import json_rows
+from grpo.data.columns import Columns
+from grpo.data.readers import read_prompts, read_rows
+from grpo.data.text import MAX_ROW_CHARACTERS
+from grpo.errors import InputError
+from tests.data.test_dataset import load
+
+NAMES = ["type", "lyric", "target_lyric"]
+TEXTS = [
+    "None",
+    "NA",
+    "007",
+    "1999-12-31",
+    "1e5",
+    "TRUE",
+    '"Stay," she said',
+    " padded ",
+    "a;b\tc,d",
+    "two\n\nlines",
+    "\\n{x}",
+]
+
+
+def read(source):
+    columns = Columns(NAMES, {}, {})
+    return [columns(place, row) for place, row in read_rows(source, columns.known)]
+
+
+def random_rows(rng):
+    def chinese():
+        return "".join(rng.choices("月光照着回家的路，我们唱歌。", k=rng.randint(3, 9)))
+
+    texts = rng.sample(TEXTS, rng.randint(1, len(TEXTS)))
+    return [{"type": "en_to_zh", "lyric": text, "target_lyric": f"{chinese()}\n{chinese()}"} for text in texts]
+
+
+def respelt(rng):
+    return [rng.choice([str, str.upper, str.title])(name.replace("_", rng.choice("_- "))) for name in NAMES]
+
+
+def table_lines(rows, rng):
+    lines = [respelt(rng)] + [list(row.values()) for row in rows]
+    lines.insert(rng.randrange(len(lines) + 1), rng.choice([[], ["", "", ""]]))
+    return rng.choice([[], [["My songs, 2026"]], [["Lyrics", "", ""], []]]) + lines
+
+
+def as_text(form, rows, rng):
+    if form in ",;\t":
+        csv.writer(text := io.StringIO(), delimiter=form, lineterminator="\n").writerows(table_lines(rows, rng))
+        return text.getvalue()
+    names = respelt(rng)
+    rows = [dict(zip(names, row.values(), strict=True)) for row in rows]
+    if form == "lines":
+        return "\n\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
+    whole = rows if form == "array" else {"version": 1, "tags": ["a"], "songs": rows, "by": {"name": "x"}}
+    return json.dumps(whole, ensure_ascii=rng.random() < 0.3, indent=rng.choice([None, 2]))
+
+
+@pytest.mark.parametrize(
+    ("form", "suffix"),
+    [("array", ".json"), ("lines", ".json"), ("lines", ".jsonl"), ("array", ".jsonl"), ("wrapped", ".json"),
+     (",", ".csv"), (";", ".CSV"), ("\t", ".csv"), ("\t", ".tsv"), ("\t", ".txt")],
+)  # fmt: skip
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "gbk", "gb18030"])
+def test_rows_come_back_as_written(tmp_path, form, suffix, encoding):
+    for seed in range(12):
+        rows = random_rows(rng := random.Random(f"{form}{encoding}{seed}"))
+        path = tmp_path / f"我的 歌词{suffix}"
+        path.write_bytes(as_text(form, rows, rng).replace("\n", rng.choice(["\n", "\r\n", "\r"])).encode(encoding))
+        assert read(path) == rows, seed
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_excel_parquet_a_saved_dataset_and_several_files(tmp_path, seed):
+    rows, book = random_rows(rng := random.Random(seed)), openpyxl.Workbook()
+    book.active.append(["Notes on this workbook"])
+    sheet = book.create_sheet()
+    for line in table_lines(rows, rng):
+        sheet.append(line)
+    book.save(tmp_path / "a.xlsx")
+    datasets.Dataset.from_list(rows).to_parquet(tmp_path / "b.parquet")
+    datasets.DatasetDict(train=datasets.Dataset.from_list(rows)).save_to_disk(tmp_path / "c")
+    assert read([str(tmp_path / name) for name in ("a.xlsx", "b.parquet", "c")]) == rows * 3
+
+
+def test_a_hub_name_goes_to_datasets(monkeypatch):
+    splits = {"someone/songs": {"train": datasets.Dataset.from_list([{"Lyric": "007"}]), "test": None}}
+    monkeypatch.setattr(datasets, "load_dataset", splits.__getitem__)
+    assert read("someone/songs") == [{"lyric": "007"}]
+
+
+@pytest.mark.parametrize("form", ["array", "lines", "wrapped"])
+def test_json_larger_than_the_buffer(tmp_path, monkeypatch, form):
+    monkeypatch.setattr(json_rows, "MAX_ROW_CHARACTERS", 300)
+    rows = [row for seed in range(20) for row in random_rows(random.Random(seed))]
+    (tmp_path / "big.json").write_text(as_text(form, rows, random.Random(0)), encoding="utf-8")
+    assert read(tmp_path / "big.json") == rows
+
+
+def test_mixed_ids_and_a_column_that_the_first_row_lacks(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"prompt": "a", "id": 1}\n{"prompt": "b", "id": "2b", "userId": 5}\n')
+    data = load(str(tmp_path / "a.jsonl"))
+    assert [data.example(index).row for index in (0, 1)] == [
+        {"prompt": "a", "id": 1, "userId": None},
+        {"prompt": "b", "id": "2b", "userId": 5},
+    ]
+
+
+def test_other_column_names_no_type_and_loosely_spelt_types(tmp_path):
+    (tmp_path / "a.csv").write_text("English,中文,Type\nmoon,月,\nsun,日, ZH-to-En \nstar,,\n", encoding="utf-8")
+    mapping = {"columns": ["lyric=english", "target_lyric=中文"], "fill_columns": "type=en_to_zh"}
+    data = load(str(tmp_path / "a.csv"), prepare="lyrics", system_prompt="", **mapping)
+    rows = [data.example(index).row for index in (0, 1)]
+    assert [(row["type"], row["lyric"], row["answer"]) for row in rows] == [
+        ("en_to_zh", "moon", "月"),
+        ("zh_to_en", "sun", "日"),
+    ]
+    assert data.notes == ["Rows not used: 1 with an empty text."]
+
+
+def test_a_text_file_is_prompts_unless_it_has_a_header(tmp_path):
+    (tmp_path / "a.txt").write_text('Oh, my love\n\n"You are my, type\n')
+    (tmp_path / "b.txt").write_text('lyric\tid\n"Stay," she said\t1\n')
+    assert [row for _, row in read_prompts(tmp_path / "a.txt", NAMES)] == [
+        {"prompt": "Oh, my love"},
+        {"prompt": '"You are my, type'},
+    ]
+    assert [row for _, row in read_prompts(tmp_path / "b.txt", NAMES)] == [{"lyric": '"Stay," she said', "id": "1"}]
+
+
+BROKEN = {
+    "a.jsonl": (b'{"type": "a"}\n{"type": "a", "lyric": oops}\n', "a.jsonl line 2: broken JSON, in or after the field 'lyric'"),
+    "b.jsonl": (b'{"type": "a"}\n\n[1]\n', "b.jsonl line 3: a row must be a JSON object"),
+    "c.jsonl": (b'{"lyric": "a", "lyric": "b"}\n{}', "'lyric' stands twice"),
+    "d.jsonl": (b'{"lyric": "\\ud83d"}\n{}', "line 1: the field 'lyric' holds half of a surrogate pair"),
+    "e.jsonl": (b'{"a": ' + b"[" * 40 + b"]" * 40 + b"}", "nested more than 32"),
+    "f.jsonl": (b'{"a": ' + b"[" * 10**6, "nested more than 32"),
+    "g.jsonl": (b'{}\n{"a": "' + b"x" * 3 * MAX_ROW_CHARACTERS, "line 2: the row is longer than"),
+    "h.json": (b'{"train": [{"a": 1}], "test": [{"a": 2}]}', "two lists of rows, 'train' and 'test'"),
+    "i.json": (b'[{"a": 1}, {"a": 2}', "found the end of the file"),
+    "a.csv": (b"type,lyric\na,b\na,oh, no\n", "a.csv line 3: the row has more cells than the header, after the field 'lyric'"),
+    "b.csv": (b'type,lyric\na,"b\nc"\na\n', "b.csv line 4: the row ends before the field 'lyric'"),
+    "c.csv": (b'type,lyric\na,"b\na,c\n', "c.csv line 2: a quote is not closed"),
+    "d.csv": (b"type,lyric,lyric\na,b,c\n", "'lyric' stands twice"),
+    "e.csv": (b"type,Lyric,LYRIC\na,b,c\n", "both 'Lyric' and 'LYRIC'"),
+    "f.csv": ("type,lyric\na,don’t go\n".encode("cp1252"), "line 2 is not valid UTF-8"),
+    "g.csv": ("type,lyric\na,月光照着回家的路\n".encode() + b"b,\xd6\xd0\n", "line 3 is not valid UTF-8"),
+    "h.csv": (b'type,lyric\na,"' + b"x\n" * MAX_ROW_CHARACTERS, "line 2: the row is longer than"),
+    "a.xlsx": (b"PK\x03\x04 no workbook", "not an Excel workbook"),
+    "a.parquet": (b"PAR1 cut off", "as Parquet"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_broken_or_ambiguous_file_is_refused_with_its_cause(tmp_path, name):
+    (tmp_path / name).write_bytes(BROKEN[name][0])
+    with pytest.raises(InputError, match=BROKEN[name][1]):
+        read(tmp_path / name)
+
+
+def test_encodings_under_a_c_locale(tmp_path):
+    names = ["utf-8-sig", "gbk", "utf-16"]
+    for encoding in names:
+        (tmp_path / encoding).write_text("lyric,id\n月光照着路,1\n", encoding=encoding)
+    script = (
+        "import sys; from grpo.data.readers import read_rows; print(ascii([r for _, r in read_rows(sys.argv[1:])]))"
+    )
+    env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    done = subprocess.run([sys.executable, "-c", script, *names], cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.stdout.strip() == ascii([{"lyric": "月光照着路", "id": "1"}] * 3), done.stderr

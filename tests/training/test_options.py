@@ -1,0 +1,130 @@
+"""LoRA, dynamic sampling, compilation and memory."""
+
+import shutil
+from functools import partial
+
+import pytest
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from grpo.engine.engine import Engine
+from grpo.sampling import decoder
+from grpo.sampling.sampler import sample
+from grpo.training import memory
+from tests import faults
+from tests.launch import TOY_REWARDS, assert_identical, grpo
+from tests.sampling.test_sampler import OPTIONS, REQUESTS
+from tests.tiny import make_lm, save_model, wrap
+
+
+def adapter(run, name):
+    return load_file(run.path / name / "adapter_model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("stage", "precision", "warm_start_steps"),
+    [(0, "fp32", 0), (1, "bf16", 2), (2, "fp16", 0), (3, "fp16", 2), (3, "fp32", 0)],
+)
+def test_lora_trains_resumes_exactly_and_exports(toy, tiny_model, stage, precision, warm_start_steps):
+    settings = {"precision": precision, "warm_start_steps": warm_start_steps, "gradient_checkpointing": stage == 3}
+    run = toy(lora_rank=2, lora_alpha=4, save_steps=1, learning_rate=1e-2, warm_start_learning_rate=1e-2, **settings)
+    run.train(stage=stage, ranks=2)
+    log, weights = run.log(), adapter(run, "checkpoint-3")
+    assert log[0]["kl"] == 0 < log[1]["kl"] and all(line["applied"] for line in log)
+    assert all(".lora_" in name for name in weights | run.tensors(3, ["optimizer"]))
+    assert not list((run.path / "checkpoint-3").glob("model*"))
+    run.train("--resume", run.path / "checkpoint-1", stage=stage, ranks=2)
+    assert run.log() == log
+    assert_identical(adapter(run, "checkpoint-3"), weights)
+
+    base, token_ids = AutoModelForCausalLM.from_pretrained(tiny_model), torch.tensor([[5, 6, 7]])
+    before = base(token_ids).logits
+    adapted = PeftModel.from_pretrained(base, run.path / "adapter")(token_ids).logits
+    merged = AutoModelForCausalLM.from_pretrained(run.path / "final", dtype=torch.float32)(token_ids).logits
+    assert (merged - adapted).norm() < (1e-4 if precision == "fp32" else 0.1) * (adapted - before).norm()
+
+
+@pytest.mark.parametrize("family", ["llama", "learned positions"])
+def test_lora_in_a_widened_block_and_generating_from_an_adapter(toy, tmp_path, family):
+    model = save_model(tmp_path / "model", faults.overflowing_lm(family))
+    run = toy(model=model, lora_rank=2, precision="fp16")
+    assert "overflowed fp16" in run.train(stage=3, ranks=2).out
+    assert run.column("applied") == [True] * 3 and not run.log("set_aside")
+    command = ["generate", "--prompt", "sing", "--model"]
+    assert len({grpo(tmp_path, *command, run.path / name).out for name in ("final", "adapter", "checkpoint-3")}) == 1
+    assert "cannot change its adapters" in run.train("--resume", "--lora_rank", 4, code=2).err
+
+
+def test_dynamic_sampling_replaces_flat_groups_and_resumes_exactly(toy):
+    settings = {"rewards": [f"{TOY_REWARDS}:flat_on_even_rows"], "prompts_per_step": 2, "max_steps": 6, "save_steps": 1}
+    plain, run = toy("plain", **settings), toy("dynamic", dynamic_sampling_rounds=2, **settings)
+    plain.train(), run.train(ranks=2)
+    log, tensors = run.log(), {name: own.clone() for name, own in run.tensors(6).items()}
+    assert sum(run.column("flat_groups")) < sum(plain.column("flat_groups"))
+    assert 0 < max(run.column("replaced_groups")) <= 4 and not any(plain.column("replaced_groups"))
+    run.train("--resume", run.path / "checkpoint-2", ranks=2)
+    assert run.log() == log
+    assert_identical(run.tensors(6), tensors)
+
+
+def test_the_decode_step_is_one_graph_without_a_host_sync(monkeypatch):
+    model, graphs = wrap(make_lm()), []
+    expected = sample(model, REQUESTS, OPTIONS)
+
+    def keep(graph, _inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(
+        decoder, "next_logits", torch.compile(decoder.next_logits, backend=keep, fullgraph=True, dynamic=True)
+    )
+    with torch.no_grad():
+        groups = decoder.Decoder(model, REQUESTS, OPTIONS).run()
+    assert [o.completion_ids for g in groups for o in g] == [o.completion_ids for g in expected for o in g]
+    assert 1 <= len(graphs) <= 6
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler on a CPU")
+def test_torch_compile_draws_the_same_samples(toy, tmp_path):
+    lm = make_lm(num_hidden_layers=1)
+    lm.lm_head.weight.data[:3] = 0  # few rows stop early, so few shapes are compiled
+    settings = {"model": save_model(tmp_path / "model", lm), "max_steps": 1, "max_completion_length": 4}
+    eager, compiled = toy("eager", **settings), toy("compiled", torch_compile=True, **settings)
+    eager.train(), compiled.start().wait(timeout=400)
+    assert compiled.log("samples") == eager.log("samples")
+
+
+def run_out_of_memory(owner, name):
+    setattr(owner, name, lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "setting"),
+    [(Engine, "backward", "micro_batch_tokens (now 48)"), (decoder.Decoder, "run", "sampler_cache")],
+)
+def test_running_out_of_memory_names_the_setting_to_lower(toy, owner, name, setting):
+    error = toy().train(code=2, faults=[partial(run_out_of_memory, owner, name)]).err
+    assert f"Lower {setting}" in error and "Traceback" not in error
+
+
+def free_memory(size):
+    from grpo.training import check
+
+    memory.free_bytes = check.free_bytes = lambda device: size
+
+
+def test_the_automatic_budget_follows_free_memory_and_is_kept_on_resume(toy):
+    run = toy(micro_batch_tokens="auto", max_steps=1)
+    assert "micro-batches of 2048 tokens" in grpo(run.folder, "check", *run.arguments()).out
+    assert "micro-batches of 512 tokens" in run.train(faults=[partial(free_memory, 12e6)]).out
+    assert "micro-batches of 512 tokens" in run.train("--resume", "--max_steps", 2).out
+
+
+def test_check_trains_nothing_and_advises_when_memory_is_short(toy):
+    run = toy(rewards=[f"{TOY_REWARDS}:letters"], max_prompt_length=8)
+    output = grpo(run.folder, "check", *run.arguments(), "--ranks", 2, faults=[partial(free_memory, 1e6)]).out
+    for expected in ["2 rank(s)", "2 over max_prompt_length", "100%: ", "letters: 0.5", "will not fit", "lora_rank"]:
+        assert expected in output
+    assert not run.path.exists()

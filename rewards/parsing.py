@@ -43,8 +43,8 @@ def is_well_formed(completion: Completion) -> bool:
 def references_of(answer: Sequence[Any], references: Sequence[Any] | None) -> list[list[str]]:
     """For each row, its `answer` and then its other `references`."""
     rows = zip(answer, references or [None] * len(answer), strict=True)
-    return [list(dict.fromkeys(str(text) for own in row for text in _listed(own) if text is not None)) for row in rows]
+    return [list(dict.fromkeys([*_texts(first), *filter(None, _texts(others))])) for first, others in rows]
 
 
-def _listed(value: Any) -> Sequence[Any]:
-    return value if isinstance(value, list | tuple) else [value]
+def _texts(value: Any) -> list[str]:
+    return [str(text) for text in (value if isinstance(value, list | tuple) else [value]) if text is not None]

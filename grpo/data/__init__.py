@@ -1,1 +1,1 @@
-"""Files to rows to prompts."""
+"""Rows to prompts."""

@@ -5,15 +5,16 @@ import pickle
 from array import array
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from grpo.data.prepare import Preparer
 from grpo.data.prompts import PromptBuilder, last_text
-from grpo.data.readers import Row, read_rows
 from grpo.data.split import hold_out, shuffled
 from grpo.errors import InputError
+from grpo.readers.sources import Row, read_rows, shipped
 from grpo.settings.recipe import Config
 
 _as_json = json.JSONEncoder(sort_keys=True, default=str).encode
@@ -92,6 +93,12 @@ class Data:
 def load_data(config: Config, prompts: PromptBuilder) -> Data:
     table = eval_table = Table(config.data, config, prompts)
     notes = [f"Rows not used: {table.describe_left_out()}."] if table.left_out else []
+    if (
+        isinstance(config.data, str)
+        and not Path(config.data).exists()
+        and (sample := shipped("grpo_data", config.data))
+    ):
+        notes.append(f"There is no {config.data} here, so the shipped sample is taken: {sample}")
     if config.eval_data is None:
         train, held = hold_out(table.key_rows, table.key_hashes, len(table), config.eval_fraction, config.seed)
     else:

@@ -30,10 +30,10 @@ def join_world() -> World:
         tune_cpu()
         # DeepSpeed would compile a shared-memory op: a minute, a compiler, and a stale lock if it is killed.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        # It refuses fp16 on most CPUs, though torch runs it.
-        deepspeed.get_accelerator().is_fp16_supported = lambda: True
     else:
         torch.accelerator.set_device_index(device)
+    # It refuses fp16 on most CPUs and on cards such as the P100, though torch runs it there.
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True
     deepspeed.init_distributed(dist_backend="gloo" if device.type == "cpu" else None, timeout=TIMEOUT)
     size = dist.get_world_size()
     return World(device, dist.get_rank(), size, dist.new_group(backend="gloo", timeout=TIMEOUT) if size > 1 else None)

@@ -1,5 +1,8 @@
 """Split one model over all ranks, for generation."""
 
+import io
+from contextlib import redirect_stdout
+
 import deepspeed
 import torch
 
@@ -21,7 +24,8 @@ def split_over_ranks(model: LanguageModel, dtype: torch.dtype, world: World) -> 
     # The engine casts the whole module, and rotary frequencies need their fp32.
     buffers = {name: buffer.clone() for name, buffer in model.lm.named_buffers()}
     try:
-        deepspeed.init_inference(model.lm, tensor_parallel={"tp_size": world.size}, dtype=dtype)
+        with redirect_stdout(io.StringIO()):  # it prints its plan where the results go
+            deepspeed.init_inference(model.lm, tensor_parallel={"tp_size": world.size}, dtype=dtype)
     except (AssertionError, ValueError, NotImplementedError) as error:
         raise InputError(f"DeepSpeed cannot split this model: {first_line(error)}") from None
     for name, buffer in buffers.items():

@@ -8,12 +8,12 @@ from typing import Any
 from grpo.data.dataset import Example, Table, load_data
 from grpo.data.prepare import Preparer
 from grpo.data.prompts import PromptBuilder
-from grpo.data.readers import Rows, read_prompts, read_rows
 from grpo.data.split import shuffled
 from grpo.errors import InputError
 from grpo.inference.model import LoadedModel, inference_world, locate
 from grpo.inference.task import trusted
 from grpo.model.loading import open_model
+from grpo.readers.sources import Rows, read_prompts, read_rows
 from grpo.sampling.rollout import SamplingOptions
 from grpo.scoring.bootstrap import Figures, compare
 from grpo.scoring.rewards import Answer, Scorer

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import xxhash
 
-from grpo.data.readers import Row, read_prompts
 from grpo.errors import InputError
 from grpo.inference.generator import Generator, Record
 from grpo.inference.model import inference_world
+from grpo.readers.sources import Row, read_prompts
 from grpo.settings.commands import GenerateOptions
 from grpo.storage.files import to_json, writing
 from grpo.ui.console import Console, printable

@@ -5,12 +5,12 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from grpo.data.readers import Row
 from grpo.errors import InputError
 from grpo.inference.model import LoadedModel
 from grpo.inference.task import Task, trusted
 from grpo.model.packing import Ids
 from grpo.ranks import World
+from grpo.readers.sources import Row
 from grpo.sampling.rollout import SamplingOptions
 from grpo.scoring.rewards import Answer, Scorer
 from grpo.settings.commands import GenerateOptions

@@ -4,9 +4,9 @@ from typing import Any
 
 from grpo.data.dataset import Example
 from grpo.data.prepare import Preparer
-from grpo.data.readers import Row
 from grpo.errors import InputError
 from grpo.functions import KEYWORDS, load_function
+from grpo.readers.sources import Row
 from grpo.ui.console import Console
 
 

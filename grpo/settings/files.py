@@ -8,15 +8,10 @@ from typing import Any
 
 import yaml
 
-from grpo.data.json_rows import unique_keys
-from grpo.data.text import open_text
 from grpo.errors import InputError, suggest
-
-
-def shipped(package: str, name: str) -> Path | None:
-    """The file of that name in an installed package of configs or data."""
-    path = Path(str(resources.files(package))) / name
-    return path if Path(name).name == name and path.is_file() else None
+from grpo.readers.json_rows import unique_keys
+from grpo.readers.sources import shipped
+from grpo.readers.text import open_text
 
 
 def find_config(name: str) -> Path:

@@ -71,6 +71,8 @@ class RunFolder:
                 aside.mkdir()
                 for path in reversed(later):
                     path.rename(aside / path.name)
+                if "warm" in checkpoint_name and (self.path / "reference").exists():  # it will be written anew
+                    (self.path / "reference").rename(aside / "reference")
             for name in LOGS:
                 last = evaluated_step if "eval" in name else warm_step if "warm" in name else step
                 if (path := self.path / name).exists():

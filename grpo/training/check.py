@@ -7,7 +7,6 @@ import numpy as np
 from grpo.data.split import shuffled
 from grpo.engine.launch import join_world
 from grpo.hardware import free_bytes, native_precisions
-from grpo.ranks import World
 from grpo.settings.resolve import Arguments, resolve
 from grpo.storage.run_folder import RunFolder
 from grpo.training import resuming
@@ -23,9 +22,9 @@ def check(arguments: Arguments, ranks: int | None) -> None:
     console = Console(sys.stdout, silent=world.rank > 0)
     folder = RunFolder(resuming.output_folder(arguments))
     found = resuming.find_checkpoint(arguments.resume, folder, console) if arguments.resume else None
-    plan = make_plan(resolve(arguments, native_precisions(world.device), found.state if found else None), world)
-    planned = World(world.device, size=ranks or world.size)
-    console.say("\n".join([*plan.settings.notes, *plan.describe(planned)]))
+    settings = resolve(arguments, native_precisions(world.device), found.state if found else None)
+    plan = make_plan(settings, world, ranks or world.size)
+    console.say("\n".join([*settings.notes, *plan.describe()]))
     resuming.starting_progress(plan, found, console)
     prompt_tokens = _describe_lengths(plan, console)
 
@@ -36,7 +35,7 @@ def check(arguments: Arguments, ranks: int | None) -> None:
     console.say(f"\nThe prompt of {example.place}:\n{rendered}\n\nIts {kind}:\n{answer.text}\n\nRewards on it:")
     for name, score in plan.rewards.score([answer] * plan.config.num_generations, step=0)[0].parts.items():
         console.say(f"  {name}: {number(score)}")
-    _describe_memory(plan, planned, prompt_tokens, console)
+    _describe_memory(plan, prompt_tokens, console)
 
 
 def _describe_lengths(plan: Plan, console: Console) -> int:
@@ -57,10 +56,12 @@ def _describe_lengths(plan: Plan, console: Console) -> int:
     return int(np.median(lengths["Prompt"]))
 
 
-def _describe_memory(plan: Plan, world: World, prompt_tokens: int, console: Console) -> None:
+def _describe_memory(plan: Plan, prompt_tokens: int, console: Console) -> None:
     config = plan.config
-    parts = memory_model(config, plan.files, plan.layout, world).peak(config, world, prompt_tokens)
-    needed, free = sum(parts.values()), free_bytes(world.device)
+    parts = memory_model(config, plan.files, plan.layout, plan.device, plan.ranks).peak(
+        config, plan.ranks, prompt_tokens
+    )
+    needed, free = sum(parts.values()), free_bytes(plan.device)
     console.say(f"\nEstimated peak memory for each device: {needed / 1e9:.1f} GB ({free / 1e9:.1f} GB free here)")
     for name, size in parts.items():
         console.say(f"  {name}: {size / 1e9:.1f} GB")
@@ -69,7 +70,7 @@ def _describe_memory(plan: Plan, world: World, prompt_tokens: int, console: Cons
             "gradient_checkpointing": config.gradient_checkpointing,
             "a lower micro_batch_tokens and sampler_cache_tokens": int(config.micro_batch_tokens) <= 256,
             "ZeRO stage 3 on more ranks (ds_zero3.json)": False,
-            "optimizer offload (ds_zero3_offload.json)": plan.layout.offloads_optimizer or world.device.type == "cpu",
+            "optimizer offload (ds_zero3_offload.json)": plan.layout.offloads_optimizer or plan.device.type == "cpu",
             "lora_rank 16": config.lora_rank,
             "beta 0": config.lora_rank or not config.beta,
         }

@@ -27,10 +27,10 @@ class MemoryModel:
     optimizer_step: float  # added while the optimizer steps
     per_token: dict[str, float]  # for each token of each budget
 
-    def peak(self, config: Config, world: World, prompt_tokens: int) -> dict[str, float]:
+    def peak(self, config: Config, ranks: int, prompt_tokens: int) -> dict[str, float]:
         """The parts of the peak, for a step whose completions all reach their limit."""
         group_tokens = prompt_tokens + config.num_generations * config.max_completion_length
-        step_tokens = math.ceil(config.prompts_per_step / world.size) * group_tokens
+        step_tokens = math.ceil(config.prompts_per_step / ranks) * group_tokens
         held = {key: size * min(step_tokens, getattr(config, key)) for key, size in self.per_token.items()}
         phases = {
             "sampling": self.gathered + held["sampler_cache_tokens"],
@@ -41,7 +41,7 @@ class MemoryModel:
         return self.states | {f"{largest}, the largest phase": phases[largest], "libraries": LIBRARY_BYTES}
 
 
-def memory_model(config: Config, files: ModelFiles, layout: Layout, world: World) -> MemoryModel:
+def memory_model(config: Config, files: ModelFiles, layout: Layout, device: torch.device, ranks: int) -> MemoryModel:
     try:
         with torch.device("meta"):
             skeleton = AutoModelForCausalLM.from_config(files.config)
@@ -58,21 +58,21 @@ def memory_model(config: Config, files: ModelFiles, layout: Layout, world: World
     block = 8 * hidden + width * (8 * hidden + 4 * (getattr(text, "intermediate_size", 0) or 4 * hidden) + 8 * kv_width)
     activations = layers * hidden * width + 2 * block if config.gradient_checkpointing else (layers + 1) * block
 
-    copy = weights * width / (world.size if layout.stage == 3 else 1)
-    on_device = 0 if layout.offloads_optimizer and world.device.type != "cpu" else trained / world.size
+    copy = weights * width / (ranks if layout.stage == 3 else 1)
+    on_device = 0 if layout.offloads_optimizer and device.type != "cpu" else trained / ranks
     states = {
         "weights": copy,
         "reference": copy if config.beta and not config.lora_rank else 0,
-        "gradients": trained * width / (world.size if layout.stage >= 2 else 1),
+        "gradients": trained * width / (ranks if layout.stage >= 2 else 1),
         "master weights and AdamW": 12 * on_device,
     }
     per_token = {"micro_batch_tokens": activations, "sampler_cache_tokens": 8 * layers * kv_width}
     return MemoryModel(states, weights * width if layout.stage == 3 else 0, 4 * on_device, per_token)
 
 
-def choose_budgets(config: Config, files: ModelFiles, layout: Layout, world: World) -> dict[str, int]:
+def choose_budgets(config: Config, files: ModelFiles, layout: Layout, world: World, ranks: int) -> dict[str, int]:
     """For each `auto` budget, the largest power of two that takes at most half of the spare memory."""
-    memory = memory_model(config, files, layout, world)
+    memory = memory_model(config, files, layout, world.device, ranks)
     spare = min(world.gather(free_bytes(world.device))) - sum(memory.states.values()) - memory.gathered
     budgets = {}
     for key, (tokens, cpu_most, gpu_most) in BUDGET_RANGES.items():

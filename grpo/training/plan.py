@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+import torch
+
 from grpo.data.dataset import Data, load_data
 from grpo.data.prepare import Preparer
 from grpo.data.prompts import PromptBuilder
@@ -27,6 +29,8 @@ class Plan:
     rewards: Scorer
     metrics: Scorer
     layout: Layout
+    device: torch.device
+    ranks: int
     total_steps: int
     stub: Pair  # the shortest real input, for a rank with nothing to do
 
@@ -34,27 +38,27 @@ class Plan:
     def config(self) -> Config:
         return self.settings.config
 
-    def describe(self, world: World) -> list[str]:
+    def describe(self) -> list[str]:
         config, rows = self.config, len(self.data.train_indices)
         offload = ", optimizer offloaded" if self.layout.offloads_optimizer else ""
         warm = f"{config.warm_start_steps} warm-start steps, then " if config.warm_start_steps else ""
         prompts = min(config.prompts_per_step, rows)
         lines = [
             f"Model: {config.model}" + (f", with LoRA of rank {config.lora_rank}" if config.lora_rank else ""),
-            f"Engine: {config.precision}, ZeRO stage {self.layout.stage}{offload}, {world.size} rank(s) on "
-            f"{world.device.type}, micro-batches of {config.micro_batch_tokens} tokens",
+            f"Engine: {config.precision}, ZeRO stage {self.layout.stage}{offload}, {self.ranks} rank(s) on "
+            f"{self.device.type}, micro-batches of {config.micro_batch_tokens} tokens",
             f"Rows: {rows} to train on, {len(self.data.held_out)} to evaluate on",
             f"Steps: {warm}{self.total_steps} GRPO steps ({math.ceil(rows / prompts)} to an epoch), each of "
             f"{prompts} prompts and {prompts * config.num_generations} completions",
             f"Rewards: {', '.join(f'{name} x {weight:g}' for name, weight in self.rewards.weights.items())}",
             f"Run folder: {config.output_dir}",
         ]
-        if config.precision == "fp16" and world.device.type == "cpu":
+        if config.precision == "fp16" and self.device.type == "cpu":
             lines.append("Warning: fp16 is very slow on a CPU. It is here to reproduce failures, with small models.")
         return lines + self.layout.notes + self.data.notes
 
 
-def make_plan(settings: Settings, world: World) -> Plan:
+def make_plan(settings: Settings, world: World, ranks: int) -> Plan:
     config = settings.config
     if not config.rewards:
         task = world.together(lambda: Preparer(config.prepare, None)).task
@@ -86,7 +90,19 @@ def make_plan(settings: Settings, world: World) -> Plan:
             metrics.measure([metrics.trial_answer(example)] * 2, step=0)
 
     world.together(try_functions)
-    config = config.model_copy(update=choose_budgets(config, files, layout, world))
+    config = config.model_copy(update=choose_budgets(config, files, layout, world, ranks))
     first = prompts.encode(data.example(0).row["prompt"])
     settings = Settings(config, settings.ds, settings.notes)
-    return Plan(settings, files, prompts, data, rewards, metrics, layout, steps, Pair(first[:1], first[-1:]))
+    return Plan(
+        settings,
+        files,
+        prompts,
+        data,
+        rewards,
+        metrics,
+        layout,
+        world.device,
+        ranks,
+        steps,
+        Pair(first[:1], first[-1:]),
+    )

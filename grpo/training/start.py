@@ -37,8 +37,8 @@ def train(arguments: Arguments) -> Path:
         found = world.on_first(lambda: resuming.find_checkpoint(arguments.resume, folder, console))
         settings = resolve(arguments, native_precisions(world.device), found.state if found else None)
         console.say("\n".join(settings.notes))
-        plan = make_plan(settings, world)
-        console.say("\n".join(plan.describe(world)))
+        plan = make_plan(settings, world, world.size)
+        console.say("\n".join(plan.describe()))
         progress = world.on_first(lambda: resuming.starting_progress(plan, found, console))
         try:
             run = Run(plan, progress, world, console)

@@ -10,7 +10,7 @@ from tests.data.test_prompts import builder
 
 
 def load(rows, **settings):
-    return load_data(Config(model="m", data=rows, rewards=["r"], **settings), builder())
+    return load_data(Config(model="m", data=rows, **settings), builder())
 
 
 def lyric(source, target, kind="en_to_zh"):

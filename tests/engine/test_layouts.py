@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from tests import faults
 from tests.launch import TOY_REWARDS, ToyRun, free_port, start_program
+from tests.settings.test_resolve import TRAINER_STYLE
 from tests.tiny import make_lm, plain_logprobs, save_model
 
 
@@ -71,6 +72,19 @@ def test_fp32_accumulation(toy, tiny_model, stage):
     ds = {"data_types": {"grad_accum_dtype": "fp32"}}
     groups, gradient = first_step(toy(precision="bf16"), stage=stage, ranks=2, ds=ds)
     assert_same_gradient(gradient, plain_gradient(tiny_model, groups), "bf16")
+
+
+def test_a_config_as_written_for_the_trainer_of_transformers(toy, tiny_model):
+    offload = {"device": "cpu", "pin_memory": True}
+    zero = TRAINER_STYLE["zero_optimization"] | {
+        "offload_optimizer": offload, "offload_param": offload, "overlap_comm": True, "contiguous_gradients": True,
+        "sub_group_size": 1e3, "stage3_max_live_parameters": 1e9, "stage3_gather_16bit_weights_on_model_save": True,
+    }  # fmt: skip
+    run, layout = toy(precision="fp16"), {"ranks": 2, "ds": TRAINER_STYLE | {"zero_optimization": zero}}
+    groups, gradient = first_step(run, **layout)
+    assert_same_gradient(gradient, plain_gradient(tiny_model, groups), "fp16")
+    run.train("--resume", **layout)
+    assert run.column("applied") == [True] * 3 and run.column("kl")[1] > 0
 
 
 @pytest.mark.parametrize(("stage", "family"), [(2, "llama"), (3, "llama"), (3, "soft-capping")])

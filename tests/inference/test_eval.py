@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from grpo.data.readers import read_rows
+from grpo.readers.sources import read_rows
 from grpo_rewards import lyric_metrics, lyrics
 from tests.launch import ToyRun, grpo
 from tests.rewards.words import Words

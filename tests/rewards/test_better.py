@@ -7,7 +7,7 @@ from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
 import grpo_rewards as rewards
-from grpo.data.readers import read_rows
+from grpo.readers.sources import read_rows
 from grpo_rewards.parsing import TAGS
 from grpo_rewards.sounds import count_syllables, rhyme_scheme
 from grpo_rewards.task import FIXED_SENTENCES, PLACEHOLDER

@@ -123,8 +123,15 @@ def test_the_automatic_budget_follows_free_memory_and_is_kept_on_resume(toy):
 
 
 def test_check_trains_nothing_and_advises_when_memory_is_short(toy):
-    run = toy(rewards=[f"{TOY_REWARDS}:letters"], max_prompt_length=8)
+    run = toy(rewards=[f"{TOY_REWARDS}:letters"], max_prompt_length=7)
     output = grpo(run.folder, "check", *run.arguments(), "--ranks", 2, faults=[partial(free_memory, 1e6)]).out
-    for expected in ["2 rank(s)", "2 over max_prompt_length", "100%: ", "letters: 0.5", "will not fit", "lora_rank"]:
+    for expected in [
+        "2 rank(s)",
+        "Rows not used: 2 over max_prompt_length",
+        "100%: ",
+        "letters: 0.5",
+        "will not fit",
+        "lora_rank",
+    ]:
         assert expected in output
     assert not run.path.exists()

@@ -9,9 +9,9 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from grpo.data.columns import canonical
-from grpo.data.text import MAX_ROW_CHARACTERS, open_text, too_large
 from grpo.errors import InputError, first_line
+from grpo.readers.columns import canonical
+from grpo.readers.text import MAX_ROW_CHARACTERS, open_text, too_large
 
 Record = tuple[str, list[str]]  # a place and its cells
 

@@ -10,11 +10,11 @@ import datasets
 import openpyxl
 import pytest
 
-from grpo.data import json_rows
-from grpo.data.columns import Columns
-from grpo.data.readers import read_prompts, read_rows
-from grpo.data.text import MAX_ROW_CHARACTERS
 from grpo.errors import InputError
+from grpo.readers import json_rows
+from grpo.readers.columns import Columns
+from grpo.readers.sources import read_prompts, read_rows
+from grpo.readers.text import MAX_ROW_CHARACTERS
 from tests.data.test_dataset import load
 
 NAMES = ["type", "lyric", "target_lyric"]
@@ -175,7 +175,7 @@ def test_encodings_under_a_c_locale(tmp_path):
     for encoding in names:
         (tmp_path / encoding).write_text("lyric,id\n月光照着路,1\n", encoding=encoding)
     script = (
-        "import sys; from grpo.data.readers import read_rows; print(ascii([r for _, r in read_rows(sys.argv[1:])]))"
+        "import sys; from grpo.readers.sources import read_rows; print(ascii([r for _, r in read_rows(sys.argv[1:])]))"
     )
     env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     done = subprocess.run([sys.executable, "-c", script, *names], cwd=tmp_path, env=env, capture_output=True, text=True)

@@ -1,20 +1,26 @@
 """Any source of data to rows, each with its place, such as `lyrics.csv line 3`."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from grpo.data.json_rows import read_json
-from grpo.data.tables import has_header, read_delimited, read_excel
-from grpo.data.text import MAX_ROW_CHARACTERS, open_text, too_large
 from grpo.errors import InputError, first_line, suggest
-from grpo.settings.files import shipped
+from grpo.readers.json_rows import read_json
+from grpo.readers.tables import has_header, read_delimited, read_excel
+from grpo.readers.text import MAX_ROW_CHARACTERS, open_text, too_large
 
 Row = dict[str, Any]
 Rows = Iterator[tuple[str, Row]]
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".txt", ".parquet", ".xlsx")
+
+
+def shipped(package: str, name: str) -> Path | None:
+    """The file of that name in an installed package of configs or data."""
+    path = Path(str(resources.files(package))) / name
+    return path if Path(name).name == name and path.is_file() else None
 
 
 def read_rows(source: Any, known: Collection[str] = ()) -> Rows:

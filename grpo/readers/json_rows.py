@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from grpo.data.text import MAX_ROW_CHARACTERS, open_text, too_large
 from grpo.errors import InputError
+from grpo.readers.text import MAX_ROW_CHARACTERS, open_text, too_large
 
 MAX_NESTING = 32
 _BLANK = re.compile(r"[\s\ufeff]*")  # files that were joined hold a byte-order mark each

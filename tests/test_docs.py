@@ -1,0 +1,127 @@
+"""Keeps the manual true. Run as a module, it rewrites the generated pages."""
+
+import ast
+import json
+import re
+from functools import partial
+
+import pytest
+
+from grpo.settings import trl_keys
+from grpo.settings.commands import EvalOptions, GenerateOptions
+from grpo.settings.recipe import Config
+from tests.launch import ROOT, Ranks
+
+DOCS = ROOT / "docs"
+NOTICE = "<!-- Written by `python -m tests.test_docs`. -->\n"
+
+
+def table(header, rows):
+    return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
+
+
+def settings_table(settings):
+    rows = []
+    for key, field in settings.model_fields.items():
+        choices = re.fullmatch(r"typing\.Literal\[(.*)\]", str(field.annotation))
+        meaning = field.description + (f" One of {choices[1].replace(chr(39), '`')}." if choices else "")
+        default = "required" if field.is_required() else f"`{json.dumps(field.default).strip(chr(34))}`"
+        rows.append([f"`{key}`", default, meaning])
+    return table(["Key", "Default", "Meaning"], rows)
+
+
+def settings_page():
+    return f"""{NOTICE}# Settings
+
+## `grpo train` and `grpo check`
+
+`--config` names a recipe, `--ds` a [DeepSpeed config](scaling.md#deepspeed-configs), and `--resume` a
+[checkpoint](checkpoints.md). Without `--config`, the recipe is `quickstart.yaml`; with it, the keys that it leaves out
+take the defaults below. Every key is also a flag, which replaces the recipe's value. A list is written `a b` or `a,b`,
+and `null` unsets a key. `--rewards` also drops the recipe's `reward_weights`, and `--num_train_epochs` its `max_steps`.
+
+{settings_table(Config)}
+## `grpo generate`
+
+{settings_table(GenerateOptions)}
+## `grpo eval`
+
+{settings_table(EvalOptions)}"""
+
+
+def trl_page():
+    rows = [[f"`{key}`", f"Taken as `{ours}`."] for key, ours in trl_keys.RENAMED.items()]
+    rows += [["`fp16`, `bf16`", "Taken as `precision`."]]
+    rows += [[f"`{key}`", f"Refused. {advice}"] for key, advice in trl_keys.EXPLAINED.items()]
+    rows += [[f"`{key}`", f"Taken if `{values[0]}`. {advice}"] for key, (values, advice) in trl_keys.FIXED.items()]
+    rows += [[", ".join(f"`{key}`" for key in trl_keys.NO_EFFECT), "No effect; the log says so."]]
+    return f"""{NOTICE}# Coming from TRL
+
+Reward functions and datasets work unchanged, except that a reward gets `step` and `tokenizer` in place of
+`trainer_state`, `log_metric` and `log_extra`. [Settings](settings.md) carry TRL's names wherever they mean the same, and
+the loss equals TRL 1.20's to 1e-6. Four things differ:
+
+- A step is one batch of rollouts with all its `num_iterations` updates. TRL counts each update as a step.
+- `beta` is 0.04 by default, and `use_bias_correction_kl` is off.
+- A prompt over `max_prompt_length` is left out, never cut.
+- `lr_scheduler_type: constant` also takes a warm-up, if one is set.
+
+{table(["TRL's key", "Here"], rows)}"""
+
+
+PAGES = {"settings.md": settings_page, "trl.md": trl_page}
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_generated_pages_are_current(name):
+    assert (DOCS / name).read_text(encoding="utf-8") == PAGES[name](), "run `python -m tests.test_docs`"
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *DOCS.glob("*.md")]:
+        for target, anchor in re.findall(r"\]\(([^)#:]+)(?:#([^)]+))?\)", page.read_text(encoding="utf-8")):
+            assert (page.parent / target).exists(), (page, target)
+            if anchor:
+                headings = re.findall("^#+ (.*)", (page.parent / target).read_text(encoding="utf-8"), re.M)
+                assert anchor in [own.lower().replace("`", "").replace(" ", "-") for own in headings], (page, anchor)
+
+
+def test_imports_point_one_way_as_the_map_says():
+    rows = [
+        line.split("|")[1]
+        for line in (DOCS / "code.md").read_text().split("\n## ")[0].splitlines()
+        if line[:3] == "| `"
+    ]
+    order = [name for row in rows for name in re.findall(r"`(\w+)/?`", row)]
+    for path in (ROOT / "grpo").rglob("*.py"):
+        own = path.relative_to(ROOT / "grpo").parts[0].removesuffix(".py")
+        modules = [
+            node.module for node in ast.walk(ast.parse(path.read_text("utf-8"))) if isinstance(node, ast.ImportFrom)
+        ]
+        assert not any(module.startswith("grpo_rewards") for module in modules), path
+        for module in modules if not own.startswith("__") else ():
+            assert not module.startswith("grpo.") or order.index(module.split(".")[1]) <= order.index(own), (
+                path,
+                module,
+            )
+
+
+def run_in(folder, source):
+    import os
+
+    os.chdir(folder)
+    exec(source, {})
+
+
+def test_the_python_example_runs(tmp_path, tiny_model):
+    [source] = re.findall(r"```python\n(.*?)```", (DOCS / "python.md").read_text(encoding="utf-8"), re.S)
+    assert len(source.splitlines()) < 30
+    source = source.replace("HuggingFaceTB/SmolLM2-135M-Instruct", tiny_model)
+    assert (
+        "step 5/5" in Ranks(partial(run_in, tmp_path, source + "assert record['completion_ids']"), tmp_path).wait().out
+    )
+
+
+if __name__ == "__main__":
+    for name, render in PAGES.items():
+        (DOCS / name).write_text(render(), encoding="utf-8")

@@ -16,7 +16,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +70,7 @@ def run_ours(job: argparse.Namespace, folder: str) -> list[dict[str, float]]:
 
     def short_first_step(run: Any, stream: int, step: int) -> Any:
         options = full_options(run, stream, step)
-        return options if step > 1 or not job.steps else type(options)(**vars(options) | {"max_tokens": first_tokens})
+        return options if step > 1 or not job.steps else replace(options, max_tokens=first_tokens)
 
     groups.sampling_options = short_first_step
     loop.save_checkpoint = loop.save_final = lambda run: Path(folder)  # saving is no part of a step, for TRL either

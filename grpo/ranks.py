@@ -39,7 +39,8 @@ class World:
         except Exception:
             self.gather(RuntimeError(f"Rank {self.rank} failed:\n{traceback.format_exc()}"))
             raise
-        for failure in filter(None, self.gather(None)):
+        failures: list[Any] = self.gather(None)
+        for failure in filter(None, failures):
             raise failure
         return result
 

@@ -66,9 +66,8 @@ def main(output):
         axes.plot(range(1, 31), runs.mean(0), label=f"{label}: mean and range of {len(SEEDS)} seeds")
         axes.fill_between(range(1, 31), runs.min(0), runs.max(0), alpha=0.2)
         late = runs[:, -5:].mean(1)
-        print(
-            f"{label}: first 5 steps {runs[:, :5].mean():.3f}, last 5 {late.mean():.3f} ({late.min():.3f} to {late.max():.3f})"
-        )
+        print(f"{label}: steps 1-5 {runs[:, :5].mean():.3f}", end="; ")
+        print(f"26-30 {late.mean():.3f} ({late.min():.3f} to {late.max():.3f})")
     axes.set(xlabel="step", ylabel="reward")
     axes.legend()
     figure.savefig(output, dpi=110)

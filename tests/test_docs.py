@@ -58,8 +58,8 @@ def trl_page():
     return f"""{NOTICE}# Coming from TRL
 
 Reward functions and datasets work unchanged, except that a reward gets `step` and `tokenizer` in place of
-`trainer_state`, `log_metric` and `log_extra`. [Settings](settings.md) carry TRL's names wherever they mean the same, and
-the loss equals TRL 1.20's to 1e-6. Four things differ:
+`trainer_state`, `log_metric` and `log_extra`. [Settings](settings.md) carry TRL's names wherever they mean the same,
+and the loss equals TRL 1.20's to 1e-6. Four things differ:
 
 - A step is one batch of rollouts with all its `num_iterations` updates. TRL counts each update as a step.
 - `beta` is 0.04 by default, and `use_bias_correction_kl` is off.

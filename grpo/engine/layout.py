@@ -31,7 +31,7 @@ class Layout:
 
 def plan_layout(settings: Settings, hidden_size: int) -> Layout:
     precision, notes = settings.config.precision, []
-    zero = {key: value for key, value in settings.ds.engine.get("zero_optimization", {}).items() if value is not None}
+    zero = settings.ds.engine.get("zero_optimization", {})
     stage = _checked_stage(zero)
     if stage == 0:
         stage = 1

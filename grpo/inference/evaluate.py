@@ -76,7 +76,8 @@ def _config(options: EvalOptions, console: Console) -> Config:
     settings |= overrides | ({"reward_weights": None} if options.rewards else {})
     if not settings.get("rewards"):
         raise InputError("The model was trained on rewards of your own. Name them with --rewards.")
-    return Config(**settings | {"warm_start_steps": 0, "max_eval_rows": options.max_rows})
+    settings |= {"warm_start_steps": 0, "max_eval_rows": options.max_rows}
+    return Config(**settings)
 
 
 def _examples(options: EvalOptions, config: Config, prompts: PromptBuilder, console: Console) -> list[Example]:

@@ -40,7 +40,7 @@ def generate_command(options: GenerateOptions) -> None:
             pieces[-1] = pieces[-1].removesuffix("\n")
         breaks = pieces[1::2]
         rows = lambda: ((f"stanza {n}", {"prompt": piece}) for n, piece in enumerate(pieces[::2], 1))  # noqa: E731
-    total = sum(1 for place, row in rows() if generator.task.example(place, row))  # finds bad rows before any work
+    total = sum(bool(generator.task.example(place, row)) for place, row in rows())  # finds bad rows before any work
 
     if options.output:
         _write(generator, rows, total, Path(options.output), console)

@@ -70,7 +70,9 @@ class Scanner:
             fields = re.findall(r'"([^"\\]{1,40})"\s*:', self.text[max(self.at, error.pos - 2000) : error.pos])
             after = f", in or after the field '{fields[-1]}'" if fields else ""
             self._move(self.at + len(self.text[self.at : error.pos].rstrip()))
-            raise InputError(f"{self.place}: broken JSON{after}: {error.msg.removesuffix(' at')}.") from None
+            found = self.text[error.pos : error.pos + 20].partition("\n")[0]
+            problem = f"{error.msg.removesuffix(' at')}, at {found!r}"
+            raise InputError(f"{self.place}: broken JSON{after}: {problem}.") from None
         except RecursionError:
             raise self._too_deep() from None
         except ValueError as error:

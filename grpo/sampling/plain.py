@@ -29,7 +29,8 @@ def _decode(model: LanguageModel, requests: dict[int, Request], options: Samplin
     token_ids, logprobs = torch.zeros_like(uniform, dtype=torch.long), torch.zeros_like(uniform)
     inputs = torch.tensor([requests[index].prompt_ids for index in owners], device=model.device)
     stop_ids = torch.tensor(options.stop_ids, dtype=torch.long, device=model.device)
-    live, cache = torch.arange(len(owners), device=model.device), {}
+    live = torch.arange(len(owners), device=model.device)
+    cache: dict[str, Cache] = {}
     for age in range(options.max_tokens):
         output = model.lm(input_ids=inputs, use_cache=True, logits_to_keep=1, **cache)
         tokens, drawn = draw_tokens(output.logits[:, -1], uniform[live, age], options)

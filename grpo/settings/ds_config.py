@@ -48,7 +48,7 @@ SCHEDULER_SHAPE = {"warmup_min_lr": 0, "warmup_min_ratio": 0, "cos_min_ratio": 0
 
 @dataclass
 class DeepSpeedConfig:
-    """A config taken apart. An "auto" value counts as absent, so that the recipe or a default fills it."""
+    """A config taken apart. An "auto" or null value counts as absent, so that the recipe or a default fills it."""
 
     engine: dict[str, Any] = field(default_factory=dict)
     loss_scale: dict[str, Any] = field(default_factory=dict)
@@ -93,7 +93,11 @@ def check_keys(block: dict[str, Any], prefix: str, known: Collection[str]) -> No
 
 
 def _without_auto(block: dict[str, Any]) -> dict[str, Any]:
-    return {key: _unquoted(value) for key, value in block.items() if value != "auto"}
+    return {
+        key: _unquoted(value)
+        for key, value in block.items()
+        if value is not None and str(value).strip().lower() != "auto"
+    }
 
 
 def _unquoted(value: Any) -> Any:

@@ -65,7 +65,7 @@ def open_checkpoint(path: Path) -> Checkpoint:
 
 def newest_whole(folder: Path) -> tuple[Checkpoint | None, list[str]]:
     """The checkpoint to resume, and what is wrong with each newer one."""
-    problems = []
+    problems: list[str] = []
     for path in reversed(list_checkpoints(folder)):
         try:
             return open_checkpoint(path), problems

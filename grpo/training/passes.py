@@ -39,7 +39,7 @@ def _batches(run: Run, samples: list[Sample]) -> list[tuple[list[Sample], list[P
 
 @torch.no_grad()
 def forward_pass(run: Run, model: FrozenEngine, samples: list[Sample], temperature: float) -> dict[Sample, Tensor]:
-    logprobs = {}
+    logprobs: dict[Sample, Tensor] = {}
     for batch, pairs in _batches(run, samples):
         run.check_stop()
         logprobs |= by_sample(batch, model(pairs, temperature)[0])
@@ -49,7 +49,7 @@ def forward_pass(run: Run, model: FrozenEngine, samples: list[Sample], temperatu
 def gradient_pass(run: Run, samples: list[Sample], objective: Objective, scale: float, *, dry: bool = False) -> Attempt:
     engine, batches = run.engine, _batches(run, samples)
     sums: dict[str, Tensor] = {}
-    kept = {}
+    kept: dict[Sample, Tensor] = {}
     engine.begin_update(objective.learning_rate, scale)
     for index, (batch, pairs) in enumerate(batches):
         run.check_stop()

@@ -26,7 +26,7 @@ class Progress:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> "Progress":
-        nested = {"loss_scale": ScaleState, "cursor": Cursor, "warm_cursor": Cursor}
+        nested: dict[str, Any] = {"loss_scale": ScaleState, "cursor": Cursor, "warm_cursor": Cursor}
         return cls(**{key: nested[key](**value) if key in nested else value for key, value in saved.items()})
 
     @property

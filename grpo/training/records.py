@@ -100,7 +100,7 @@ def _figures(run: Run, line: dict[str, Any], keys: tuple[str, ...]) -> str:
 
 def _record_samples(run: Run, groups: list[Group]) -> None:
     group_advantages = advantages([group.rewards for group in groups], run.config.scale_rewards)
-    lines = [
+    lines: list[dict[str, Any]] = [
         line | {"group": index, "advantage": advantage}
         for index, group in enumerate(groups[:STORED_GROUPS])
         for line, advantage in zip(describe_group(group, run.progress.step), group_advantages[index], strict=True)

@@ -98,7 +98,8 @@ def _write_model(run: Run, folder: Path, weights: Iterable[tuple[str, Tensor]], 
     write_shards(folder, "model", chain(((name, own.to(dtype)) for name, own in weights), buffers), run.world)
     config = copy.deepcopy(lm.config)
     config.dtype = dtype
-    run.world.on_first(writing(folder)(lambda: (config.save_pretrained(folder), _write_prompting(run, folder))))
+    run.world.on_first(writing(folder)(lambda: config.save_pretrained(folder)))
+    run.world.on_first(writing(folder)(lambda: _write_prompting(run, folder)))
 
 
 def _write_prompting(run: Run, folder: Path) -> None:

@@ -130,7 +130,7 @@ class Update:
         """Which of these groups, known to fail together, fail alone."""
         if len(groups) <= 1:
             return dict.fromkeys(groups, failed)
-        culprits = {}
+        culprits: dict[int, Attempt] = {}
         for half in (groups[: len(groups) // 2], groups[len(groups) // 2 :]):
             samples = [sample for sample in self.trained if sample.group in half]
             attempt = gradient_pass(self.run, samples, self.objective, scale, dry=True)

@@ -58,7 +58,8 @@ class Trackers:
 
     @contextmanager
     def opened(self, config: Config, step: int) -> Iterator[None]:
-        for name in () if self.console.silent else config.report_to:
+        names: list[str] = [] if self.console.silent else list(config.report_to)
+        for name in names:
             with self._guarded(name):
                 self.active[name] = KINDS[name](config, step)
         try:

@@ -35,8 +35,10 @@ def compared(tmp_path_factory, tiny_model):
     }
     (folder / "recipe.yaml").write_text(json.dumps(recipe | {"max_prompt_length": 999}))
     table = grpo(
-        folder, "eval", "--translations", folder / "rough.txt", folder / "exact.jsonl", "--config", folder / "recipe.yaml",
-        "--data", write_rows(folder / "rows.jsonl", ROWS), "--output", folder / "figures.json", "--resamples", 200,
+        folder, "eval", "--translations", folder / "rough.txt", folder / "exact.jsonl",
+        "--config", folder / "recipe.yaml", "--data", write_rows(folder / "rows.jsonl", ROWS),
+        "--output", folder / "figures.json",
+        "--resamples", 200,
     ).out  # fmt: skip
     return folder, rough, table, json.loads((folder / "figures.json").read_text())["systems"]
 

@@ -141,7 +141,7 @@ def test_a_text_file_is_prompts_unless_it_has_a_header(tmp_path):
 
 
 BROKEN = {
-    "a.jsonl": (b'{"type": "a"}\n{"type": "a", "lyric": oops}\n', "a.jsonl line 2: broken JSON, in or after the field 'lyric'"),
+    "a.jsonl": (b'{"type": "a"}\n{"type": "a", "lyric": oops}\n', "a.jsonl line 2: broken JSON.*field 'lyric'"),
     "b.jsonl": (b'{"type": "a"}\n\n[1]\n', "b.jsonl line 3: a row must be a JSON object"),
     "c.jsonl": (b'{"lyric": "a", "lyric": "b"}\n{}', "'lyric' stands twice"),
     "d.jsonl": (b'{"lyric": "\\ud83d"}\n{}', "line 1: the field 'lyric' holds half of a surrogate pair"),
@@ -150,7 +150,7 @@ BROKEN = {
     "g.jsonl": (b'{}\n{"a": "' + b"x" * 3 * MAX_ROW_CHARACTERS, "line 2: the row is longer than"),
     "h.json": (b'{"train": [{"a": 1}], "test": [{"a": 2}]}', "two lists of rows, 'train' and 'test'"),
     "i.json": (b'[{"a": 1}, {"a": 2}', "found the end of the file"),
-    "a.csv": (b"type,lyric\na,b\na,oh, no\n", "a.csv line 3: the row has more cells than the header, after the field 'lyric'"),
+    "a.csv": (b"type,lyric\na,b\na,oh, no\n", "a.csv line 3: the row has more cells.*after the field 'lyric'"),
     "b.csv": (b'type,lyric\na,"b\nc"\na\n', "b.csv line 4: the row ends before the field 'lyric'"),
     "c.csv": (b'type,lyric\na,"b\na,c\n', "c.csv line 2: a quote is not closed"),
     "d.csv": (b"type,lyric,lyric\na,b,c\n", "'lyric' stands twice"),

@@ -40,8 +40,8 @@ def test_spacing_full_width_forms_and_other_references_are_forgiven(reward):
 
 @pytest.mark.parametrize(
     ("line", "count"),
-    [("Every evening, I don’t know why!", 8), ("月亮升起，照着我。", 7), ("rhythm of a quiet poem", 8), ("blorping zate", 3),
-     ("我love你", 3), ("...", 0)],
+    [("Every evening, I don’t know why!", 8), ("月亮升起，照着我。", 7), ("rhythm of a quiet poem", 8),
+     ("blorping zate", 3), ("我love你", 3), ("...", 0)],
 )  # fmt: skip
 def test_counting_syllables(line, count):
     assert count_syllables(line) == count

@@ -22,7 +22,8 @@ def test_a_recipe_and_a_config_as_people_type_them(tmp_path, encoding):
     recipe = (
         "learning_rate: 5e-6\ngradient-checkpointing: True\nseed: 010\neval_data: None\nsystem_prompt: no # 不要解释\n"
     )
-    ds = '{ // mine\n "fp16": {"enabled": True, "loss_scale": "128",}, /* "bf16": {},\n */ "comms_logger": {"a": "//,}"}, }'
+    ds = '{ // mine\n "fp16": {"enabled": True, "loss_scale": "128",},'
+    ds += '/* "bf16": {},\n */ "comms_logger": {"a": "//,}"}, }'
     settings = settle(tmp_path, recipe, ds, encoding=encoding)
     config = settings.config
     assert (config.learning_rate, config.gradient_checkpointing, config.seed) == (5e-6, True, 10)
@@ -31,7 +32,8 @@ def test_a_recipe_and_a_config_as_people_type_them(tmp_path, encoding):
 
 
 def test_flags(tmp_path):
-    flags = "--max-steps=5 --rewards a,b c --reward_weights [1,2,3] --gradient-checkpointing --eval_data null --report_to none"
+    flags = "--max-steps=5 --rewards a,b c --reward_weights [1,2,3] --gradient-checkpointing"
+    flags += " --eval_data null --report_to none"
     config = settle(
         tmp_path, "eval_data: x", flags=[*flags.split(), "--data", "a,b.csv", "--scale_rewards", "none"]
     ).config

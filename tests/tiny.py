@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from grpo.model.language_model import LanguageModel
 from grpo.model.probe import choose_path
+from grpo.ranks import World
 
 SPECIAL = ["<|end|>", "<|im_start|>", "<|im_end|>", "<s>"]
 CHARACTERS = string.ascii_lowercase + string.digits + " \n<>|_/{}."
@@ -58,7 +59,7 @@ def make_lm(family="llama", seed=0, **settings):
 
 def wrap(lm):
     model = LanguageModel(lm)
-    choose_path(model, make_tokenizer(), max_length=128)
+    choose_path(model, make_tokenizer(), max_length=128, world=World(torch.device("cpu")))
     return model
 
 

@@ -91,14 +91,13 @@ class Data:
 
 
 def load_data(config: Config, prompts: PromptBuilder) -> Data:
-    table = eval_table = Table(config.data, config, prompts)
-    notes = [f"Rows not used: {table.describe_left_out()}."] if table.left_out else []
-    if (
-        isinstance(config.data, str)
-        and not Path(config.data).exists()
-        and (sample := shipped("grpo_data", config.data))
-    ):
+    source, notes = config.data, []
+    if isinstance(source, str) and not Path(source).exists() and (sample := shipped("grpo_data", source)):
+        source = str(sample)
         notes.append(f"There is no {config.data} here, so the shipped sample is taken: {sample}")
+    table = eval_table = Table(source, config, prompts)
+    if table.left_out:
+        notes.append(f"Rows not used: {table.describe_left_out()}.")
     if config.eval_data is None:
         train, held = hold_out(table.key_rows, table.key_hashes, len(table), config.eval_fraction, config.seed)
     else:

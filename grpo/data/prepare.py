@@ -7,6 +7,7 @@ from grpo.errors import InputError
 from grpo.functions import KEYWORDS, Function, load_function
 from grpo.readers.columns import Columns
 from grpo.readers.sources import Row
+from grpo.settings.recipe import Config
 
 
 class Preparer:
@@ -59,6 +60,14 @@ class Preparer:
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         turns = [turn for turn in turns if turn["role"] != "system"]
         return row | {"prompt": [{"role": "system", "content": self.system_prompt}, *turns]}
+
+
+def with_default_rewards(config: Config) -> Config:
+    if config.rewards:
+        return config
+    if not hasattr(task := Preparer(config.prepare, None).task, "default_rewards"):
+        raise InputError("No reward is named. Set `rewards`, to built-in names or file.py:function.")
+    return config.model_copy(update={"rewards": list(task.default_rewards), "reward_weights": None})
 
 
 def _is_prompt(prompt: Any) -> bool:

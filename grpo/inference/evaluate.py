@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from grpo.data.dataset import Example, Table, load_data
-from grpo.data.prepare import Preparer
+from grpo.data.prepare import Preparer, with_default_rewards
 from grpo.data.prompts import PromptBuilder
 from grpo.data.split import shuffled
 from grpo.errors import InputError
@@ -20,6 +20,7 @@ from grpo.scoring.rewards import Answer, Scorer
 from grpo.settings.commands import EvalOptions
 from grpo.settings.files import find_config, read_settings
 from grpo.settings.recipe import Config
+from grpo.settings.trl_keys import translate
 from grpo.storage.files import to_json, write_text
 from grpo.ui.console import Console, number, printable
 
@@ -64,20 +65,20 @@ def eval_command(options: EvalOptions) -> None:
 
 def _config(options: EvalOptions, console: Console) -> Config:
     """The recipe that was named; else the first model's run's, or what it remembers; else the quickstart."""
-    settings = read_settings(find_config(options.config or "quickstart.yaml"))
-    if options.model and not options.config:
-        folder = Path(locate(options.model[0]))
-        for stored in (folder.parent / "recipe.yaml", folder / "task.json"):
-            if (folder / "task.json").exists() and stored.exists():
-                own = trusted(read_settings(stored), options.given("prepare"), console)
-                settings |= {key: value for key, value in own.items() if key in Config.model_fields}
-                break
-    overrides = options.given("prepare", "rewards", "metrics", "max_completion_length", "columns")
-    settings |= overrides | ({"reward_weights": None} if options.rewards else {})
-    if not settings.get("rewards"):
-        raise InputError("The model was trained on rewards of your own. Name them with --rewards.")
+    settings = translate(read_settings(find_config(options.config or "quickstart.yaml")))[0]
+    settings.pop("ds", None)
+    given = options.given("prepare", "rewards", "metrics", "max_completion_length", "columns")
+    folder = Path(locate(options.model[0])) if options.model and not options.config else None
+    if folder and (folder / "task.json").exists():
+        recipe = folder.parent / "recipe.yaml"
+        stored = trusted(read_settings(recipe if recipe.exists() else folder / "task.json"), given, console)
+        for key in ("rewards", "metrics"):
+            if dropped := stored.get(f"dropped_{key}"):
+                console.warn(f"The run's {key} {', '.join(dropped)} are left out. Name all that you want with --{key}.")
+        settings |= {key: value for key, value in stored.items() if key in Config.model_fields}
+    settings |= given | ({"reward_weights": None} if options.rewards else {})
     settings |= {"warm_start_steps": 0, "max_eval_rows": options.max_rows}
-    return Config(**settings)
+    return with_default_rewards(Config(**settings))
 
 
 def _examples(options: EvalOptions, config: Config, prompts: PromptBuilder, console: Console) -> list[Example]:

@@ -2,15 +2,17 @@
 
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from grpo.data.prompts import Prompt, PromptBuilder
 from grpo.errors import InputError
-from grpo.hardware import DTYPES, local_device, native_precisions, tune_cpu
+from grpo.hardware import DTYPES, free_bytes, is_out_of_memory, local_device, native_precisions, tune_cpu
 from grpo.model.loading import cast_weights, load_weights, open_model
 from grpo.model.probe import choose_path, ruled_out_by_config
 from grpo.ranks import World
+from grpo.sampling.cache import bytes_per_token
 from grpo.sampling.guard import ForwardGuard
 from grpo.sampling.rollout import Request, Rollout, SamplingOptions
 from grpo.storage.checkpoint import CHECKSUMS, list_checkpoints, newest_whole, verify
@@ -71,7 +73,22 @@ class LoadedModel:
                 raise InputError(
                     f"{place} and its completion exceed the model's {most} positions. Lower max_completion_length."
                 )
+        try:
+            return self._sample(requests, places, options)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise InputError(
+                "Out of memory. Lower --max_completion_length or --num_generations, take a half --precision, or split "
+                "the model with --tensor_parallel."
+            ) from None
+
+    def _sample(self, requests: list[Request], places: list[str], options: SamplingOptions) -> list[list[Rollout]]:
         guard = self._guard = self._guard or self._load()
+        free = min(self.world.gather(free_bytes(self.world.device)))
+        fitting = free // 3 // bytes_per_token(self.files.config.get_text_config())
+        most = options.cache_tokens * (1 if self.world.device.type == "cpu" else 8)
+        options = replace(options, cache_tokens=min(most, 1 << max(1, fitting).bit_length() - 1))  # a steady value
         model, longest = guard.models[0], max(len(request.prompt_ids) for request in requests) + options.max_tokens
         if model.packed and ruled_out_by_config(model, longest):
             model.use_packs(False)
@@ -81,7 +98,7 @@ class LoadedModel:
 
     def _load(self) -> ForwardGuard:
         model = self.world.together(lambda: load_weights(self.files.weights_folder, self.files.adapter))
-        choose_path(model, self.files.tokenizer, max_length=0)
+        choose_path(model, self.files.tokenizer, max_length=0, world=self.world)
         precision, native = self.precision, native_precisions(self.world.device)
         if precision == "auto":
             stored = next((name for name, dtype in DTYPES.items() if dtype == model.head.weight.dtype), None)

@@ -20,10 +20,12 @@ def trusted(stored: dict[str, Any], given: dict[str, Any], console: Console) -> 
     if "prepare" not in given and not is_built_in(task.get("prepare")):
         console.warn(f"The model was trained with prepare {task['prepare']}. Pass --prepare to run it.")
         task["prepare"] = None
-    for key in ("rewards", "metrics"):
-        if not all(map(is_built_in, task.get(key, []))):
-            task[key] = list(filter(is_built_in, task[key]))
-            task |= {"reward_weights": None} if key == "rewards" else {}
+    for key in {"rewards", "metrics"} - given.keys():
+        kept = [index for index, spec in enumerate(task.get(key, [])) if is_built_in(spec)]
+        if dropped := [spec for spec in task.get(key, []) if not is_built_in(spec)]:
+            task[key], task[f"dropped_{key}"] = [task[key][index] for index in kept], dropped
+            if key == "rewards" and task.get("reward_weights"):
+                task["reward_weights"] = [task["reward_weights"][index] for index in kept]
     return task
 
 

@@ -10,18 +10,20 @@ from grpo.errors import first_line
 from grpo.model.language_model import LanguageModel
 from grpo.model.packing import Pair, pack_pairs
 from grpo.model.widening import all_in_fp32
+from grpo.ranks import World
 
 # Ordinary text: on tokens that a model never saw in training, rounding alone moves a log-prob by 0.01.
 PROBE_TEXT = "The rain came down all night, and in the morning we walked 12 miles to the sea."
 TOLERANCE = 2e-3
 
 
-def choose_path(model: LanguageModel, tokenizer: Any, max_length: int) -> str | None:
-    """Put the model on the shared-prefix path, or leave it on the plain one and return the reason."""
+def choose_path(model: LanguageModel, tokenizer: Any, max_length: int, world: World) -> str | None:
+    """Put the model on the shared-prefix path, or on all ranks leave it on the plain one and return the reason."""
     try:
         reason = ruled_out_by_config(model, max_length) or _ruled_out_by_comparison(model, tokenizer)
     except Exception as error:  # model code may fail in any way on an attention that it was not written for
         reason = first_line(error)
+    reason = next(filter(None, world.gather(reason)), None)
     model.use_packs(reason is None)
     return reason
 

@@ -26,12 +26,14 @@ def shipped(package: str, name: str) -> Path | None:
 def read_rows(source: Any, known: Collection[str] = ()) -> Rows:
     """`known` are the column names to expect. They show which line of a table is its header."""
     if isinstance(source, list | tuple) and all(isinstance(item, str | Path) for item in source):
-        for name in source:
-            yield from read_rows(name, known)
+        names = [Path(name).name for name in source]
+        for path in map(Path, source):
+            folder = f"{path.parent}/" if names.count(path.name) > 1 else ""  # a place must name one row
+            yield from ((folder + place, row) for place, row in read_rows(path, known))
     elif not isinstance(source, str | Path):
         yield from _numbered("", source)
-    elif path := Path(source) if Path(source).is_file() else shipped("grpo_data", str(source)):
-        yield from _read_file(path, known)
+    elif Path(source).is_file():
+        yield from _read_file(Path(source), known)
     else:
         yield from _numbered(f"{source} ", _load_dataset(str(source)))
 

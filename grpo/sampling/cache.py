@@ -1,6 +1,7 @@
 """Keys and values for decoding, in three parts: common to all prompts, each prompt's rest, and each row's own."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,6 +9,18 @@ from torch import Tensor
 from grpo.model.attention import Attend
 from grpo.model.language_model import LanguageModel
 from grpo.model.packing import Ids, pack_prompts, shared_length
+from grpo.sampling.rollout import MAX_ROWS
+
+
+def key_width(config: Any) -> int:
+    """The numbers in one token's keys, in one layer."""
+    heads = getattr(config, "num_attention_heads", 1)
+    head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return (getattr(config, "num_key_value_heads", None) or heads) * head_width
+
+
+def bytes_per_token(config: Any) -> int:
+    return 2 * torch.float32.itemsize * config.num_hidden_layers * key_width(config)
 
 
 class PrefixCache:
@@ -22,7 +35,7 @@ class PrefixCache:
         self.common_length = shared_length(min(prefixes), max(prefixes))
         self.rest_length = max(1, max(map(len, prefixes)) - self.common_length)
         fitting = (budget - self.common_length) // (self.rest_length + group * max_tokens)
-        self.slots = max(1, min(len(prefixes), fitting))
+        self.slots = max(1, min(len(prefixes), fitting, MAX_ROWS // group))
         # Keys, then values. Allocated when the first layer shows their shapes.
         self.common: list[Tensor] = []  # [layers, kv_heads, common_length, D]
         self.rest: list[Tensor] = []  # [layers, slots, kv_heads, rest_length, D]

@@ -7,7 +7,7 @@ from transformers import Cache
 
 from grpo.model.language_model import LanguageModel
 from grpo.sampling.draw import draw_tokens, random_numbers
-from grpo.sampling.rollout import NonFiniteLogits, Request, Rollout, SamplingOptions, finish
+from grpo.sampling.rollout import MAX_ROWS, NonFiniteLogits, Request, Rollout, SamplingOptions, finish
 
 
 def decode_plain(model: LanguageModel, requests: list[Request], options: SamplingOptions) -> list[list[Rollout]]:
@@ -17,7 +17,7 @@ def decode_plain(model: LanguageModel, requests: list[Request], options: Samplin
         by_length[len(request.prompt_ids)].append(index)
     groups: dict[int, list[Rollout]] = {}
     for length, indices in by_length.items():
-        size = max(1, options.cache_tokens // (options.num_generations * (length + options.max_tokens)))
+        size = max(1, min(MAX_ROWS, options.cache_tokens // (length + options.max_tokens)) // options.num_generations)
         for start in range(0, len(indices), size):
             groups |= _decode(model, {index: requests[index] for index in indices[start : start + size]}, options)
     return [groups[index] for index in range(len(requests))]

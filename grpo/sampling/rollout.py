@@ -6,6 +6,8 @@ from typing import Literal
 
 from grpo.model.packing import Ids
 
+MAX_ROWS = 512  # decoded at once, whatever the cache allows: each holds several copies of its logits
+
 
 @dataclass(frozen=True)
 class Request:

@@ -76,8 +76,10 @@ def resolve(arguments: Arguments, native_precisions: list[str], stored: dict[str
     spoken = {key: value for key, value in spoken.items() if key not in AUTO_KEYS or value != "auto"}
     spoken |= {key: _absolute(spoken[key], key) for key in PATH_KEYS + FUNCTION_KEYS if key in spoken}
     earlier = dict(stored["recipe"]) if stored else {}
-    if "num_train_epochs" in spoken and spoken["num_train_epochs"] != earlier.get("num_train_epochs"):
-        earlier.pop("max_steps", None)
+    for key, outdated in REPLACES.items() if stored else ():
+        # Config brings both values to one type. A setting that is merely repeated outdates nothing.
+        if key in spoken and Config(model="", data="", **{key: spoken[key]}).stored()[key] != earlier[key]:
+            earlier.pop(outdated)
     from_ds = {key: value for key, (_, value) in ds.recipe.items()}
     config = Config(**earlier | from_ds | spoken)
     for key, (ds_key, value) in ds.recipe.items():

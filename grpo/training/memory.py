@@ -9,8 +9,11 @@ from transformers import AutoModelForCausalLM
 from grpo.engine.layout import Layout
 from grpo.errors import InputError, first_line
 from grpo.hardware import DTYPES, free_bytes
+from grpo.model.language_model import LanguageModel
 from grpo.model.loading import ModelFiles
+from grpo.model.probe import ruled_out_by_config
 from grpo.ranks import World
+from grpo.sampling.cache import bytes_per_token, key_width
 from grpo.settings.recipe import Config
 
 LIBRARY_BYTES = 1e9  # Python's modules on a CPU; the CUDA context on a GPU
@@ -53,10 +56,13 @@ def memory_model(config: Config, files: ModelFiles, layout: Layout, device: torc
         trained = config.lora_rank * sum(layer.in_features + layer.out_features for layer in linear)
     text, width = files.config.get_text_config(), DTYPES[config.precision].itemsize
     hidden, layers = text.hidden_size, text.num_hidden_layers
-    heads = getattr(text, "num_attention_heads", 1)
-    kv_width = (getattr(text, "num_key_value_heads", None) or heads) * (getattr(text, "head_dim", 0) or hidden // heads)
+    kv_width = key_width(text)
     block = 8 * hidden + width * (8 * hidden + 4 * (getattr(text, "intermediate_size", 0) or 4 * hidden) + 8 * kv_width)
     activations = layers * hidden * width + 2 * block if config.gradient_checkpointing else (layers + 1) * block
+    scales_logits = any(getattr(text, key, None) not in (None, 1) for key in ("logits_scaling", "logit_scale"))
+    longest = config.max_prompt_length + config.max_completion_length
+    if scales_logits or ruled_out_by_config(LanguageModel(skeleton), longest):
+        activations += 20 * text.vocab_size  # the plain path holds whole logits, in several copies
 
     copy = weights * width / (ranks if layout.stage == 3 else 1)
     on_device = 0 if layout.offloads_optimizer and device.type != "cpu" else trained / ranks
@@ -66,7 +72,7 @@ def memory_model(config: Config, files: ModelFiles, layout: Layout, device: torc
         "gradients": trained * width / (ranks if layout.stage >= 2 else 1),
         "master weights and AdamW": 12 * on_device,
     }
-    per_token = {"micro_batch_tokens": activations, "sampler_cache_tokens": 8 * layers * kv_width}
+    per_token = {"micro_batch_tokens": activations, "sampler_cache_tokens": bytes_per_token(text)}
     return MemoryModel(states, weights * width if layout.stage == 3 else 0, 4 * on_device, per_token)
 
 

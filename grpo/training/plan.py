@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from grpo.data.dataset import Data, load_data
-from grpo.data.prepare import Preparer
+from grpo.data.prepare import with_default_rewards
 from grpo.data.prompts import PromptBuilder
 from grpo.engine.layout import Layout, plan_layout
 from grpo.errors import InputError
@@ -59,12 +59,7 @@ class Plan:
 
 
 def make_plan(settings: Settings, world: World, ranks: int) -> Plan:
-    config = settings.config
-    if not config.rewards:
-        task = world.together(lambda: Preparer(config.prepare, None)).task
-        if not hasattr(task, "default_rewards"):
-            raise InputError("There is nothing to learn from. Set `rewards`, to built-in names or file.py:function.")
-        config = config.model_copy(update={"rewards": list(task.default_rewards)})
+    config = world.together(lambda: with_default_rewards(settings.config))
     files = world.together(lambda: open_model(config.model))
     if files.adapter:
         raise InputError(f"{config.model} is an adapter. Train from a merged model, such as a run's final/.")

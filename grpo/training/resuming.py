@@ -44,7 +44,7 @@ def find_checkpoint(resume: str | None, folder: RunFolder, console: Console) -> 
         if found is None and resume != "auto":
             raise InputError(f"{source} holds no checkpoint to resume. Check the path, or use `--resume auto`.")
     if found is None or not found.path.parent.samefile(folder.path):
-        folder.refuse_if_used(restartable=resume == "auto")
+        folder.refuse_if_used(restartable=resume == "auto" or found is not None)
     return found
 
 

@@ -36,9 +36,8 @@ class Run:
 
         config = self.config
         model = world.together(lambda: load_weights(plan.files.folder))
-        if reason := choose_path(
-            model, plan.files.tokenizer, self.config.max_prompt_length + self.config.max_completion_length
-        ):
+        longest = config.max_prompt_length + config.max_completion_length
+        if reason := choose_path(model, plan.files.tokenizer, longest, world):
             console.say(f"This model takes the plain padded path, which is slower: {reason}.")
         if config.lora_rank:
             has_warm_start = bool(progress.warming or progress.warm_step)

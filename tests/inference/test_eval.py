@@ -7,11 +7,11 @@ import pytest
 
 from grpo.readers.sources import read_rows
 from grpo_rewards import lyric_metrics, lyrics
-from tests.launch import ToyRun, grpo
+from tests.launch import ROOT, ToyRun, grpo
 from tests.rewards.words import Words
 from tests.tiny import write_rows
 
-ROWS = [row for _, row in read_rows("lyrics.jsonl")][:60]
+ROWS = [row for _, row in read_rows(ROOT / "data" / "lyrics.jsonl")][:60]
 
 
 def garble(text, rng):

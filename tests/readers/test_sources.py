@@ -95,6 +95,13 @@ def test_excel_parquet_a_saved_dataset_and_several_files(tmp_path, seed):
     assert read([str(tmp_path / name) for name in ("a.xlsx", "b.parquet", "c")]) == rows * 3
 
 
+def test_files_of_one_name_have_different_places(tmp_path):
+    for folder in "ab":
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "test.jsonl").write_text('{"prompt": "x"}')
+    assert len({place for place, _ in read_rows([tmp_path / folder / "test.jsonl" for folder in "ab"])}) == 2
+
+
 def test_a_hub_name_goes_to_datasets(monkeypatch):
     splits = {"someone/songs": {"train": datasets.Dataset.from_list([{"Lyric": "007"}]), "test": None}}
     monkeypatch.setattr(datasets, "load_dataset", splits.__getitem__)

@@ -90,7 +90,7 @@ def test_a_singable_prompt_and_its_rewards_take_the_sources_targets():
 
 
 def test_not_translating_earns_almost_nothing_and_bad_format_still_has_a_slope():
-    rows = [row for _, row in read_rows("lyrics.jsonl")]
+    rows = [row for _, row in read_rows(ROOT / "data" / "lyrics.jsonl")]
 
     def mean(translate):
         return sum(pay(rewards.lyric_quality, translate(row), row["target_lyric"]) for row in rows) / len(rows)

@@ -90,6 +90,14 @@ def test_what_is_refused(ds, flags, message):
         settle(ds, **flags)
 
 
+def test_on_resume_only_a_changed_setting_outdates_its_counterpart():
+    first, _ = settle({}, num_train_epochs="11", max_steps=200, reward_weights=[2])
+    stored = {"recipe": first.config.stored(), "ds_config": {}}
+    same = resolve(Arguments({"num_train_epochs": "11", "rewards": "r"}), ["fp32"], stored).config
+    changed = resolve(Arguments({"num_train_epochs": "12", "rewards": "s"}), ["fp32"], stored).config
+    assert (same.max_steps, same.reward_weights, changed.max_steps, changed.reward_weights) == (200, [2], None, None)
+
+
 def test_every_shipped_file_is_valid():
     folder = find_config("ds_config.json").parent
     for ds in folder.glob("ds_*.json"):

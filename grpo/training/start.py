@@ -109,6 +109,5 @@ def _out_of_memory(error: BaseException, micro_batch_tokens: int | str, cache_to
         "sampling": f"Lower sampler_cache_tokens (now {cache_tokens}).",
         "loading the model": "Use a higher ZeRO stage, optimizer offload, more ranks or lora_rank.",
     }.get(phase, f"Lower micro_batch_tokens (now {micro_batch_tokens}), or set gradient_checkpointing.")
-    return InputError(
-        f"Out of memory in {phase}. {fix} Add that to the same command, with `--resume auto` if it has no --resume."
-    )
+    again = "Add that to the same command, with `--resume auto` if it has no --resume."
+    return InputError(f"Out of memory in {phase}. {fix} {again}")

@@ -55,11 +55,13 @@ def main(output):
         base = save_model(folder / "base", make_lm(hidden_size=64, intermediate_size=128, initializer_range=0.05))
         warm_start = {"warm_start_steps": 60, "warm_start_learning_rate": 3e-3, "warm_start_rows_per_step": 50}
         ours(base, folder / "warm", 0, max_steps=1, **warm_start)
+        model = folder / "warm" / "reference"
+        ours_curves = [ours(model, folder / f"ours-{seed}", seed) for seed in SEEDS]
         for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):  # or TRL would take itself for a distributed run
             del os.environ[name]
         curves = {
-            label: np.array([train(folder / "warm" / "reference", folder / f"{label}{seed}", seed) for seed in SEEDS])
-            for label, train in (("TRL", theirs), ("grpo", ours))
+            "TRL": np.array([theirs(model, folder / "trl", seed) for seed in SEEDS]),
+            "grpo": np.array(ours_curves),
         }
     figure, axes = plt.subplots(figsize=(7, 3.6), layout="constrained")
     for label, runs in curves.items():

@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from grpo.errors import InputError
-from grpo.readers.text import MAX_ROW_CHARACTERS, open_text, too_large
+from grpo.readers.text import MAX_NESTING, MAX_ROW_CHARACTERS, open_text, too_deep, too_large
 
-MAX_NESTING = 32
 _BLANK = re.compile(r"[\s\ufeff]*")  # files that were joined hold a byte-order mark each
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
@@ -74,14 +73,14 @@ class Scanner:
             problem = f"{error.msg.removesuffix(' at')}, at {found!r}"
             raise InputError(f"{self.place}: broken JSON{after}: {problem}.") from None
         except RecursionError:
-            raise self._too_deep() from None
+            raise too_deep(self.place) from None
         except ValueError as error:
             raise InputError(f"{self.place}: {error}.") from None
         if end - self.at > MAX_ROW_CHARACTERS:
             raise TooLarge
         source = self.text[self.at : end]
         if source.count("[") + source.count("{") > MAX_NESTING and _depth(value) > MAX_NESTING:
-            raise self._too_deep()
+            raise too_deep(self.place)
         self.has_surrogates = bool(_SURROGATE.search(source))
         self._move(end)
         return value
@@ -100,9 +99,6 @@ class Scanner:
     def _move(self, to: int) -> None:
         self.line += self.text.count("\n", self.at, to)
         self.at = to
-
-    def _too_deep(self) -> InputError:
-        return InputError(f"{self.place}: the row is nested more than {MAX_NESTING} levels deep.")
 
 
 def read_json(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:

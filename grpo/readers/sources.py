@@ -8,7 +8,7 @@ from typing import Any
 from grpo.errors import InputError, first_line, suggest
 from grpo.readers.json_rows import read_json
 from grpo.readers.tables import has_header, read_delimited, read_excel
-from grpo.readers.text import MAX_ROW_CHARACTERS, open_text, too_large
+from grpo.readers.text import MAX_NESTING, MAX_ROW_CHARACTERS, open_text, too_deep, too_large
 
 Row = dict[str, Any]
 Rows = Iterator[tuple[str, Row]]
@@ -89,7 +89,19 @@ def _numbered(prefix: str, rows: Iterable[Any]) -> Rows:
     for number, row in enumerate(rows, 1):
         if not isinstance(row, Mapping):
             raise InputError(f"{prefix}row {number} must have named fields, and is {row!r:.60}.")
-        yield f"{prefix}row {number}", dict(row)
+        place, row = f"{prefix}row {number}", dict(row)
+        if _characters(place, row) > MAX_ROW_CHARACTERS:
+            raise too_large(place, fix="Shorten it, or drop the long column.")
+        yield place, row
+
+
+def _characters(place: str, value: Any, depth: int = 1) -> int:
+    """The length of all the text in a value."""
+    if not isinstance(value, dict | list):
+        return len(value) if isinstance(value, str) else 0
+    if depth > MAX_NESTING:
+        raise too_deep(place)
+    return sum(_characters(place, item, depth + 1) for item in (value.values() if isinstance(value, dict) else value))
 
 
 def _load_dataset(name: str) -> Iterable[Row]:

@@ -8,6 +8,7 @@ from typing import TextIO
 from grpo.errors import InputError
 
 MAX_ROW_CHARACTERS = 2**22
+MAX_NESTING = 32
 BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32", codecs.BOM_UTF8: "utf-8-sig",
     codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16",
@@ -23,8 +24,12 @@ def open_text(path: Path) -> TextIO:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def too_large(place: str) -> InputError:
-    return InputError(f"{place}: the row is longer than {MAX_ROW_CHARACTERS:,} characters. Is a quote left open?")
+def too_large(place: str, fix: str = "Is a quote left open?") -> InputError:
+    return InputError(f"{place}: the row is longer than {MAX_ROW_CHARACTERS:,} characters. {fix}")
+
+
+def too_deep(place: str) -> InputError:
+    return InputError(f"{place}: the row is nested more than {MAX_NESTING} levels deep.")
 
 
 def _encoding(path: Path) -> str:

@@ -95,6 +95,16 @@ def test_excel_parquet_a_saved_dataset_and_several_files(tmp_path, seed):
     assert read([str(tmp_path / name) for name in ("a.xlsx", "b.parquet", "c")]) == rows * 3
 
 
+def test_the_limits_hold_for_parquet_and_for_rows_from_python(tmp_path):
+    half = {"role": "user", "content": "x" * (MAX_ROW_CHARACTERS // 2)}
+    datasets.Dataset.from_list([{"prompt": [half]}, {"prompt": [half, half]}]).to_parquet(tmp_path / "a.parquet")
+    with pytest.raises(InputError, match="a.parquet row 2: the row is longer than"):
+        read(tmp_path / "a.parquet")
+    assert read([{"a": json.loads("[" * 31 + "]" * 31)}])
+    with pytest.raises(InputError, match="row 1: the row is nested more than 32"):
+        read([{"a": json.loads("[" * 32 + "]" * 32)}])
+
+
 def test_files_of_one_name_have_different_places(tmp_path):
     for folder in "ab":
         (tmp_path / folder).mkdir()

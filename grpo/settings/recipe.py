@@ -191,9 +191,14 @@ class Config(Checked):
         return {key: value if key.endswith("columns") else _plain(value) for key, value in self}
 
 
+def is_list_of_settings(value: Any) -> bool:
+    """Such as names or numbers, as against a list of rows, which may be long."""
+    return isinstance(value, list | tuple) and not any(isinstance(item, Mapping) for item in value[:1])
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, str | int | float | None):
         return value
-    if isinstance(value, list | tuple) and not any(isinstance(item, Mapping) for item in value[:1]):
+    if is_list_of_settings(value):
         return [_plain(item) for item in value]
     return f"<from Python: {getattr(value, '__name__', 'rows')}>"

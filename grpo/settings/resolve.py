@@ -8,7 +8,7 @@ from typing import Any
 from grpo.errors import InputError
 from grpo.settings.ds_config import DeepSpeedConfig, parse_ds_config
 from grpo.settings.files import find_config, read_settings
-from grpo.settings.recipe import Config
+from grpo.settings.recipe import Config, is_list_of_settings
 from grpo.settings.trl_keys import translate
 
 PATH_KEYS = ("model", "data", "eval_data", "output_dir")
@@ -104,7 +104,7 @@ def resolve(arguments: Arguments, native_precisions: list[str], stored: dict[str
 
 def _absolute(value: Any, key: str) -> Any:
     """Local paths are stored absolute, so that a run can be resumed from another working folder."""
-    if isinstance(value, list | tuple) and not any(isinstance(item, dict) for item in value[:1]):
+    if is_list_of_settings(value):
         return [_absolute(item, key) for item in value]
     if not isinstance(value, str | os.PathLike):
         return value

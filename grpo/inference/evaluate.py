@@ -10,7 +10,7 @@ from grpo.data.prepare import Preparer, with_default_rewards
 from grpo.data.prompts import PromptBuilder
 from grpo.data.split import shuffled
 from grpo.errors import InputError
-from grpo.inference.model import LoadedModel, inference_world, locate
+from grpo.inference.model import LoadedModel, inference_world
 from grpo.inference.task import trusted
 from grpo.model.loading import open_model
 from grpo.readers.sources import Rows, read_prompts, read_rows
@@ -28,8 +28,10 @@ from grpo.ui.console import Console, number, printable
 def eval_command(options: EvalOptions) -> None:
     world = inference_world()
     console = Console(sys.stderr, silent=world.rank > 0)
-    config = _config(options, console)
-    prompts = PromptBuilder(open_model(locate(options.model[0]) if options.model else config.model))
+    models = {name: LoadedModel(name, world, console, options.precision) for name in options.model}
+    files = models[options.model[0]].files if models else None
+    config = _config(options, files.folder if files else None, console)
+    prompts = PromptBuilder(files or open_model(config.model))
     prepare = Preparer(config.prepare, config.system_prompt)
     examples = _examples(options, config, prompts, console)
     rewards, metrics = Scorer(config.rewards, config.reward_weights, prompts), Scorer(config.metrics, None, prompts)
@@ -42,9 +44,9 @@ def eval_command(options: EvalOptions) -> None:
     systems = {
         name: finished(_translations(name, examples, read_rows(options.data, known))) for name in options.translations
     }
-    for name in options.model:
+    for name in list(models):
         console.say(f"Generating with {name}")
-        model = LoadedModel(name, world, console, options.precision)
+        model = models.pop(name)  # so that its weights are freed before the next are loaded
         sampling = SamplingOptions(1, config.max_completion_length, model.prompts.stop_ids, options.temperature)
         sampling = replace(sampling, top_k=config.top_k, top_p=config.top_p, seed=(options.seed,))
         groups = model.complete({i: (own.place, own.row["prompt"]) for i, own in enumerate(examples)}, sampling)
@@ -63,13 +65,12 @@ def eval_command(options: EvalOptions) -> None:
             write_text(Path(options.output), to_json({"rows": len(examples), "systems": figures}, indent=1))
 
 
-def _config(options: EvalOptions, console: Console) -> Config:
+def _config(options: EvalOptions, folder: Path | None, console: Console) -> Config:
     """The recipe that was named; else the first model's run's, or what it remembers; else the quickstart."""
     settings = translate(read_settings(find_config(options.config or "quickstart.yaml")))[0]
     settings.pop("ds", None)
     given = options.given("prepare", "rewards", "metrics", "max_completion_length", "columns")
-    folder = Path(locate(options.model[0])) if options.model and not options.config else None
-    if folder and (folder / "task.json").exists():
+    if folder and not options.config and (folder / "task.json").exists():
         recipe = folder.parent / "recipe.yaml"
         stored = trusted(read_settings(recipe if recipe.exists() else folder / "task.json"), given, console)
         for key in ("rewards", "metrics"):

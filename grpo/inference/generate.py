@@ -76,13 +76,8 @@ def _print(generator: Generator, texts: list[str]) -> None:
 
 
 def _write(generator: Generator, rows: Rows, total: int, path: Path, console: Console) -> None:
-    """Every line carries a hash of the job, so that a file is only ever continued by the job that began it."""
     options, world = generator.options, generator.world
-    settings = [generator.model.files.fingerprint(), generator.sampling, generator.stored, options.best, options.raw]
-    digest = xxhash.xxh3_64(repr([*settings, options.rewards, options.precision]).encode())
-    for _, row in rows():
-        digest.update(to_json(row).encode(errors="replace"))
-    job, lines_per_row = digest.hexdigest(), 1 if options.best else options.num_generations
+    job, lines_per_row = _job_hash(generator, rows), 1 if options.best else options.num_generations
     done = world.on_first(writing(path)(lambda: _keep_whole_rows(path, job, lines_per_row)))
     if done:
         console.say(f"{path} already holds {done} of {total} rows.")
@@ -94,6 +89,25 @@ def _write(generator: Generator, rows: Rows, total: int, path: Path, console: Co
             console.advance()
             if not console.is_terminal and (count % 64 == 0 or count == total):
                 console.say(f"{count}/{total} rows")
+
+
+def _job_hash(generator: Generator, rows: Rows) -> str:
+    """Every line carries it, so that a file is only ever continued by the job that began it.
+
+    Files on users' disks hold these hashes. A new setting may enter only where it differs from its default.
+    """
+    options, sampling = generator.options, generator.sampling
+    settings = [
+        generator.model.files.fingerprint(),
+        [generator.stored.get(key) for key in ("prepare", "system_prompt", "text_prompts", "rewards")],
+        [sampling.num_generations, sampling.max_tokens, sampling.temperature, sampling.top_k, sampling.top_p],
+        [sampling.stop_ids, options.seed, options.precision, options.raw, options.best, options.rewards],
+        sorted(options.columns.items()),
+    ]
+    digest = xxhash.xxh3_64(to_json(settings).encode(errors="replace"))
+    for _, row in rows():
+        digest.update(to_json(row).encode(errors="replace"))
+    return digest.hexdigest()
 
 
 def _keep_whole_rows(path: Path, job: str, lines_per_row: int) -> int:

@@ -27,10 +27,8 @@ class Generator:
         self.options, self.world = options, world
         self.model = LoadedModel(options.model, world, console, options.precision, options.tensor_parallel)
         self.stored = trusted(self.model.task, options.given("prepare", "system_prompt"), console)
-        # A model that was trained on plain text, or has no chat template, is prompted with plain text.
-        plain_text = self.stored.get("text_prompts") or not self.model.files.tokenizer.chat_template
-        self.task = Task(self.stored.get("prepare"), self.stored.get("system_prompt"), options.columns, raw=options.raw)
-        self.task.raw |= bool(plain_text)
+        has_chat_template = bool(self.model.files.tokenizer.chat_template)
+        self.task = Task(self.stored, options.columns, raw=options.raw, has_chat_template=has_chat_template)
         self.sampling = SamplingOptions(
             num_generations=options.num_generations,
             max_tokens=options.max_completion_length or self.stored.get("max_completion_length", 256),

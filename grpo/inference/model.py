@@ -30,7 +30,7 @@ def inference_world() -> World:
     return World(device)
 
 
-def locate(name: str) -> str:
+def _locate(name: str) -> str:
     """A run folder stands for its final model or, while it has none that is up to date, its newest checkpoint."""
     path = Path(name).expanduser()
     final, checkpoints = path / "final", list_checkpoints(path)
@@ -55,7 +55,7 @@ class LoadedModel:
                 f"Start it with `deepspeed --num_gpus {tensor_parallel} bin/generate.py ...`."
             )
         self.world, self.console, self.precision, self.is_split = world, console, precision, tensor_parallel > 1
-        name = world.on_first(lambda: locate(name))
+        name = world.on_first(lambda: _locate(name))
         self.files = world.together(lambda: open_model(name))
         self.prompts = PromptBuilder(self.files)
         task_file = self.files.folder / "task.json"

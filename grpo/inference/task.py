@@ -32,8 +32,10 @@ def trusted(stored: dict[str, Any], given: dict[str, Any], console: Console) -> 
 class Task:
     """A `prepare` function may offer more than a call: docs/rewards.md lists the optional methods."""
 
-    def __init__(self, prepare: Any, system_prompt: str | None, columns: dict[str, str], *, raw: bool = False) -> None:
-        self.raw = raw
+    def __init__(self, stored: dict[str, Any], columns: dict[str, str], *, raw: bool, has_chat_template: bool) -> None:
+        """`raw` leaves the task out. Text goes through the chat template, unless the model was trained without."""
+        prepare, system_prompt = stored.get("prepare"), stored.get("system_prompt")
+        self.uses_chat = has_chat_template and not raw and not stored.get("text_prompts")
         self.preparer = Preparer(None, None) if raw else Preparer(prepare, system_prompt, method="request")
         self.hooks = self.preparer.task
         self.takes_songs = hasattr(self.hooks, "request")
@@ -45,7 +47,7 @@ class Task:
         preparer = self.preparer if self.takes_songs or not is_plain else Preparer(None, self.preparer.system_prompt)
         if (prepared := preparer(place, row if is_plain else self.columns(place, row))) is None:
             raise InputError(f"{place}: prepare leaves this row out, so there is no prompt. Remove the row.")
-        if isinstance(prepared["prompt"], str) and not self.raw:
+        if isinstance(prepared["prompt"], str) and self.uses_chat:
             prepared = prepared | {"prompt": [{"role": "user", "content": prepared["prompt"]}]}
         return Example(place, prepared)
 

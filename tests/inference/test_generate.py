@@ -14,7 +14,7 @@ from grpo.inference.model import LoadedModel
 from grpo.sampling.rollout import Rollout
 from grpo_rewards import lyrics
 from tests import faults
-from tests.launch import Command, Ranks, grpo
+from tests.launch import ROOT, Command, Ranks, grpo
 from tests.tiny import make_lm, save_model, write_rows
 
 PROMPTS = ["sing", "a much longer line 123", "b", "sing again", "sing"]
@@ -83,6 +83,17 @@ def test_an_interrupted_job_goes_on_where_it_stopped(tmp_path, tiny_model):
     assert "something else" in grpo(tmp_path, *command, "--seed", 1, "--output", whole, code=2).err
     assert "something else" in grpo(tmp_path, *command, "--output", rows, code=2).err
     assert broken.read_bytes() == whole.read_bytes()
+
+
+def test_an_output_file_of_the_first_release_is_continued(tmp_path):
+    """Users' files hold such hashes, so this one must never be changed to make the test pass."""
+    rows = write_rows(tmp_path / "in.jsonl", [{"prompt": "sing"}, {"prompt": "b"}])
+    begun = {"prompt": "sing", "completion": "kept", "job": "52ae08a6e84da8aa"}
+    output = write_rows(tmp_path / "out.jsonl", [begun])
+    model = ROOT / "tests" / "fixtures" / "format-1" / "model"
+    grpo(tmp_path, "generate", "--model", model, "--input", rows, "--output", output, "--max_completion_length", 4)
+    first, second = lines_of(tmp_path / "out.jsonl")
+    assert first == begun and second["prompt"] == "b"
 
 
 def test_fp16_is_cured_and_broken_logits_print_nothing(tmp_path):

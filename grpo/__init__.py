@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from grpo.errors import GrpoError
+from grpo.process import prepare_process
 from grpo.settings.recipe import Config
 
 __all__ = ["Config", "GrpoError", "generate", "train"]
@@ -20,6 +21,7 @@ def train(config: Config, *, ds: str | Path | dict[str, Any] | None = None, resu
 
     `ds` is a DeepSpeed config or its file name. `resume` is True, "auto" or a checkpoint, as for `--resume`.
     """
+    prepare_process()
     from grpo.settings.resolve import Arguments
     from grpo.training import start
 
@@ -32,6 +34,7 @@ def generate(model: str | Path, prompts: Iterable[Any], **options: Any) -> list[
 
     A prompt is text, a list of messages, or a row. `options` are that command's flags.
     """
+    prepare_process()
     from grpo.inference.generator import Generator
     from grpo.inference.model import inference_world
     from grpo.settings.commands import GenerateOptions

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn, get_origin
 
 from grpo.errors import GrpoError, InputError, Interrupted, suggest
-from grpo.launcher import launchers
+from grpo.process import launchers, prepare_process
 from grpo.settings.checked import Checked
 from grpo.settings.commands import EvalOptions, GenerateOptions
 from grpo.settings.recipe import Config
@@ -33,8 +33,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    launchers()
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for large CPU tensors; torch reads it only once
+    prepare_process()
     for stream, errors in ((sys.stdin, "strict"), (sys.stdout, "backslashreplace"), (sys.stderr, "backslashreplace")):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors=errors)
@@ -130,10 +129,8 @@ class _Setting(argparse.Action):
     """Lists may be written `a b`, `a,b` or `[a, b]`, and `null` unsets. Other text is left for the setting's type."""
 
     def __call__(self, parser: Any, namespace: Any, value: Any, option_string: str | None = None) -> None:
-        if self.dest not in FREE_TEXT and str(value[0] if isinstance(value, list) else value).lower() in (
-            "null",
-            "none",
-        ):
+        first = value[0] if isinstance(value, list) else value
+        if self.dest not in FREE_TEXT and str(first).lower() in ("null", "none"):
             value = None
         elif isinstance(value, list) and self.dest in PATH_LISTS:
             value = value if len(value) > 1 else value[0]

@@ -11,7 +11,7 @@ from typing import Any
 import torch.distributed as dist
 
 from grpo.errors import Interrupted
-from grpo.launcher import launcher_has_died
+from grpo.process import launcher_has_died
 from grpo.ranks import World
 
 POLL_SECONDS = 0.5

@@ -1,5 +1,6 @@
-"""The launcher processes above this rank. The shell is none: under `nohup`, a run outlives it."""
+"""What a process must settle before its slow imports: its memory pages, and which launchers it lives under."""
 
+import os
 from contextlib import suppress
 from functools import cache
 from itertools import takewhile
@@ -12,9 +13,14 @@ LAUNCHER_NAMES = {
 }  # fmt: skip
 
 
+def prepare_process() -> None:
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for large CPU tensors; torch reads it only once
+    launchers()  # one that dies during the imports could no longer be found
+
+
 @cache
 def launchers() -> list[psutil.Process]:
-    """Call this first before the slow imports: a launcher that has died can no longer be found."""
+    """The launcher processes above this rank. The shell is none: under `nohup`, a run outlives it."""
     return list(takewhile(_is_launcher, psutil.Process().parents()))
 
 

@@ -79,10 +79,10 @@ def before_step(step, action, rank=None):
     """Call `action(run)` when a step's rollouts have been drawn."""
     learn = loop.learn
 
-    def faulty(run, groups):
+    def faulty(run, *args):
         if run.progress.step + 1 == step and on_rank(rank):
             action(run)
-        return learn(run, groups)
+        return learn(run, *args)
 
     loop.learn = faulty
 
@@ -92,6 +92,19 @@ def break_a_weight(run):
     getattr(weight, "ds_tensor", weight).data[0] = torch.nan
 
 
+def break_masters_after_step(step):
+    """Between the update and the save, where no pass can notice."""
+    record_step = loop.record_step
+
+    def faulty(run, *args):
+        record_step(run, *args)
+        if run.progress.step == step:
+            name, master = next(run.engine.state.masters())
+            run.engine.state.load_master(name, torch.full_like(master, torch.inf))
+
+    loop.record_step = faulty
+
+
 def break_gradients(_run):
     multiply_gradient(torch.nan)
 
@@ -99,14 +112,14 @@ def break_gradients(_run):
 def record_groups(path):
     learn = loop.learn
 
-    def recording(run, groups):
+    def recording(run, groups, *args):
         if on_rank(0):
             rows = [
                 [[o.prompt_ids, o.completion_ids, r] for o, r in zip(g.rollouts, g.rewards, strict=True)]
                 for g in groups
             ]
             Path(path).write_text(json.dumps(rows))
-        return learn(run, groups)
+        return learn(run, groups, *args)
 
     loop.learn = recording
 

@@ -40,6 +40,13 @@ def new_folder(path: Path, world: World) -> Iterator[Path]:
             shutil.rmtree(draft, ignore_errors=True)
 
 
+def refuse_non_finite(tensors: dict[str, Tensor]) -> None:
+    """Every tensor passes here before it is saved, so that a broken state never becomes the newest checkpoint."""
+    for name, tensor in tensors.items():
+        if tensor.is_floating_point() and not is_finite(tensor):
+            raise NumericalStop(Diagnosis("weights", name, "Nothing was saved; earlier checkpoints stand."))
+
+
 def write_shards(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]], world: World) -> None:
     """All ranks walk `tensors`, which may be collective. Rank 0 holds one shard at a time, and writes it."""
     shard: dict[str, Tensor] = {}
@@ -48,9 +55,7 @@ def write_shards(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]],
 
     @writing(folder)
     def flush() -> None:
-        for name, tensor in shard.items():
-            if tensor.is_floating_point() and not is_finite(tensor):
-                raise NumericalStop(Diagnosis("weights", name, "Nothing was saved; earlier checkpoints stand."))
+        refuse_non_finite(shard)
         file = f"{stem}-{number:05}.safetensors"
         save_file(shard, folder / file, metadata={"format": "pt"})
         files.update(dict.fromkeys(shard, file))

@@ -64,4 +64,4 @@ def loss_inputs(batch: list[Sample], logprobs: Tensor) -> LossInputs:
 
 def by_sample(batch: list[Sample], logprobs: Tensor) -> dict[Sample, Tensor]:
     lengths = [len(sample.pair.completion) for sample in batch]
-    return dict(zip(batch, logprobs.detach()[: sum(lengths)].split(lengths), strict=True)) if batch else {}
+    return dict(zip(batch, logprobs.detach().split(lengths), strict=True)) if batch else {}

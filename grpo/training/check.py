@@ -10,7 +10,6 @@ from grpo.hardware import free_bytes, native_precisions
 from grpo.settings.resolve import Arguments, resolve
 from grpo.storage.run_folder import RunFolder
 from grpo.training import resuming
-from grpo.training.memory import memory_model
 from grpo.training.plan import Plan, make_plan
 from grpo.ui.console import Console, number
 
@@ -57,23 +56,10 @@ def _describe_lengths(plan: Plan, console: Console) -> int:
 
 
 def _describe_memory(plan: Plan, prompt_tokens: int, console: Console) -> None:
-    config = plan.config
-    parts = memory_model(config, plan.files, plan.layout, plan.device, plan.ranks).peak(
-        config, plan.ranks, prompt_tokens
-    )
+    parts = plan.memory.peak(plan.config, plan.ranks, prompt_tokens)
     needed, free = sum(parts.values()), free_bytes(plan.device)
     console.say(f"\nEstimated peak memory for each device: {needed / 1e9:.1f} GB ({free / 1e9:.1f} GB free here)")
     for name, size in parts.items():
         console.say(f"  {name}: {size / 1e9:.1f} GB")
-    if needed > free:
-        remedies = {
-            "gradient_checkpointing": config.gradient_checkpointing,
-            "a lower micro_batch_tokens and sampler_cache_tokens": int(config.micro_batch_tokens) <= 256,
-            "ZeRO stage 3 on more ranks (ds_zero3.json)": False,
-            "optimizer offload (ds_zero3_offload.json)": plan.layout.offloads_optimizer or plan.device.type == "cpu",
-            "lora_rank 16": config.lora_rank,
-            "beta 0": config.lora_rank or not config.beta,
-        }
-        console.warn(
-            f"This will not fit. Try {'; '.join(name for name, is_spent in remedies.items() if not is_spent)}."
-        )
+    if warning := plan.memory_warning(prompt_tokens):
+        console.warn(warning)

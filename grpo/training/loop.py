@@ -27,9 +27,10 @@ def train(run: Run) -> Path:
         while run.progress.step < run.plan.total_steps:
             run.seconds.clear()
             groups = draw_groups(run)
-            update = learn(run, groups)
+            group_advantages = advantages([group.rewards for group in groups], run.config.scale_rewards)
+            update = learn(run, groups, group_advantages)
             run.progress.step += 1
-            record_step(run, groups, update)
+            record_step(run, groups, group_advantages, update)
             run.commit()
             evaluate_if_due(run)
             save_if_due(run, run.progress.step)
@@ -39,9 +40,8 @@ def train(run: Run) -> Path:
     return final
 
 
-def learn(run: Run, groups: list[Group]) -> Update:
+def learn(run: Run, groups: list[Group], group_advantages: list[list[float]]) -> Update:
     config = run.config
-    group_advantages = advantages([group.rewards for group in groups], config.scale_rewards)
     samples = [
         Sample(
             Pair(rollout.prompt_ids, rollout.completion_ids),

@@ -76,9 +76,8 @@ def memory_model(config: Config, files: ModelFiles, layout: Layout, device: torc
     return MemoryModel(states, weights * width if layout.stage == 3 else 0, 4 * on_device, per_token)
 
 
-def choose_budgets(config: Config, files: ModelFiles, layout: Layout, world: World, ranks: int) -> dict[str, int]:
+def choose_budgets(config: Config, memory: MemoryModel, world: World) -> dict[str, int]:
     """For each `auto` budget, the largest power of two that takes at most half of the spare memory."""
-    memory = memory_model(config, files, layout, world.device, ranks)
     spare = min(world.gather(free_bytes(world.device))) - sum(memory.states.values()) - memory.gathered
     budgets = {}
     for key, (tokens, cpu_most, gpu_most) in BUDGET_RANGES.items():

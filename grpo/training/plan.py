@@ -10,6 +10,7 @@ from grpo.data.prepare import with_default_rewards
 from grpo.data.prompts import PromptBuilder
 from grpo.engine.layout import Layout, plan_layout
 from grpo.errors import InputError
+from grpo.hardware import free_bytes
 from grpo.model.loading import ModelFiles, open_model
 from grpo.model.packing import Pair
 from grpo.objective.schedule import total_steps
@@ -17,13 +18,14 @@ from grpo.ranks import World
 from grpo.scoring.rewards import Scorer
 from grpo.settings.recipe import Config
 from grpo.settings.resolve import Settings
-from grpo.training.memory import choose_budgets
+from grpo.training.memory import MemoryModel, choose_budgets, memory_model
 
 
 @dataclass(frozen=True)
 class Plan:
     settings: Settings  # with no `auto` left
     files: ModelFiles
+    model_fingerprint: str  # taken now: the files may be replaced while the run goes on
     prompts: PromptBuilder
     data: Data
     rewards: Scorer
@@ -32,6 +34,7 @@ class Plan:
     device: torch.device
     ranks: int
     total_steps: int
+    memory: MemoryModel
     stub: Pair  # the shortest real input, for a rank with nothing to do
 
     @property
@@ -56,6 +59,26 @@ class Plan:
         if config.precision == "fp16" and self.device.type == "cpu":
             lines.append("Warning: fp16 is very slow on a CPU. It is here to reproduce failures, with small models.")
         return lines + self.layout.notes + self.data.notes
+
+    def memory_warning(self, prompt_tokens: int) -> str | None:
+        """Said before the model loads: when host memory runs out, the system ends the run without a word."""
+        config = self.config
+        needed, free = sum(self.memory.peak(config, self.ranks, prompt_tokens).values()), free_bytes(self.device)
+        if needed <= free:
+            return None
+        is_spent = {
+            "gradient_checkpointing": config.gradient_checkpointing,
+            "a lower micro_batch_tokens and sampler_cache_tokens": int(config.micro_batch_tokens) <= 256,
+            "ZeRO stage 3 on more ranks (ds_zero3.json)": self.device.type == "cpu",  # where ranks share one memory
+            "optimizer offload (ds_zero3_offload.json)": self.layout.offloads_optimizer or self.device.type == "cpu",
+            "lora_rank 16": config.lora_rank,
+            "beta 0": config.lora_rank or not config.beta,
+            "a smaller model": False,
+        }
+        return (
+            f"This will not fit: each rank needs about {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free. "
+            f"Try {'; '.join(remedy for remedy, spent in is_spent.items() if not spent)}."
+        )
 
 
 def make_plan(settings: Settings, world: World, ranks: int) -> Plan:
@@ -85,19 +108,21 @@ def make_plan(settings: Settings, world: World, ranks: int) -> Plan:
             metrics.measure([metrics.trial_answer(example)] * 2, step=0)
 
     world.together(try_functions)
-    config = config.model_copy(update=choose_budgets(config, files, layout, world, ranks))
+    memory = memory_model(config, files, layout, world.device, ranks)
+    config = config.model_copy(update=choose_budgets(config, memory, world))
     first = prompts.encode(data.example(0).row["prompt"])
-    settings = Settings(config, settings.ds, settings.notes)
     return Plan(
-        settings,
-        files,
-        prompts,
-        data,
-        rewards,
-        metrics,
-        layout,
-        world.device,
-        ranks,
-        steps,
-        Pair(first[:1], first[-1:]),
+        settings=Settings(config, settings.ds, settings.notes),
+        files=files,
+        model_fingerprint=world.on_first(files.fingerprint),
+        prompts=prompts,
+        data=data,
+        rewards=rewards,
+        metrics=metrics,
+        layout=layout,
+        device=world.device,
+        ranks=ranks,
+        total_steps=steps,
+        stub=Pair(first[:1], first[-1:]),
+        memory=memory,
     )

@@ -5,7 +5,6 @@ from datetime import timedelta
 from typing import Any
 
 from grpo.data.prompts import last_text
-from grpo.objective.advantages import advantages
 from grpo.scoring.rewards import Score, mean
 from grpo.training.groups import Group
 from grpo.training.run import Run
@@ -32,7 +31,7 @@ def describe_group(group: Group, step: int) -> list[dict[str, Any]]:
     ]
 
 
-def record_step(run: Run, groups: list[Group], update: Update) -> None:
+def record_step(run: Run, groups: list[Group], group_advantages: list[list[float]], update: Update) -> None:
     step, total = run.progress.step, run.plan.total_steps
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     tokens = sum(len(rollout.completion_ids) for rollout in rollouts)
@@ -62,7 +61,7 @@ def record_step(run: Run, groups: list[Group], update: Update) -> None:
         left = timedelta(seconds=round(line["seconds"] * (total - step)))
         shown = ("reward", "flat_groups", "kl", "entropy", "completion_length", "loss", "grad_norm", "learning_rate")
         run.console.say(f"step {step}/{total}: {_figures(run, line, shown)}  left {left}")
-        _record_samples(run, groups)
+        _record_samples(run, groups, group_advantages)
 
 
 def record_warm_step(run: Run, update: Update) -> None:
@@ -98,8 +97,7 @@ def _figures(run: Run, line: dict[str, Any], keys: tuple[str, ...]) -> str:
     return "  ".join(f"{key} {number(line[key])}" for key in (*keys, "seconds"))
 
 
-def _record_samples(run: Run, groups: list[Group]) -> None:
-    group_advantages = advantages([group.rewards for group in groups], run.config.scale_rewards)
+def _record_samples(run: Run, groups: list[Group], group_advantages: list[list[float]]) -> None:
     lines: list[dict[str, Any]] = [
         line | {"group": index, "advantage": advantage}
         for index, group in enumerate(groups[:STORED_GROUPS])

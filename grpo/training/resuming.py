@@ -56,7 +56,7 @@ def starting_progress(plan: Plan, found: Checkpoint | None, console: Console) ->
     state, progress = found.state, Progress.from_json(found.state["progress"])
     before, now = state["recipe"], plan.config.stored()
     changes = {key: f"{key} {old} -> {now[key]}" for key, old in before.items() if old != now[key]}
-    if state["model_fingerprint"] != plan.files.fingerprint():
+    if state["model_fingerprint"] != plan.model_fingerprint:
         raise InputError(
             f"{found.path} was trained from another model ({before['model']}) than {now['model']} now holds. "
             "Give that model, or start anew in another output_dir."

@@ -14,7 +14,7 @@ from grpo.hardware import DTYPES
 from grpo.model import lora
 from grpo.storage import checkpoint
 from grpo.storage.files import to_json, writing
-from grpo.storage.shards import new_folder, write_shards
+from grpo.storage.shards import new_folder, refuse_non_finite, write_shards
 from grpo.training.run import Run
 
 TASK_KEYS = (
@@ -40,7 +40,7 @@ def save_checkpoint(run: Run) -> Path:
         "recipe": run.config.stored(),
         "ds_config": plan.settings.stored_ds_config(),
         "data_fingerprint": plan.data.fingerprint,
-        "model_fingerprint": world.on_first(plan.files.fingerprint),
+        "model_fingerprint": plan.model_fingerprint,
     }
 
     @writing(path)
@@ -73,9 +73,10 @@ def save_final(run: Run) -> Path:
     dtype, state = torch.float32 if overflows else DTYPES[run.config.precision], run.engine.state
     weights = state.masters()
     if run.config.lora_rank:
+        adapter = _adapter(run, torch.float32)
         with new_folder(run.folder.path / "adapter", run.world) as draft:
-            _write_trained(run, draft, torch.float32)
-        weights = lora.merged(run.engine.model, state.working_weights(), {n: own.cpu() for n, own in state.masters()})
+            _write_adapter(run, draft, adapter)
+        weights = lora.merged(run.engine.model, state.working_weights(), adapter)
     with new_folder(run.folder.path / "final", run.world) as draft:
         _write_model(run, draft, weights, dtype)
     return run.folder.path / "final"
@@ -83,11 +84,24 @@ def save_final(run: Run) -> Path:
 
 def _write_trained(run: Run, folder: Path, dtype: torch.dtype) -> None:
     """The weights that train: the whole model, or the adapter."""
-    if not run.config.lora_rank:
-        return _write_model(run, folder, run.engine.state.masters(), dtype)
-    weights = {name: weight.to("cpu", dtype) for name, weight in run.engine.state.masters()}
-    run.world.on_first(writing(folder)(lambda: lora.save_adapter(folder, run.engine.model, weights, run.config.model)))
-    run.world.on_first(writing(folder)(lambda: _write_prompting(run, folder)))
+    if run.config.lora_rank:
+        _write_adapter(run, folder, _adapter(run, dtype))
+    else:
+        _write_model(run, folder, run.engine.state.masters(), dtype)
+
+
+def _adapter(run: Run, dtype: torch.dtype) -> dict[str, Tensor]:
+    return {name: weight.to("cpu", dtype) for name, weight in run.engine.state.masters()}
+
+
+def _write_adapter(run: Run, folder: Path, weights: dict[str, Tensor]) -> None:
+    @writing(folder)
+    def write() -> None:
+        refuse_non_finite(weights)
+        lora.save_adapter(folder, run.engine.model, weights, run.config.model)
+        _write_prompting(run, folder)
+
+    run.world.on_first(write)
 
 
 def _write_model(run: Run, folder: Path, weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype) -> None:

@@ -39,6 +39,8 @@ def train(arguments: Arguments) -> Path:
         console.say("\n".join(settings.notes))
         plan = make_plan(settings, world, world.size)
         console.say("\n".join(plan.describe()))
+        if warning := plan.memory_warning(len(plan.prompts.encode(plan.data.example(0).row["prompt"]))):
+            console.warn(warning)
         progress = world.on_first(lambda: resuming.starting_progress(plan, found, console))
         try:
             run = Run(plan, progress, world, console)

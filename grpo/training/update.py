@@ -1,5 +1,6 @@
 """Apply an update, and when the engine refuses it, find the cause and cure that. docs/fp16.md lists the causes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
@@ -61,7 +62,7 @@ class Update:
             if attempt.grad_norm is not None:
                 return self._accept(attempt)
             self.replays += 1
-            if attempt.sums["bad_logits"] and run.guard.cure(self._locate(self.trained)):
+            if attempt.sums["bad_logits"] and run.guard.cure(self._locate(attempt, self.scale)):
                 continue
             if _stage(attempt) == "gradient" and rung + 1 < len(ladder):
                 rung += 1
@@ -96,9 +97,14 @@ class Update:
                     once="min_loss_scale",
                 )
 
-    def _locate(self, samples: list[Sample]) -> list[str]:
-        rerun = partial(forward_pass, self.run, self.run.engine, samples, self.objective.temperature)
-        return self.run.guard.locate(self.run.engine.model, rerun)
+    def _locate(self, failed: Attempt, scale: float) -> list[str]:
+        """The module in which the failed pass first stops being finite, on each rank where it does."""
+        run = self.run
+        if _stage(failed) == "gradient":
+            rerun: Callable[[], Any] = partial(gradient_pass, run, self.trained, self.objective, scale, dry=True)
+        else:
+            rerun = partial(forward_pass, run, run.engine, self.trained, self.objective.temperature)
+        return run.guard.locate(run.engine.model, rerun)
 
     def _set_aside_culprits(self, attempt: Attempt, scale: float) -> None:
         self.run.guard.check_weights()
@@ -123,7 +129,8 @@ class Update:
                 "set_aside.jsonl, check the size of the rewards, and resume with a lower learning_rate or another "
                 "precision."
             )
-            self.failure = Diagnosis(_stage(attempt), self._origin(attempt, scale), advice, self.set_aside)
+            origin = next(iter(self._locate(attempt, scale)), None)
+            self.failure = Diagnosis(_stage(attempt), origin, advice, self.set_aside)
         self.samples = [sample for sample in self.samples if sample.group not in culprits]
 
     def _bisect(self, groups: list[int], failed: Attempt, scale: float) -> dict[int, Attempt]:
@@ -137,13 +144,6 @@ class Update:
             if attempt.grad_norm is None:
                 culprits |= self._bisect(half, attempt, scale)
         return culprits
-
-    def _origin(self, attempt: Attempt, scale: float) -> str | None:
-        """The module in which the failed pass first stops being finite."""
-        if _stage(attempt) == "gradient":
-            rerun = partial(gradient_pass, self.run, self.trained, self.objective, scale, dry=True)
-            return next(iter(self.run.guard.locate(self.run.engine.model, rerun)), None)
-        return next(iter(self._locate(self.trained)), None)
 
 
 def _stage(attempt: Attempt) -> Literal["logits", "loss", "gradient"]:

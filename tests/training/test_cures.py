@@ -152,6 +152,13 @@ def test_a_broken_weight_on_one_rank_stops_and_keeps_the_last_good_state(toy, st
     assert run.column("applied") == [True] * 3 and not (run.path / "diagnosis.json").exists()
 
 
+@pytest.mark.parametrize("options", [{}, {"lora_rank": 2}])
+def test_non_finite_masters_are_never_saved(toy, options):
+    run = toy(save_steps=1, precision="bf16", **options)
+    error = run.train(code=3, ranks=2, faults=[partial(faults.break_masters_after_step, 2)]).err
+    assert "Non-finite weights" in error and "Nothing was saved" in error and run.checkpoints() == ["1"]
+
+
 def test_logits_that_fp32_cannot_cure_stop_the_run(toy, tmp_path):
     lm = make_lm()
     for layer in (lm.model.layers[1].mlp.up_proj, lm.model.layers[1].mlp.down_proj):

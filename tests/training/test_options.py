@@ -12,7 +12,8 @@ from transformers import AutoModelForCausalLM
 from grpo.engine.engine import Engine
 from grpo.sampling import decoder
 from grpo.sampling.sampler import sample
-from grpo.training import memory
+from grpo.training import check, memory, plan
+from grpo.training.run import Run
 from tests import faults
 from tests.launch import TOY_REWARDS, assert_identical, grpo
 from tests.sampling.test_sampler import OPTIONS, REQUESTS
@@ -110,9 +111,7 @@ def test_running_out_of_memory_names_the_setting_to_lower(toy, owner, name, sett
 
 
 def free_memory(size):
-    from grpo.training import check
-
-    memory.free_bytes = check.free_bytes = lambda device: size
+    memory.free_bytes = check.free_bytes = plan.free_bytes = lambda device: size
 
 
 def test_the_automatic_budget_follows_free_memory_and_is_kept_on_resume(toy):
@@ -120,6 +119,14 @@ def test_the_automatic_budget_follows_free_memory_and_is_kept_on_resume(toy):
     assert "micro-batches of 2048 tokens" in grpo(run.folder, "check", *run.arguments()).out
     assert "micro-batches of 512 tokens" in run.train(faults=[partial(free_memory, 12e6)]).out
     assert "micro-batches of 512 tokens" in run.train("--resume", "--max_steps", 2).out
+
+
+def test_training_warns_before_it_loads_a_model_that_will_not_fit(toy):
+    killed_at_loading = partial(faults.signal_at_call, Run, "__init__", 1)
+    assert "will not fit" in toy("short").train(code=-9, faults=[partial(free_memory, 1e6), killed_at_loading]).read(
+        "*"
+    )
+    assert "will not fit" not in toy("ample").train(code=-9, faults=[killed_at_loading]).read("*")
 
 
 def test_check_trains_nothing_and_advises_when_memory_is_short(toy):

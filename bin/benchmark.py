@@ -1,13 +1,12 @@
 #!/usr/bin/env python
 """Completion tokens per second over whole steps, against TRL: the same model, prompts, dtype, threads and beta.
 
-Each measurement is a fresh process on one device. Its first step is left out, and is cut short so that the benchmark
-does not spend half its time there: to 96 tokens for this trainer, which grows its heap once, and to 4 for TRL.
+Each measurement is a fresh process on one device, and its first step is left out. On the two long shapes that step is
+also cut short, or it would take an hour on a CPU: to 96 tokens for this trainer, and to 4 after short prompts for TRL.
 """
 
 import argparse
 import json
-import os
 import random
 import resource
 import statistics
@@ -21,7 +20,6 @@ from pathlib import Path
 from typing import Any
 
 PROMPTS, GENERATIONS, BETA, LEARNING_RATE = 4, 8, 0.04, 1e-6
-FIRST_STEP_TOKENS = {"ours": 96, "trl": 4}
 WORDS = (
     "river night moon train window letter summer rain garden road morning fire winter song harbor light dream stone "
     "bird mountain city door wind heart street snow ocean star field bridge"
@@ -37,6 +35,7 @@ class Shape:
 
 SHAPES = {"lyric": Shape(130, 20, 96), "long_prompt": Shape(0, 700, 64), "long_completion": Shape(0, 60, 384)}
 MEMORY_SHAPES = {"full_length": Shape(0, 768, 768), "short": Shape(0, 128, 32)}
+TRL_SHORT_FIRST_STEP = Shape(0, 16, 4)
 RANDOM_MODELS = {
     "qwen2.5-0.5b": {"hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24, "num_attention_heads": 14},
     "qwen2.5-3b": {"hidden_size": 2048, "intermediate_size": 11008, "num_hidden_layers": 36, "num_attention_heads": 16},
@@ -60,13 +59,15 @@ def variety(completion_ids: list[list[int]], **_: Any) -> list[float]:
 
 
 def run_ours(job: argparse.Namespace, folder: str) -> list[dict[str, float]]:
-    from grpo.settings.resolve import Arguments
+    from grpo import Config, train
+    from grpo.process import prepare_process
+
+    prepare_process()
     from grpo.storage.files import read_log
-    from grpo.training import groups, loop, start
+    from grpo.training import groups, loop
 
     shape, full_options = (SHAPES | MEMORY_SHAPES)[job.shape], groups.sampling_options
-
-    first_tokens = min(FIRST_STEP_TOKENS["ours"], shape.completion_tokens)
+    first_tokens = min(SHAPES["lyric"].completion_tokens, shape.completion_tokens)
 
     def short_first_step(run: Any, stream: int, step: int) -> Any:
         options = full_options(run, stream, step)
@@ -80,7 +81,7 @@ def run_ours(job: argparse.Namespace, folder: str) -> list[dict[str, float]]:
         "max_prompt_length": 1024, "max_completion_length": shape.completion_tokens, "max_steps": job.steps + 1,
         "learning_rate": LEARNING_RATE, "precision": job.precision, "seed": job.seed,
     }  # fmt: skip
-    start.train(Arguments(settings | json.loads(job.settings)))
+    train(Config(**settings | json.loads(job.settings)))
     lines = list(read_log(Path(folder) / "metrics.jsonl"))[min(1, job.steps) :]
     return [{key: line[key] for key in line if key.startswith(("seconds", "completion_tokens"))} for line in lines]
 
@@ -94,6 +95,7 @@ def run_trl(job: argparse.Namespace, folder: str) -> list[dict[str, float]]:
     from grpo.hardware import DTYPES, local_device
 
     shape, steps = SHAPES[job.shape], list[dict[str, float]]()
+    first = shape if job.shape == "lyric" else TRL_SHORT_FIRST_STEP
 
     def counting_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
         steps[-1] |= {"completion_tokens": sum(map(len, completion_ids)), "seconds/sampling": elapsed()}
@@ -106,7 +108,7 @@ def run_trl(job: argparse.Namespace, folder: str) -> list[dict[str, float]]:
 
     class Stopwatch(TrainerCallback):
         def on_step_begin(self, *_: Any, **__: Any) -> None:
-            trainer.generation_config.max_new_tokens = shape.completion_tokens if steps else FIRST_STEP_TOKENS["trl"]
+            trainer.generation_config.max_new_tokens = (shape if steps else first).completion_tokens
             steps.append({"start": time.perf_counter()})
 
         def on_step_end(self, *_: Any, **__: Any) -> None:
@@ -121,7 +123,7 @@ def run_trl(job: argparse.Namespace, folder: str) -> list[dict[str, float]]:
         bf16=job.autocast, use_cpu=local_device().type == "cpu", gradient_checkpointing=False,
         save_strategy="no", report_to="none", disable_tqdm=True,
     )  # fmt: skip
-    rows = make_rows(Shape(0, 16, 0), job.prompts) + make_rows(shape, job.prompts * (job.steps + 1))[job.prompts :]
+    rows = make_rows(first, job.prompts) + make_rows(shape, job.prompts * (job.steps + 1))[job.prompts :]
     data = datasets.Dataset.from_list(rows)
     trainer = GRPOTrainer(job.model, counting_reward, config, train_dataset=data, callbacks=[Stopwatch()])
     trainer.train()
@@ -159,14 +161,12 @@ def save_random_model(job: argparse.Namespace) -> None:
 def work(job: argparse.Namespace) -> dict[str, Any]:
     if job.worker == "machine":
         return machine_rates(job)
-    if job.worker == "ours":
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as the `grpo` command does
-    import torch
-
     totals: Counter[str] = Counter()
     with tempfile.TemporaryDirectory() as folder:
         for step in (run_ours if job.worker == "ours" else run_trl)(job, folder):
             totals.update(step)
+    import torch
+
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     if torch.accelerator.is_available():
         peak = torch.accelerator.max_memory_allocated()

@@ -5,6 +5,7 @@ import sqlite3
 from contextlib import closing
 from functools import cache
 from importlib import resources
+from pathlib import Path
 from typing import NamedTuple
 
 from pypinyin import Style, lazy_pinyin
@@ -91,6 +92,6 @@ def _syllables_of(unit: str) -> int:
 @cache
 def _dictionary() -> dict[str, str]:
     """Each word's first pronunciation in gruut's lexicon (MIT), which derives from the CMU dictionary."""
-    uri = f"file:{resources.files('gruut_lang_en') / 'lexicon.db'}?immutable=1"
-    with closing(sqlite3.connect(uri, uri=True)) as lexicon:
+    path = Path(str(resources.files("gruut_lang_en"))) / "lexicon.db"
+    with closing(sqlite3.connect(f"{path.as_uri()}?immutable=1", uri=True)) as lexicon:
         return dict(lexicon.execute("SELECT word, phonemes FROM word_phonemes ORDER BY pron_order DESC"))

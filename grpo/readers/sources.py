@@ -68,6 +68,8 @@ def _read_file(path: Path, known: Collection[str]) -> Rows:
             f"{path} is compressed, or an old or locked Excel file. Unpack it, or save it as .xlsx or CSV."
         )
     start = head.translate(None, b"\x00\xff\xfe\xef\xbb\xbf \t\r\n")
+    if start.startswith(b"```"):
+        raise InputError(f"{path} starts with a Markdown fence (```). Remove that line and the closing one.")
     if path.suffix.lower() in JSON_SUFFIXES or start.startswith((b'{"', b"[{")):
         return read_json(path)
     return read_delimited(path, known)

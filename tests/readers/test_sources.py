@@ -105,6 +105,14 @@ def test_the_limits_hold_for_parquet_and_for_rows_from_python(tmp_path):
         read([{"a": json.loads("[" * 32 + "]" * 32)}])
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(("suffix", "body"), [("csv", "lyric\nsing"), ("json", '[{"lyric": "sing"}]')])
+def test_a_markdown_fence_is_named_and_never_read_as_a_row(tmp_path, suffix, body, encoding):
+    (path := tmp_path / f"a.{suffix}").write_text(f"```{suffix}\n{body}\n```\n", encoding=encoding)
+    with pytest.raises(InputError, match="Markdown fence"):
+        read(path)
+
+
 def test_files_of_one_name_have_different_places(tmp_path):
     for folder in "ab":
         (tmp_path / folder).mkdir()

@@ -1,6 +1,7 @@
 """Attention over a pack, plugged into transformers' models through `AttentionInterface`."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -25,16 +26,21 @@ def delegated_attention(
     return attend(layer, query, key, value, options.get("scaling") or query.shape[-1] ** -0.5), None
 
 
+def _prefix_mask(queries: int, keys: int, device: torch.device) -> Tensor:
+    """Causal, for queries that are the last of the keys. A GPU's kernels need only be told so."""
+    if device.type != "cpu":
+        return causal_lower_right(queries, keys)
+    return torch.full((queries, keys), -torch.inf, dtype=torch.float32).triu_(keys - queries + 1)
+
+
 def pack_attention(pack: Pack, keep: Callable[[int, Tensor, Tensor], None] | None = None) -> Attend:
     """One fused attention call for each segment, so that no work goes to padding or to other branches.
 
     `keep` is handed each layer's keys and values, [kv_heads, T, D].
     """
     lengths = [len(span) for span in pack.spans]
-    masks = [
-        causal_lower_right(lengths[path[-1]], sum(lengths[segment] for segment in path)) if len(path) > 1 else None
-        for path in pack.paths
-    ]
+    seen = [sum(lengths[segment] for segment in path) for path in pack.paths]
+    mask_of = cache(_prefix_mask)  # for all layers, and all segments of one shape
 
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         if keep:
@@ -46,7 +52,8 @@ def pack_attention(pack: Pack, keep: Callable[[int, Tensor, Tensor], None] | Non
         # One split has one backward pass; a slice for each segment would build a whole-pack gradient each.
         keys, values = (states.transpose(0, 1).split(lengths, dim=2) for states in (key, value))
         outputs = []
-        for own_queries, path, mask in zip(queries.split(lengths, dim=2), pack.paths, masks, strict=True):
+        for own_queries, path, width in zip(queries.split(lengths, dim=2), pack.paths, seen, strict=True):
+            mask = mask_of(own_queries.shape[2], width, query.device) if len(path) > 1 else None
             seen_keys, seen_values = (
                 torch.cat([states[segment] for segment in path], dim=2).expand(-1, queries.shape[1], -1, -1)
                 for states in (keys, values)

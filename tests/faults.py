@@ -145,6 +145,10 @@ def kill_before_warm_step(step):
     signal_at_call(warm_start, "_demonstrations", step)
 
 
+def kill_before_writing_shard(count):
+    signal_at_call(shards, "save_file", count)
+
+
 def fill_disk_after(files):
     save_file, written = shards.save_file, []
 

@@ -28,8 +28,8 @@ def kill_and_resume(folder, kills):
         ToyRun, model=save_model(folder / "model"), data=write_rows(folder / "rows.jsonl", toy_rows()), **SETTINGS
     )
 
-    def start(run):
-        ranks = run.start(**LAYOUT)
+    def start(run, *more_faults):
+        ranks = run.start(**LAYOUT | {"faults": [*LAYOUT["faults"], *more_faults]})
         wait_until((run.path / "recipe.yaml").exists)
         return ranks, time.monotonic()
 
@@ -38,10 +38,13 @@ def kill_and_resume(folder, kills):
     duration, inside_a_save = time.monotonic() - began, []
     ranks.wait()
     for seed in range(kills):
-        ranks, _ = start(run := make(folder / f"killed-{seed}"))
-        time.sleep(0.9 * duration * random.Random(seed).random())
+        run, rng = make(folder / f"killed-{seed}"), random.Random(seed)
         if seed % 3 == 0:
-            wait_until(lambda path=run.path: any(path.glob(".unfinished-*/")) or (path / "final").exists())
+            ranks, _ = start(run, partial(faults.kill_before_writing_shard, rng.randint(1, 30)))
+            ranks.processes[0].join(120)
+        else:
+            ranks, _ = start(run)
+            time.sleep(0.9 * duration * rng.random())
         ranks.kill()
         inside_a_save.append(any(run.path.glob(".unfinished-*/")))
         run.train("--resume", "auto", **LAYOUT)

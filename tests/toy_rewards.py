@@ -26,7 +26,11 @@ def flat_on_rank_1(completion_ids):
 
 
 def nan_on_row_3(completion_ids, n):
-    return [math.nan if own == 2 else score for own, score in zip(n, scatter(completion_ids), strict=True)]
+    """For the first completion of that row's group."""
+    scores = scatter(completion_ids)
+    if 2 in n:
+        scores[n.index(2)] = math.nan
+    return scores
 
 
 def raises_on_rank_1(completion_ids, step):

@@ -15,13 +15,17 @@ from tests.settings.test_resolve import TRAINER_STYLE
 from tests.tiny import make_lm, plain_logprobs, save_model
 
 
+def with_advantages(group):
+    rewards = [reward for _, _, reward in group]
+    mean, deviation = statistics.mean(rewards), statistics.stdev(rewards)
+    return [(prompt, completion, (reward - mean) / (deviation + 1e-4)) for prompt, completion, reward in group]
+
+
 def plain_gradient(model, groups):
     lm = AutoModelForCausalLM.from_pretrained(model)
     tokens = sum(len(completion) for group in groups for _, completion, _ in group)
     for group in groups:
-        rewards = [reward for _, _, reward in group]
-        for prompt, completion, reward in group:
-            advantage = (reward - statistics.mean(rewards)) / (statistics.stdev(rewards) + 1e-4)
+        for prompt, completion, advantage in with_advantages(group):
             (-advantage * plain_logprobs(lm, prompt, completion).sum() / tokens).backward()
     return {name: weight.grad for name, weight in lm.named_parameters()}
 
@@ -65,6 +69,43 @@ def test_the_gradient_of_three_prompts(toy, tiny_model, fp32_groups, stage, prec
     assert run.column("grad_norm") == pytest.approx([norm], rel=1e-4 if precision == "fp32" else 0.05)
     assert run.column("kl") == [0]
     assert precision != "fp32" or groups == fp32_groups
+
+
+def plain_updates(model, groups, *, count, learning_rate, adam_epsilon, epsilon, beta):
+    """GRPO's clipped loss with its KL term. Returns the last gradient, the clipped share and the mean KL."""
+    lm = AutoModelForCausalLM.from_pretrained(model)
+    optimizer = torch.optim.AdamW(lm.parameters(), learning_rate, (0.0, 0.999), adam_epsilon, weight_decay=0)
+    rollouts = [rollout for group in groups for rollout in with_advantages(group)]
+    advantages = torch.tensor([advantage for _, completion, advantage in rollouts for _ in completion])
+
+    def all_logprobs():
+        return torch.cat([plain_logprobs(lm, prompt, completion) for prompt, completion, _ in rollouts])
+
+    start = all_logprobs().detach()  # of the sampling policy, and of the reference
+    clipped, kls = [], []
+    for _ in range(count):
+        logprobs = all_logprobs()
+        ratio = (logprobs - start).exp()
+        free, bounded = ratio * advantages, ratio.clamp(1 - epsilon, 1 + epsilon) * advantages
+        kl = (start - logprobs).exp() - (start - logprobs) - 1
+        optimizer.zero_grad()
+        (beta * kl - torch.minimum(free, bounded)).mean().backward()
+        optimizer.step()
+        clipped.append((bounded < free).float().mean().item())
+        kls.append(kl.mean().item())
+    gradient = {name: weight.grad for name, weight in lm.named_parameters()}
+    return gradient, statistics.mean(clipped), statistics.mean(kls)
+
+
+@pytest.mark.parametrize(("stage", "ranks"), [(1, 1), (3, 2)])
+def test_a_second_update_clips_tokens_and_has_a_kl_gradient(toy, tiny_model, stage, ranks):
+    settings = {"learning_rate": 3e-3, "adam_epsilon": 1e-3, "epsilon": 0.2, "beta": 0.5}
+    run = toy(num_iterations=2, **settings)
+    groups, gradient = first_step(run, stage=stage, ranks=ranks)
+    expected, clipped, kl = plain_updates(tiny_model, groups, count=2, **settings)
+    assert 0.05 < clipped < 0.45 and kl > 0.01, "the second update has both clipped and free tokens"
+    assert_same_gradient(gradient, expected)
+    assert run.column("clipped") == pytest.approx([clipped]) and run.column("kl") == pytest.approx([kl], rel=1e-4)
 
 
 @pytest.mark.parametrize("stage", [1, 3])

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import grpo as api
 from grpo.inference import generator
@@ -38,8 +38,9 @@ def require_half_the_heads():
 
     def checking(self, *args):
         groups = complete(self, *args)
-        assert self._guard.models[0].lm.model.layers[0].self_attn.q_proj.weight.shape[0] in (16, 32)
-        assert self._guard.models[0].lm.model.layers[0].mlp.up_proj.weight.shape[0] == 24
+        whole = dict(AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(self.files.folder)).named_parameters())
+        split = {name: part for name, part in self._guard.models[0].lm.named_parameters() if "_proj.weight" in name}
+        assert len(split) == 14 and all(2 * part.numel() == whole[name].numel() for name, part in split.items())
         return groups
 
     LoadedModel.complete = checking

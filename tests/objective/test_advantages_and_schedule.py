@@ -1,6 +1,7 @@
 import math
 import random
 
+import numpy as np
 import pytest
 import torch
 from transformers import get_scheduler
@@ -26,7 +27,9 @@ def test_a_flat_group_gets_exactly_zero(scaling, flat):
 @pytest.mark.parametrize("seed", range(20))
 def test_advantages_are_centred_and_bounded(seed):
     rng = random.Random(seed)
-    [result] = advantages([[rng.gauss(0, 10 ** rng.randint(-8, 30)) for _ in range(8)]], "group")
+    rewards = np.array([rng.gauss(0, 10 ** rng.randint(-8, 30)) for _ in range(8)])
+    [result] = advantages([rewards.tolist()], "group")
+    assert result == pytest.approx((rewards - rewards.mean()) / (rewards.std(ddof=1) + 1e-4), rel=1e-9)
     assert abs(sum(result)) < 1e-9 and max(map(abs, result)) < 8**0.5
 
 

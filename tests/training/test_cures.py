@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from grpo.engine.launch import join_world
 from tests import faults
-from tests.engine.test_layouts import assert_same_gradient, first_step, plain_gradient
+from tests.engine.test_layouts import assert_same_gradient, first_step, plain_gradient, with_advantages
 from tests.launch import TOY_REWARDS, Ranks, assert_identical
 from tests.tiny import make_lm, make_tokenizer, save_model, toy_rows, write_rows
 
@@ -109,10 +109,14 @@ def test_one_poisoned_group_is_set_aside_and_the_rest_applied(toy, tiny_model, s
     assert_same_gradient(gradient, plain_gradient(tiny_model, rest), precision)
 
 
-def test_a_nan_reward_is_unscored(toy):
-    run = toy(rewards=[f"{TOY_REWARDS}:nan_on_row_3"])
+def test_a_nan_reward_is_unscored_and_stays_out_of_its_groups_mean(toy):
+    run = toy(rewards=[f"{TOY_REWARDS}:nan_on_row_3"], prompts_per_step=2, max_steps=4)
     assert "'nan_on_row_3' gave NaN or infinity on toy.jsonl line 3" in run.train(**TWO_SHARDS).out
-    assert run.column("applied") == [True] * 3 and "NaN" not in (run.path / "metrics.jsonl").read_text()
+    assert run.column("applied") == [True] * 4 and "NaN" not in (run.path / "metrics.jsonl").read_text()
+    unscored, *scored = (line for line in run.log("samples") if line["row"] == "toy.jsonl line 3")
+    assert (unscored["reward"], unscored["advantage"]) == (None, 0)
+    expected = [advantage for *_, advantage in with_advantages([((), (), line["reward"]) for line in scored])]
+    assert [line["advantage"] for line in scored] == pytest.approx(expected) and any(expected)
 
 
 def test_a_reward_that_raises_saves_and_stops_all_ranks(toy):

@@ -1,6 +1,7 @@
 """LoRA, dynamic sampling, compilation and memory."""
 
 import shutil
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -70,7 +71,17 @@ def test_dynamic_sampling_replaces_flat_groups_and_resumes_exactly(toy):
     assert_identical(run.tensors(6), tensors)
 
 
-def test_the_decode_step_is_one_graph_without_a_host_sync(monkeypatch):
+@pytest.mark.parametrize("changes", [{}, {"temperature": 0}, {"top_k": 3}, {"top_p": 0.5}])
+def test_several_tokens_are_decoded_before_the_first_host_sync(changes):
+    """A tensor on the meta device has no values, so the first attempt to read one raises."""
+    model, tokens_run = wrap(make_lm()).to("meta"), []
+    model.head.register_forward_hook(lambda *_: tokens_run.append(None))
+    with pytest.raises(NotImplementedError, match="meta tensor"):
+        sample(model, REQUESTS, replace(OPTIONS, **changes))
+    assert len(tokens_run) == decoder.GPU_TOKENS_PER_SYNC
+
+
+def test_the_decode_step_is_one_graph(monkeypatch):
     model, graphs = wrap(make_lm()), []
     expected = sample(model, REQUESTS, OPTIONS)
 

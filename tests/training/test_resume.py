@@ -120,7 +120,8 @@ def test_a_checkpoint_of_format_1_resumes(tmp_path):
 
 
 def test_kills_at_random_moments(tmp_path):
-    assert len(kill_and_resume(tmp_path, kills=3)) == 3
+    inside_a_save = kill_and_resume(tmp_path, kills=3)
+    assert len(inside_a_save) == 3 and any(inside_a_save)
 
 
 LOAD_WITHOUT_DEEPSPEED = """

@@ -60,11 +60,12 @@ def variety(completion_ids: list[list[int]], **_: Any) -> list[float]:
 
 def run_ours(job: argparse.Namespace, folder: str) -> list[dict[str, float]]:
     from grpo import Config, train
-    from grpo.process import prepare_process
+    from grpo.distributed.process import prepare_process
 
     prepare_process()
-    from grpo.storage.files import read_log
-    from grpo.training import groups, loop
+    from grpo.files import read_log
+    from grpo.rollout import collector as groups
+    from grpo.training import loop
 
     shape, full_options = (SHAPES | MEMORY_SHAPES)[job.shape], groups.sampling_options
     first_tokens = min(SHAPES["lyric"].completion_tokens, shape.completion_tokens)
@@ -92,7 +93,7 @@ def run_trl(job: argparse.Namespace, folder: str) -> list[dict[str, float]]:
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    from grpo.hardware import DTYPES, local_device
+    from grpo.distributed.hardware import DTYPES, local_device
 
     shape, steps = SHAPES[job.shape], list[dict[str, float]]()
     first = shape if job.shape == "lyric" else TRL_SHORT_FIRST_STEP
@@ -135,7 +136,7 @@ def machine_rates(job: argparse.Namespace) -> dict[str, Any]:
     import torch
     from torch.utils.benchmark import Timer
 
-    from grpo.hardware import DTYPES, local_device
+    from grpo.distributed.hardware import DTYPES, local_device
     from grpo.model.loading import load_weights, open_model
 
     device, rates = local_device(), []

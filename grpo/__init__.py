@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from grpo.config.recipe import Config
+from grpo.distributed.process import prepare_process
 from grpo.errors import GrpoError
-from grpo.process import prepare_process
-from grpo.settings.recipe import Config
 
 __all__ = ["Config", "GrpoError", "generate", "train"]
 
@@ -22,11 +22,12 @@ def train(config: Config, *, ds: str | Path | dict[str, Any] | None = None, resu
     `ds` is a DeepSpeed config or its file name. `resume` is True, "auto" or a checkpoint, as for `--resume`.
     """
     prepare_process()
-    from grpo.settings.resolve import Arguments
-    from grpo.training import start
+    from grpo.commands.train import train_command
+    from grpo.config.resolve import Arguments
 
     checkpoint = "newest" if resume is True else os.fspath(resume) if resume else None
-    return start.train(Arguments(config.given(), ds=os.fspath(ds) if isinstance(ds, Path) else ds, resume=checkpoint))
+    ds_config = os.fspath(ds) if isinstance(ds, Path) else ds
+    return train_command(Arguments(config.given(), ds=ds_config, resume=checkpoint))
 
 
 def generate(model: str | Path, prompts: Iterable[Any], **options: Any) -> list[dict[str, Any]]:
@@ -35,10 +36,10 @@ def generate(model: str | Path, prompts: Iterable[Any], **options: Any) -> list[
     A prompt is text, a list of messages, or a row. `options` are that command's flags.
     """
     prepare_process()
+    from grpo.config.commands import GenerateOptions
+    from grpo.console import Console
     from grpo.inference.generator import Generator
     from grpo.inference.model import inference_world
-    from grpo.settings.commands import GenerateOptions
-    from grpo.ui.console import Console
 
     if unusable := options.keys() & {"prompt", "input", "output", "full"}:
         raise TypeError(f"generate() takes no '{min(unusable)}': it is given prompts, and returns whole records")

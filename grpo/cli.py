@@ -10,14 +10,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn, get_origin
 
+from grpo.config.checked import Checked
+from grpo.config.commands import EvalOptions, GenerateOptions
+from grpo.config.recipe import Config
+from grpo.config.resolve import Arguments
+from grpo.config.trl_keys import TRL_KEYS
+from grpo.console import printable
+from grpo.distributed.process import launchers, prepare_process
 from grpo.errors import GrpoError, InputError, Interrupted, suggest
-from grpo.process import launchers, prepare_process
-from grpo.settings.checked import Checked
-from grpo.settings.commands import EvalOptions, GenerateOptions
-from grpo.settings.recipe import Config
-from grpo.settings.resolve import Arguments
-from grpo.settings.trl_keys import TRL_KEYS
-from grpo.ui.console import printable
 
 PATH_LISTS = ("data", "eval_data", "input", "model", "translations")  # several words, and commas are part of a name
 FREE_TEXT = ("prompt", "system_prompt", "scale_rewards")  # "none" is a value like any other
@@ -55,28 +55,32 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _run(command: str, flags: dict[str, Any]) -> None:
     if command == "report":
-        from grpo.storage.files import write_text
-        from grpo.ui.report import render_report
+        from grpo.files import write_text
+        from grpo.reporting.report import render_report
 
         output = Path(flags["output"] or ("report.html" if flags["runs"][1:] else flags["runs"][0] / "report.html"))
         write_text(output, render_report(flags["runs"]))
         print(output)
     elif command == "generate":
         generate_options = GenerateOptions(**flags)
-        from grpo.inference.generate import generate_command
+        from grpo.commands.generate import generate_command
 
         generate_command(generate_options)
     elif command == "eval":
         eval_options = EvalOptions(**flags)
-        from grpo.inference.evaluate import eval_command
+        from grpo.commands.evaluate import eval_command
 
         eval_command(eval_options)
     else:
         recipe, ds, resume, ranks = (flags.pop(key, None) for key in ("config", "ds", "resume", "ranks"))
         arguments = Arguments(flags, recipe, "quickstart.yaml", ds, resume)
-        from grpo.training import check, start
+        from grpo.commands.check import check_command
+        from grpo.commands.train import train_command
 
-        check.check(arguments, ranks) if command == "check" else start.train(arguments)
+        if command == "check":
+            check_command(arguments, ranks)
+        else:
+            train_command(arguments)
 
 
 def _parse(argv: list[str]) -> tuple[str, dict[str, Any]]:

@@ -16,7 +16,7 @@ from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
 import grpo
-from grpo.storage.files import read_log
+from grpo.files import read_log
 from tests.tiny import make_lm, save_model
 
 SEEDS = range(8)

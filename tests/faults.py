@@ -9,8 +9,9 @@ from pathlib import Path
 
 import torch
 
+from grpo.checkpoint import format as checkpoint
+from grpo.checkpoint import shards
 from grpo.model.language_model import LanguageModel
-from grpo.storage import checkpoint, shards
 from grpo.training import loop, warm_start
 from tests.tiny import make_lm, make_tokenizer
 

@@ -13,8 +13,8 @@ from pathlib import Path
 import torch
 
 from grpo import cli
-from grpo.storage.files import read_log
-from grpo.storage.shards import read_shards
+from grpo.checkpoint.shards import read_shards
+from grpo.files import read_log
 
 ROOT = Path(__file__).parent.parent
 TOY_REWARDS = ROOT / "tests" / "toy_rewards.py"

@@ -5,7 +5,7 @@ import importlib
 import deepspeed
 
 for module in [
-    "grpo.training.start",
+    "grpo.commands.train",
     "grpo_rewards",
     "tests.faults",
     "tests.launch",

@@ -7,9 +7,9 @@ from functools import partial
 
 import pytest
 
-from grpo.settings import trl_keys
-from grpo.settings.commands import EvalOptions, GenerateOptions
-from grpo.settings.recipe import Config
+from grpo.config import trl_keys
+from grpo.config.commands import EvalOptions, GenerateOptions
+from grpo.config.recipe import Config
 from tests.launch import ROOT, Ranks
 
 DOCS = ROOT / "docs"

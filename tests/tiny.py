@@ -7,9 +7,9 @@ import torch
 from tokenizers import Tokenizer, decoders, models, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from grpo.distributed.world import World
 from grpo.model.language_model import LanguageModel
 from grpo.model.probe import choose_path
-from grpo.ranks import World
 
 SPECIAL = ["<|end|>", "<|im_start|>", "<|im_end|>", "<s>"]
 CHARACTERS = string.ascii_lowercase + string.digits + " \n<>|_/{}."

@@ -10,12 +10,12 @@ from typing import Any
 
 import xxhash
 
+from grpo.config.recipe import Config
+from grpo.data.chat import PromptBuilder, last_text
 from grpo.data.prepare import Preparer
-from grpo.data.prompts import PromptBuilder, last_text
 from grpo.data.split import hold_out, shuffled
 from grpo.errors import InputError
 from grpo.readers.sources import Row, read_rows, shipped
-from grpo.settings.recipe import Config
 
 _as_json = json.JSONEncoder(sort_keys=True, default=str).encode
 

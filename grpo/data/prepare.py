@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from grpo.config.recipe import Config
 from grpo.errors import InputError
 from grpo.functions import KEYWORDS, Function, load_function
 from grpo.readers.columns import Columns
 from grpo.readers.sources import Row
-from grpo.settings.recipe import Config
 
 
 class Preparer:

@@ -9,15 +9,15 @@ import torch
 from deepspeed.runtime.zero import unwrap_model_for_generation
 from torch import Tensor
 
+from grpo.config.recipe import Config
+from grpo.distributed.hardware import DTYPES
+from grpo.distributed.world import World
 from grpo.engine.layout import Layout
 from grpo.engine.optimizer import OptimizerState, build_adamw
-from grpo.hardware import DTYPES
 from grpo.model.language_model import LanguageModel
 from grpo.model.loading import cast_weights
 from grpo.model.lora import as_reference
 from grpo.model.packing import Pair
-from grpo.ranks import World
-from grpo.settings.recipe import Config
 
 
 class FrozenEngine:

@@ -10,8 +10,8 @@ import deepspeed
 import torch
 import torch.distributed as dist
 
-from grpo.hardware import local_device, tune_cpu
-from grpo.ranks import World
+from grpo.distributed.hardware import local_device, tune_cpu
+from grpo.distributed.world import World
 
 # Ranks sample and score on their own, so one may wait long for another.
 TIMEOUT = timedelta(hours=2)

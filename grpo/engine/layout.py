@@ -7,9 +7,9 @@ from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 from deepspeed.runtime.zero.offload_config import DeepSpeedZeroOffloadOptimizerConfig, DeepSpeedZeroOffloadParamConfig
 from pydantic import ValidationError
 
+from grpo.config.ds_config import check_keys
+from grpo.config.resolve import Settings
 from grpo.errors import InputError
-from grpo.settings.ds_config import check_keys
-from grpo.settings.resolve import Settings
 
 OFFLOADS = {"offload_optimizer": DeepSpeedZeroOffloadOptimizerConfig, "offload_param": DeepSpeedZeroOffloadParamConfig}
 UNSUPPORTED = ("zenflow", "reflow", "zero_quantized_weights", "zero_quantized_gradients")

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from deepspeed import utils
 from torch import Tensor
 
+from grpo.config.recipe import Config
+from grpo.distributed.world import World
 from grpo.model.language_model import LanguageModel
-from grpo.ranks import World
-from grpo.settings.recipe import Config
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 

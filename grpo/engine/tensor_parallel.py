@@ -6,10 +6,10 @@ from contextlib import redirect_stdout
 import deepspeed
 import torch
 
+from grpo.distributed.world import World
 from grpo.errors import InputError, first_line
 from grpo.model.language_model import LanguageModel
 from grpo.model.loading import cast_weights
-from grpo.ranks import World
 
 
 def split_over_ranks(model: LanguageModel, dtype: torch.dtype, world: World) -> None:

@@ -1,1 +1,1 @@
-"""Commands that use a model without training it."""
+"""Use a model without training it."""

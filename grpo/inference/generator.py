@@ -5,16 +5,16 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from grpo.config.commands import GenerateOptions
+from grpo.console import Console
+from grpo.distributed.world import World
 from grpo.errors import InputError
 from grpo.inference.model import LoadedModel
 from grpo.inference.task import Task, trusted
 from grpo.model.packing import Ids
-from grpo.ranks import World
 from grpo.readers.sources import Row
-from grpo.sampling.rollout import SamplingOptions
-from grpo.scoring.rewards import Answer, Scorer
-from grpo.settings.commands import GenerateOptions
-from grpo.ui.console import Console
+from grpo.rollout.rewards import Answer, Scorer
+from grpo.sampling.protocol import SamplingOptions
 
 Record = dict[str, Any]
 

@@ -6,17 +6,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from grpo.data.prompts import Prompt, PromptBuilder
+from grpo.checkpoint.format import CHECKSUMS, list_checkpoints, newest_whole, verify
+from grpo.console import Console
+from grpo.data.chat import Prompt, PromptBuilder
+from grpo.distributed.hardware import DTYPES, free_bytes, is_out_of_memory, local_device, native_precisions, tune_cpu
+from grpo.distributed.world import World
 from grpo.errors import InputError
-from grpo.hardware import DTYPES, free_bytes, is_out_of_memory, local_device, native_precisions, tune_cpu
 from grpo.model.loading import cast_weights, load_weights, open_model
 from grpo.model.probe import choose_path, ruled_out_by_config
-from grpo.ranks import World
+from grpo.numerics.guard import ForwardGuard
 from grpo.sampling.cache import bytes_per_token
-from grpo.sampling.guard import ForwardGuard
-from grpo.sampling.rollout import Request, Rollout, SamplingOptions
-from grpo.storage.checkpoint import CHECKSUMS, list_checkpoints, newest_whole, verify
-from grpo.ui.console import Console
+from grpo.sampling.protocol import Request, Rollout, SamplingOptions
 
 
 def inference_world() -> World:

@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from grpo.console import Console
 from grpo.data.dataset import Example
 from grpo.data.prepare import Preparer
 from grpo.errors import InputError
 from grpo.functions import KEYWORDS, load_function
 from grpo.readers.sources import Row
-from grpo.ui.console import Console
 
 
 def trusted(stored: dict[str, Any], given: dict[str, Any], console: Console) -> dict[str, Any]:

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from grpo.distributed.world import World
 from grpo.errors import first_line
 from grpo.model.language_model import LanguageModel
 from grpo.model.packing import Pair, pack_pairs
-from grpo.model.widening import all_in_fp32
-from grpo.ranks import World
+from grpo.model.upcast import all_in_fp32
 
 # Ordinary text: on tokens that a model never saw in training, rounding alone moves a log-prob by 0.01.
 PROBE_TEXT = "The rain came down all night, and in the morning we walked 12 miles to the sea."

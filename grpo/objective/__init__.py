@@ -1,1 +1,1 @@
-"""The maths of a step: pure functions and small state machines."""
+"""The maths of a step, as pure functions."""

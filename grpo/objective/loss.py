@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from grpo.settings.recipe import Config
+from grpo.config.recipe import Config
 
 MAX_EXPONENT = 10.0
 

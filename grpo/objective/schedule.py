@@ -2,7 +2,7 @@
 
 import math
 
-from grpo.settings.recipe import Config
+from grpo.config.recipe import Config
 
 
 def total_steps(config: Config, rows: int) -> int:

@@ -1,1 +1,1 @@
-"""Prompts to rollouts."""
+"""Token ids to completions."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from grpo.model.attention import Attend
 from grpo.model.language_model import LanguageModel
 from grpo.model.packing import Ids, pack_prompts, shared_length
-from grpo.sampling.rollout import MAX_ROWS
+from grpo.sampling.protocol import MAX_ROWS
 
 
 def key_width(config: Any) -> int:

@@ -13,7 +13,7 @@ from grpo.model.language_model import LanguageModel
 from grpo.model.packing import Pair, split_pairs
 from grpo.sampling.cache import PrefixCache
 from grpo.sampling.draw import draw_tokens, random_numbers
-from grpo.sampling.rollout import NonFiniteLogits, Request, Rollout, SamplingOptions, finish
+from grpo.sampling.protocol import NonFiniteLogits, Request, Rollout, SamplingOptions, finish
 
 # A GPU runs this many tokens between two looks from the host. A CPU looks after each, at no cost.
 GPU_TOKENS_PER_SYNC = 8

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from grpo.sampling.rollout import Request, SamplingOptions
+from grpo.sampling.protocol import Request, SamplingOptions
 
 NUCLEUS_CANDIDATES = 1024
 

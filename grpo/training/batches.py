@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from grpo.distributed.world import World
 from grpo.model.packing import Pair, split_pairs
 from grpo.objective.loss import LossInputs
-from grpo.ranks import World
 
 
 @dataclass(eq=False)

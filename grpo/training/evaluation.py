@@ -3,12 +3,12 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from grpo.scoring.rewards import Answer, mean
-from grpo.training.groups import roll_out, sampling_options
+from grpo.console import number
+from grpo.rollout.collector import roll_out, sampling_options
+from grpo.rollout.rewards import Answer, mean
 from grpo.training.progress import EVALUATION
 from grpo.training.records import describe_group, reward_figures
 from grpo.training.run import Run
-from grpo.ui.console import number
 
 STORED_GROUPS = 8
 

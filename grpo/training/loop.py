@@ -3,18 +3,18 @@
 from functools import partial
 from pathlib import Path
 
+from grpo.checkpoint.save import save_checkpoint, save_final, save_if_due
 from grpo.model.packing import Pair
 from grpo.objective.advantages import advantages
 from grpo.objective.loss import policy_loss
 from grpo.objective.schedule import learning_rate
+from grpo.rollout.collector import Group, draw_groups
 from grpo.training.batches import Sample
 from grpo.training.evaluation import evaluate_if_due
-from grpo.training.groups import Group, draw_groups
+from grpo.training.learner import Update
 from grpo.training.passes import Objective
 from grpo.training.records import record_step
 from grpo.training.run import Run
-from grpo.training.saving import save_checkpoint, save_final, save_if_due
-from grpo.training.update import Update
 from grpo.training.warm_start import warm_start
 
 

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 import torch
 from transformers import AutoModelForCausalLM
 
+from grpo.config.recipe import Config
+from grpo.distributed.hardware import DTYPES, free_bytes
+from grpo.distributed.world import World
 from grpo.engine.layout import Layout
 from grpo.errors import InputError, first_line
-from grpo.hardware import DTYPES, free_bytes
 from grpo.model.language_model import LanguageModel
 from grpo.model.loading import ModelFiles
 from grpo.model.probe import ruled_out_by_config
-from grpo.ranks import World
 from grpo.sampling.cache import bytes_per_token, key_width
-from grpo.settings.recipe import Config
 
 LIBRARY_BYTES = 1e9  # Python's modules on a CPU; the CUDA context on a GPU
 # The smallest budget worth running, and the one beyond which a CPU or a GPU gets no faster.

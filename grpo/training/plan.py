@@ -5,19 +5,19 @@ from dataclasses import dataclass
 
 import torch
 
+from grpo.config.recipe import Config
+from grpo.config.resolve import Settings
+from grpo.data.chat import PromptBuilder
 from grpo.data.dataset import Data, load_data
 from grpo.data.prepare import with_default_rewards
-from grpo.data.prompts import PromptBuilder
+from grpo.distributed.hardware import free_bytes
+from grpo.distributed.world import World
 from grpo.engine.layout import Layout, plan_layout
 from grpo.errors import InputError
-from grpo.hardware import free_bytes
 from grpo.model.loading import ModelFiles, open_model
 from grpo.model.packing import Pair
 from grpo.objective.schedule import total_steps
-from grpo.ranks import World
-from grpo.scoring.rewards import Scorer
-from grpo.settings.recipe import Config
-from grpo.settings.resolve import Settings
+from grpo.rollout.rewards import Scorer
 from grpo.training.memory import MemoryModel, choose_budgets, memory_model
 
 

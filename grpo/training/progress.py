@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from grpo.data.cursor import Cursor
-from grpo.objective.loss_scale import ScaleState
+from grpo.numerics.loss_scale import ScaleState
 
 # With the seed, these key the separate streams of randomness.
 TRAINING, WARM_START, EVALUATION = range(3)

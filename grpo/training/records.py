@@ -4,12 +4,12 @@ from collections import Counter
 from datetime import timedelta
 from typing import Any
 
-from grpo.data.prompts import last_text
-from grpo.scoring.rewards import Score, mean
-from grpo.training.groups import Group
+from grpo.console import number
+from grpo.data.chat import last_text
+from grpo.rollout.collector import Group
+from grpo.rollout.rewards import Score, mean
+from grpo.training.learner import Update
 from grpo.training.run import Run
-from grpo.training.update import Update
-from grpo.ui.console import number
 
 STORED_GROUPS = 2
 FLAT_STEPS_TO_WARN = 3

@@ -7,19 +7,19 @@ from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
 
+from grpo.checkpoint.run_folder import RunFolder
+from grpo.console import Console
+from grpo.distributed.signals import StopSignal
+from grpo.distributed.world import World
 from grpo.engine.engine import AdapterReference, Engine, FrozenEngine
 from grpo.model import lora
 from grpo.model.loading import load_weights
 from grpo.model.probe import choose_path
-from grpo.objective.loss_scale import ScaleRule
-from grpo.ranks import World
-from grpo.sampling.guard import ForwardGuard
-from grpo.storage.run_folder import RunFolder
+from grpo.numerics.guard import ForwardGuard
+from grpo.numerics.loss_scale import ScaleRule
+from grpo.reporting.trackers import Trackers
 from grpo.training.plan import Plan
 from grpo.training.progress import Progress
-from grpo.training.signals import StopSignal
-from grpo.ui.console import Console
-from grpo.ui.trackers import Trackers
 
 
 class Run:

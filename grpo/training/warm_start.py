@@ -1,14 +1,14 @@
 """Supervised steps before GRPO. A model that never hits the answer format by chance earns no reward to learn from."""
 
+from grpo.checkpoint.save import save_if_due, save_reference
 from grpo.model.packing import Pair
 from grpo.objective.loss import supervised_loss
 from grpo.training.batches import Sample
+from grpo.training.learner import Update
 from grpo.training.passes import Objective
 from grpo.training.progress import WARM_START
 from grpo.training.records import record_warm_step
 from grpo.training.run import Run
-from grpo.training.saving import save_if_due, save_reference
-from grpo.training.update import Update
 
 
 def warm_start(run: Run) -> None:

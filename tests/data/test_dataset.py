@@ -2,11 +2,11 @@ import random
 
 import pytest
 
+from grpo.config.recipe import Config
 from grpo.data.cursor import Cursor
 from grpo.data.dataset import load_data
 from grpo.errors import InputError
-from grpo.settings.recipe import Config
-from tests.data.test_prompts import builder
+from tests.data.test_chat import builder
 
 
 def load(rows, **settings):

@@ -10,8 +10,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests import faults
+from tests.config.test_resolve import TRAINER_STYLE
 from tests.launch import TOY_REWARDS, ToyRun, free_port, start_program
-from tests.settings.test_resolve import TRAINER_STYLE
 from tests.tiny import make_lm, plain_logprobs, save_model
 
 

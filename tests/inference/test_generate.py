@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import grpo as api
 from grpo.inference import generator
 from grpo.inference.model import LoadedModel
-from grpo.sampling.rollout import Rollout
+from grpo.sampling.protocol import Rollout
 from grpo_rewards import lyrics
 from tests import faults
 from tests.launch import ROOT, Command, Ranks, grpo
@@ -160,7 +160,7 @@ def use_terminal(name):
 
 
 def decode_with_escapes():
-    from grpo.data.prompts import PromptBuilder
+    from grpo.data.chat import PromptBuilder
 
     PromptBuilder.decode = lambda self, token_ids: "[bold]\x1b[2J" + "x" * len(token_ids)
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 from transformers import get_scheduler
 
+from grpo.config.recipe import Config
 from grpo.objective.advantages import advantages
 from grpo.objective.schedule import learning_rate, total_steps
-from grpo.settings.recipe import Config
 
 
 def test_each_scaling_and_an_unscored_completion():

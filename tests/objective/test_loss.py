@@ -6,8 +6,8 @@ import pytest
 import torch
 from trl import GRPOTrainer
 
+from grpo.config.recipe import Config
 from grpo.objective.loss import LossInputs, policy_loss, token_weights
-from grpo.settings.recipe import Config
 
 LOSS_TYPES = ["dapo", "grpo", "dr_grpo", "cispo"]
 

@@ -6,8 +6,8 @@ import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from grpo.sampling import decoder, draw
-from grpo.sampling.rollout import NonFiniteLogits, Request, SamplingOptions
-from grpo.sampling.sampler import sample
+from grpo.sampling.builtin import sample
+from grpo.sampling.protocol import NonFiniteLogits, Request, SamplingOptions
 from tests.tiny import FAMILIES, VOCABULARY, make_lm, plain_logprobs, wrap
 
 PROMPTS = [(5, 6, 7, 8, 9), (5, 6, 7), (5, 6, 7, 8, 9), (5, 6, 11, 12, 13, 14, 15, 16), (5, 6, 20), (5, 6, 7, 8, 9, 10)]

@@ -10,10 +10,11 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from grpo.commands import check
 from grpo.engine.engine import Engine
 from grpo.sampling import decoder
-from grpo.sampling.sampler import sample
-from grpo.training import check, memory, plan
+from grpo.sampling.builtin import sample
+from grpo.training import memory, plan
 from grpo.training.run import Run
 from tests import faults
 from tests.launch import TOY_REWARDS, assert_identical, grpo

@@ -1,0 +1,103 @@
+"""Find, verify and prune checkpoints. docs/checkpoints.md describes the format."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from grpo.errors import InputError
+from grpo.files import remove, to_json
+
+FORMAT_VERSION = 1
+STATE, CHECKSUMS = "state.json", "checksums.json"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    state: dict[str, Any]
+
+
+class Damaged(InputError):
+    """A checkpoint's files are not what was written."""
+
+
+def position(path: Path) -> tuple[int, int] | None:
+    """A key that orders checkpoints: those inside the warm start come first."""
+    match = re.fullmatch(r"checkpoint-(warm-)?(\d+)", path.name)
+    return match and (0 if match[1] else 1, int(match[2]))
+
+
+def list_checkpoints(folder: Path) -> list[Path]:
+    """Oldest first."""
+    found = [(key, path) for path in folder.glob("checkpoint-*") if (key := position(path))]
+    return [path for _, path in sorted(found)]
+
+
+def seal(folder: Path) -> None:
+    checksums = {path.name: _checksum(path) for path in sorted(folder.iterdir()) if path.is_file()}
+    (folder / CHECKSUMS).write_text(to_json(checksums, indent=1), encoding="utf-8")
+
+
+def verify(folder: Path) -> None:
+    checksums = _read(folder, CHECKSUMS)
+    for name, expected in checksums.items():
+        if not (folder / name).is_file():
+            raise Damaged(f"{folder} is damaged: {name} is missing.")
+        if _checksum(folder / name) != expected:
+            raise Damaged(f"{folder} is damaged: {name} does not match its checksum.")
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    state = _read(path, STATE)
+    version = state.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:  # before the checksums, which a later format may change
+        raise InputError(
+            f"{path} has the newer format {version}; this release reads up to {FORMAT_VERSION}. Upgrade grpo."
+        )
+    verify(path)
+    return Checkpoint(path, state)
+
+
+def newest_whole(folder: Path) -> tuple[Checkpoint | None, list[str]]:
+    """The checkpoint to resume, and what is wrong with each newer one."""
+    problems: list[str] = []
+    for path in reversed(list_checkpoints(folder)):
+        try:
+            return open_checkpoint(path), problems
+        except Damaged as damage:
+            problems.append(str(damage))
+    if problems:
+        raise InputError("\n".join([*problems, "No whole checkpoint is left. Start anew in another output_dir."]))
+    return None, []
+
+
+def prune(folder: Path, limit: int, rewards: dict[int, float]) -> None:
+    """Keep the newest, then the best by held-out reward, then the next newest up to the limit."""
+    paths = list_checkpoints(folder)
+    evaluated = {path: rewards[key[1]] for path in paths if (key := position(path)) and key[0] and key[1] in rewards}
+    kept = {paths[-1], max(evaluated, key=evaluated.__getitem__, default=paths[-1])}
+    for path in reversed(paths):
+        if len(kept) < limit:
+            kept.add(path)
+        elif path not in kept:
+            remove(path)
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+
+
+def _read(folder: Path, name: str) -> dict[str, Any]:
+    try:
+        content = json.loads((folder / name).read_text(encoding="utf-8"))
+    except (OSError, ValueError):
+        content = None
+    if not content or not isinstance(content, dict):
+        raise Damaged(f"{folder} is damaged: {name} is missing or unreadable.")
+    return content

@@ -1,0 +1,80 @@
+"""Folders of safetensors shards, streamed by all ranks together."""
+
+import json
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from grpo.distributed.world import World
+from grpo.errors import Diagnosis, NumericalStop
+from grpo.files import UNFINISHED, remove, sync, to_json, writing
+from grpo.model.language_model import is_finite
+
+SHARD_BYTES = 2**29
+
+
+@contextmanager
+def new_folder(path: Path, world: World) -> Iterator[Path]:
+    """A draft for rank 0 to fill, which then takes the place of `path`."""
+    draft = path.with_name(UNFINISHED + path.name)
+
+    @writing(path)
+    def publish() -> None:
+        for written in (*draft.iterdir(), draft):
+            sync(written)
+        remove(path)
+        draft.rename(path)
+        sync(path.parent)
+
+    try:
+        world.on_first(writing(path)(draft.mkdir))
+        yield draft
+        world.on_first(publish)
+    finally:
+        if world.rank == 0:
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+def refuse_non_finite(tensors: dict[str, Tensor]) -> None:
+    """Every tensor passes here before it is saved, so that a broken state never becomes the newest checkpoint."""
+    for name, tensor in tensors.items():
+        if tensor.is_floating_point() and not is_finite(tensor):
+            raise NumericalStop(Diagnosis("weights", name, "Nothing was saved; earlier checkpoints stand."))
+
+
+def write_shards(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]], world: World) -> None:
+    """All ranks walk `tensors`, which may be collective. Rank 0 holds one shard at a time, and writes it."""
+    shard: dict[str, Tensor] = {}
+    files: dict[str, str] = {}
+    number, held = 1, 0
+
+    @writing(folder)
+    def flush() -> None:
+        refuse_non_finite(shard)
+        file = f"{stem}-{number:05}.safetensors"
+        save_file(shard, folder / file, metadata={"format": "pt"})
+        files.update(dict.fromkeys(shard, file))
+        shard.clear()
+        index = to_json({"metadata": {}, "weight_map": files})  # in the form that transformers reads
+        (folder / f"{stem}.safetensors.index.json").write_text(index, encoding="utf-8")
+
+    for name, tensor in tensors:
+        if held and held + tensor.nbytes > SHARD_BYTES:
+            world.on_first(flush)
+            number, held = number + 1, 0
+        held += tensor.nbytes
+        if world.rank == 0:
+            shard[name] = tensor.detach().to("cpu", copy=True).contiguous()
+    world.on_first(flush)
+
+
+def read_shards(folder: Path, stem: str) -> Iterator[tuple[str, Tensor]]:
+    index = json.loads((folder / f"{stem}.safetensors.index.json").read_text(encoding="utf-8"))
+    for name, file in index["weight_map"].items():
+        with safe_open(folder / file, "pt") as shard:
+            yield name, shard.get_tensor(name)

@@ -1,0 +1,126 @@
+"""`grpo eval`: models or finished translations, side by side on the same rows."""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from grpo.config.commands import EvalOptions
+from grpo.config.files import find_config, read_settings
+from grpo.config.recipe import Config
+from grpo.config.trl_keys import translate
+from grpo.console import Console, number, printable
+from grpo.data.chat import PromptBuilder
+from grpo.data.dataset import Example, Table, load_data
+from grpo.data.prepare import Preparer, with_default_rewards
+from grpo.data.split import shuffled
+from grpo.errors import InputError
+from grpo.files import to_json, write_text
+from grpo.inference.bootstrap import Figures, compare
+from grpo.inference.model import LoadedModel, inference_world
+from grpo.inference.task import trusted
+from grpo.model.loading import open_model
+from grpo.readers.sources import Rows, read_prompts, read_rows
+from grpo.rollout.rewards import Answer, Scorer
+from grpo.sampling.protocol import SamplingOptions
+
+
+def eval_command(options: EvalOptions) -> None:
+    world = inference_world()
+    console = Console(sys.stderr, silent=world.rank > 0)
+    models = {name: LoadedModel(name, world, console, options.precision) for name in options.model}
+    files = models[options.model[0]].files if models else None
+    config = _config(options, files.folder if files else None, console)
+    prompts = PromptBuilder(files or open_model(config.model))
+    prepare = Preparer(config.prepare, config.system_prompt)
+    examples = _examples(options, config, prompts, console)
+    rewards, metrics = Scorer(config.rewards, config.reward_weights, prompts), Scorer(config.metrics, None, prompts)
+    hooks, known = prepare.task, prepare.columns(config.columns, config.fill_columns).known
+
+    def finished(texts: list[str]) -> list[Answer]:
+        completions = map(hooks.completion, texts) if hasattr(hooks, "completion") else texts
+        return [rewards.answer(example, text) for example, text in zip(examples, completions, strict=True)]
+
+    systems = {
+        name: finished(_translations(name, examples, read_rows(options.data, known))) for name in options.translations
+    }
+    for name in list(models):
+        console.say(f"Generating with {name}")
+        model = models.pop(name)  # so that its weights are freed before the next are loaded
+        sampling = SamplingOptions(1, config.max_completion_length, model.prompts.stop_ids, options.temperature)
+        sampling = replace(sampling, top_k=config.top_k, top_p=config.top_p, seed=(options.seed,))
+        groups = model.complete({i: (own.place, own.row["prompt"]) for i, own in enumerate(examples)}, sampling)
+        systems[name] = [
+            Answer(example, model.prompts.decode(rollout.completion_ids), rollout.completion_ids)
+            for example, [rollout] in zip(examples, groups, strict=True)
+        ]
+    compared = list(systems)
+    if hasattr(hooks, "baselines"):
+        baselines = [hooks.baselines(example.row) for example in examples]
+        systems |= {name: finished([own[name] for own in baselines]) for name in baselines[0]}
+    if world.rank == 0:
+        figures = compare(systems, compared, rewards, metrics, options.resamples, options.seed)
+        print(printable(_table(figures, len(examples))))
+        if options.output:
+            write_text(Path(options.output), to_json({"rows": len(examples), "systems": figures}, indent=1))
+
+
+def _config(options: EvalOptions, folder: Path | None, console: Console) -> Config:
+    """The recipe that was named; else the first model's run's, or what it remembers; else the quickstart."""
+    settings = translate(read_settings(find_config(options.config or "quickstart.yaml")))[0]
+    settings.pop("ds", None)
+    given = options.given("prepare", "rewards", "metrics", "max_completion_length", "columns")
+    if folder and not options.config and (folder / "task.json").exists():
+        recipe = folder.parent / "recipe.yaml"
+        stored = trusted(read_settings(recipe if recipe.exists() else folder / "task.json"), given, console)
+        for key in ("rewards", "metrics"):
+            if dropped := stored.get(f"dropped_{key}"):
+                console.warn(f"The run's {key} {', '.join(dropped)} are left out. Name all that you want with --{key}.")
+        settings |= {key: value for key, value in stored.items() if key in Config.model_fields}
+    settings |= given | ({"reward_weights": None} if options.rewards else {})
+    settings |= {"warm_start_steps": 0, "max_eval_rows": options.max_rows}
+    return with_default_rewards(Config(**settings))
+
+
+def _examples(options: EvalOptions, config: Config, prompts: PromptBuilder, console: Console) -> list[Example]:
+    if options.data:
+        table = Table(options.data, config, prompts)
+        if table.left_out:
+            console.warn(f"Rows not used: {table.describe_left_out()}.")
+        return [table[index] for index in sorted(shuffled(len(table), options.seed)[: options.max_rows])]
+    if options.translations:
+        raise InputError("Give the rows that were translated with --data.")
+    if not (examples := load_data(config, prompts).held_out):
+        raise InputError("The recipe holds no rows out. Give the rows to evaluate on with --data.")
+    console.say(f"Evaluating on the {len(examples)} held-out rows of {config.eval_data or config.data}")
+    return examples
+
+
+def _translations(name: str, examples: list[Example], data: Rows) -> list[str]:
+    """One for each row of --data, in order: lines of text, or rows with a `translation` or `result`."""
+    places = [place for place, _ in data]
+    texts = []
+    for place, row in read_prompts(name, ["translation", "result"], keep_empty_lines=True):
+        column = next((key for key in ("translation", "result") if key in row), None)
+        if column is None and row.keys() != {"prompt"}:
+            raise InputError(f"{place} has no 'translation' column, only {list(row)}.")
+        texts.append(str(row[column or "prompt"] or ""))
+    if len(texts) != len(places):
+        raise InputError(f"{name} holds {len(texts)} translations, and the data {len(places)} rows. They must pair up.")
+    by_place = dict(zip(places, texts, strict=True))
+    return [by_place[example.place] for example in examples]
+
+
+def _table(figures: dict[str, Figures], rows: int) -> str:
+    """Markdown, which reads well as plain text too."""
+
+    def cell(figure: dict[str, Any]) -> str:
+        interval = "" if figure.get("low") is None else f" [{figure['low']:.3g}, {figure['high']:.3g}]"
+        return number(figure.get("value")) + interval
+
+    names = list(next(iter(figures.values())))
+    lines = [[f"{rows} rows, 95% intervals", *figures]]
+    lines += [[name, *(cell(own.get(name, {})) for own in figures.values())] for name in names]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)

@@ -1,0 +1,159 @@
+"""`grpo generate`: where prompts come from and where results go."""
+
+import json
+import re
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import xxhash
+
+from grpo.config.commands import GenerateOptions
+from grpo.console import Console, printable
+from grpo.errors import InputError
+from grpo.files import to_json, writing
+from grpo.inference.generator import Generator, Record
+from grpo.inference.model import inference_world
+from grpo.readers.sources import Row, read_prompts
+
+Rows = Callable[[], Iterator[tuple[str, Row]]]
+STANZA_BREAK = re.compile(r"(\n\s*\n)")
+
+
+def generate_command(options: GenerateOptions) -> None:
+    world = inference_world()
+    console = Console(sys.stderr, silent=world.rank > 0)
+    generator = Generator(options, world, console)
+    if options.prompt is None and options.input is None and world.gather(sys.stdin.isatty())[0]:
+        return _converse(generator, console)
+
+    breaks = None
+    if options.input is not None:
+        rows: Rows = lambda: read_prompts(options.input, generator.task.columns.known)  # noqa: E731
+    else:
+        text = world.on_first(_read_standard_input) if options.prompt is None else options.prompt
+        text = text.replace("\r\n", "\n").removeprefix("\ufeff")
+        if not text.strip():
+            raise InputError("There is no prompt. Give --prompt or --input, or send text to standard input.")
+        pieces = STANZA_BREAK.split(text.strip()) if generator.task.takes_songs else [text]
+        if options.prompt is None:
+            pieces[-1] = pieces[-1].removesuffix("\n")
+        breaks = pieces[1::2]
+        rows = lambda: ((f"stanza {n}", {"prompt": piece}) for n, piece in enumerate(pieces[::2], 1))  # noqa: E731
+    total = sum(bool(generator.task.example(place, row)) for place, row in rows())  # finds bad rows before any work
+
+    if options.output:
+        _write(generator, rows, total, Path(options.output), console)
+    elif breaks is None:
+        for records in generator.run(rows()):
+            _print(generator, [_shown(generator, record, console) for record in records])
+    else:
+        for stanzas in zip(*generator.run(rows()), strict=True):
+            texts = [_shown(generator, record, console) for record in stanzas]
+            _print(generator, ["".join(text + gap for text, gap in zip(texts, [*breaks, ""], strict=True))])
+
+
+def _read_standard_input() -> str:
+    try:
+        return sys.stdin.read()
+    except UnicodeError:
+        raise InputError("Standard input is not UTF-8. Convert it, or give the file with --input.") from None
+
+
+def _shown(generator: Generator, record: Record, console: Console) -> str:
+    if generator.options.full:
+        return record["completion"]
+    if record["completion"] and not record["result"]:
+        console.warn(
+            "A completion holds no answer. See it with --full, or raise --max_completion_length.", once="empty"
+        )
+    return record["result"]
+
+
+def _print(generator: Generator, texts: list[str]) -> None:
+    for text in texts if generator.world.rank == 0 else ():
+        print(printable(text) if sys.stdout.isatty() else text, flush=True)
+
+
+def _write(generator: Generator, rows: Rows, total: int, path: Path, console: Console) -> None:
+    options, world = generator.options, generator.world
+    job, lines_per_row = _job_hash(generator, rows), 1 if options.best else options.num_generations
+    done = world.on_first(writing(path)(lambda: _keep_whole_rows(path, job, lines_per_row)))
+    if done:
+        console.say(f"{path} already holds {done} of {total} rows.")
+    with console.progress("Generating", done, total):
+        for count, records in enumerate(generator.run(rows(), start=done), done + 1):
+            if world.rank == 0:
+                with writing(path), path.open("a", encoding="utf-8", errors="replace") as file:
+                    file.writelines(to_json(record | {"job": job}) for record in records)
+            console.advance()
+            if not console.is_terminal and (count % 64 == 0 or count == total):
+                console.say(f"{count}/{total} rows")
+
+
+def _job_hash(generator: Generator, rows: Rows) -> str:
+    """Every line carries it, so that a file is only ever continued by the job that began it.
+
+    Files on users' disks hold these hashes. A new setting may enter only where it differs from its default.
+    """
+    options, sampling = generator.options, generator.sampling
+    settings = [
+        generator.model.files.fingerprint(),
+        [generator.stored.get(key) for key in ("prepare", "system_prompt", "text_prompts", "rewards")],
+        [sampling.num_generations, sampling.max_tokens, sampling.temperature, sampling.top_k, sampling.top_p],
+        [sampling.stop_ids, options.seed, options.precision, options.raw, options.best, options.rewards],
+        sorted(options.columns.items()),
+    ]
+    digest = xxhash.xxh3_64(to_json(settings).encode(errors="replace"))
+    for _, row in rows():
+        digest.update(to_json(row).encode(errors="replace"))
+    return digest.hexdigest()
+
+
+def _keep_whole_rows(path: Path, job: str, lines_per_row: int) -> int:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    rows = end = 0
+    with path.open("a+b") as file:
+        file.seek(0)
+        for number, line in enumerate(iter(file.readline, b""), 1):
+            if number > 1 and not line.endswith(b"\n"):
+                break  # cut off in mid-write
+            try:
+                is_ours = json.loads(line)["job"] == job
+            except (ValueError, KeyError, TypeError):
+                is_ours = False
+            if not is_ours:
+                raise InputError(
+                    f"{path} holds something else than this job's output. Delete it, or choose another file."
+                )
+            if number % lines_per_row == 0 and line.endswith(b"\n"):
+                rows, end = rows + 1, file.tell()
+        file.truncate(end)
+    return rows
+
+
+def _converse(generator: Generator, console: Console) -> None:
+    if generator.world.size > 1 or generator.options.output:
+        raise InputError("With --output or under a launcher, give --prompt or --input.")
+    console.say("Type a prompt and press Enter. Ctrl-D ends.")
+    options, shown = generator.options, ""
+
+    def show(text: str) -> None:
+        nonlocal shown
+        addition = text.removeprefix(shown) if text.startswith(shown) else "\n" + text  # an fp16 cure starts over
+        print(printable(addition), end="", flush=True)
+        shown = text
+
+    def stream(completion: str) -> None:
+        if text := completion if options.full else generator.task.result(completion, unfinished=True):
+            show(text)
+
+    while print("> ", end="", file=sys.stderr, flush=True) or (line := sys.stdin.readline()):
+        if not line.strip():
+            continue
+        rows = iter([("the prompt", {"prompt": line.rstrip("\n")})])
+        for record in next(generator.run(rows, on_text=stream if options.num_generations == 1 else None)):
+            if text := _shown(generator, record, console):
+                show(text)
+            print(flush=True)
+            shown = ""

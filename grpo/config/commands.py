@@ -1,0 +1,85 @@
+"""The settings of `grpo generate` and `grpo eval`."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from grpo.config.checked import Checked, NamedValues
+from grpo.errors import InputError
+
+
+class UsesAModel(Checked):
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """`auto` is the precision that the model is stored in, where the hardware has it."""
+    max_completion_length: int | None = Field(None, ge=1)
+    """The most tokens in a completion; by default as in training, or else 256."""
+    seed: int = Field(0, ge=0, lt=2**32)
+    """Keys everything that is drawn at random."""
+    prepare: Any = None
+    """The task, in place of the one that the model remembers: a built-in name or `file.py:function`."""
+    columns: NamedValues = {}
+    """Other names that the data has for its columns, as `lyric=English`."""
+    rewards: list[Any] = []
+    """The rewards to judge by, in place of those that the model remembers."""
+
+
+class GenerateOptions(UsesAModel):
+    model: str
+    """A hub name, a model folder, an adapter, a checkpoint or a run folder."""
+    prompt: str | None = None
+    """One prompt, or one song. Without this and `input`, standard input is read."""
+    input: Any = None
+    """A text file with one prompt a line, or any data that training reads."""
+    output: str | None = None
+    """Write JSON Lines here, a line for each completion. An interrupted job goes on where it stopped."""
+    temperature: float | None = Field(None, ge=0)
+    """0 is greedy. By default 0 for one generation and 1 for several."""
+    top_k: int = Field(0, ge=0)
+    """Draw from the k likeliest tokens; 0 for all."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Draw from the likeliest tokens that hold this much probability."""
+    num_generations: int = Field(1, ge=1)
+    """Completions for each prompt."""
+    best: bool = False
+    """Keep only the best of each prompt's completions, by the rewards that need no reference."""
+    full: bool = False
+    """Print the whole completion, not only the task's result."""
+    raw: bool = False
+    """Continue the text as it is, without the task or a chat template."""
+    system_prompt: str | None = None
+    """A system message, in place of the one that the model remembers."""
+    tensor_parallel: int = Field(1, ge=1)
+    """Split the model over this many ranks, which the launcher must have started."""
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.prompt is not None and self.input is not None:
+            raise InputError("Give --prompt or --input, not both.")
+        return self
+
+
+class EvalOptions(UsesAModel):
+    model: list[str] = []
+    """Models to evaluate: hub names, model folders, adapters, checkpoints or run folders."""
+    translations: list[str] = []
+    """Files of finished translations, one for each row of `data`: lines of text, or rows with a `translation`."""
+    data: Any = None
+    """The rows to evaluate on; by default the held-out rows of the recipe."""
+    config: str | None = None
+    """The recipe that gives the task, rewards and metrics; by default the first model's, or else the quickstart."""
+    metrics: list[Any] = []
+    """The metrics, in place of the recipe's."""
+    max_rows: int | None = Field(None, ge=1)
+    """Evaluate on a random choice of at most this many rows."""
+    temperature: float = Field(0.0, ge=0)
+    """0 is greedy."""
+    resamples: int = Field(1000, ge=0)
+    """Bootstrap resamples."""
+    output: str | None = None
+    """Also write the figures here, as JSON."""
+
+    @model_validator(mode="after")
+    def _something_to_evaluate(self) -> Self:
+        if not self.model and not self.translations:
+            raise InputError("Give --model or --translations.")
+        return self

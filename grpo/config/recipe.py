@@ -1,0 +1,204 @@
+"""The one typed class that recipes and flags are checked against."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from grpo.config.checked import Checked, NamedValues
+from grpo.errors import InputError
+
+AutoTokens = Annotated[int, Field(ge=1)] | Literal["auto"]
+
+
+class Config(Checked):
+    """The settings of a run. Every field is a recipe key and a flag."""
+
+    model: str
+    """Hub name or folder of the model to train."""
+    output_dir: str = "runs/grpo"
+    """The run folder."""
+    seed: int = Field(0, ge=0, lt=2**32)
+    """The one seed: of the split, the order of the rows and every sample."""
+
+    data: Any
+    """A data file, a saved `datasets` folder or a hub name, or a list of them."""
+    eval_data: Any = None
+    """Held-out rows, in the same forms. Replaces `eval_fraction`."""
+    eval_fraction: float = Field(0.0, ge=0, lt=1)
+    """The share of `data` to hold out; 0 for none."""
+    max_eval_rows: int | None = Field(None, ge=1)
+    """Evaluate on at most this many of the held-out rows."""
+    num_generations_eval: int = Field(1, ge=1)
+    """Sampled completions for each held-out row."""
+    prepare: Any = None
+    """A function from a row to a row with `prompt`, or to `None` to leave it out: `lyrics` or `file.py:function`."""
+    columns: NamedValues = {}
+    """Other names that the data has for its columns, as `lyric=English`."""
+    fill_columns: NamedValues = {}
+    """Values for columns that a row lacks or leaves empty, as `type=en_to_zh`."""
+    system_prompt: str | None = None
+    """Replaces the task's system message; without a task that takes it, it is put before each prompt."""
+
+    rewards: list[Any] = []
+    """Reward functions: built-in names or `file.py:function`. By default the task's: for lyrics, `lyric_quality`."""
+    reward_weights: list[float] | None = None
+    """One weight for each reward; 1 each by default."""
+    metrics: list[Any] = []
+    """Functions like rewards, measured on greedy held-out completions and never trained on."""
+
+    prompts_per_step: int = Field(8, ge=1)
+    """Prompts in one step, over all ranks."""
+    num_generations: int = 8
+    """Completions for each prompt."""
+    dynamic_sampling_rounds: int = Field(0, ge=0)
+    """Replace a step's flat groups with new prompts, at most this many times."""
+    max_prompt_length: int = Field(512, ge=1)
+    """Rows whose prompt has more tokens are left out and counted."""
+    max_completion_length: int = Field(256, ge=1)
+    """The most tokens in a completion."""
+    temperature: float = 1.0
+    """Divides the logits, in sampling and in the loss."""
+    top_k: int = Field(0, ge=0)
+    """Draw from the k likeliest tokens; 0 for all."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Draw from the likeliest tokens that hold this much probability."""
+
+    loss_type: Literal["dapo", "grpo", "dr_grpo", "cispo"] = "dapo"
+    """The policy term and its normaliser."""
+    beta: float = Field(0.04, ge=0)
+    """Weight of the KL term; 0 loads no reference."""
+    epsilon: float = Field(0.2, ge=0)
+    """The ratio is clipped below at 1 - epsilon."""
+    epsilon_high: float | None = Field(None, ge=0)
+    """The ratio is clipped above at 1 + this, by default `epsilon`. For `cispo`, the bound itself, by default 5."""
+    scale_rewards: Literal["group", "batch", "none"] = "group"
+    """Whose standard deviation divides the advantages."""
+    importance_sampling_level: Literal["token", "sequence"] = "token"
+    """Whether each token or each completion has a ratio."""
+    num_iterations: int = Field(1, ge=1)
+    """Updates on each step's rollouts."""
+    use_bias_correction_kl: bool = False
+    """Multiply the KL term by the token's ratio."""
+    mask_truncated_completions: bool = False
+    """Do not train on completions that reach `max_completion_length` without a stop token."""
+
+    learning_rate: float = Field(1e-6, ge=0)
+    """The peak learning rate."""
+    lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup"] = "linear"
+    """How the learning rate falls after the warm-up, over all epochs."""
+    warmup_ratio: float = Field(0.0, ge=0, le=1)
+    """The share of the steps over which the learning rate rises from 0."""
+    warmup_steps: int = Field(0, ge=0)
+    """The warm-up as a number of steps, in place of `warmup_ratio`."""
+    adam_beta1: float = Field(0.9, ge=0, lt=1)
+    """AdamW's decay of the first moment."""
+    adam_beta2: float = Field(0.999, ge=0, lt=1)
+    """AdamW's decay of the second moment."""
+    adam_epsilon: float = Field(1e-8, gt=0)
+    """AdamW's epsilon."""
+    weight_decay: float = Field(0.0, ge=0)
+    """AdamW's weight decay, on matrices and not on biases or norms."""
+    max_grad_norm: float = Field(1.0, ge=0)
+    """The gradient is clipped to this norm; 0 for no clipping."""
+    warm_start_steps: int = Field(0, ge=0)
+    """Supervised steps on each row's `demonstration` before GRPO starts."""
+    warm_start_learning_rate: float = Field(2e-5, ge=0)
+    """The constant learning rate of the warm start."""
+    warm_start_rows_per_step: int = Field(8, ge=1)
+    """Rows in one step of the warm start, over all ranks."""
+
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """`auto` obeys the DeepSpeed config; else bf16 where the hardware has it; else fp16 on a GPU, fp32 on a CPU."""
+    lora_rank: int = Field(0, ge=0)
+    """Train LoRA adapters of this rank on every linear layer of the blocks; 0 trains all weights."""
+    lora_alpha: float | None = Field(None, gt=0)
+    """The adapters are scaled by this over their rank; by default it equals the rank."""
+    torch_compile: bool = False
+    """Compile the sampler's one-token step. On a CPU this needs a C++ compiler."""
+    gradient_checkpointing: bool = False
+    """Recompute each block in the backward pass, to save memory."""
+    micro_batch_tokens: AutoTokens = "auto"
+    """Tokens in one forward pass. `auto` is chosen once, from the free memory, and reused on resume."""
+    sampler_cache_tokens: AutoTokens = "auto"
+    """Tokens whose keys and values the sampler holds at once, on each rank. `auto` is chosen in the same way."""
+
+    max_steps: int | None = Field(None, ge=1)
+    """The number of GRPO steps. Replaces `num_train_epochs`."""
+    num_train_epochs: float = Field(1.0, gt=0)
+    """Passes over the data."""
+    logging_steps: int = Field(1, ge=1)
+    """Show progress and store samples every so many steps."""
+    eval_steps: int = Field(0, ge=0)
+    """Evaluate every so many steps, besides after the warm start, at each epoch's end and at the end."""
+    save_steps: int = Field(500, ge=0)
+    """Save a checkpoint every so many steps, besides at the end; 0 for the end only."""
+    save_minutes: float = Field(0.0, ge=0)
+    """Also save after the first step that ends this long after the last checkpoint; 0 for never."""
+    save_total_limit: int | None = Field(None, ge=1)
+    """Keep this many checkpoints. The newest and the best by held-out reward always stay."""
+    report_to: list[Literal["tensorboard", "wandb"]] = []
+    """Where else the metrics go: `tensorboard`, `wandb`."""
+
+    @field_validator("reward_weights", mode="before")
+    @classmethod
+    def _one_weight(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str | int | float) else value
+
+    @field_validator("report_to", mode="before")
+    @classmethod
+    def _none_is_no_tracker(cls, value: Any) -> Any:
+        return [name for name in value if name != "none"]
+
+    @field_validator("scale_rewards", mode="before")
+    @classmethod
+    def _boolean_scaling(cls, value: Any) -> Any:
+        return {"true": "group", "false": "none", "none": "none"}.get(str(value).lower(), value)
+
+    @field_validator("max_steps", mode="before")
+    @classmethod
+    def _minus_one_is_unset(cls, value: Any) -> Any:
+        return None if str(value) == "-1" else value
+
+    @field_validator("top_k", mode="before")
+    @classmethod
+    def _no_top_k(cls, value: Any) -> Any:
+        return 0 if value is None else value
+
+    @model_validator(mode="after")
+    def _can_learn(self) -> Self:
+        if self.num_generations < 2:
+            raise InputError("num_generations must be at least 2: GRPO learns by comparing a prompt's completions.")
+        if self.temperature <= 0:
+            raise InputError("temperature must be above 0: greedy completions are all alike, so none can be preferred.")
+        if self.reward_weights is not None and len(self.reward_weights) != len(self.rewards):
+            raise InputError(
+                f"reward_weights has {len(self.reward_weights)} entries and rewards has {len(self.rewards)}. "
+                "Give one weight for each reward, or none."
+            )
+        if self.warmup_steps and self.warmup_ratio:
+            raise InputError(f"warmup_steps {self.warmup_steps} and warmup_ratio {self.warmup_ratio} clash. Set one.")
+        return self
+
+    @property
+    def upper_clip(self) -> float:
+        if self.epsilon_high is not None:
+            return self.epsilon_high
+        return 5.0 if self.loss_type == "cispo" else self.epsilon
+
+    def stored(self) -> dict[str, Any]:
+        """All settings as plain values. Functions and rows that were passed from Python leave only a label."""
+        return {key: value if key.endswith("columns") else _plain(value) for key, value in self}
+
+
+def is_list_of_settings(value: Any) -> bool:
+    """Such as names or numbers, as against a list of rows, which may be long."""
+    return isinstance(value, list | tuple) and not any(isinstance(item, Mapping) for item in value[:1])
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, str | int | float | None):
+        return value
+    if is_list_of_settings(value):
+        return [_plain(item) for item in value]
+    return f"<from Python: {getattr(value, '__name__', 'rows')}>"

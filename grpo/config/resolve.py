@@ -1,0 +1,115 @@
+"""Combine stored settings, a recipe, flags and a DeepSpeed config into the settings of one run."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from grpo.config.ds_config import DeepSpeedConfig, parse_ds_config
+from grpo.config.files import find_config, read_settings
+from grpo.config.recipe import Config, is_list_of_settings
+from grpo.config.trl_keys import translate
+from grpo.errors import InputError
+
+PATH_KEYS = ("model", "data", "eval_data", "output_dir")
+FUNCTION_KEYS = ("prepare", "rewards", "metrics")
+# A flag for the key makes the recipe's value of the other meaningless.
+REPLACES = {"num_train_epochs": "max_steps", "rewards": "reward_weights", "warmup_steps": "warmup_ratio"}
+AUTO_KEYS = ("precision", "micro_batch_tokens", "sampler_cache_tokens")
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """What the user asked for, before anything is looked up."""
+
+    flags: dict[str, Any] = field(default_factory=dict)
+    recipe: str | None = None
+    default_recipe: str | None = None  # taken by a new run that names no recipe
+    ds: str | dict[str, Any] | None = None
+    resume: str | None = None  # "newest", "auto" or a path
+
+    def spoken(self, *, resuming: bool) -> tuple[dict[str, Any], list[str]]:
+        """The recipe's settings under the flags, and a note of which file was taken."""
+        name = self.recipe or (None if resuming else self.default_recipe)
+        flags, notes = translate(self.flags)
+        if name is None:
+            return flags, notes
+        settings, more_notes = translate(read_settings(path := find_config(name)))
+        for key, outdated in REPLACES.items():
+            if flags.get(key) is not None:
+                settings.pop(outdated, None)
+        return settings | flags, [f"Recipe: {path}", *more_notes, *notes]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Everything that a run is started with. The precision is no longer `auto`."""
+
+    config: Config
+    ds: DeepSpeedConfig
+    notes: list[str]
+
+    def stored_ds_config(self) -> dict[str, Any]:
+        """The DeepSpeed config without what the recipe holds, so that a later flag does not clash with it."""
+        return self.ds.engine | ({"fp16": self.ds.loss_scale} if self.ds.loss_scale else {})
+
+    def resolved_ds_config(self) -> dict[str, Any]:
+        return self.ds.engine | {
+            "fp16": {"enabled": self.config.precision == "fp16", **self.ds.loss_scale},
+            "bf16": {"enabled": self.config.precision == "bf16"},
+            "gradient_clipping": self.config.max_grad_norm,
+        }
+
+
+def resolve(arguments: Arguments, native_precisions: list[str], stored: dict[str, Any] | None = None) -> Settings:
+    """`stored` is the state of the checkpoint to resume: its settings hold wherever nothing else speaks."""
+    spoken, notes = arguments.spoken(resuming=stored is not None)
+    named_ds = spoken.pop("ds", None)
+    raw_ds = named_ds if arguments.ds is None else arguments.ds
+    if raw_ds is None:
+        raw_ds = stored["ds_config"] if stored else "ds_config.json"
+    if isinstance(raw_ds, str):
+        notes.append(f"DeepSpeed config: {(path := find_config(raw_ds))}")
+        raw_ds = read_settings(path)
+    ds = parse_ds_config(raw_ds)
+
+    spoken = {key: value for key, value in spoken.items() if key not in AUTO_KEYS or value != "auto"}
+    spoken |= {key: _absolute(spoken[key], key) for key in PATH_KEYS + FUNCTION_KEYS if key in spoken}
+    earlier = dict(stored["recipe"]) if stored else {}
+    for key, outdated in REPLACES.items() if stored else ():
+        # Config brings both values to one type. A setting that is merely repeated outdates nothing.
+        if key in spoken and Config(model="", data="", **{key: spoken[key]}).stored()[key] != earlier[key]:
+            earlier.pop(outdated)
+    from_ds = {key: value for key, (_, value) in ds.recipe.items()}
+    config = Config(**earlier | from_ds | spoken)
+    for key, (ds_key, value) in ds.recipe.items():
+        if getattr(config, key) != value and (getattr(config, key), value) != ("constant", "constant_with_warmup"):
+            raise InputError(
+                f"{key} is {getattr(config, key)} in the recipe or flags, but the DeepSpeed config's {ds_key} makes it "
+                f'{value}. Make them agree, or set the DeepSpeed value to "auto".'
+            )
+
+    usable = [precision for precision in native_precisions if precision not in ds.disabled]
+    if "precision" in spoken and config.precision in ds.disabled:
+        raise InputError(
+            f"precision is {config.precision} in the recipe or flags, but the DeepSpeed config's "
+            f'{config.precision}.enabled is false. Make them agree, or set the DeepSpeed value to "auto".'
+        )
+    inherited = "precision" not in spoken | from_ds
+    unusable = config.precision in ds.disabled or (config.precision == "bf16" and "fp16" in usable[:1])
+    if config.precision == "auto" or (inherited and unusable):
+        config = config.model_copy(update={"precision": usable[0]})
+    return Settings(config, ds, notes + ds.notes)
+
+
+def _absolute(value: Any, key: str) -> Any:
+    """Local paths are stored absolute, so that a run can be resumed from another working folder."""
+    if is_list_of_settings(value):
+        return [_absolute(item, key) for item in value]
+    if not isinstance(value, str | os.PathLike):
+        return value
+    text = os.path.expanduser(value)
+    if key in PATH_KEYS:
+        return str(Path(text).absolute()) if text and os.path.exists(text) else text
+    file, _, function = text.rpartition(":")
+    return f"{Path(file).absolute()}:{function}" if file.endswith(".py") else text

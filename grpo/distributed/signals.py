@@ -1,0 +1,96 @@
+"""Turn Ctrl-C, SIGTERM or the launcher's death, seen by any rank, into `Interrupted` on all of them."""
+
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from typing import Any
+
+import torch.distributed as dist
+
+from grpo.distributed.process import launcher_has_died
+from grpo.distributed.world import World
+from grpo.errors import Interrupted
+
+POLL_SECONDS = 0.5
+_run_numbers = count()
+
+
+class StopSignal:
+    """A second signal changes nothing: on Ctrl-C, DeepSpeed's launcher itself sends one."""
+
+    def __init__(self, world: World) -> None:
+        self.world = world
+        self.received = 0
+        self._interruptible = False
+        self._key = f"grpo-stop-{next(_run_numbers)}"
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():  # only the main thread can handle signals
+            yield
+            return
+        before = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
+        # A handler cannot run while the main thread waits in a collective. This socket tells the watcher at once.
+        reader, writer = socket.socketpair()
+        writer.setblocking(False)
+        wakeup_before = signal.set_wakeup_fd(writer.fileno())
+        watcher = threading.Thread(target=self._watch, args=(reader,), daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            signal.set_wakeup_fd(wakeup_before)
+            writer.close()
+            watcher.join()
+            reader.close()
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Work that a signal may end at any point: it changes no state, and runs inside `World.together`."""
+        self._interruptible = True
+        try:
+            if self.received:
+                raise Interrupted(self.received)
+            yield
+        finally:
+            self._interruptible = False
+
+    def check(self) -> None:
+        """Raise on all ranks if any has been asked to stop."""
+        if number := max(self.world.gather(self.received)):
+            raise Interrupted(number)
+
+    def _handle(self, number: int, _frame: Any) -> None:
+        self.received = self.received or number
+        if self._interruptible:
+            self._interruptible = False
+            raise Interrupted(self.received)
+
+    def _watch(self, wakeups: socket.socket) -> None:
+        """The launcher signals one rank at a time, and its outer process none, so ranks pass the word on."""
+        store = dist.distributed_c10d._get_default_store() if self.world.size > 1 else None
+        wakeups.settimeout(POLL_SECONDS)
+        while True:
+            try:
+                if not (numbers := wakeups.recv(64)):
+                    return
+            except TimeoutError:
+                if launcher_has_died() or self._others_stop(store):
+                    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+                continue
+            if signal.SIGINT in numbers or signal.SIGTERM in numbers:
+                with suppress(dist.DistError):  # the store dies with the process that hosts it
+                    if store:
+                        store.set(self._key, "1")
+                return
+
+    def _others_stop(self, store: dist.Store | None) -> bool:
+        try:
+            return store is not None and store.check([self._key])
+        except dist.DistError:
+            return True

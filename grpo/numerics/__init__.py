@@ -1,0 +1,1 @@
+"""Keep a run going when its numbers stop being finite."""

@@ -1,0 +1,102 @@
+"""One self-contained HTML page for one or more runs. It holds no script and loads nothing."""
+
+import math
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from grpo.console import number, printable
+from grpo.errors import InputError
+from grpo.files import read_log
+from grpo.reporting.chart import Chart, Line
+
+HEALTH = {
+    "kl": "KL from the reference", "entropy": "Entropy", "completion_length": "Completion length, in tokens",
+    "truncated": "Share of truncated completions", "flat_groups": "Share of flat groups", "grad_norm": "Gradient norm",
+    "learning_rate": "Learning rate",
+}  # fmt: skip
+
+
+@dataclass
+class RunLogs:
+    name: str
+    folder: Path
+
+    def __post_init__(self) -> None:
+        if not (self.folder / "recipe.yaml").is_file():
+            raise InputError(f"{self.folder} is not a run folder: it has no recipe.yaml. Give a run's output_dir.")
+        self.steps, self.evaluations = self.read("metrics"), self.read("eval")
+        self.recipe = (self.folder / "recipe.yaml").read_text(encoding="utf-8")
+        diagnosis = self.folder / "diagnosis.json"
+        self.diagnosis = diagnosis.read_text(encoding="utf-8") if diagnosis.exists() else None
+
+    def read(self, log: str) -> list[dict[str, Any]]:
+        return list(read_log(self.folder / f"{log}.jsonl"))
+
+    def before_and_after(self) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+        """The same held-out rows at the first evaluation and at the last."""
+        lines = self.read("eval_samples")
+        first = {line["row"]: line for line in lines if line["step"] == lines[0]["step"]}
+        return [(first[own["row"]], own) for own in lines if own["step"] == lines[-1]["step"] and own["row"] in first]
+
+    def groups(self) -> list[list[dict[str, Any]]]:
+        """The stored groups of the last logged step and of the first, each with its best completion on top."""
+        lines, groups = self.read("samples"), dict[tuple[int, int], list[dict[str, Any]]]()
+        for line in sorted(lines, key=lambda line: (-line["step"], line["group"], -line["advantage"])):
+            if line["step"] in (lines[0]["step"], lines[-1]["step"]):
+                groups.setdefault((line["step"], line["group"]), []).append(line)
+        return list(groups.values())
+
+
+def render_report(folders: list[Path]) -> str:
+    names = [folder.absolute().name for folder in folders]
+    runs = [
+        RunLogs(own if names.count(own) == 1 else str(path), path) for own, path in zip(names, folders, strict=True)
+    ]
+    steps, evaluations = [run.steps for run in runs], [run.evaluations for run in runs]
+
+    def charts(logs: list[list[dict[str, Any]]], titles: dict[str, str]) -> list[Chart]:
+        made = [
+            Chart(
+                title,
+                [Line(run.name, i, _points(log, key)) for i, (run, log) in enumerate(zip(runs, logs, strict=True))],
+            )
+            for key, title in titles.items()
+        ]
+        return [chart for chart in made if chart.lines]
+
+    def keys(logs: list[list[dict[str, Any]]], prefix: str) -> dict[str, str]:
+        return {key: key for log in logs for line in log for key in line if key.startswith(prefix) and key != "step"}
+
+    scale = Chart("Loss scale, as a power of 2", [_loss_scale(run, index) for index, run in enumerate(runs)])
+    sections = {
+        "Reward": charts(steps, keys(steps, "reward")) + charts(evaluations, {"reward": "Held-out reward"}),
+        "Training": [*charts(steps, HEALTH), *([scale] if scale.lines else [])],
+        "Time by phase": charts(steps, keys(steps, "seconds")),
+        "Held-out metrics": charts(evaluations, {key: key for key in keys(evaluations, "") if key != "reward"}),
+    }
+    environment = jinja2.Environment(
+        autoescape=True, trim_blocks=True, finalize=lambda value: printable(value) if type(value) is str else value
+    )
+    environment.filters["number"] = number
+    template = environment.from_string((resources.files("grpo.reporting") / "report.html").read_text(encoding="utf-8"))
+    return template.render(runs=runs, sections=sections)
+
+
+def _points(log: list[dict[str, Any]], key: str) -> list[tuple[float, float]]:
+    return [(line["step"], line[key]) for line in log if isinstance(line.get(key), int | float)]
+
+
+def _loss_scale(run: RunLogs, colour: int) -> Line:
+    line, widened = Line(run.name, colour, []), 0
+    for step in run.steps:
+        line.points.append(point := (step["step"], math.log2(step["loss_scale"])))
+        if step["replays"]:
+            line.marks.append((point, "replayed"))
+        if step["widened_blocks"] > widened:
+            line.marks.append((point, "widened"))
+        widened = step["widened_blocks"]
+    return line

@@ -1,0 +1,87 @@
+"""TensorBoard and Weights & Biases. Neither can end a run."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from grpo.config.recipe import Config
+from grpo.console import Console
+from grpo.errors import first_line
+
+
+class TensorBoard:
+    def __init__(self, config: Config, step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # After a resume, `purge_step` hides the steps that are about to be taken again.
+        self.writer = SummaryWriter(Path(config.output_dir) / "tensorboard", purge_step=step + 1 if step else None)
+
+    def log(self, figures: dict[str, float], step: int) -> None:
+        for name, value in figures.items():
+            self.writer.add_scalar(name, value, step)
+        self.writer.flush()
+
+    def close(self) -> None:
+        self.writer.close()
+
+
+class WeightsAndBiases:
+    """The key, the project and the mode come from its own environment variables."""
+
+    def __init__(self, config: Config, step: int) -> None:
+        import wandb
+
+        if not os.environ.get("WANDB_API_KEY") and os.environ.get("WANDB_MODE") not in ("offline", "disabled"):
+            raise LookupError("set WANDB_API_KEY, or WANDB_MODE=offline")  # it would stop and ask for a key
+        name, project = Path(config.output_dir).name, os.environ.get("WANDB_PROJECT", "grpo")
+        settings = wandb.Settings(silent=True, console="off")
+        self.run = wandb.init(
+            project=project, name=name, group=name, dir=config.output_dir, config=config.stored(), settings=settings
+        )
+
+    def log(self, figures: dict[str, float], step: int) -> None:
+        self.run.log(figures, step=step)
+
+    def close(self) -> None:
+        self.run.finish()
+
+
+KINDS = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}
+
+
+class Trackers:
+    def __init__(self, console: Console) -> None:
+        self.console = console
+        self.active: dict[str, Any] = {}
+
+    @contextmanager
+    def opened(self, config: Config, step: int) -> Iterator[None]:
+        names: list[str] = [] if self.console.silent else list(config.report_to)
+        for name in names:
+            with self._guarded(name):
+                self.active[name] = KINDS[name](config, step)
+        try:
+            yield
+        finally:
+            for name, tracker in list(self.active.items()):
+                with self._guarded(name):
+                    tracker.close()
+
+    def log(self, prefix: str, line: dict[str, Any]) -> None:
+        figures = {f"{prefix}/{key}": float(own) for key, own in line.items() if own is not None and key != "step"}
+        for name, tracker in list(self.active.items()):
+            with self._guarded(name):
+                tracker.log(figures, line["step"])
+
+    @contextmanager
+    def _guarded(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.active.pop(name, None)
+            cause = f"install the `{name}` extra" if isinstance(error, ImportError) else first_line(error)
+            if key := os.environ.get("WANDB_API_KEY"):
+                cause = cause.replace(key, "***")
+            self.console.warn(f"report_to {name} failed and is turned off ({cause}). metrics.jsonl holds every figure.")

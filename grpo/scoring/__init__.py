@@ -1,1 +1,0 @@
-"""Rollouts to rewards."""

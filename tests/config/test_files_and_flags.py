@@ -1,0 +1,83 @@
+import subprocess
+import sys
+
+import pytest
+
+from grpo.cli import _parse
+from grpo.config.resolve import Arguments, resolve
+from grpo.errors import InputError
+
+BASE = "model: m\ndata: d\nrewards: chrf\n"
+
+
+def settle(tmp_path, recipe="", ds="{}", flags=(), encoding="utf-8-sig"):
+    (tmp_path / "r.yaml").write_text(BASE + recipe, encoding=encoding, newline="\r\n")
+    (tmp_path / "ds.json").write_text(ds, encoding=encoding)
+    given = {key: value for key, value in _parse(["train", *flags])[1].items() if key not in ("ds", "config", "resume")}
+    return resolve(Arguments(given, str(tmp_path / "r.yaml"), ds=str(tmp_path / "ds.json")), ["fp32"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "gbk"])
+def test_a_recipe_and_a_config_as_people_type_them(tmp_path, encoding):
+    recipe = (
+        "learning_rate: 5e-6\ngradient-checkpointing: True\nseed: 010\neval_data: None\nsystem_prompt: no # 不要解释\n"
+    )
+    ds = '{ // mine\n "fp16": {"enabled": True, "loss_scale": "128",},'
+    ds += '/* "bf16": {},\n */ "comms_logger": {"a": "//,}"}, }'
+    settings = settle(tmp_path, recipe, ds, encoding=encoding)
+    config = settings.config
+    assert (config.learning_rate, config.gradient_checkpointing, config.seed) == (5e-6, True, 10)
+    assert (config.eval_data, config.system_prompt, config.rewards, config.precision) == (None, "no", ["chrf"], "fp16")
+    assert settings.ds.loss_scale == {"loss_scale": 128} and settings.ds.engine == {"comms_logger": {"a": "//,}"}}
+
+
+def test_flags(tmp_path):
+    flags = "--max-steps=5 --rewards a,b c --reward_weights [1,2,3] --gradient-checkpointing"
+    flags += " --eval_data null --report_to none"
+    config = settle(
+        tmp_path, "eval_data: x", flags=[*flags.split(), "--data", "a,b.csv", "--scale_rewards", "none"]
+    ).config
+    assert (config.max_steps, config.rewards, config.reward_weights) == (5, ["a", "b", "c"], [1, 2, 3])
+    assert (config.gradient_checkpointing, config.eval_data, config.report_to) == (True, None, [])
+    assert (config.data, config.scale_rewards) == ("a,b.csv", "none")
+    assert settle(tmp_path, "max_steps: 5", flags=["--num_train_epochs", "2"]).config.max_steps is None
+
+
+def test_trl_keys_with_one_meaning_are_taken(tmp_path):
+    settings = settle(
+        tmp_path, "fp16: true\nbf16: false\nuse_vllm: false\nlog_completions: true\nlora_r: 8\nmax_steps: -1"
+    )
+    assert (settings.config.precision, settings.config.lora_rank, settings.config.max_steps) == ("fp16", 8, None)
+    assert "TRL's log_completions has no effect here." in settings.notes
+    assert settle(tmp_path, flags=["--bf16"]).config.precision == "bf16"
+    named = resolve(Arguments({"model": "m", "data": "d", "deepspeed": "ds_zero3.json"}), ["fp32"])
+    assert named.ds.engine["zero_optimization"]["stage"] == 3
+
+
+@pytest.mark.parametrize(
+    ("recipe", "ds", "message"),
+    [
+        ("beta: 0\nbeta: 1", "{}", "'beta' stands twice"),
+        ("max_steps: 1\nmax-steps: 2", "{}", "both set max_steps"),
+        ("", '{"fp16": {}, "fp16": {}}', "'fp16' stands twice"),
+        ("", '{\n// a\n"fp16": oops}', "line 3"),
+        ("beta: [", "{}", "Cannot read"),
+        ("beta: .nan", "{}", "beta"),
+        ("per_device_train_batch_size: 4", "{}", "counted prompts in TRL 0.14.*prompts_per_step"),
+        ("gradient_accumulation_steps: 2", "{}", "prompts_per_step"),
+        ("use_vllm: true", "{}", "built-in sampler"),
+        ("fp16: true\nbf16: true", "{}", "both set precision"),
+    ],
+)
+def test_what_is_refused(tmp_path, recipe, ds, message):
+    with pytest.raises(InputError, match=message):
+        settle(tmp_path, recipe, ds)
+
+
+def test_help_imports_no_heavy_library():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "grpo", "train", "--help"], capture_output=True, text=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "--prompts_per_step" in done.stdout and "pydantic" in imported
+    assert not imported & {"torch", "transformers", "deepspeed", "datasets", "numpy"}

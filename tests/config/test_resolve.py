@@ -1,0 +1,107 @@
+import pytest
+
+from grpo.config.files import find_config
+from grpo.config.resolve import Arguments, resolve
+from grpo.engine.layout import plan_layout
+from grpo.errors import InputError
+
+BASE = {"model": "m", "data": "d", "rewards": ["r"]}
+TRAINER_STYLE = {
+    "fp16": {"enabled": "auto", "loss_scale": 0, "loss_scale_window": 500, "min_loss_scale": 1},
+    "bf16": {"enabled": "auto"},
+    "optimizer": {"type": "AdamW", "params": {"lr": "auto", "betas": "auto", "eps": "auto", "weight_decay": "auto"}},
+    "scheduler": {"type": "WarmupLR", "params": {"warmup_min_lr": "auto", "warmup_max_lr": "auto"}},
+    "zero_optimization": {"stage": 3, "reduce_bucket_size": "auto", "stage3_prefetch_bucket_size": "auto"},
+    "gradient_accumulation_steps": "auto",
+    "gradient_clipping": "auto",
+    "train_batch_size": "auto",
+}
+
+
+def settle(ds, hardware=("bf16", "fp16", "fp32"), **flags):
+    settings = resolve(Arguments(BASE | flags, ds=ds), list(hardware))
+    return settings, plan_layout(settings, hidden_size=10)
+
+
+def test_every_auto_is_resolved():
+    settings, layout = settle(TRAINER_STYLE, learning_rate=3e-6, max_grad_norm=0.1)
+    assert "auto" not in str(layout.ds_config) + str(settings.resolved_ds_config())
+    assert layout.ds_config["gradient_clipping"] == 0.1 and layout.ds_config["bf16"]["enabled"]
+    assert layout.ds_config["zero_optimization"]["reduce_bucket_size"] == 100
+    assert settings.config.learning_rate == 3e-6 and settings.ds.loss_scale["loss_scale_window"] == 500
+    assert settings.notes == []
+
+
+def test_explicit_settings_hold_where_the_recipe_is_silent():
+    ds = {
+        "optimizer": {"type": "Adam", "params": {"lr": 0.5, "betas": [0.8, "auto"], "eps": 1e-6, "weight_decay": 0.2}},
+        "scheduler": {"type": "WarmupCosineLR", "params": {"warmup_num_steps": 4, "total_num_steps": 9}},
+        "gradient_clipping": 0.3, "fp16": {"enabled": True}, "train_batch_size": 16,
+    }  # fmt: skip
+    settings, _ = settle(ds, learning_rate=0.5)
+    expected = {
+        "learning_rate": 0.5, "adam_beta1": 0.8, "adam_beta2": 0.999, "adam_epsilon": 1e-6, "weight_decay": 0.2,
+        "lr_scheduler_type": "cosine", "warmup_steps": 4, "max_steps": 9, "max_grad_norm": 0.3, "precision": "fp16",
+    }  # fmt: skip
+    assert settings.config.model_dump(include=set(expected)) == expected
+    assert "train_batch_size in the DeepSpeed config has no effect" in settings.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("ds", "hardware", "precision"),
+    [
+        ({}, ["fp16", "fp32"], "fp16"),
+        ({}, ["fp32"], "fp32"),
+        ({"bf16": {"enabled": True}}, ["fp32"], "bf16"),
+        ({"bf16": {"enabled": False}, "fp16": {"enabled": False}}, ["bf16", "fp16", "fp32"], "fp32"),
+    ],
+)
+def test_automatic_precision(ds, hardware, precision):
+    assert settle(ds, hardware, precision="auto")[0].config.precision == precision
+
+
+@pytest.mark.parametrize(
+    ("ds", "flags", "message"),
+    [
+        (
+            {"gradient_clipping": 1.0},
+            {"max_grad_norm": "0.1"},
+            "max_grad_norm is 0.1 .* gradient_clipping makes it 1.0",
+        ),
+        ({"fp16": {"enabled": True}}, {"precision": "bf16"}, "precision is bf16 .* makes it fp16"),
+        ({"fp16": {"enabled": False}}, {"precision": "fp16"}, "fp16.enabled is false"),
+        ({"fp16": {"enabled": True}, "bfloat16": {"enabled": True}}, {}, "both fp16 and bf16"),
+        ({"zero_optimisation": {}}, {}, "Did you mean 'zero_optimization'"),
+        ({"zero_optimization": {"stge": 3}}, {}, "'zero_optimization.stge'.*'stage'"),
+        ({"zero_optimization": {"stage": 7}}, {}, "zero_optimization.stage"),
+        ({"zero_optimization": {"offload_optimizer": {"devise": "cpu"}}}, {}, "'device'"),
+        ({"zero_optimization": {"stage": 3, "offload_optimizer": {"device": "nvme"}}}, {}, "only whole offload"),
+        ({"fp16": {"hysterisis": 2}}, {}, "'hysteresis'"),
+        ({"fp16": {"loss_scale": "big"}}, {}, "fp16.loss_scale"),
+        ({"fp16": True}, {}, "must be an object"),
+        ({"optimizer": {"type": "Lamb"}}, {}, "Only AdamW"),
+        ({"torch_autocast": {"enabled": True}}, {}, "not supported"),
+        ({}, {"lerning_rate": 1}, "Did you mean 'learning_rate'"),
+        ({}, {"reward_weights": [1, 2]}, "2 entries and rewards has 1"),
+    ],
+)
+def test_what_is_refused(ds, flags, message):
+    with pytest.raises(InputError, match=message):
+        settle(ds, **flags)
+
+
+def test_on_resume_only_a_changed_setting_outdates_its_counterpart():
+    first, _ = settle({}, num_train_epochs="11", max_steps=200, reward_weights=[2])
+    stored = {"recipe": first.config.stored(), "ds_config": {}}
+    same = resolve(Arguments({"num_train_epochs": "11", "rewards": "r"}), ["fp32"], stored).config
+    changed = resolve(Arguments({"num_train_epochs": "12", "rewards": "s"}), ["fp32"], stored).config
+    assert (same.max_steps, same.reward_weights, changed.max_steps, changed.reward_weights) == (200, [2], None, None)
+
+
+def test_every_shipped_file_is_valid():
+    folder = find_config("ds_config.json").parent
+    for ds in folder.glob("ds_*.json"):
+        for recipe in folder.glob("*.yaml"):
+            settings = resolve(Arguments(recipe=recipe.name, ds=ds.name), ["fp32"])
+            assert settings.notes == [f"Recipe: {recipe}", f"DeepSpeed config: {ds}"]
+            assert plan_layout(settings, 10).notes == []

@@ -1,0 +1,43 @@
+import pytest
+import torch
+
+from grpo.model.loading import cast_weights
+from grpo.model.packing import Pair
+from grpo.model.upcast import block_of, watch, widen
+from grpo.sampling.builtin import sample
+from grpo.sampling.protocol import Request, SamplingOptions
+from tests.faults import overflowing_lm
+from tests.tiny import make_lm, plain_logprobs, wrap
+
+PAIR = Pair(tuple(range(5, 15)), tuple(range(20, 30)))
+
+
+def in_fp16(lm):
+    model = wrap(lm)
+    cast_weights(model, torch.float16, torch.device("cpu"))
+    return model
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "learned positions", "sliding window"])
+def test_an_overflowing_block_is_found_and_computed_in_fp32(family):
+    model = in_fp16(overflowing_lm(family))
+    with watch(model) as found:
+        assert not model([PAIR], 1.0)[0].isfinite().all()
+    assert ".0.mlp" in found[0]
+    widen(model, [block_of(model, found[0])])
+    logprobs = model([PAIR], 1.0)[0]
+    torch.testing.assert_close(logprobs, plain_logprobs(overflowing_lm(family), *PAIR), atol=0.02, rtol=0)
+    logprobs.mean().backward()
+    assert all(weight.grad.isfinite().all() and weight.dtype == torch.float16 for weight in model.parameters())
+
+
+def test_query_and_key_biases_near_300_do_not_overflow_attention_scores():
+    lm = make_lm("qwen2")
+    for layer in lm.model.layers:
+        layer.self_attn.q_proj.bias.data.fill_(300)
+        layer.self_attn.k_proj.bias.data.fill_(300)
+    model = in_fp16(lm)
+    assert model.packed
+    assert model([PAIR], 1.0)[0].isfinite().all()
+    [[rollout]] = sample(model, [Request(PAIR.prompt, 0)], SamplingOptions(1, 8, ()))
+    assert len(rollout.completion_ids) == 8

@@ -1,0 +1,100 @@
+import io
+import os
+from functools import partial
+from html.parser import HTMLParser
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from grpo.console import Console
+from grpo.data.chat import PromptBuilder
+from grpo.reporting import trackers
+from tests import faults
+from tests.launch import grpo
+from tests.tiny import save_model
+
+HOSTILE = "<script>alert(1)</script></answer>[bold red]x[/]\x1b[2J{{ 7 * 7 }}"
+SHOWN = HOSTILE.replace("\x1b", "\\x1b")
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+    def count(self, tag, **attributes):
+        return sum(own == tag and attributes.items() <= given.items() for own, given in self.tags)
+
+
+def write_hostile_text():
+    PromptBuilder.decode = lambda self, token_ids: HOSTILE
+
+
+def test_the_report_overlays_runs_marks_cures_and_shows_text_as_text(toy, tmp_path):
+    model = save_model(tmp_path / "model", faults.overflowing_lm())
+    cured, going = toy("cured", model=model, precision="fp16", eval_fraction=0.3), toy("going")
+    cured.train(faults=[write_hostile_text], ds={"fp16": {"initial_scale_power": 24}})
+    page = Page(cured.path / "report.html")
+    assert SHOWN in page.text and not page.count("script") and "before and after" in page.text
+    assert page.count("line", **{"class": "widened"}) == 1 and page.count("circle", **{"class": "replayed"}) >= 1
+    assert [own.get("href") or own["src"] for _, own in page.tags if {"href", "src"} & own.keys()] == ["data:,"]
+
+    going.train()
+    with (going.path / "metrics.jsonl").open("a") as log:
+        log.write('{"step": 4, "rewa')
+    grpo(tmp_path, "report", cured.path, going.path, "--output", tmp_path / "both.html")
+    both = Page(tmp_path / "both.html")
+    assert both.count("figure") == page.count("figure") and both.count("g", **{"class": "c1"}) > 10
+    assert "not a run folder" in grpo(tmp_path, "report", tmp_path, code=2).err
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+def test_a_terminal_shows_markup_and_escapes_as_text(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setenv("TERM", "xterm")
+    console = Console(screen := Terminal())
+    with console.progress("GRPO", 0, 4):
+        console.advance()
+        console.say(HOSTILE)
+        console.table([HOSTILE], [[HOSTILE]])
+    assert screen.getvalue().count(SHOWN) == 3 and "\x1b[2J" not in screen.getvalue() and "1/4" in screen.getvalue()
+
+
+def offline_wandb(folder):
+    os.environ.update(WANDB_MODE="offline", WANDB_API_KEY="k" * 40, WANDB_ERROR_REPORTING="false")
+    os.environ.update(dict.fromkeys(["WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"], str(folder)))
+
+
+def test_tensorboard_and_offline_wandb_get_the_logged_values(toy, tmp_path):
+    run = toy(report_to=["tensorboard", "wandb"], eval_fraction=0.3)
+    assert "Warning" not in run.train(ranks=2, faults=[partial(offline_wandb, tmp_path)]).out
+    events = EventAccumulator(str(run.path / "tensorboard")).Reload()
+    for tag, log in (("train/reward", "metrics"), ("eval/reward", "eval")):
+        assert [event.step for event in events.Scalars(tag)] == run.column("step", log)
+        assert [event.value for event in events.Scalars(tag)] == pytest.approx(run.column("reward", log))
+    [record] = run.path.glob("wandb/offline-run-*/*.wandb")
+    assert all(repr(kl).encode() in record.read_bytes() for kl in run.column("kl")[1:])
+    assert not any(b"k" * 40 in path.read_bytes() for path in run.path.rglob("*") if path.is_file())
+
+
+def break_trackers():
+    os.environ.pop("WANDB_API_KEY", None)
+    os.environ.pop("WANDB_MODE", None)
+    trackers.TensorBoard.log = lambda *_: 1 / 0
+
+
+def test_a_failing_tracker_warns_once_and_the_run_goes_on(toy):
+    run = toy(report_to=["tensorboard", "wandb"])
+    output = run.train(faults=[break_trackers]).out
+    assert output.count("tensorboard failed") == output.count("set WANDB_API_KEY") == 1 and len(run.log()) == 3

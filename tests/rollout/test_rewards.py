@@ -1,0 +1,61 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from grpo.data.dataset import Example
+from grpo.errors import InputError, RewardError
+from grpo.rollout.rewards import Answer, Scorer
+from tests.data.test_chat import builder, user
+
+ANSWERS = [Answer(Example(f"row {n}", {"prompt": user("q"), "n": n}), "ab"[:n], (4, 5)[:n]) for n in (1, 2)]
+
+
+def score(*functions, weights=None):
+    return Scorer(functions, weights, builder()).score(ANSWERS, step=3)
+
+
+def test_a_function_gets_the_keywords_that_it_accepts():
+    seen = {}
+    score(lambda **keywords: seen.update(keywords) or [0, 0], lambda n, missing=1: n)
+    assert seen.pop("tokenizer").eos_token == "<|end|>"
+    assert seen == {
+        "prompts": [user("q")] * 2, "prompt": [user("q")] * 2, "n": [1, 2], "step": 3, "completion_ids": [[4], [4, 5]],
+        "completions": [[{"role": "assistant", "content": text}] for text in ("a", "ab")],
+    }  # fmt: skip
+
+
+def test_the_total_is_the_weighted_sum_of_the_numbers_given():
+    async def awaited(n):
+        return [None, 10]
+
+    scores = score(lambda n: np.array(n), awaited, lambda n: torch.tensor([math.nan, math.inf]), weights=[2, 0.5, 1])
+    assert [own.total for own in scores] == [2, 9]
+    assert scores[0].parts == {"<lambda>": 1, "awaited": None, "<lambda>_3": None}
+    assert scores[1].not_finite == ["<lambda>_3"]
+    assert [own.total for own in score(lambda: [None, math.nan])] == [None, None]
+
+
+@pytest.mark.parametrize(("result", "count"), [([1.0], 1), (1.0, 1), (None, 1), (["1", "2"], 2), ([[1], [2]], 2)])
+def test_a_wrong_result_names_the_function_and_both_counts(result, count):
+    def judge():
+        return result
+
+    with pytest.raises(RewardError, match=f"'judge' returned {count} .* for 2 completions"):
+        score(judge)
+
+
+def test_a_missing_column_lists_the_columns():
+    with pytest.raises(InputError, match="needs the column 'solution'.*prompt, n"):
+        score(lambda completions, solution: [0, 0])
+
+
+def test_an_exception_names_the_row_and_keeps_its_traceback():
+    def judge(n):
+        return [1 / (2 - own) for own in n]
+
+    with pytest.raises(
+        RewardError, match=r"(?s)'judge' raised on row 2, at step 3.*1 / \(2 - own\).*ZeroDivisionError"
+    ):
+        score(judge)

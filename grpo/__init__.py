@@ -47,9 +47,8 @@ def generate(model: str | Path, prompts: Iterable[Any], **options: Any) -> list[
     generator = Generator(
         GenerateOptions(model=os.fspath(model), **options), world, Console(sys.stderr, silent=world.rank > 0)
     )
-    rows = (
-        own if isinstance(own, dict) else {"prompt": own}
-        for own in ([prompts] if isinstance(prompts, str) else prompts)
-    )
+    if isinstance(prompts, str):
+        prompts = [prompts]
+    rows = (prompt if isinstance(prompt, dict) else {"prompt": prompt} for prompt in prompts)
     numbered = ((f"prompt {number}", row) for number, row in enumerate(rows, 1))
     return [record for records in generator.run(numbered) for record in records]

@@ -36,7 +36,7 @@ class Diagnosis:
 
 
 class NumericalStop(GrpoError):
-    """Non-finite numbers that no cure removes."""
+    """Non-finite numbers that the run cannot recover from."""
 
     exit_code = 3
 

@@ -12,7 +12,7 @@ from rapidfuzz.distance import Levenshtein
 from grpo_rewards.languages import is_in_language, script_of
 from grpo_rewards.parsing import TAGS, Completion, answer_of, is_well_formed, text_of
 
-# Threshold: pay. The first that holds is paid.
+# Each threshold with its points. The first that holds counts.
 BLEU_FROM = {0.9: 5.0, 0.8: 4.5, 0.7: 4.0, 0.6: 3.5, 0.5: 2.5, 0.4: 2.0, 0.3: 1.5, 0.2: 1.0, 0.1: 0.5}
 TER_UNDER = {0.2: 2.0, 0.4: 1.5, 0.6: 1.0, 0.8: 0.5}
 METEOR_FROM = {0.9: 2.0, 0.75: 1.5, 0.5: 1.0, 0.3: 0.5}
@@ -48,29 +48,32 @@ def language(completions: Sequence[Completion], answer: Sequence[str], **_: Any)
 
 
 def bleu(completions: Sequence[Completion], answer: Sequence[str], **keywords: Any) -> list[float]:
-    """Sentence BLEU on the model's tokens, paid in steps from 0.5 to 5."""
+    """Sentence BLEU on the model's tokens, scored in steps from 0.5 to 5."""
     return _on_tokens(
-        lambda own, reference: _pay_from(BLEU_FROM, token_bleu(own, reference)), completions, answer, keywords
+        lambda candidate, reference: _score_from(BLEU_FROM, token_bleu(candidate, reference)),
+        completions,
+        answer,
+        keywords,
     )
 
 
 def ter(completions: Sequence[Completion], answer: Sequence[str], **keywords: Any) -> list[float]:
-    """Token edit distance over the reference's length, paid in steps from 2 to 0.5."""
+    """Token edit distance over the reference's length, scored in steps from 2 to 0.5."""
 
-    def pay(own: Tokens, reference: Tokens) -> float:
-        rate = token_ter(own, reference)
-        return next((paid for limit, paid in TER_UNDER.items() if rate < limit), 0.0)
+    def score_of(candidate: Tokens, reference: Tokens) -> float:
+        rate = token_ter(candidate, reference)
+        return next((points for limit, points in TER_UNDER.items() if rate < limit), 0.0)
 
-    return _on_tokens(pay, completions, answer, keywords)
+    return _on_tokens(score_of, completions, answer, keywords)
 
 
 def length_acc(completions: Sequence[Completion], answer: Sequence[str], **keywords: Any) -> list[float]:
-    """How near the token count is to the reference's, paid in steps from 1 to 0.2."""
+    """How near the token count is to the reference's, scored in steps from 1 to 0.2."""
     return _on_tokens(token_length_accuracy, completions, answer, keywords)
 
 
 def meteor(completions: Sequence[Completion], answer: Sequence[str], **_: Any) -> list[float]:
-    """METEOR on words, or on characters for Chinese, paid in steps from 0.5 to 2."""
+    """METEOR on words, or on characters for Chinese, scored in steps from 0.5 to 2."""
     return _meteor(completions, answer, NO_SYNONYMS)
 
 
@@ -83,17 +86,17 @@ def meteor_synonyms(completions: Sequence[Completion], answer: Sequence[str], **
     return _meteor(completions, answer, wordnet)
 
 
-def token_bleu(own: Tokens, reference: Tokens) -> float:
-    return float(sentence_bleu([reference], own, smoothing_function=SmoothingFunction().method1))
+def token_bleu(candidate: Tokens, reference: Tokens) -> float:
+    return float(sentence_bleu([reference], candidate, smoothing_function=SmoothingFunction().method1))
 
 
-def token_ter(own: Tokens, reference: Tokens) -> float:
-    return Levenshtein.distance(own, reference) / max(1, len(reference))
+def token_ter(candidate: Tokens, reference: Tokens) -> float:
+    return Levenshtein.distance(candidate, reference) / max(1, len(reference))
 
 
-def token_length_accuracy(own: Tokens, reference: Tokens) -> float:
-    error = abs(len(own) - len(reference)) / max(1, len(reference))
-    return next((paid for limit, paid in LENGTH_ERROR_UP_TO.items() if error <= limit), 0.0)
+def token_length_accuracy(candidate: Tokens, reference: Tokens) -> float:
+    error = abs(len(candidate) - len(reference)) / max(1, len(reference))
+    return next((points for limit, points in LENGTH_ERROR_UP_TO.items() if error <= limit), 0.0)
 
 
 def tokenizer_in(keywords: dict[str, Any]) -> Any:
@@ -106,30 +109,32 @@ def tokenizer_in(keywords: dict[str, Any]) -> Any:
 
 
 def _on_tokens(
-    pay: Callable[[Tokens, Tokens], float],
+    score_of: Callable[[Tokens, Tokens], float],
     completions: Sequence[Completion],
     references: Sequence[str],
     keywords: dict[str, Any],
 ) -> list[float]:
     tokenizer, scores = tokenizer_in(keywords), []
     for text, reference in zip(map(answer_of, completions), references, strict=True):
-        own, wanted = (tokenizer.encode(each, add_special_tokens=False) for each in (text, reference))
-        scores.append(pay(own, wanted) if own and wanted else 0.0)
+        candidate, wanted = (tokenizer.encode(each, add_special_tokens=False) for each in (text, reference))
+        scores.append(score_of(candidate, wanted) if candidate and wanted else 0.0)
     return scores
 
 
 def _meteor(completions: Sequence[Completion], references: Sequence[str], synonyms: Any) -> list[float]:
     scores = []
     for text, reference in zip(map(answer_of, completions), references, strict=True):
-        wanted, own = (
+        wanted, candidate = (
             list("".join(t.split())) if script_of(reference) == "zh" else t.split() for t in (reference, text)
         )
         # Beyond this length, precision alone keeps the score under the first step, and nltk's alignment is slow.
-        hopeless = len(own) > 25 * len(wanted)
-        own = [word[:100] for word in own]  # the stemmer takes quadratic time on a long run of y's
-        scores.append(0.0 if hopeless else _pay_from(METEOR_FROM, single_meteor_score(wanted, own, wordnet=synonyms)))
+        hopeless = len(candidate) > 25 * len(wanted)
+        candidate = [word[:100] for word in candidate]  # the stemmer takes quadratic time on a long run of y's
+        scores.append(
+            0.0 if hopeless else _score_from(METEOR_FROM, single_meteor_score(wanted, candidate, wordnet=synonyms))
+        )
     return scores
 
 
-def _pay_from(steps: dict[float, float], score: float) -> float:
-    return next((paid for threshold, paid in steps.items() if round(score, 12) >= threshold), 0.0)
+def _score_from(steps: dict[float, float], score: float) -> float:
+    return next((points for threshold, points in steps.items() if round(score, 12) >= threshold), 0.0)

@@ -1,4 +1,4 @@
-"""Figures for a whole set of translations, by direction."""
+"""Metrics for a whole set of translations, by direction."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -28,21 +28,21 @@ def lyric_metrics(
     rows = zip(
         completions, references_of(answer, references), each(keywords.get("type"), completions), targets, strict=True
     )
-    for completion, own, direction, (counts, scheme) in rows:
-        direction = direction or ("en_to_zh" if script_of(own[0]) == "zh" else "zh_to_en")
+    for completion, row_references, direction, (counts, scheme) in rows:
+        direction = direction or ("en_to_zh" if script_of(row_references[0]) == "zh" else "zh_to_en")
         language = "zh" if direction.endswith("zh") else "en"
-        row = _row_statistics(text_of(completion), tuple(own), language, str(counts), scheme, tokenizer)
+        row = _row_statistics(text_of(completion), tuple(row_references), language, str(counts), scheme, tokenizer)
         by_direction[direction, language].append(row)
 
-    figures: dict[str, float | None] = {}
+    metrics: dict[str, float | None] = {}
     for (direction, language), members in sorted(by_direction.items()):
         for name in members[0]:
             values = [member[name] for member in members if member[name] is not None]
             if metric := _sacrebleu_metrics(language).get(name):
-                figures[f"{direction}/{name}"] = metric._aggregate_and_compute(values).score
+                metrics[f"{direction}/{name}"] = metric._aggregate_and_compute(values).score
             else:
-                figures[f"{direction}/{name}"] = fmean(values) if values else None
-    return figures
+                metrics[f"{direction}/{name}"] = fmean(values) if values else None
+    return metrics
 
 
 @cache
@@ -60,7 +60,7 @@ def _row_statistics(
     completion: str, references: tuple[str, ...], language: str, counts: str, scheme: str | None, tokenizer: Any
 ) -> dict[str, Any]:
     text, reference = answer_of(completion), references[0]
-    own, wanted = (tokenizer.encode(each, add_special_tokens=False) for each in (text, reference))
+    candidate, wanted = (tokenizer.encode(each, add_special_tokens=False) for each in (text, reference))
     line, reference_lines = " ".join(text.split()), [[" ".join(each.split())] for each in references]
     fit = syllable_fit(text, syllable_target(counts, reference))
     return {
@@ -69,11 +69,11 @@ def _row_statistics(
             name: metric._extract_corpus_statistics([line], reference_lines)[0]
             for name, metric in _sacrebleu_metrics(language).items()
         },
-        "length_acc": classic.token_length_accuracy(own, wanted) if own else 0.0,
+        "length_acc": classic.token_length_accuracy(candidate, wanted) if candidate else 0.0,
         "exact_syllables": None if fit is None else fit == 1,
         "rhyme": rhyme_fit(text, rhyme_target(scheme, reference)),
         "format": is_well_formed(completion),
         "language": is_in_language(text, language, reference=reference),
-        "token_bleu": classic.token_bleu(own, wanted),
-        "token_ter": classic.token_ter(own, wanted),
+        "token_bleu": classic.token_bleu(candidate, wanted),
+        "token_ter": classic.token_ter(candidate, wanted),
     }

@@ -26,8 +26,8 @@ def is_in_language(text: str, language: str, *, reference: str = "") -> bool:
     """
     kept = set(_LATIN_WORD.findall(reference)) if language == "zh" else set()
     han, latin = len(_HAN.findall(text)), sum(len(word) for word in _LATIN_WORD.findall(text) if word not in kept)
-    own = han if language == "zh" else latin
-    if not own or own < MIN_SCRIPT_SHARE * (han + latin + len(_OTHER_LETTER.findall(text))):
+    letters = han if language == "zh" else latin
+    if not letters or letters < MIN_SCRIPT_SHARE * (han + latin + len(_OTHER_LETTER.findall(text))):
         return False
     return _identifier().classify(text[:2000])[0] == language
 

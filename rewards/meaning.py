@@ -64,8 +64,8 @@ def _score(
     metric: BLEU | CHRF, clean: Callable[[str], str], completions: Sequence[Completion], references: list[list[str]]
 ) -> list[float]:
     return [
-        _sentence_score(metric, clean(answer_of(completion)), list(map(clean, own)))
-        for completion, own in zip(completions, references, strict=True)
+        _sentence_score(metric, clean(answer_of(completion)), list(map(clean, row_references)))
+        for completion, row_references in zip(completions, references, strict=True)
     ]
 
 

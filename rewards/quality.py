@@ -24,13 +24,17 @@ def lyric_quality(
         strict=True,
     )
     scores = []
-    for completion, own, fit, tags in zip(
+    for completion, row_references, fit, tags in zip(
         completions, references_of(answer, references), fits, xmlcount(completions), strict=True
     ):
         score, text = TAG_CREDIT * tags, answer_of(completion)
-        if own and PLACEHOLDER not in text.lower() and is_in_language(text, script_of(own[0]), reference=own[0]):
+        if (
+            row_references
+            and PLACEHOLDER not in text.lower()
+            and is_in_language(text, script_of(row_references[0]), reference=row_references[0])
+        ):
             known = [value for value in fit if value is not None] or [1.0]
-            quality = similarity(text, own) * (1 + sum(known) / len(known)) / 2
+            quality = similarity(text, row_references) * (1 + sum(known) / len(known)) / 2
             gated = LANGUAGE_CREDIT + (1 - TAG_CREDIT - LANGUAGE_CREDIT) * quality
             score += gated if is_well_formed(completion) else MALFORMED_SHARE * gated
         scores.append(min(1.0, score))

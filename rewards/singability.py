@@ -17,7 +17,7 @@ def syllables(
 ) -> list[float | None]:
     """Line by line, against the row's `syllables` or else the reference's. A missing or extra line scores 0."""
     rows = zip(completions, each(syllables, completions), each(answer, completions), strict=True)
-    return [syllable_fit(answer_of(own), syllable_target(given, reference)) for own, given, reference in rows]
+    return [syllable_fit(answer_of(text), syllable_target(given, reference)) for text, given, reference in rows]
 
 
 def rhyme(
@@ -25,7 +25,7 @@ def rhyme(
 ) -> list[float | None]:
     """The share of the target's rhymes that the answer has. None where it has none, as for a single line."""
     rows = zip(completions, each(rhyme_scheme, completions), each(answer, completions), strict=True)
-    return [rhyme_fit(answer_of(own), rhyme_target(given, reference)) for own, given, reference in rows]
+    return [rhyme_fit(answer_of(text), rhyme_target(given, reference)) for text, given, reference in rows]
 
 
 def each(column: Column, completions: Sequence[Completion]) -> Sequence[Any]:
@@ -48,7 +48,9 @@ def syllable_fit(text: str, target: Sequence[int]) -> float | None:
         return None
     lines = lines_of(text)
     pairs = zip(map(count_syllables, lines), target, strict=False)
-    return sum(max(0.0, 1 - abs(own - wanted) / max(1, wanted)) for own, wanted in pairs) / max(len(lines), len(target))
+    return sum(max(0.0, 1 - abs(count - wanted) / max(1, wanted)) for count, wanted in pairs) / max(
+        len(lines), len(target)
+    )
 
 
 def rhyme_fit(text: str, scheme: str) -> float | None:
@@ -59,4 +61,4 @@ def rhyme_fit(text: str, scheme: str) -> float | None:
     for letter, line in zip(scheme, lines_of(text), strict=False):
         if ending := ending_of(line):
             words[letter, ending.sound].add(ending.word)
-    return sum(len(own) - 1 for own in words.values()) / wanted
+    return sum(len(rhyming) - 1 for rhyming in words.values()) / wanted

@@ -26,7 +26,7 @@ def output_folder(arguments: Arguments) -> Path:
             raise InputError(f"There is no checkpoint '{path}' to resume.")
         if "output_dir" not in arguments.flags:
             return (path if checkpoint.list_checkpoints(path) else path.absolute().parent).absolute()
-    name = arguments.spoken(resuming=False)[0].get("output_dir", Config.model_fields["output_dir"].default)
+    name = arguments.explicit_settings(resuming=False)[0].get("output_dir", Config.model_fields["output_dir"].default)
     return Path(str(name)).expanduser().absolute()
 
 

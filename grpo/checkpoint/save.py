@@ -32,7 +32,7 @@ def save_if_due(run: Run, step: int) -> None:
 def save_checkpoint(run: Run) -> Path:
     """Save the last finished step, unless it is saved already."""
     path, plan, world = run.folder.path / run.finished.checkpoint_name, run.plan, run.world
-    if world.on_first(path.exists):
+    if world.on_rank0(path.exists):
         return path
     state = {
         "format_version": checkpoint.FORMAT_VERSION,
@@ -52,9 +52,9 @@ def save_checkpoint(run: Run) -> Path:
     with new_folder(path, world) as draft:
         _write_trained(run, draft, torch.float32)
         write_shards(draft, "optimizer", run.engine.state.moments(), world)
-        world.on_first(finish)
+        world.on_rank0(finish)
     if limit := run.config.save_total_limit:
-        world.on_first(writing(path)(lambda: checkpoint.prune(run.folder.path, limit, run.folder.held_out_rewards())))
+        world.on_rank0(writing(path)(lambda: checkpoint.prune(run.folder.path, limit, run.folder.held_out_rewards())))
     run.saved_at = time.monotonic()
     run.console.say(f"Saved {path}")
     return path
@@ -64,7 +64,7 @@ def save_reference(run: Run) -> None:
     """Stored once for the run, even with beta 0, since a resumed run may raise it."""
     with new_folder(run.folder.path / "reference", run.world) as draft:
         _write_trained(run, draft, DTYPES[run.config.precision])
-        run.world.on_first(writing(draft)(lambda: checkpoint.seal(draft)))
+        run.world.on_rank0(writing(draft)(lambda: checkpoint.seal(draft)))
 
 
 def save_final(run: Run) -> Path:
@@ -101,7 +101,7 @@ def _write_adapter(run: Run, folder: Path, weights: dict[str, Tensor]) -> None:
         lora.save_adapter(folder, run.engine.model, weights, run.config.model)
         _write_prompting(run, folder)
 
-    run.world.on_first(write)
+    run.world.on_rank0(write)
 
 
 def _write_model(run: Run, folder: Path, weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype) -> None:
@@ -112,8 +112,8 @@ def _write_model(run: Run, folder: Path, weights: Iterable[tuple[str, Tensor]], 
     write_shards(folder, "model", chain(((name, own.to(dtype)) for name, own in weights), buffers), run.world)
     config = copy.deepcopy(lm.config)
     config.dtype = dtype
-    run.world.on_first(writing(folder)(lambda: config.save_pretrained(folder)))
-    run.world.on_first(writing(folder)(lambda: _write_prompting(run, folder)))
+    run.world.on_rank0(writing(folder)(lambda: config.save_pretrained(folder)))
+    run.world.on_rank0(writing(folder)(lambda: _write_prompting(run, folder)))
 
 
 def _write_prompting(run: Run, folder: Path) -> None:

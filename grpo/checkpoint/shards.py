@@ -32,9 +32,9 @@ def new_folder(path: Path, world: World) -> Iterator[Path]:
         sync(path.parent)
 
     try:
-        world.on_first(writing(path)(draft.mkdir))
+        world.on_rank0(writing(path)(draft.mkdir))
         yield draft
-        world.on_first(publish)
+        world.on_rank0(publish)
     finally:
         if world.rank == 0:
             shutil.rmtree(draft, ignore_errors=True)
@@ -65,12 +65,12 @@ def write_shards(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]],
 
     for name, tensor in tensors:
         if held and held + tensor.nbytes > SHARD_BYTES:
-            world.on_first(flush)
+            world.on_rank0(flush)
             number, held = number + 1, 0
         held += tensor.nbytes
         if world.rank == 0:
             shard[name] = tensor.detach().to("cpu", copy=True).contiguous()
-    world.on_first(flush)
+    world.on_rank0(flush)
 
 
 def read_shards(folder: Path, stem: str) -> Iterator[tuple[str, Tensor]]:

@@ -31,7 +31,7 @@ def check_command(arguments: Arguments, ranks: int | None) -> None:
     rendered = plan.prompts.tokenizer.decode(list(plan.prompts.encode(example.row["prompt"])))
     answer = plan.rewards.trial_answer(example)
     kind = "demonstration" if example.row.get("demonstration") else "stand-in completion (the row has no demonstration)"
-    console.say(f"\nThe prompt of {example.place}:\n{rendered}\n\nIts {kind}:\n{answer.text}\n\nRewards on it:")
+    console.say(f"\nThe prompt of {example.location}:\n{rendered}\n\nIts {kind}:\n{answer.text}\n\nRewards on it:")
     for name, score in plan.rewards.score([answer] * plan.config.num_generations, step=0)[0].parts.items():
         console.say(f"  {name}: {number(score)}")
     _describe_memory(plan, prompt_tokens, console)

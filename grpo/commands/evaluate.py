@@ -16,7 +16,7 @@ from grpo.data.prepare import Preparer, with_default_rewards
 from grpo.data.split import shuffled
 from grpo.errors import InputError
 from grpo.files import to_json, write_text
-from grpo.inference.bootstrap import Figures, compare
+from grpo.inference.bootstrap import Metrics, compare
 from grpo.inference.model import LoadedModel, inference_world
 from grpo.inference.task import trusted
 from grpo.model.loading import open_model
@@ -49,7 +49,7 @@ def eval_command(options: EvalOptions) -> None:
         model = models.pop(name)  # so that its weights are freed before the next are loaded
         sampling = SamplingOptions(1, config.max_completion_length, model.prompts.stop_ids, options.temperature)
         sampling = replace(sampling, top_k=config.top_k, top_p=config.top_p, seed=(options.seed,))
-        groups = model.complete({i: (own.place, own.row["prompt"]) for i, own in enumerate(examples)}, sampling)
+        groups = model.complete({i: (own.location, own.row["prompt"]) for i, own in enumerate(examples)}, sampling)
         systems[name] = [
             Answer(example, model.prompts.decode(rollout.completion_ids), rollout.completion_ids)
             for example, [rollout] in zip(examples, groups, strict=True)
@@ -98,20 +98,22 @@ def _examples(options: EvalOptions, config: Config, prompts: PromptBuilder, cons
 
 def _translations(name: str, examples: list[Example], data: Rows) -> list[str]:
     """One for each row of --data, in order: lines of text, or rows with a `translation` or `result`."""
-    places = [place for place, _ in data]
+    locations = [location for location, _ in data]
     texts = []
-    for place, row in read_prompts(name, ["translation", "result"], keep_empty_lines=True):
+    for location, row in read_prompts(name, ["translation", "result"], keep_empty_lines=True):
         column = next((key for key in ("translation", "result") if key in row), None)
         if column is None and row.keys() != {"prompt"}:
-            raise InputError(f"{place} has no 'translation' column, only {list(row)}.")
+            raise InputError(f"{location} has no 'translation' column, only {list(row)}.")
         texts.append(str(row[column or "prompt"] or ""))
-    if len(texts) != len(places):
-        raise InputError(f"{name} holds {len(texts)} translations, and the data {len(places)} rows. They must pair up.")
-    by_place = dict(zip(places, texts, strict=True))
-    return [by_place[example.place] for example in examples]
+    if len(texts) != len(locations):
+        raise InputError(
+            f"{name} holds {len(texts)} translations, and the data {len(locations)} rows. They must pair up."
+        )
+    by_location = dict(zip(locations, texts, strict=True))
+    return [by_location[example.location] for example in examples]
 
 
-def _table(figures: dict[str, Figures], rows: int) -> str:
+def _table(figures: dict[str, Metrics], rows: int) -> str:
     """Markdown, which reads well as plain text too."""
 
     def cell(figure: dict[str, Any]) -> str:

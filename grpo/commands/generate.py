@@ -31,7 +31,7 @@ def generate_command(options: GenerateOptions) -> None:
     if options.input is not None:
         rows: Rows = lambda: read_prompts(options.input, generator.task.columns.known)  # noqa: E731
     else:
-        text = world.on_first(_read_standard_input) if options.prompt is None else options.prompt
+        text = world.on_rank0(_read_standard_input) if options.prompt is None else options.prompt
         text = text.replace("\r\n", "\n").removeprefix("\ufeff")
         if not text.strip():
             raise InputError("There is no prompt. Give --prompt or --input, or send text to standard input.")
@@ -40,7 +40,9 @@ def generate_command(options: GenerateOptions) -> None:
             pieces[-1] = pieces[-1].removesuffix("\n")
         breaks = pieces[1::2]
         rows = lambda: ((f"stanza {n}", {"prompt": piece}) for n, piece in enumerate(pieces[::2], 1))  # noqa: E731
-    total = sum(bool(generator.task.example(place, row)) for place, row in rows())  # finds bad rows before any work
+    total = sum(
+        bool(generator.task.example(location, row)) for location, row in rows()
+    )  # finds bad rows before any work
 
     if options.output:
         _write(generator, rows, total, Path(options.output), console)
@@ -78,7 +80,7 @@ def _print(generator: Generator, texts: list[str]) -> None:
 def _write(generator: Generator, rows: Rows, total: int, path: Path, console: Console) -> None:
     options, world = generator.options, generator.world
     job, lines_per_row = _job_hash(generator, rows), 1 if options.best else options.num_generations
-    done = world.on_first(writing(path)(lambda: _keep_whole_rows(path, job, lines_per_row)))
+    done = world.on_rank0(writing(path)(lambda: _keep_whole_rows(path, job, lines_per_row)))
     if done:
         console.say(f"{path} already holds {done} of {total} rows.")
     with console.progress("Generating", done, total):

@@ -32,22 +32,22 @@ def train_command(arguments: Arguments) -> Path:
     folder = RunFolder(resume.output_folder(arguments))
     arguments = replace(arguments, flags=arguments.flags | {"output_dir": str(folder.path)})
     with ExitStack() as stack:
-        world.on_first(lambda: stack.enter_context(folder.locked()))
+        world.on_rank0(lambda: stack.enter_context(folder.locked()))
         if not all(world.gather(os.path.isdir(folder.path) and ".lock" in os.listdir(folder.path))):
             raise InputError(f"Not every rank can see {folder.path}. Put output_dir on a file system that all share.")
-        found = world.on_first(lambda: resume.find_checkpoint(arguments.resume, folder, console))
+        found = world.on_rank0(lambda: resume.find_checkpoint(arguments.resume, folder, console))
         settings = resolve(arguments, native_precisions(world.device), found.state if found else None)
         console.say("\n".join(settings.notes))
         plan = make_plan(settings, world, world.size)
         console.say("\n".join(plan.describe()))
         if warning := plan.memory_warning(len(plan.prompts.encode(plan.data.example(0).row["prompt"]))):
             console.warn(warning)
-        progress = world.on_first(lambda: resume.starting_progress(plan, found, console))
+        progress = world.on_rank0(lambda: resume.starting_progress(plan, found, console))
         try:
             run = Run(plan, progress, world, console)
             if found:
                 resume.restore(run, found)
-            world.on_first(lambda: _prepare_folder(run, found))
+            world.on_rank0(lambda: _prepare_folder(run, found))
             with run.stop.listening(), run.trackers.opened(plan.config, progress.step), _reported(run):
                 return _train_or_explain(run)
         except (RuntimeError, MemoryError) as error:
@@ -99,7 +99,7 @@ def _train_or_explain(run: Run) -> Path:
         if finished.warming:
             diagnosis.advice = f"This is a step of the warm start. {diagnosis.advice}"
         path = run.folder.path / "diagnosis.json"
-        run.world.on_first(lambda: write_text(path, to_json(asdict(diagnosis), indent=1)))
+        run.world.on_rank0(lambda: write_text(path, to_json(asdict(diagnosis), indent=1)))
         run.console.say(f"Stopping. Wrote {path}")
         if diagnosis.stage != "weights" and run.can_save:
             save_checkpoint(run)

@@ -56,12 +56,12 @@ class DeepSpeedConfig:
     disabled: set[str] = field(default_factory=set)  # precisions that the config turns off
     notes: list[str] = field(default_factory=list)
 
-    def says(self, recipe_key: str, own_key: str, value: Any) -> None:
-        other_key, other = self.recipe.setdefault(recipe_key, (own_key, value))
+    def set_recipe_key(self, recipe_key: str, ds_key: str, value: Any) -> None:
+        other_key, other = self.recipe.setdefault(recipe_key, (ds_key, value))
         if other != value:
-            raise InputError(f"In the DeepSpeed config, {other_key} ({other}) and {own_key} ({value}) clash. Keep one.")
+            raise InputError(f"In the DeepSpeed config, {other_key} ({other}) and {ds_key} ({value}) clash. Keep one.")
 
-    def ignores(self, key: str, reason: str) -> None:
+    def note_no_effect(self, key: str, reason: str) -> None:
         self.notes.append(f"{key} in the DeepSpeed config has no effect: {reason}.")
 
 
@@ -78,9 +78,9 @@ def parse_ds_config(raw: dict[str, Any]) -> DeepSpeedConfig:
         if key in PASSED_ON:
             parsed.engine[key] = value
         elif key in NO_EFFECT:
-            parsed.ignores(key, NO_EFFECT[key])
+            parsed.note_no_effect(key, NO_EFFECT[key])
         elif key == "gradient_clipping":
-            parsed.says("max_grad_norm", key, value)
+            parsed.set_recipe_key("max_grad_norm", key, value)
         elif key in UNSUPPORTED and value and not (isinstance(value, dict) and value.get("enabled") is False):
             raise InputError(f"'{key}' in the DeepSpeed config is not supported. Remove it.")
     return parsed
@@ -119,8 +119,8 @@ def _block(raw: dict[str, Any], key: str) -> dict[str, Any]:
 
 
 def _read_precision(raw: dict[str, Any], parsed: DeepSpeedConfig) -> None:
-    for name, own_keys in (("fp16", SCALE_KEYS), ("bf16", set())):
-        check_keys(_block(raw, name), f"{name}.", {"enabled", *own_keys, *FIXED_PRECISION_KEYS})
+    for name, scale_keys in (("fp16", SCALE_KEYS), ("bf16", set())):
+        check_keys(_block(raw, name), f"{name}.", {"enabled", *scale_keys, *FIXED_PRECISION_KEYS})
         block = _without_auto(_block(raw, name))
         enabled = block.get("enabled")
         if enabled not in (True, False, None):
@@ -128,12 +128,12 @@ def _read_precision(raw: dict[str, Any], parsed: DeepSpeedConfig) -> None:
         if enabled and "precision" in parsed.recipe:
             raise InputError("The DeepSpeed config enables both fp16 and bf16. Enable one of them.")
         if enabled:
-            parsed.says("precision", f"{name}.enabled", name)
+            parsed.set_recipe_key("precision", f"{name}.enabled", name)
         elif enabled is not None:
             parsed.disabled.add(name)
         for key in sorted(FIXED_PRECISION_KEYS & block.keys()):
-            parsed.ignores(f"{name}.{key}", "master weights are always fp32, and gradients are always checked")
-        for key in sorted(own_keys & block.keys()):
+            parsed.note_no_effect(f"{name}.{key}", "master weights are always fp32, and gradients are always checked")
+        for key in sorted(scale_keys & block.keys()):
             value = parsed.loss_scale[key] = block[key]
             if not isinstance(value, int | float) or not 0 <= value <= (100 if "power" in key else 2.0**100):
                 raise InputError(f"fp16.{key} in the DeepSpeed config is out of range or no number: {value!r}.")
@@ -147,15 +147,15 @@ def _read_optimizer(block: dict[str, Any], parsed: DeepSpeedConfig) -> None:
     check_keys(_block(block, "params"), "optimizer.params.", {*OPTIMIZER_KEYS, "betas", *switches})
     for key, value in _without_auto(_block(block, "params")).items():
         if key in switches:
-            parsed.ignores(f"optimizer.params.{key}", "the optimizer is torch's AdamW")
+            parsed.note_no_effect(f"optimizer.params.{key}", "the optimizer is torch's AdamW")
         elif key != "betas":
-            parsed.says(OPTIMIZER_KEYS[key], f"optimizer.params.{key}", value)
+            parsed.set_recipe_key(OPTIMIZER_KEYS[key], f"optimizer.params.{key}", value)
         elif not isinstance(value, list) or len(value) != 2:
             raise InputError(f"optimizer.params.betas in the DeepSpeed config must be two numbers, not {value!r}.")
         else:
             for index, beta in enumerate(value):
                 if beta != "auto":
-                    parsed.says(f"adam_beta{index + 1}", f"optimizer.params.betas[{index}]", beta)
+                    parsed.set_recipe_key(f"adam_beta{index + 1}", f"optimizer.params.betas[{index}]", beta)
 
 
 def _read_scheduler(block: dict[str, Any], parsed: DeepSpeedConfig) -> None:
@@ -163,10 +163,10 @@ def _read_scheduler(block: dict[str, Any], parsed: DeepSpeedConfig) -> None:
     if (kind := block.get("type", "auto")) != "auto":
         if str(kind) not in SCHEDULERS:
             raise InputError(f"The DeepSpeed scheduler {kind} is not supported. Use one of {', '.join(SCHEDULERS)}.")
-        parsed.says("lr_scheduler_type", f"scheduler.type {kind}", SCHEDULERS[kind])
+        parsed.set_recipe_key("lr_scheduler_type", f"scheduler.type {kind}", SCHEDULERS[kind])
     check_keys(_block(block, "params"), "scheduler.params.", {*SCHEDULER_KEYS, *SCHEDULER_SHAPE})
     for key, value in _without_auto(_block(block, "params")).items():
         if key in SCHEDULER_KEYS:
-            parsed.says(SCHEDULER_KEYS[key], f"scheduler.params.{key}", value)
+            parsed.set_recipe_key(SCHEDULER_KEYS[key], f"scheduler.params.{key}", value)
         elif value != SCHEDULER_SHAPE[key]:
-            parsed.ignores(f"scheduler.params.{key}", "the learning rate rises linearly from 0, and decays to 0")
+            parsed.note_no_effect(f"scheduler.params.{key}", "the learning rate rises linearly from 0, and decays to 0")

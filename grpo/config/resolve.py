@@ -28,7 +28,7 @@ class Arguments:
     ds: str | dict[str, Any] | None = None
     resume: str | None = None  # "newest", "auto" or a path
 
-    def spoken(self, *, resuming: bool) -> tuple[dict[str, Any], list[str]]:
+    def explicit_settings(self, *, resuming: bool) -> tuple[dict[str, Any], list[str]]:
         """The recipe's settings under the flags, and a note of which file was taken."""
         name = self.recipe or (None if resuming else self.default_recipe)
         flags, notes = translate(self.flags)
@@ -62,9 +62,9 @@ class Settings:
 
 
 def resolve(arguments: Arguments, native_precisions: list[str], stored: dict[str, Any] | None = None) -> Settings:
-    """`stored` is the state of the checkpoint to resume: its settings hold wherever nothing else speaks."""
-    spoken, notes = arguments.spoken(resuming=stored is not None)
-    named_ds = spoken.pop("ds", None)
+    """`stored` is the state of the checkpoint to resume: its settings hold unless the arguments set others."""
+    explicit, notes = arguments.explicit_settings(resuming=stored is not None)
+    named_ds = explicit.pop("ds", None)
     raw_ds = named_ds if arguments.ds is None else arguments.ds
     if raw_ds is None:
         raw_ds = stored["ds_config"] if stored else "ds_config.json"
@@ -73,15 +73,16 @@ def resolve(arguments: Arguments, native_precisions: list[str], stored: dict[str
         raw_ds = read_settings(path)
     ds = parse_ds_config(raw_ds)
 
-    spoken = {key: value for key, value in spoken.items() if key not in AUTO_KEYS or value != "auto"}
-    spoken |= {key: _absolute(spoken[key], key) for key in PATH_KEYS + FUNCTION_KEYS if key in spoken}
+    explicit = {key: value for key, value in explicit.items() if key not in AUTO_KEYS or value != "auto"}
+    explicit |= {key: _absolute(explicit[key], key) for key in PATH_KEYS + FUNCTION_KEYS if key in explicit}
     earlier = dict(stored["recipe"]) if stored else {}
-    for key, outdated in REPLACES.items() if stored else ():
-        # Config brings both values to one type. A setting that is merely repeated outdates nothing.
-        if key in spoken and Config(model="", data="", **{key: spoken[key]}).stored()[key] != earlier[key]:
-            earlier.pop(outdated)
+    for key, outdated in REPLACES.items():
+        if stored and key in explicit:
+            typed_value = Config(model="", data="", **{key: explicit[key]}).stored()[key]
+            if typed_value != earlier[key]:  # a setting that is merely repeated outdates nothing
+                earlier.pop(outdated)
     from_ds = {key: value for key, (_, value) in ds.recipe.items()}
-    config = Config(**earlier | from_ds | spoken)
+    config = Config(**earlier | from_ds | explicit)
     for key, (ds_key, value) in ds.recipe.items():
         if getattr(config, key) != value and (getattr(config, key), value) != ("constant", "constant_with_warmup"):
             raise InputError(
@@ -90,12 +91,12 @@ def resolve(arguments: Arguments, native_precisions: list[str], stored: dict[str
             )
 
     usable = [precision for precision in native_precisions if precision not in ds.disabled]
-    if "precision" in spoken and config.precision in ds.disabled:
+    if "precision" in explicit and config.precision in ds.disabled:
         raise InputError(
             f"precision is {config.precision} in the recipe or flags, but the DeepSpeed config's "
             f'{config.precision}.enabled is false. Make them agree, or set the DeepSpeed value to "auto".'
         )
-    inherited = "precision" not in spoken | from_ds
+    inherited = "precision" not in explicit | from_ds
     unusable = config.precision in ds.disabled or (config.precision == "bf16" and "fp16" in usable[:1])
     if config.precision == "auto" or (inherited and unusable):
         config = config.model_copy(update={"precision": usable[0]})

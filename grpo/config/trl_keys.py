@@ -54,7 +54,7 @@ TRL_KEYS = (*RENAMED, "fp16", "bf16", *EXPLAINED, *FIXED, *NO_EFFECT)
 def translate(settings: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """The settings under our keys, and notes. Keys may be spelt with `-` for `_`."""
     result: dict[str, Any] = {}
-    spelt: dict[str, str] = {}
+    spellings: dict[str, str] = {}
     notes, problems = [], []
     for original, value in settings.items():
         key, word = original.replace("-", "_"), str(value).lower()
@@ -67,8 +67,10 @@ def translate(settings: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
         elif key not in FIXED and not (key in ("fp16", "bf16") and word not in ("true", "yes", "1")):
             key, value = ("precision", key) if key in ("fp16", "bf16") else (RENAMED.get(key, key), value)
             if key in result and result[key] != value:
-                problems.append(f"{spelt[key]} and {original} both set {key}, to {result[key]} and {value}. Keep one.")
-            result[key], spelt[key] = value, original
+                problems.append(
+                    f"{spellings[key]} and {original} both set {key}, to {result[key]} and {value}. Keep one."
+                )
+            result[key], spellings[key] = value, original
     if problems:
         raise InputError("\n".join(problems))
     return result, notes

@@ -22,7 +22,7 @@ _as_json = json.JSONEncoder(sort_keys=True, default=str).encode
 
 @dataclass(frozen=True)
 class Example:
-    place: str  # where the row came from, for messages
+    location: str  # where the row came from, for messages
     row: Row  # prepared: it has a `prompt`
 
 
@@ -38,8 +38,8 @@ class Table:
         self.key_rows, self.key_hashes = array("q"), array("Q")  # the texts that tie rows together in a split
         self._rows: list[bytes] = []
         digest = xxhash.xxh3_128()
-        for place, raw in read_rows(source, rename.known):
-            row = prepare(place, raw := rename(place, raw))
+        for location, raw in read_rows(source, rename.known):
+            row = prepare(location, raw := rename(location, raw))
             if row is None:
                 self.left_out[prepare.why_left_out(raw)] += 1
             elif not row["prompt"]:
@@ -47,32 +47,32 @@ class Table:
             elif not prompts.fits(row["prompt"], config.max_prompt_length):
                 self.left_out[f"over max_prompt_length ({config.max_prompt_length})"] += 1
             else:
-                self._keep(place, raw, row)
+                self._keep(location, raw, row)
                 digest.update(_as_json(raw).encode())
         self.fingerprint = digest.hexdigest()
         if not self._rows:
             name = source if isinstance(source, str) else "the data"
             raise InputError(f"No row of {name} can be used: {self.describe_left_out() or 'it is empty'}.")
 
-    def _keep(self, place: str, raw: Row, row: Row) -> None:
+    def _keep(self, location: str, raw: Row, row: Row) -> None:
         if not row.keys() <= self.columns.keys():
             self.columns.update(dict.fromkeys(row))
         if not isinstance(row.get("demonstration"), str):
-            self.without_demonstration = self.without_demonstration or place
+            self.without_demonstration = self.without_demonstration or location
         for key in row.get("split_keys") or [last_text(row["prompt"])]:
             self.key_rows.append(len(self._rows))
             self.key_hashes.append(xxhash.xxh3_64_intdigest(str(key).encode()))
-        self._rows.append(pickle.dumps((place, raw)))  # in memory only; nothing is ever unpickled from a file
+        self._rows.append(pickle.dumps((location, raw)))  # in memory only; nothing is ever unpickled from a file
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, index: int) -> Example:
-        place, raw = pickle.loads(self._rows[index])
-        row = self.prepare(place, raw)
+        location, raw = pickle.loads(self._rows[index])
+        row = self.prepare(location, raw)
         if row is None:
-            raise InputError(f"{place}: prepare kept this row once and now leaves it out. It must not be random.")
-        return Example(place, dict.fromkeys(self.columns) | row)
+            raise InputError(f"{location}: prepare kept this row once and now leaves it out. It must not be random.")
+        return Example(location, dict.fromkeys(self.columns) | row)
 
     def describe_left_out(self) -> str:
         return ", ".join(f"{count} {reason}" for reason, count in self.left_out.items())

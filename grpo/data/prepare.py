@@ -31,29 +31,31 @@ class Preparer:
     def why_left_out(self, row: Row) -> str:
         return self.task.why_left_out(row) if hasattr(self.task, "why_left_out") else "left out by prepare"
 
-    def __call__(self, place: str, row: Row) -> Row | None:
+    def __call__(self, location: str, row: Row) -> Row | None:
         if self.function:
             try:
                 prepared = self.function.call(dict(row), **self.options)
             except KeyError as error:
                 raise InputError(
-                    f"{place}: prepare '{self.function.name}' needs the column {error}, and the row has {list(row)}. "
+                    f"{location}: prepare '{self.function.name}' needs the column {error}, and the row has {list(row)}. "
                     "Add it, or use the `columns` or `fill_columns` setting."
                 ) from None
             except Exception as error:
-                raise InputError(f"{place}: prepare '{self.function.name}' failed: {error}") from None
+                raise InputError(f"{location}: prepare '{self.function.name}' failed: {error}") from None
             if prepared is None:
                 return None
             if not isinstance(prepared, dict):
                 raise InputError(
-                    f"{place}: prepare '{self.function.name}' must return a row or None, not {prepared!r}."
+                    f"{location}: prepare '{self.function.name}' must return a row or None, not {prepared!r}."
                 )
             row = row | prepared
         if "prompt" not in row:
-            raise InputError(f"{place} has no 'prompt' column, only {list(row)}. Add one, or set `prepare` to make it.")
+            raise InputError(
+                f"{location} has no 'prompt' column, only {list(row)}. Add one, or set `prepare` to make it."
+            )
         if not _is_prompt(prompt := row["prompt"]):
             raise InputError(
-                f"{place}: 'prompt' must be text, or messages with a text role and content: {prompt!r:.80}"
+                f"{location}: 'prompt' must be text, or messages with a text role and content: {prompt!r:.80}"
             )
         if self.system_prompt is None:
             return row

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class World:
-    """This process among the ranks. Every method but `mine` must be called by all ranks, in the same order."""
+    """This process among the ranks. Every method but `shard` must be called by all ranks, in the same order."""
 
     device: torch.device
     rank: int = 0
@@ -30,30 +30,33 @@ class World:
         dist.all_gather_object(values, value, group=self.group)
         return values
 
+    def first(self, value: Any) -> Any:
+        """The value of the lowest rank that has one, or None."""
+        return next(filter(None, self.gather(value)), None)
+
     def together(self, work: Callable[[], T]) -> T:
         """Run work that holds no collective. If it fails on any rank, it fails on all, and none is left waiting."""
         try:
             result = work()
         except (GrpoError, Interrupted) as error:
-            raise next(filter(None, self.gather(error))) from None
+            raise self.first(error) from None
         except Exception:
             self.gather(RuntimeError(f"Rank {self.rank} failed:\n{traceback.format_exc()}"))
             raise
-        failures: list[Any] = self.gather(None)
-        for failure in filter(None, failures):
+        if failure := self.first(None):
             raise failure
         return result
 
-    def on_first(self, work: Callable[[], T]) -> T:
+    def on_rank0(self, work: Callable[[], T]) -> T:
         """Run work on rank 0, and give its result or its error to all."""
         results: list[Any] = self.gather(self.together(lambda: work() if self.rank == 0 else None))
         return results[0]
 
-    def mine(self, items: Sequence[T]) -> list[T]:
+    def shard(self, items: Sequence[T]) -> list[T]:
         """This rank's share of items that every rank knows."""
         return list(items[self.rank :: self.size])
 
     def merge(self, share: list[T]) -> list[T]:
-        """The inverse of `mine`: all ranks' shares, in the original order."""
+        """The inverse of `shard`: all ranks' shares, in the original order."""
         shares = self.gather(share)
         return [shares[i % self.size][i // self.size] for i in range(sum(map(len, shares)))]

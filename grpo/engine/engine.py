@@ -25,7 +25,7 @@ class FrozenEngine:
 
     def __init__(self, model: LanguageModel, layout: Layout, config: Config, world: World) -> None:
         self.model, self.sharded = model.requires_grad_(False), layout.stage == 3
-        _place(model, layout, config, world)
+        _move_to_device(model, layout, config, world)
         self._engine: Any = deepspeed.initialize(model=model, config=layout.ds_config)[0] if self.sharded else model
 
     def __call__(self, pairs: Sequence[Pair], temperature: float) -> tuple[Tensor, Tensor]:
@@ -49,7 +49,7 @@ class Engine(FrozenEngine):
     def __init__(self, model: LanguageModel, layout: Layout, config: Config, world: World) -> None:
         self.model, self.sharded, self.world = model, layout.stage == 3, world
         self._adamw = build_adamw(model, config)
-        _place(model, layout, config, world)
+        _move_to_device(model, layout, config, world)
         self._engine = deepspeed.initialize(model=model, optimizer=self._adamw, config=layout.ds_config)[0]
         self.state = OptimizerState(self._engine.optimizer, model, world)
 
@@ -90,7 +90,7 @@ class Engine(FrozenEngine):
         return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else None
 
 
-def _place(model: LanguageModel, layout: Layout, config: Config, world: World) -> None:
+def _move_to_device(model: LanguageModel, layout: Layout, config: Config, world: World) -> None:
     """Move a model from the host to the device. On ZeRO-3, only one weight at a time is ever whole there."""
     dtype = DTYPES[config.precision]
     if layout.stage < 3:

@@ -62,8 +62,9 @@ class OptimizerState:
 
     def moments(self) -> Iterator[tuple[str, Tensor]]:
         for name, weight in self._weights.items():
-            for moment in MOMENTS if weight.requires_grad else ():
-                yield f"{name}.{moment}", utils.safe_get_full_optimizer_state(weight, moment)
+            if weight.requires_grad:
+                for moment in MOMENTS:
+                    yield f"{name}.{moment}", utils.safe_get_full_optimizer_state(weight, moment)
 
     def working_weights(self) -> Iterator[tuple[str, Tensor]]:
         """Every weight as the forward pass sees it, frozen ones too."""
@@ -79,7 +80,7 @@ class OptimizerState:
     def load_master(self, name: str, value: Tensor) -> None:
         self.load_working_weight(name, value)  # setting a master does not update it
         if self._sharded:
-            utils.safe_set_local_fp32_param(self._weights[name], self._own_part(self._weights[name], value))
+            utils.safe_set_local_fp32_param(self._weights[name], self._local_part(self._weights[name], value))
         else:
             utils.safe_set_full_fp32_param(self._weights[name], value)
 
@@ -87,12 +88,12 @@ class OptimizerState:
         name, _, moment = key.rpartition(".")
         if self._sharded:
             utils.safe_set_local_optimizer_state(
-                self._weights[name], self._own_part(self._weights[name], value), moment
+                self._weights[name], self._local_part(self._weights[name], value), moment
             )
         else:
             utils.safe_set_full_optimizer_state(self._weights[name], value, moment)
 
-    def _own_part(self, weight: Any, value: Tensor) -> Tensor:
+    def _local_part(self, weight: Any, value: Tensor) -> Tensor:
         """ZeRO-3's `safe_set_full_*` fail on a tensor whose size the rank count does not divide."""
         size = weight.ds_tensor.numel()
         part = value.flatten()[self._world.rank * size : (self._world.rank + 1) * size]

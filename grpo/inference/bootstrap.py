@@ -6,12 +6,12 @@ import numpy as np
 
 from grpo.rollout.rewards import Answer, Score, Scorer
 
-Figures = dict[str, dict[str, Score]]  # name -> value, low, high
+Metrics = dict[str, dict[str, Score]]  # name -> value, low, high
 
 
 def compare(
     systems: dict[str, list[Answer]], compared: list[str], rewards: Scorer, metrics: Scorer, resamples: int, seed: int
-) -> dict[str, Figures]:
+) -> dict[str, Metrics]:
     """Each system's figures, and for each `compared` one after the first, its difference from the first."""
     count = len(systems[compared[0]])
     draws = [np.arange(count), *np.random.RandomState(seed).randint(count, size=(resamples, count))]

@@ -56,8 +56,10 @@ class Generator:
         while batch := dict(islice(numbered, size)):
             if max(batch) < start:
                 continue
-            examples = {index: self.task.example(place, row) for index, (place, row) in batch.items()}
-            groups = self.model.complete({i: (own.place, own.row["prompt"]) for i, own in examples.items()}, sampling)
+            examples = {index: self.task.example(location, row) for index, (location, row) in batch.items()}
+            groups = self.model.complete(
+                {i: (own.location, own.row["prompt"]) for i, own in examples.items()}, sampling
+            )
             for (index, example), group in zip(examples.items(), groups, strict=True):
                 answers = [
                     Answer(example, self.model.prompts.decode(o.completion_ids), o.completion_ids) for o in group

@@ -55,7 +55,7 @@ class LoadedModel:
                 f"Start it with `deepspeed --num_gpus {tensor_parallel} bin/generate.py ...`."
             )
         self.world, self.console, self.precision, self.is_split = world, console, precision, tensor_parallel > 1
-        name = world.on_first(lambda: _locate(name))
+        name = world.on_rank0(lambda: _locate(name))
         self.files = world.together(lambda: open_model(name))
         self.prompts = PromptBuilder(self.files)
         task_file = self.files.folder / "task.json"
@@ -63,18 +63,18 @@ class LoadedModel:
         self._guard: ForwardGuard | None = None
 
     def complete(self, prompts: dict[int, tuple[str, Prompt]], options: SamplingOptions) -> list[list[Rollout]]:
-        """`prompts` holds a place and a prompt for each draw number. Every rank gets all the rollouts."""
+        """`prompts` holds a location and a prompt for each draw number. Every rank gets all the rollouts."""
         requests = [Request(self.prompts.encode(prompt), draw) for draw, (_, prompt) in prompts.items()]
-        places = [place for place, _ in prompts.values()]
-        for place, request in zip(places, requests, strict=True):
+        locations = [location for location, _ in prompts.values()]
+        for location, request in zip(locations, requests, strict=True):
             if not request.prompt_ids:
-                raise InputError(f"{place}: the prompt is empty.")
+                raise InputError(f"{location}: the prompt is empty.")
             if (most := self.files.max_positions) and len(request.prompt_ids) + options.max_tokens > most:
                 raise InputError(
-                    f"{place} and its completion exceed the model's {most} positions. Lower max_completion_length."
+                    f"{location} and its completion exceed the model's {most} positions. Lower max_completion_length."
                 )
         try:
-            return self._sample(requests, places, options)
+            return self._sample(requests, locations, options)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -83,7 +83,7 @@ class LoadedModel:
                 "the model with --tensor_parallel."
             ) from None
 
-    def _sample(self, requests: list[Request], places: list[str], options: SamplingOptions) -> list[list[Rollout]]:
+    def _sample(self, requests: list[Request], locations: list[str], options: SamplingOptions) -> list[list[Rollout]]:
         guard = self._guard = self._guard or self._load()
         free = min(self.world.gather(free_bytes(self.world.device)))
         fitting = free // 3 // bytes_per_token(self.files.config.get_text_config())
@@ -93,8 +93,8 @@ class LoadedModel:
         if model.packed and ruled_out_by_config(model, longest):
             model.use_packs(False)
         if self.is_split:
-            return guard.sample(requests, places, options)
-        return self.world.merge(guard.sample(self.world.mine(requests), self.world.mine(places), options))
+            return guard.sample(requests, locations, options)
+        return self.world.merge(guard.sample(self.world.shard(requests), self.world.shard(locations), options))
 
     def _load(self) -> ForwardGuard:
         model = self.world.together(lambda: load_weights(self.files.weights_folder, self.files.adapter))

@@ -41,15 +41,15 @@ class Task:
         self.takes_songs = hasattr(self.hooks, "request")
         self.columns = self.preparer.columns(columns, {})
 
-    def example(self, place: str, row: Row) -> Example:
+    def example(self, location: str, row: Row) -> Example:
         """Plain text arrives as a row whose only column is `prompt`."""
         is_plain = row.keys() == {"prompt"}
         preparer = self.preparer if self.takes_songs or not is_plain else Preparer(None, self.preparer.system_prompt)
-        if (prepared := preparer(place, row if is_plain else self.columns(place, row))) is None:
-            raise InputError(f"{place}: prepare leaves this row out, so there is no prompt. Remove the row.")
+        if (prepared := preparer(location, row if is_plain else self.columns(location, row))) is None:
+            raise InputError(f"{location}: prepare leaves this row out, so there is no prompt. Remove the row.")
         if isinstance(prepared["prompt"], str) and self.uses_chat:
             prepared = prepared | {"prompt": [{"role": "user", "content": prepared["prompt"]}]}
-        return Example(place, prepared)
+        return Example(location, prepared)
 
     def result(self, completion: str, *, unfinished: bool = False) -> str:
         return self.hooks.result(completion, unfinished) if hasattr(self.hooks, "result") else completion

@@ -52,14 +52,14 @@ def pack_attention(pack: Pack, keep: Callable[[int, Tensor, Tensor], None] | Non
         # One split has one backward pass; a slice for each segment would build a whole-pack gradient each.
         keys, values = (states.transpose(0, 1).split(lengths, dim=2) for states in (key, value))
         outputs = []
-        for own_queries, path, width in zip(queries.split(lengths, dim=2), pack.paths, seen, strict=True):
-            mask = mask_of(own_queries.shape[2], width, query.device) if len(path) > 1 else None
+        for segment_queries, path, width in zip(queries.split(lengths, dim=2), pack.paths, seen, strict=True):
+            mask = mask_of(segment_queries.shape[2], width, query.device) if len(path) > 1 else None
             seen_keys, seen_values = (
                 torch.cat([states[segment] for segment in path], dim=2).expand(-1, queries.shape[1], -1, -1)
                 for states in (keys, values)
             )
             output = F.scaled_dot_product_attention(
-                own_queries, seen_keys, seen_values, attn_mask=mask, is_causal=mask is None, scale=scale
+                segment_queries, seen_keys, seen_values, attn_mask=mask, is_causal=mask is None, scale=scale
             )
             outputs.append(output.permute(2, 0, 1, 3))
         return torch.cat(outputs).flatten(1, 2)[None].to(dtype)

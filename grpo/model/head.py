@@ -47,10 +47,10 @@ class ChunkedLogProbs(torch.autograd.Function):
         for _, logits, columns, inside in _chunks(hidden, weight, bias, targets, temperature):
             chosen = torch.where(inside, logits.gather(1, columns), chosen)
             peak = logits.amax(1, keepdim=True)
-            odds = logits.sub_(peak).exp()
-            mass = odds.sum(1, keepdim=True)
+            probs = logits.sub_(peak).exp()
+            mass = probs.sum(1, keepdim=True)
             log_masses.append(peak + mass.log())
-            mean_logits.append(peak + odds.mul_(logits).sum(1, keepdim=True) / mass)
+            mean_logits.append(peak + probs.mul_(logits).sum(1, keepdim=True) / mass)
         log_mass = torch.cat(log_masses, 1)  # [T, slices]
         normaliser = log_mass.logsumexp(1, keepdim=True)  # [T, 1]
         entropy = ((log_mass - normaliser).exp() * (normaliser - torch.cat(mean_logits, 1))).sum(1)

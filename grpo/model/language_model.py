@@ -24,7 +24,7 @@ class LanguageModel(nn.Module):
         self.lm = lm
         self.packed = False
         self.stock_attention = lm.config._attn_implementation
-        self.widened: list[str] = []
+        self.upcast_blocks: list[str] = []
         self.eval()
 
     @property
@@ -71,13 +71,13 @@ class LanguageModel(nn.Module):
         targets = torch.tensor([token for pair in pairs for token in pair.completion], device=self.device)
         if self.packed:
             pack = pack_pairs(pairs)
-            predictors = torch.tensor(pack.predictors, device=self.device)
-            return self.head(self.run_pack(pack).index_select(0, predictors), targets, temperature)
+            logit_indices = torch.tensor(pack.logit_indices, device=self.device)
+            return self.head(self.run_pack(pack).index_select(0, logit_indices), targets, temperature)
 
         # Padding on the right needs no mask, and is exact for any causal model, recurrent ones included.
         rows = [torch.tensor(prompt + completion[:-1], device=self.device) for prompt, completion in pairs]
         logits = self.lm(input_ids=nn.utils.rnn.pad_sequence(rows, batch_first=True), use_cache=False).logits
-        kept = [own[len(pair.prompt) - 1 : len(row)] for own, pair, row in zip(logits, pairs, rows, strict=True)]
+        kept = [scores[len(pair.prompt) - 1 : len(row)] for scores, pair, row in zip(logits, pairs, rows, strict=True)]
         logprobs = (torch.cat(kept).float() / temperature).log_softmax(-1)
         entropy = torch.special.entr(logprobs.detach().exp()).sum(-1)
         return logprobs.gather(1, targets[:, None])[:, 0], entropy

@@ -30,7 +30,7 @@ def add_adapters(model: LanguageModel, rank: int, alpha: float, seed: int, *, wi
         weight.requires_grad_(".lora_" in name and f".{POLICY}." in name)
     for layer in _layers(model).values():
         layer._active_adapter = [POLICY]
-        layer.cast_input_dtype_enabled = False  # it would narrow the input of a block that was widened to fp32
+        layer.cast_input_dtype_enabled = False  # it would cast the input of an upcast block back to fp16
     model.eval()
 
 

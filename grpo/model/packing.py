@@ -19,10 +19,10 @@ class Pack:
 
     token_ids: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
-    spans: list[range] = field(default_factory=list)  # each segment's place in the row
+    spans: list[range] = field(default_factory=list)  # each segment's indices in the row
     paths: list[Ids] = field(default_factory=list)  # each segment's ancestors from the root, then itself
     prompt_paths: dict[Ids, Ids] = field(default_factory=dict)  # the segments that spell each prompt
-    predictors: list[int] = field(default_factory=list)  # for each completion token, the place that predicts it
+    logit_indices: list[int] = field(default_factory=list)  # for each completion token, the index that predicts it
 
     def add(self, token_ids: Ids, position: int, ancestors: Ids) -> Ids:
         """Append a segment, and return the path that ends in it."""
@@ -34,9 +34,9 @@ class Pack:
         self.paths.append((*ancestors, len(self.paths)))
         return self.paths[-1]
 
-    def places(self, prompt: Ids) -> list[int]:
+    def indices(self, prompt: Ids) -> list[int]:
         """Where a prompt's tokens stand in the row."""
-        return [place for segment in self.prompt_paths[prompt] for place in self.spans[segment]]
+        return [index for segment in self.prompt_paths[prompt] for index in self.spans[segment]]
 
 
 def shared_length(first: Ids, second: Ids) -> int:
@@ -62,7 +62,7 @@ def pack_pairs(pairs: Sequence[Pair]) -> Pack:
     for prompt, completion in pairs:
         path, start = pack.prompt_paths[prompt], len(pack.token_ids)
         pack.add(completion[:-1], len(prompt), path)  # the last token predicts nothing
-        pack.predictors += [pack.spans[path[-1]][-1], *range(start, len(pack.token_ids))]
+        pack.logit_indices += [pack.spans[path[-1]][-1], *range(start, len(pack.token_ids))]
     return pack
 
 

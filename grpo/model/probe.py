@@ -23,7 +23,7 @@ def choose_path(model: LanguageModel, tokenizer: Any, max_length: int, world: Wo
         reason = ruled_out_by_config(model, max_length) or _ruled_out_by_comparison(model, tokenizer)
     except Exception as error:  # model code may fail in any way on an attention that it was not written for
         reason = first_line(error)
-    reason = next(filter(None, world.gather(reason)), None)
+    reason = world.first(reason)
     model.use_packs(reason is None)
     return reason
 

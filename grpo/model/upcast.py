@@ -38,15 +38,15 @@ def block_of(model: LanguageModel, module_name: str) -> str:
     return next((block for block in model.blocks() if _within(module_name, block)), module_name)
 
 
-def widen(model: LanguageModel, blocks: list[str]) -> None:
+def upcast(model: LanguageModel, blocks: list[str]) -> None:
     """Compute `blocks` in fp32 from now on. Their output promotes the residual stream after them.
 
     Weights stay as they are stored and are cast on the fly, so the engine sees no change.
     """
-    if blocks and not model.widened:
+    if blocks and not model.upcast_blocks:
         for name, layer in _layers(model):
-            layer.forward = partial(_cast_forward, layer, layer.forward, partial(_is_widened, model.widened, name))
-    model.widened.extend(block for block in blocks if block not in model.widened)
+            layer.forward = partial(_cast_forward, layer, layer.forward, partial(_is_upcast, model.upcast_blocks, name))
+    model.upcast_blocks.extend(block for block in blocks if block not in model.upcast_blocks)
 
 
 @contextmanager
@@ -60,22 +60,22 @@ def all_in_fp32(model: LanguageModel) -> Iterator[None]:
 
 @contextmanager
 def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    own = vars(module).get("forward")
+    previous = vars(module).get("forward")
     module.forward = forward
     try:
         yield
     finally:
-        if own is None:
+        if previous is None:
             del module.forward
         else:
-            module.forward = own
+            module.forward = previous
 
 
 def _within(name: str, block: str) -> bool:
     return name == block or name.startswith(block + ".")
 
 
-def _is_widened(blocks: list[str], name: str) -> bool:
+def _is_upcast(blocks: list[str], name: str) -> bool:
     return any(_within(name, block) for block in blocks)
 
 
@@ -89,13 +89,13 @@ def _layers(model: LanguageModel) -> list[tuple[str, nn.Module]]:
 
 
 def _cast_forward(
-    layer: nn.Module, forward: Callable[..., Any], is_wide: Callable[[], bool], *args: Any, **kwargs: Any
+    layer: nn.Module, forward: Callable[..., Any], is_upcast: Callable[[], bool], *args: Any, **kwargs: Any
 ) -> Any:
     weights = dict(layer.named_parameters(recurse=False))
     is_norm = all(weight.dim() <= 1 for weight in weights.values())
-    # A norm must read a promoted residual stream in fp32. Its output is small again, so the next layer can narrow it.
-    wide = is_wide() or (is_norm and any(getattr(arg, "dtype", None) == torch.float32 for arg in args))
-    dtype = torch.float32 if wide else next(iter(weights.values())).dtype
+    # A norm must read a promoted residual stream in fp32. Its output is small, so the next layer can cast it back.
+    in_fp32 = is_upcast() or (is_norm and any(getattr(arg, "dtype", None) == torch.float32 for arg in args))
+    dtype = torch.float32 if in_fp32 else next(iter(weights.values())).dtype
     args = tuple(arg.to(dtype) if isinstance(arg, Tensor) and arg.is_floating_point() else arg for arg in args)
     # An instance attribute hides the parameter of the same name from the layer's own forward.
     vars(layer).update({name: weight.to(dtype) for name, weight in weights.items()})

@@ -9,7 +9,7 @@ from grpo.console import Console
 from grpo.distributed.world import World
 from grpo.errors import Diagnosis, NumericalStop
 from grpo.model.language_model import LanguageModel
-from grpo.model.upcast import block_of, watch, widen
+from grpo.model.upcast import block_of, upcast, watch
 from grpo.sampling.builtin import sample
 from grpo.sampling.protocol import NonFiniteLogits, Request, Rollout, SamplingOptions
 
@@ -26,7 +26,7 @@ class ForwardGuard:
     def add(self, model: LanguageModel) -> None:
         self.models.append(model)
         if self.is_fp16:
-            widen(model, self.widened)
+            upcast(model, self.widened)
 
     def check_weights(self) -> None:
         own = next(filter(None, (model.non_finite_weight() for model in self.models)), None)
@@ -42,7 +42,7 @@ class ForwardGuard:
             rerun()
         return [name for own in self.world.gather(found) for name in own]
 
-    def cure(self, modules: list[str]) -> bool:
+    def upcast_blocks_of(self, modules: list[str]) -> bool:
         """Widen the blocks that hold these modules. False if that leaves nothing new to try."""
         blocks = {block_of(self.models[0], module): module for module in modules} if self.is_fp16 else {}
         new = {block: module for block, module in blocks.items() if block not in self.widened}
@@ -53,10 +53,10 @@ class ForwardGuard:
                 "are computed in fp32."
             )
         for model in self.models if new else ():
-            widen(model, self.widened)
+            upcast(model, self.widened)
         return bool(new)
 
-    def sample(self, requests: list[Request], places: list[str], options: SamplingOptions) -> list[list[Rollout]]:
+    def sample(self, requests: list[Request], locations: list[str], options: SamplingOptions) -> list[list[Rollout]]:
         """This rank's rollouts, none of them drawn from broken logits. The policy's weights must be whole."""
         groups: list[list[Rollout]] = []
         failed: list[dict[str, Any]] = []
@@ -67,7 +67,7 @@ class ForwardGuard:
                 with self.interruptible():
                     groups[:] = sample(self.models[0], requests, options)
             except NonFiniteLogits as error:
-                failed.append({"row": places[error.args[0]], "prompt_ids": requests[error.args[0]].prompt_ids})
+                failed.append({"row": locations[error.args[0]], "prompt_ids": requests[error.args[0]].prompt_ids})
 
         while True:
             self.world.together(attempt)
@@ -75,6 +75,6 @@ class ForwardGuard:
             if not samples:
                 return groups
             modules = self.locate(self.models[0], lambda: self.world.together(attempt if failed else list))
-            if not self.cure(modules):
+            if not self.upcast_blocks_of(modules):
                 advice = "The weights are finite and fp32 does not help. Remove these rows, or check the model."
                 raise NumericalStop(Diagnosis("logits", next(iter(modules), None), advice, samples))

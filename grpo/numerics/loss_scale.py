@@ -29,10 +29,10 @@ class ScaleRule:
     def start(self) -> ScaleState:
         return ScaleState(float(self.loss_scale or max(2.0**self.initial_scale_power, self.min_loss_scale)))
 
-    def ladder(self, state: ScaleState) -> list[float]:
-        """The scales to try one update at. Each try costs a whole pass, so the rungs grow further apart.
+    def retry_scales(self, state: ScaleState) -> list[float]:
+        """The scales to try one update at. Each try costs a whole pass, so the gaps between them grow.
 
-        The ladder goes below `min_loss_scale`, since the alternative is to lose the step.
+        They go below `min_loss_scale`, since the alternative is to lose the step.
         """
         scales, divisors = [state.scale], chain([2, 2, 4, 4], repeat(16))
         while scales[-1] > LOWEST_SCALE:
@@ -40,7 +40,7 @@ class ScaleRule:
         return scales
 
     def after(self, state: ScaleState, applied_at: float) -> ScaleState:
-        """The state after an update was applied at some rung of the ladder."""
+        """The state after an update was applied at one of its `retry_scales`."""
         if self.loss_scale:
             return state
         if applied_at < state.scale:

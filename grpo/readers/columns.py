@@ -22,11 +22,11 @@ class Columns:
         self.known = {*self.wanted, *mapping.values()}
         self._sources = lru_cache(maxsize=256)(self._find_sources)
 
-    def __call__(self, place: str, row: dict[str, Any]) -> dict[str, Any]:
+    def __call__(self, location: str, row: dict[str, Any]) -> dict[str, Any]:
         try:
             sources = self._sources(tuple(row))
         except ValueError as error:
-            raise InputError(f"{place}: {error}") from None
+            raise InputError(f"{location}: {error}") from None
         if sources is not None:
             row = {name: row[source] for name, source in sources.items()}
         if self.defaults:
@@ -35,7 +35,9 @@ class Columns:
 
     def _find_sources(self, names: tuple[str, ...]) -> dict[str, str] | None:
         def find(wanted: str) -> str | None:
-            found = [wanted] if wanted in names else [own for own in names if canonical(str(own)) == canonical(wanted)]
+            if wanted in names:
+                return wanted
+            found = [name for name in names if canonical(str(name)) == canonical(wanted)]
             if len(found) > 1:
                 raise ValueError(f"both '{found[0]}' and '{found[1]}' could be the column '{wanted}'. Rename one.")
             return next(iter(found), None)

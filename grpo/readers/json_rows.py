@@ -36,7 +36,7 @@ class Scanner:
         self._decode = json.JSONDecoder(object_pairs_hook=unique_keys).raw_decode
 
     @property
-    def place(self) -> str:
+    def location(self) -> str:
         return f"{self.name} line {self.line}"
 
     def peek(self) -> str:
@@ -56,7 +56,7 @@ class Scanner:
     def expect(self, character: str) -> None:
         if not self.skip(character):
             found = repr(self.peek()) if self.peek() else "the end of the file"
-            raise InputError(f"{self.place}: broken JSON: expected '{character}' and found {found}.")
+            raise InputError(f"{self.location}: broken JSON: expected '{character}' and found {found}.")
 
     def value(self) -> Any:
         self.peek()
@@ -71,30 +71,32 @@ class Scanner:
             self._move(self.at + len(self.text[self.at : error.pos].rstrip()))
             found = self.text[error.pos : error.pos + 20].partition("\n")[0]
             problem = f"{error.msg.removesuffix(' at')}, at {found!r}"
-            raise InputError(f"{self.place}: broken JSON{after}: {problem}.") from None
+            raise InputError(f"{self.location}: broken JSON{after}: {problem}.") from None
         except RecursionError:
-            raise too_deep(self.place) from None
+            raise too_deep(self.location) from None
         except ValueError as error:
-            raise InputError(f"{self.place}: {error}.") from None
+            raise InputError(f"{self.location}: {error}.") from None
         if end - self.at > MAX_ROW_CHARACTERS:
             raise TooLarge
         source = self.text[self.at : end]
         if source.count("[") + source.count("{") > MAX_NESTING and _depth(value) > MAX_NESTING:
-            raise too_deep(self.place)
+            raise too_deep(self.location)
         self.has_surrogates = bool(_SURROGATE.search(source))
         self._move(end)
         return value
 
     def row(self, number: int | None = None) -> tuple[str, dict[str, Any]]:
         self.peek()
-        place = self.place if number is None else f"{self.place} (row {number})"
+        location = self.location if number is None else f"{self.location} (row {number})"
         row = self.value()
         if not isinstance(row, dict):
-            raise InputError(f"{place}: a row must be a JSON object with named fields, not {row!r:.60}.")
+            raise InputError(f"{location}: a row must be a JSON object with named fields, not {row!r:.60}.")
         for field, value in row.items() if self.has_surrogates else ():
             if re.search("[\ud800-\udfff]", json.dumps([field, value], ensure_ascii=False)):
-                raise InputError(f"{place}: the field {field!a} holds half of a surrogate pair, which is no character.")
-        return place, row
+                raise InputError(
+                    f"{location}: the field {field!a} holds half of a surrogate pair, which is no character."
+                )
+        return location, row
 
     def _move(self, to: int) -> None:
         self.line += self.text.count("\n", self.at, to)
@@ -114,9 +116,11 @@ def read_json(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
                     yield scanner.row()
                     scanner.skip(",")
         except TooLarge:
-            raise too_large(scanner.place) from None
+            raise too_large(scanner.location) from None
         if scanner.peek():
-            raise InputError(f"{scanner.place}: more text follows the list of rows. Keep one list, or use JSON Lines.")
+            raise InputError(
+                f"{scanner.location}: more text follows the list of rows. Keep one list, or use JSON Lines."
+            )
 
 
 def _array(scanner: Scanner) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -143,7 +147,7 @@ def _is_wrapper(scanner: Scanner) -> bool:
 
 def _wrapped(scanner: Scanner) -> Iterator[tuple[str, dict[str, Any]]]:
     scanner.expect("{")
-    start, taken = scanner.place, None
+    start, taken = scanner.location, None
     while not scanner.skip("}"):
         key = scanner.value()
         scanner.expect(":")

@@ -1,4 +1,4 @@
-"""Any source of data to rows, each with its place, such as `lyrics.csv line 3`."""
+"""Any source of data to rows, each with its location, such as `lyrics.csv line 3`."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from importlib import resources
@@ -28,8 +28,8 @@ def read_rows(source: Any, known: Collection[str] = ()) -> Rows:
     if isinstance(source, list | tuple) and all(isinstance(item, str | Path) for item in source):
         names = [Path(name).name for name in source]
         for path in map(Path, source):
-            folder = f"{path.parent}/" if names.count(path.name) > 1 else ""  # a place must name one row
-            yield from ((folder + place, row) for place, row in read_rows(path, known))
+            folder = f"{path.parent}/" if names.count(path.name) > 1 else ""  # a location must name one row
+            yield from ((folder + location, row) for location, row in read_rows(path, known))
     elif not isinstance(source, str | Path):
         yield from _numbered("", source)
     elif Path(source).is_file():
@@ -91,19 +91,21 @@ def _numbered(prefix: str, rows: Iterable[Any]) -> Rows:
     for number, row in enumerate(rows, 1):
         if not isinstance(row, Mapping):
             raise InputError(f"{prefix}row {number} must have named fields, and is {row!r:.60}.")
-        place, row = f"{prefix}row {number}", dict(row)
-        if _characters(place, row) > MAX_ROW_CHARACTERS:
-            raise too_large(place, fix="Shorten it, or drop the long column.")
-        yield place, row
+        location, row = f"{prefix}row {number}", dict(row)
+        if _characters(location, row) > MAX_ROW_CHARACTERS:
+            raise too_large(location, fix="Shorten it, or drop the long column.")
+        yield location, row
 
 
-def _characters(place: str, value: Any, depth: int = 1) -> int:
+def _characters(location: str, value: Any, depth: int = 1) -> int:
     """The length of all the text in a value."""
     if not isinstance(value, dict | list):
         return len(value) if isinstance(value, str) else 0
     if depth > MAX_NESTING:
-        raise too_deep(place)
-    return sum(_characters(place, item, depth + 1) for item in (value.values() if isinstance(value, dict) else value))
+        raise too_deep(location)
+    return sum(
+        _characters(location, item, depth + 1) for item in (value.values() if isinstance(value, dict) else value)
+    )
 
 
 def _load_dataset(name: str) -> Iterable[Row]:

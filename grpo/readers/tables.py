@@ -13,7 +13,7 @@ from grpo.errors import InputError, first_line
 from grpo.readers.columns import canonical
 from grpo.readers.text import MAX_ROW_CHARACTERS, open_text, too_large
 
-Record = tuple[str, list[str]]  # a place and its cells
+Record = tuple[str, list[str]]  # a location and its cells
 
 DELIMITERS = "\t,;|"
 HEADER_WITHIN = 20  # records from the top
@@ -85,13 +85,13 @@ def _cell_text(value: Any) -> str:
 def _records(path: Path, delimiter: str, strict: bool = True, **options: Any) -> Iterator[Record]:
     """The records that are not empty, each with the line on which it starts."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    place, size = f"{path.name} line 1", 0
+    location, size = f"{path.name} line 1", 0
 
     def lines() -> Iterator[str]:
         nonlocal size
         while line := file.readline(MAX_ROW_CHARACTERS + 1):
             if (size := size + len(line)) > MAX_ROW_CHARACTERS:
-                raise too_large(place)
+                raise too_large(location)
             yield line.removeprefix("\ufeff")
 
     with open_text(path) as file:
@@ -99,10 +99,10 @@ def _records(path: Path, delimiter: str, strict: bool = True, **options: Any) ->
         try:
             for cells in reader:
                 if any(map(str.strip, cells)):
-                    yield place, cells
-                place, size = f"{path.name} line {reader.line_num + 1}", 0
+                    yield location, cells
+                location, size = f"{path.name} line {reader.line_num + 1}", 0
         except csv.Error as error:
-            raise InputError(f"{place}: a quote is not closed, or not doubled inside its cell ({error}).") from None
+            raise InputError(f"{location}: a quote is not closed, or not doubled inside its cell ({error}).") from None
 
 
 def _head(path: Path, delimiter: str) -> list[Record]:
@@ -125,22 +125,22 @@ def _rows(
     records = iter(records)
     if not (head := list(islice(records, HEADER_WITHIN))):
         return
-    (header_place, header), *body = head[_find_header(head, known) :]
+    (header_location, header), *body = head[_find_header(head, known) :]
     while not header[-1].strip():
         header.pop()
     names = [cell.strip() or f"column_{number}" for number, cell in enumerate(header, 1)]
     if len(set(names)) < len(names):
-        raise InputError(f"{header_place}: the column '{max(names, key=names.count)}' stands twice. Rename one.")
-    for place, cells in chain(body, records):
+        raise InputError(f"{header_location}: the column '{max(names, key=names.count)}' stands twice. Rename one.")
+    for location, cells in chain(body, records):
         if len(cells) < len(names) and not pad:
             raise InputError(
-                f"{place}: the row ends before the field '{names[len(cells)]}'. "
+                f"{location}: the row ends before the field '{names[len(cells)]}'. "
                 "Fill it in, or put quotes around a cell of several lines."
             )
         if any(map(str.strip, cells[len(names) :])):
             raise InputError(
-                f"{place}: the row has more cells than the header, after the field '{names[-1]}'. "
+                f"{location}: the row has more cells than the header, after the field '{names[-1]}'. "
                 "Put quotes around a cell that holds the delimiter."
             )
         if cells[: len(names)] != header:  # files that were joined repeat it
-            yield place, dict(zip(names, chain(cells, [""] * len(names)), strict=False))
+            yield location, dict(zip(names, chain(cells, [""] * len(names)), strict=False))

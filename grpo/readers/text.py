@@ -24,12 +24,12 @@ def open_text(path: Path) -> TextIO:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def too_large(place: str, fix: str = "Is a quote left open?") -> InputError:
-    return InputError(f"{place}: the row is longer than {MAX_ROW_CHARACTERS:,} characters. {fix}")
+def too_large(location: str, fix: str = "Is a quote left open?") -> InputError:
+    return InputError(f"{location}: the row is longer than {MAX_ROW_CHARACTERS:,} characters. {fix}")
 
 
-def too_deep(place: str) -> InputError:
-    return InputError(f"{place}: the row is nested more than {MAX_NESTING} levels deep.")
+def too_deep(location: str) -> InputError:
+    return InputError(f"{location}: the row is nested more than {MAX_NESTING} levels deep.")
 
 
 def _encoding(path: Path) -> str:

@@ -40,7 +40,8 @@ class RunLogs:
         """The same held-out rows at the first evaluation and at the last."""
         lines = self.read("eval_samples")
         first = {line["row"]: line for line in lines if line["step"] == lines[0]["step"]}
-        return [(first[own["row"]], own) for own in lines if own["step"] == lines[-1]["step"] and own["row"] in first]
+        last = [line for line in lines if line["step"] == lines[-1]["step"]]
+        return [(first[line["row"]], line) for line in last if line["row"] in first]
 
     def groups(self) -> list[list[dict[str, Any]]]:
         """The stored groups of the last logged step and of the first, each with its best completion on top."""
@@ -54,7 +55,7 @@ class RunLogs:
 def render_report(folders: list[Path]) -> str:
     names = [folder.absolute().name for folder in folders]
     runs = [
-        RunLogs(own if names.count(own) == 1 else str(path), path) for own, path in zip(names, folders, strict=True)
+        RunLogs(name if names.count(name) == 1 else str(path), path) for name, path in zip(names, folders, strict=True)
     ]
     steps, evaluations = [run.steps for run in runs], [run.evaluations for run in runs]
 
@@ -91,12 +92,12 @@ def _points(log: list[dict[str, Any]], key: str) -> list[tuple[float, float]]:
 
 
 def _loss_scale(run: RunLogs, colour: int) -> Line:
-    line, widened = Line(run.name, colour, []), 0
+    line, upcast_blocks = Line(run.name, colour, []), 0
     for step in run.steps:
         line.points.append(point := (step["step"], math.log2(step["loss_scale"])))
         if step["replays"]:
             line.marks.append((point, "replayed"))
-        if step["widened_blocks"] > widened:
-            line.marks.append((point, "widened"))
-        widened = step["widened_blocks"]
+        if step["widened_blocks"] > upcast_blocks:
+            line.marks.append((point, "upcast"))
+        upcast_blocks = step["widened_blocks"]
     return line

@@ -18,8 +18,8 @@ class TensorBoard:
         # After a resume, `purge_step` hides the steps that are about to be taken again.
         self.writer = SummaryWriter(Path(config.output_dir) / "tensorboard", purge_step=step + 1 if step else None)
 
-    def log(self, figures: dict[str, float], step: int) -> None:
-        for name, value in figures.items():
+    def log(self, metrics: dict[str, float], step: int) -> None:
+        for name, value in metrics.items():
             self.writer.add_scalar(name, value, step)
         self.writer.flush()
 
@@ -41,8 +41,8 @@ class WeightsAndBiases:
             project=project, name=name, group=name, dir=config.output_dir, config=config.stored(), settings=settings
         )
 
-    def log(self, figures: dict[str, float], step: int) -> None:
-        self.run.log(figures, step=step)
+    def log(self, metrics: dict[str, float], step: int) -> None:
+        self.run.log(metrics, step=step)
 
     def close(self) -> None:
         self.run.finish()
@@ -70,10 +70,12 @@ class Trackers:
                     tracker.close()
 
     def log(self, prefix: str, line: dict[str, Any]) -> None:
-        figures = {f"{prefix}/{key}": float(own) for key, own in line.items() if own is not None and key != "step"}
+        metrics = {
+            f"{prefix}/{key}": float(value) for key, value in line.items() if value is not None and key != "step"
+        }
         for name, tracker in list(self.active.items()):
             with self._guarded(name):
-                tracker.log(figures, line["step"])
+                tracker.log(metrics, line["step"])
 
     @contextmanager
     def _guarded(self, name: str) -> Iterator[None]:

@@ -46,10 +46,10 @@ def sampling_options(run: Run, stream: int, step: int) -> SamplingOptions:
 def roll_out(run: Run, examples: dict[int, Example], options: SamplingOptions) -> list[Group]:
     """`examples` are keyed by draw number, so the same prompt twice makes two groups."""
     prompts, world = run.plan.prompts, run.world
-    mine = world.mine(list(examples.items()))
+    mine = world.shard(list(examples.items()))
     with run.clock("sampling"), run.engine.gathered():
         requests = world.together(lambda: [Request(prompts.encode(own.row["prompt"]), draw) for draw, own in mine])
-        rollouts = run.guard.sample(requests, [example.place for _, example in mine], options)
+        rollouts = run.guard.sample(requests, [example.location for _, example in mine], options)
 
     @run.stop.interruptible()
     def score() -> list[tuple[list[Rollout], list[str], list[Scores]]]:
@@ -66,9 +66,9 @@ def roll_out(run: Run, examples: dict[int, Example], options: SamplingOptions) -
     with run.clock("rewards"):
         scored = world.merge(world.together(score))
     groups = [Group(example, *parts) for example, parts in zip(examples.values(), scored, strict=True)]
-    broken = {name: group.example.place for group in groups for own in group.scores for name in own.not_finite}
-    for name, place in broken.items():
-        run.console.warn(f"The reward '{name}' gave NaN or infinity on {place}. Such scores count as unscored.")
+    broken = {name: group.example.location for group in groups for own in group.scores for name in own.not_finite}
+    for name, location in broken.items():
+        run.console.warn(f"The reward '{name}' gave NaN or infinity on {location}. Such scores count as unscored.")
     return groups
 
 

@@ -86,15 +86,15 @@ class Scorer:
             raise
         except Exception as error:
             trace = "".join(traceback.format_exception(error)[:1] + traceback.format_exception(error)[3:])
-        places = list(dict.fromkeys(answer.example.place for answer in answers))
-        where = f"one of {', '.join(places)}"
-        for place in places:  # the call held many rows; find one that fails alone
+        locations = list(dict.fromkeys(answer.example.location for answer in answers))
+        where = f"one of {', '.join(locations)}"
+        for location in locations:  # the call held many rows; find one that fails alone
             try:
                 self._invoke(
-                    self.functions[name], [answer for answer in answers if answer.example.place == place], step
+                    self.functions[name], [answer for answer in answers if answer.example.location == location], step
                 )
             except Exception:
-                where = place
+                where = location
                 break
         raise RewardError(f"The function '{name}' raised on {where}, at step {step}:\n{trace.rstrip()}")
 

@@ -11,7 +11,7 @@ from grpo.distributed.hardware import free_bytes, native_precisions
 from grpo.model.language_model import LanguageModel
 from grpo.model.upcast import replaced_forward
 from grpo.sampling.decoder import Decoder
-from grpo.sampling.padded import decode_plain
+from grpo.sampling.padded import decode_padded
 from grpo.sampling.protocol import Request, Rollout, SamplingOptions
 
 MAX_PREPACKED_BYTES = 2**31
@@ -23,7 +23,7 @@ def sample(model: LanguageModel, requests: list[Request], options: SamplingOptio
     if not requests:
         return []
     if not model.packed:
-        return decode_plain(model, requests, options)
+        return decode_padded(model, requests, options)
     with nullcontext() if options.compiled else _prepacked(model):
         return Decoder(model, requests, options).run()
 

@@ -39,46 +39,48 @@ class PrefixCache:
         # Keys, then values. Allocated when the first layer shows their shapes.
         self.common: list[Tensor] = []  # [layers, kv_heads, common_length, D]
         self.rest: list[Tensor] = []  # [layers, slots, kv_heads, rest_length, D]
-        self.own: list[Tensor] = []  # [layers, rows, kv_heads, max_tokens, D]
+        self.drawn: list[Tensor] = []  # [layers, rows, kv_heads, max_tokens, D]
 
     def prefill(self, prefixes: dict[int, Ids]) -> None:
         """Run prefixes as one pack, and store each in its slot."""
         pack = pack_prompts(prefixes.values())
         if not pack.token_ids:
             return
-        places = {slot: torch.tensor(pack.places(ids), dtype=torch.long) for slot, ids in prefixes.items()}
-        rests = {slot: own[self.common_length :].to(self.model.device) for slot, own in places.items()}
+        indices = {slot: torch.tensor(pack.indices(ids), dtype=torch.long) for slot, ids in prefixes.items()}
+        rests = {slot: whole[self.common_length :].to(self.model.device) for slot, whole in indices.items()}
 
         def keep(layer: int, keys: Tensor, values: Tensor) -> None:
             self._allocate(keys, values)
             for states, common, rest in zip((keys, values), self.common, self.rest, strict=True):
                 common[layer] = states[:, : self.common_length]  # the pack starts with what all share
-                for slot, own in rests.items():
-                    rest[layer, slot, :, : len(own)] = states[:, own]
+                for slot, in_pack in rests.items():
+                    rest[layer, slot, :, : len(in_pack)] = states[:, in_pack]
 
         self.model.run_pack(pack, keep)
 
     def _allocate(self, keys: Tensor, values: Tensor) -> None:
-        if self.own:
+        if self.drawn:
             return
         zeros = partial(torch.zeros, len(self.model.blocks()), device=keys.device, dtype=torch.float32)
         for heads, _, width in (keys.shape, values.shape):
             self.common.append(zeros(heads, self.common_length, width))
             self.rest.append(zeros(self.slots, heads, self.rest_length, width))
-            self.own.append(zeros(self.slots * self.group, heads, self.max_tokens, width))
-        self.own[0] = self.own[0].view(self.own[0].mT.shape).mT  # keys lie transposed, as their product reads them
+            self.drawn.append(zeros(self.slots * self.group, heads, self.max_tokens, width))
+        self.drawn[0] = (
+            self.drawn[0].view(self.drawn[0].mT.shape).mT
+        )  # keys lie transposed, as their product reads them
 
     def move_row(self, source: int, target: int, length: int) -> None:
-        for own in self.own:
-            own[:, target, :, :length] = own[:, source, :, :length]
+        for drawn in self.drawn:
+            drawn[:, target, :, :length] = drawn[:, source, :, :length]
 
     def attention(
-        self, cells: Tensor, rows_of_cells: Tensor, prefix_lengths: Tensor, ages: Tensor, span: int
+        self, cells: Tensor, rows_of_cells: Tensor, prefix_lengths: Tensor, ages: Tensor, kv_len: int
     ) -> Attend:
-        """Attention for one token of each of the first R rows. `ages` [R] counts their own tokens, all below `span`."""
+        """Attention for one token of each of the first R rows. `ages` [R] counts their drawn tokens, below `kv_len`."""
         arange = partial(torch.arange, device=cells.device)
-        rows, widths = arange(len(cells)), [self.common_length, self.rest_length, span]
-        seen = torch.cat([arange(sum(widths[:2])) < prefix_lengths[:, None], arange(span) <= ages[:, None]], dim=1)
+        rows, widths = arange(len(cells)), [self.common_length, self.rest_length, kv_len]
+        seen = torch.cat([arange(sum(widths[:2])) < prefix_lengths[:, None], arange(kv_len) <= ages[:, None]], dim=1)
         bias = torch.where(seen, 0.0, -torch.inf)[:, None, None]  # [R, 1, 1, all keys]
 
         def times_rest(per_row: Tensor, per_slot: Tensor) -> Tensor:
@@ -88,18 +90,18 @@ class PrefixCache:
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             self._allocate(key[0], value[0])
-            for own, states in zip(self.own, (key, value), strict=True):
-                own[layer, rows, :, ages] = states[:, :, 0].float()
-            own_keys, own_values = (own[layer, : len(rows), :, :span] for own in self.own)
+            for drawn, states in zip(self.drawn, (key, value), strict=True):
+                drawn[layer, rows, :, ages] = states[:, :, 0].float()
+            drawn_keys, drawn_values = (drawn[layer, : len(rows), :, :kv_len] for drawn in self.drawn)
             queries = (query.float() * scale).reshape(len(rows), key.shape[1], -1, key.shape[3])  # [R, kv_heads, G, D]
             scores = [
                 torch.einsum("rhgd,htd->rhgt", queries, self.common[0][layer]),
                 times_rest(queries, self.rest[0][layer].mT),
-                queries @ own_keys.mT,
+                queries @ drawn_keys.mT,
             ]
-            common_odds, rest_odds, own_odds = torch.cat(scores, -1).add_(bias).softmax(-1).split(widths, -1)
-            output = own_odds @ own_values + times_rest(rest_odds, self.rest[1][layer])
-            output += torch.einsum("rhgt,htd->rhgd", common_odds, self.common[1][layer])
+            common_probs, rest_probs, drawn_probs = torch.cat(scores, -1).add_(bias).softmax(-1).split(widths, -1)
+            output = drawn_probs @ drawn_values + times_rest(rest_probs, self.rest[1][layer])
+            output += torch.einsum("rhgt,htd->rhgd", common_probs, self.common[1][layer])
             return output.flatten(1, 2)[:, None].to(query.dtype)
 
         return attend

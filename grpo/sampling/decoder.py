@@ -17,7 +17,7 @@ from grpo.sampling.protocol import NonFiniteLogits, Request, Rollout, SamplingOp
 
 # A GPU runs this many tokens between two looks from the host. A CPU looks after each, at no cost.
 GPU_TOKENS_PER_SYNC = 8
-SPAN_MULTIPLE = 32
+KV_LEN_MULTIPLE = 32
 
 
 def batch_size(rows: int) -> int:
@@ -33,10 +33,10 @@ def next_logits(
     owners: Tensor,
     prefix_lengths: Tensor,
     ages: Tensor,
-    span: int,
+    kv_len: int,
 ) -> Tensor:
     """One token of each row through the model. It reads nothing back to the host, so it compiles to one graph."""
-    attend = cache.attention(cells, owners, prefix_lengths, ages, span)
+    attend = cache.attention(cells, owners, prefix_lengths, ages, kv_len)
     hidden = cache.model.hidden_states(token_ids[:, None], (prefix_lengths + ages)[:, None], attend)
     return cache.model.head(hidden[:, 0])  # [R, vocabulary]
 
@@ -102,7 +102,7 @@ class Decoder:
         """Draw a few tokens for each live row, without a host sync between them. Returns which rows have ended."""
         oldest = max(row.age for row in self.live)
         count = min(self.tokens_per_sync, self.options.max_tokens - oldest)
-        span = min(math.ceil((oldest + count) / SPAN_MULTIPLE) * SPAN_MULTIPLE, self.options.max_tokens)
+        kv_len = min(math.ceil((oldest + count) / KV_LEN_MULTIPLE) * KV_LEN_MULTIPLE, self.options.max_tokens)
         size = min(batch_size(len(self.live)), len(self.token_ids))
         # Filler repeats row 0's position and prompt, so it stays within the model's limits.
         padded = self.live + self.live[:1] * (size - len(self.live))
@@ -117,7 +117,7 @@ class Decoder:
 
         for _ in range(count):
             logits = self.next_logits(
-                self.cache, self.token_ids[places, ages], cells, owners, prefix_lengths, ages, span
+                self.cache, self.token_ids[places, ages], cells, owners, prefix_lengths, ages, kv_len
             )
             tokens, logprobs = draw_tokens(logits, self.uniform[places, ages], self.options)
             self.token_ids[places, ages + 1], self.logprobs[places, ages] = tokens, logprobs

@@ -22,28 +22,28 @@ def draw_tokens(logits: Tensor, uniform: Tensor, options: SamplingOptions) -> tu
     if options.temperature == 0:
         tokens = logits.argmax(-1, keepdim=True)
     elif options.top_k or options.top_p < 1:
-        odds, candidates = _candidates(logprobs, options.top_k, options.top_p)
-        tokens = candidates.gather(1, _invert(odds, uniform))
+        probs, candidates = _candidates(logprobs, options.top_k, options.top_p)
+        tokens = candidates.gather(1, _invert(probs, uniform))
     else:
         tokens = _invert(logprobs.exp(), uniform)
     return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
 
 
-def _invert(odds: Tensor, uniform: Tensor) -> Tensor:
-    cumulative = odds.cumsum(-1, dtype=torch.float64)
+def _invert(probs: Tensor, uniform: Tensor) -> Tensor:
+    cumulative = probs.cumsum(-1, dtype=torch.float64)
     found = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:], right=True)
-    return found.clamp(max=odds.shape[1] - 1)  # only a row of NaN runs off the end
+    return found.clamp(max=probs.shape[1] - 1)  # only a row of NaN runs off the end
 
 
 def _candidates(logprobs: Tensor, top_k: int, top_p: float) -> tuple[Tensor, Tensor]:
-    """The likeliest tokens, with odds of 0 outside top-k and top-p."""
+    """The likeliest tokens, with probs of 0 outside top-k and top-p."""
     vocabulary = logprobs.shape[1]
     # A short list nearly always holds the nucleus. Checking that it does would cost a GPU a host sync.
     shortlist = NUCLEUS_CANDIDATES if logprobs.device.type == "cpu" else vocabulary
     best, tokens = logprobs.topk(min(top_k or shortlist, vocabulary))
     if not top_k and shortlist < vocabulary and best.exp().sum(-1).min() < top_p:
         best, tokens = logprobs.topk(vocabulary)
-    odds = best.softmax(-1) if top_k else best.exp()
+    probs = best.softmax(-1) if top_k else best.exp()
     if top_p < 1:
-        odds = odds.masked_fill(odds.cumsum(-1) - odds >= top_p, 0)
-    return odds, tokens
+        probs = probs.masked_fill(probs.cumsum(-1) - probs >= top_p, 0)
+    return probs, tokens

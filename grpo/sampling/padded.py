@@ -10,7 +10,7 @@ from grpo.sampling.draw import draw_tokens, random_numbers
 from grpo.sampling.protocol import MAX_ROWS, NonFiniteLogits, Request, Rollout, SamplingOptions, finish
 
 
-def decode_plain(model: LanguageModel, requests: list[Request], options: SamplingOptions) -> list[list[Rollout]]:
+def decode_padded(model: LanguageModel, requests: list[Request], options: SamplingOptions) -> list[list[Rollout]]:
     """Only prompts of one length share a batch: some models cannot ignore padding on the left."""
     by_length = defaultdict(list)
     for index, request in enumerate(requests):

@@ -17,7 +17,7 @@ class Sample:
 
     pair: Pair
     group: int
-    place: str
+    location: str
     advantage: float = 0.0
     masked: bool = False
     weight: float = 0.0  # of each token in the loss

@@ -7,7 +7,7 @@ from grpo.console import number
 from grpo.rollout.collector import roll_out, sampling_options
 from grpo.rollout.rewards import Answer, mean
 from grpo.training.progress import EVALUATION
-from grpo.training.records import describe_group, reward_figures
+from grpo.training.records import describe_group, reward_metrics
 from grpo.training.run import Run
 
 STORED_GROUPS = 8
@@ -30,8 +30,8 @@ def evaluate(run: Run) -> None:
     sampled = roll_out(run, examples, replace(options, num_generations=run.config.num_generations_eval))
     greedy = roll_out(run, examples, replace(options, num_generations=1, temperature=0))
     answers = [Answer(group.example, group.texts[0], group.rollouts[0].completion_ids) for group in greedy]
-    metrics = run.world.on_first(run.stop.interruptible()(lambda: run.plan.metrics.measure(answers, step)))
-    figures = reward_figures(sampled) | {"greedy_reward": mean([group.rewards[0] for group in greedy])}
+    metrics = run.world.on_rank0(run.stop.interruptible()(lambda: run.plan.metrics.measure(answers, step)))
+    figures = reward_metrics(sampled) | {"greedy_reward": mean([group.rewards[0] for group in greedy])}
     figures |= {f"metrics/{name}" if name in (*figures, "step") else name: value for name, value in metrics.items()}
     run.log("eval.jsonl", [{"step": step, **figures}])
     run.trackers.log("eval", {"step": step, **figures})

@@ -45,7 +45,7 @@ class Update:
             logprobs = compute()
             finite = all(run.world.gather(all(bool(own.isfinite().all()) for own in logprobs.values())))
             # What cannot be cured here makes the loss NaN, and its group is set aside.
-            if finite or not run.guard.cure(run.guard.locate(reference.model, compute)):
+            if finite or not run.guard.upcast_blocks_of(run.guard.locate(reference.model, compute)):
                 break
         for sample, own in logprobs.items():
             sample.reference_logprobs = own
@@ -53,21 +53,21 @@ class Update:
     def apply(self) -> None:
         """Replay the same samples until the engine takes the update, or until none is left."""
         run, progress = self.run, self.run.progress
-        ladder = run.scale_rule.ladder(progress.loss_scale) if run.guard.is_fp16 else [1.0]
+        scales = run.scale_rule.retry_scales(progress.loss_scale) if run.guard.is_fp16 else [1.0]
         rung = 0
         while self.failure is None:
             self._normalise()
-            self.scale = ladder[rung]
+            self.scale = scales[rung]
             attempt = gradient_pass(run, self.trained, self.objective, self.scale)
             if attempt.grad_norm is not None:
                 return self._accept(attempt)
             self.replays += 1
-            if attempt.sums["bad_logits"] and run.guard.cure(self._locate(attempt, self.scale)):
+            if attempt.sums["bad_logits"] and run.guard.upcast_blocks_of(self._locate(attempt, self.scale)):
                 continue
-            if _stage(attempt) == "gradient" and rung + 1 < len(ladder):
+            if _stage(attempt) == "gradient" and rung + 1 < len(scales):
                 rung += 1
                 continue
-            self._set_aside_culprits(attempt, ladder[-1])
+            self._set_aside_culprits(attempt, scales[-1])
             rung = 0  # the scale was not at fault
 
     def finish(self) -> None:
@@ -114,14 +114,14 @@ class Update:
         for group, failed in culprits.items():
             own = [sample for sample in self.samples if sample.group == group]
             self.set_aside.append({
-                "row": own[0].place,
+                "row": own[0].location,
                 "reason": f"non-finite {_stage(failed)} at any loss scale",
                 "prompt_ids": own[0].pair.prompt,
                 "completions": [self.run.plan.prompts.decode(sample.pair.completion) for sample in own],
                 "completion_ids": [sample.pair.completion for sample in own],
             })  # fmt: skip
             self.run.console.warn(
-                f"{own[0].place} gives a non-finite {_stage(failed)}, and is set aside for this step."
+                f"{own[0].location} gives a non-finite {_stage(failed)}, and is set aside for this step."
             )
         if len(culprits) == len(groups):
             advice = (

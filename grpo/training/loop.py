@@ -46,7 +46,7 @@ def learn(run: Run, groups: list[Group], group_advantages: list[list[float]]) ->
         Sample(
             Pair(rollout.prompt_ids, rollout.completion_ids),
             group=index,
-            place=group.example.place,
+            location=group.example.location,
             advantage=advantage,
             masked=config.mask_truncated_completions and rollout.finish_reason == "length",
         )

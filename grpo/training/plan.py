@@ -114,7 +114,7 @@ def make_plan(settings: Settings, world: World, ranks: int) -> Plan:
     return Plan(
         settings=Settings(config, settings.ds, settings.notes),
         files=files,
-        model_fingerprint=world.on_first(files.fingerprint),
+        model_fingerprint=world.on_rank0(files.fingerprint),
         prompts=prompts,
         data=data,
         rewards=rewards,

@@ -15,7 +15,7 @@ STORED_GROUPS = 2
 FLAT_STEPS_TO_WARN = 3
 
 
-def reward_figures(groups: list[Group]) -> dict[str, Score]:
+def reward_metrics(groups: list[Group]) -> dict[str, Score]:
     scores = [own for group in groups for own in group.scores]
     parts = {f"rewards/{name}": mean([own.parts[name] for own in scores]) for name in scores[0].parts}
     return {"reward": mean([own.total for own in scores]), **parts}
@@ -23,7 +23,7 @@ def reward_figures(groups: list[Group]) -> dict[str, Score]:
 
 def describe_group(group: Group, step: int) -> list[dict[str, Any]]:
     """A line for each completion."""
-    shared = {"step": step, "row": group.example.place, "prompt": last_text(group.example.row["prompt"])}
+    shared = {"step": step, "row": group.example.location, "prompt": last_text(group.example.row["prompt"])}
     return [
         shared
         | {"completion": text, "finish_reason": rollout.finish_reason, "reward": scores.total, "rewards": scores.parts}
@@ -41,7 +41,7 @@ def record_step(run: Run, groups: list[Group], group_advantages: list[list[float
     per_token = {key: sums[key] / sums["tokens"] if sums["tokens"] else None for key in ("kl", "entropy", "clipped")}
     line = {
         "step": step,
-        **reward_figures(groups),
+        **reward_metrics(groups),
         "flat_groups": sum(group.is_flat for group in groups) / len(groups),
         "replaced_groups": run.progress.cursor.draws - run.finished.cursor.draws - len(groups),
         **per_token,

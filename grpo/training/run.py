@@ -82,7 +82,7 @@ class Run:
 
     def log(self, name: str, records: list[dict[str, object]]) -> None:
         if records:
-            self.world.on_first(lambda: self.folder.append(name, records))
+            self.world.on_rank0(lambda: self.folder.append(name, records))
 
     @contextmanager
     def clock(self, phase: str) -> Iterator[None]:

@@ -44,10 +44,10 @@ def _demonstrations(run: Run) -> list[Sample]:
         completion = prompts.encode_demonstration(example.row["prompt"], example.row["demonstration"])
         if len(completion) > config.max_completion_length:
             run.console.warn(
-                f"The demonstration of {example.place} has {len(completion)} tokens, and is cut to "
+                f"The demonstration of {example.location} has {len(completion)} tokens, and is cut to "
                 f"max_completion_length ({config.max_completion_length}). Raise that if many are so long.",
                 once="long demonstration",
             )
         pair = Pair(prompts.encode(example.row["prompt"]), completion[: config.max_completion_length])
-        samples.append(Sample(pair, group=draw, place=example.place))
+        samples.append(Sample(pair, group=draw, location=example.location))
     return samples

@@ -3,7 +3,7 @@ import torch
 
 from grpo.model.loading import cast_weights
 from grpo.model.packing import Pair
-from grpo.model.upcast import block_of, watch, widen
+from grpo.model.upcast import block_of, upcast, watch
 from grpo.sampling.builtin import sample
 from grpo.sampling.protocol import Request, SamplingOptions
 from tests.faults import overflowing_lm
@@ -24,7 +24,7 @@ def test_an_overflowing_block_is_found_and_computed_in_fp32(family):
     with watch(model) as found:
         assert not model([PAIR], 1.0)[0].isfinite().all()
     assert ".0.mlp" in found[0]
-    widen(model, [block_of(model, found[0])])
+    upcast(model, [block_of(model, found[0])])
     logprobs = model([PAIR], 1.0)[0]
     torch.testing.assert_close(logprobs, plain_logprobs(overflowing_lm(family), *PAIR), atol=0.02, rtol=0)
     logprobs.mean().backward()

@@ -33,6 +33,6 @@ def test_a_static_scale_and_the_minimum_hold():
 @pytest.mark.parametrize("seed", range(10))
 def test_the_ladder_falls_from_the_standing_scale_to_the_lowest(seed):
     scale = 2.0 ** random.Random(seed).randint(-14, 40)
-    ladder = ScaleRule().ladder(ScaleState(scale))
-    assert ladder[0] == scale and ladder[-1] == LOWEST_SCALE and len(ladder) <= 17
-    assert all(2 <= high / low <= 16 for high, low in zip(ladder, ladder[1:], strict=False))
+    scales = ScaleRule().retry_scales(ScaleState(scale))
+    assert scales[0] == scale and scales[-1] == LOWEST_SCALE and len(scales) <= 17
+    assert all(2 <= high / low <= 16 for high, low in zip(scales, scales[1:], strict=False))

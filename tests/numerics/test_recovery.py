@@ -22,7 +22,7 @@ def plain_deepspeed_loop(model):
     world, lm = join_world(), AutoModelForCausalLM.from_pretrained(model)
     config = {"train_micro_batch_size_per_gpu": 1, "fp16": FIRST_USERS_FP16, "zero_optimization": {"stage": 3}}
     engine = deepspeed.initialize(model=lm, optimizer=torch.optim.AdamW(lm.parameters()), config=config)[0]
-    for row in world.mine(toy_rows(6) * 10):
+    for row in world.shard(toy_rows(6) * 10):
         token_ids = torch.tensor([make_tokenizer().encode(row["prompt"] + row["demonstration"])])
         output = engine(input_ids=token_ids, labels=token_ids)
         print("forward is finite:", bool(output.logits.isfinite().all()), flush=True)
@@ -70,7 +70,7 @@ def test_a_scale_too_high_on_one_rank_is_replayed_and_leaves_no_trace(toy):
 
 
 @pytest.mark.parametrize("warm_start_steps", [0, 1])
-def test_a_forward_overflow_on_one_rank_is_widened_everywhere_and_across_a_resume(toy, tmp_path, warm_start_steps):
+def test_a_forward_overflow_on_one_rank_is_upcast_everywhere_and_across_a_resume(toy, tmp_path, warm_start_steps):
     rows = toy_rows(2)
     rows[1]["prompt"] += "<|im_end|>a"
     model, data = save_model(tmp_path / "m", faults.lm_that_overflows_on_one_token()), write_rows(tmp_path / "d", rows)

@@ -35,7 +35,7 @@ TEXTS = [
 
 def read(source):
     columns = Columns(NAMES, {}, {})
-    return [columns(place, row) for place, row in read_rows(source, columns.known)]
+    return [columns(location, row) for location, row in read_rows(source, columns.known)]
 
 
 def random_rows(rng):
@@ -117,7 +117,7 @@ def test_files_of_one_name_have_different_places(tmp_path):
     for folder in "ab":
         (tmp_path / folder).mkdir()
         (tmp_path / folder / "test.jsonl").write_text('{"prompt": "x"}')
-    assert len({place for place, _ in read_rows([tmp_path / folder / "test.jsonl" for folder in "ab"])}) == 2
+    assert len({location for location, _ in read_rows([tmp_path / folder / "test.jsonl" for folder in "ab"])}) == 2
 
 
 def test_a_hub_name_goes_to_datasets(monkeypatch):

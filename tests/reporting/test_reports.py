@@ -43,7 +43,7 @@ def test_the_report_overlays_runs_marks_cures_and_shows_text_as_text(toy, tmp_pa
     cured.train(faults=[write_hostile_text], ds={"fp16": {"initial_scale_power": 24}})
     page = Page(cured.path / "report.html")
     assert SHOWN in page.text and not page.count("script") and "before and after" in page.text
-    assert page.count("line", **{"class": "widened"}) == 1 and page.count("circle", **{"class": "replayed"}) >= 1
+    assert page.count("line", **{"class": "upcast"}) == 1 and page.count("circle", **{"class": "replayed"}) >= 1
     assert [own.get("href") or own["src"] for _, own in page.tags if {"href", "src"} & own.keys()] == ["data:,"]
 
     going.train()

@@ -12,7 +12,7 @@ from grpo_rewards.parsing import TAGS
 from grpo_rewards.sounds import count_syllables, rhyme_scheme
 from grpo_rewards.task import FIXED_SENTENCES, PLACEHOLDER
 from tests.launch import ROOT
-from tests.rewards.test_classic import pay
+from tests.rewards.test_classic import score_of
 from tests.tiny import make_tokenizer
 
 HIGHEST = {
@@ -25,15 +25,15 @@ COUPLET = "I walk alone at night\nbeneath the fading light"
 @pytest.mark.parametrize("reward", [rewards.chrf, rewards.bleu_smooth, rewards.lyric_quality])
 @pytest.mark.parametrize("text", ["Go", "Go home", "Go home now", "好", "你好", "我爱你"])
 def test_a_short_exact_match_earns_full_marks(reward, text):
-    assert pay(reward, text, text) == pytest.approx(1)
+    assert score_of(reward, text, text) == pytest.approx(1)
 
 
 @pytest.mark.parametrize("reward", [rewards.chrf, rewards.bleu_smooth])
 def test_spacing_full_width_forms_and_other_references_are_forgiven(reward):
-    assert pay(reward, "你 好, 世界!  ＯＫ.", "你好，世界！OK。") == pytest.approx(1)
-    assert pay(reward, "等一下", "稍候", references=[["别走", "等一下"]]) == pytest.approx(1)
+    assert score_of(reward, "你 好, 世界!  ＯＫ.", "你好，世界！OK。") == pytest.approx(1)
+    assert score_of(reward, "等一下", "稍候", references=[["别走", "等一下"]]) == pytest.approx(1)
     same, near, unrelated = (
-        pay(reward, text, "我想要新鲜的鸡蛋") for text in ("我想要新鲜的鸡蛋", "我想要一些鸡蛋", "今天下雨")
+        score_of(reward, text, "我想要新鲜的鸡蛋") for text in ("我想要新鲜的鸡蛋", "我想要一些鸡蛋", "今天下雨")
     )
     assert same > near > unrelated == 0
 
@@ -48,12 +48,12 @@ def test_counting_syllables(line, count):
 
 
 def test_syllables_go_line_by_line():
-    assert pay(rewards.syllables, "一二三四五六\n\n一二三四五六", COUPLET) == 1
-    assert pay(rewards.syllables, "一二三\n一二三四五六七八九", COUPLET) == 0.5
-    assert pay(rewards.syllables, "一二三四五六", COUPLET) == 0.5
-    assert pay(rewards.syllables, "一二三四五六\n" * 4, COUPLET) == 0.5
+    assert score_of(rewards.syllables, "一二三四五六\n\n一二三四五六", COUPLET) == 1
+    assert score_of(rewards.syllables, "一二三\n一二三四五六七八九", COUPLET) == 0.5
+    assert score_of(rewards.syllables, "一二三四五六", COUPLET) == 0.5
+    assert score_of(rewards.syllables, "一二三四五六\n" * 4, COUPLET) == 0.5
     for target in ([2, 3], "2, 3", "2 3"):
-        assert pay(rewards.syllables, "一二\n一二三", COUPLET, syllables=[target]) == 1
+        assert score_of(rewards.syllables, "一二\n一二三", COUPLET, syllables=[target]) == 1
 
 
 def test_the_14_rhyme_classes():
@@ -77,7 +77,7 @@ def test_the_14_rhyme_classes():
     ],
 )
 def test_rhyme(text, reference, expected):
-    assert pay(rewards.rhyme, text, reference) == expected
+    assert score_of(rewards.rhyme, text, reference) == expected
 
 
 def test_a_singable_prompt_and_its_rewards_take_the_sources_targets():
@@ -86,20 +86,20 @@ def test_a_singable_prompt_and_its_rewards_take_the_sources_targets():
     assert row["prompt"][1]["content"] == COUPLET
     columns = {key: [row[key]] for key in ("syllables", "rhyme_scheme")}
     for reward in (rewards.syllables, rewards.rhyme):
-        assert pay(reward, "我独自走夜路\n灯光照着孤独", row["answer"], **columns) == 1
+        assert score_of(reward, "我独自走夜路\n灯光照着孤独", row["answer"], **columns) == 1
 
 
 def test_not_translating_earns_almost_nothing_and_bad_format_still_has_a_slope():
     rows = [row for _, row in read_rows(ROOT / "data" / "lyrics.jsonl")]
 
     def mean(translate):
-        return sum(pay(rewards.lyric_quality, translate(row), row["target_lyric"]) for row in rows) / len(rows)
+        return sum(score_of(rewards.lyric_quality, translate(row), row["target_lyric"]) for row in rows) / len(rows)
 
     assert mean(lambda row: row["target_lyric"]) > 0.99
     assert mean(lambda row: FIXED_SENTENCES[row["type"]]) < 0.08
     assert max(mean(lambda row: row["lyric"]), mean(lambda row: PLACEHOLDER)) < 0.011
-    ladder = ["hm", "<why1>", "<answer>bye</answer>", "<answer>go home</answer>", rewards.lyrics.completion("go home")]
-    scores = rewards.lyric_quality(ladder, ["go home"] * 5)
+    scales = ["hm", "<why1>", "<answer>bye</answer>", "<answer>go home</answer>", rewards.lyrics.completion("go home")]
+    scores = rewards.lyric_quality(scales, ["go home"] * 5)
     assert scores == sorted(set(scores))
 
 

@@ -15,7 +15,7 @@ from tests.rewards.words import Words
 GOOD = "<why1>a</why1>\n<why2>b</why2> <why3>c\nd</why3><answer>e</answer>"
 
 
-def pay(reward, text, reference, **columns):
+def score_of(reward, text, reference, **columns):
     [score] = reward([rewards.lyrics.completion(text)], answer=[reference], tokenizer=Words(), **columns)
     return score
 
@@ -62,40 +62,40 @@ def test_the_parser_agrees_with_the_regular_expressions_that_it_replaces():
 
 
 @pytest.mark.parametrize(
-    ("threshold", "paid", "below"),
+    ("threshold", "points", "below"),
     [(0.1, 0.5, 0), (0.2, 1, 0.5), (0.3, 1.5, 1), (0.4, 2, 1.5), (0.5, 2.5, 2), (0.6, 3.5, 2.5), (0.7, 4, 3.5),
      (0.8, 4.5, 4), (0.9, 5, 4.5)],
 )  # fmt: skip
-def test_bleu_at_each_threshold(threshold, paid, below):
+def test_bleu_at_each_threshold(threshold, points, below):
     shortest = math.ceil(200 / (1 - math.log(threshold)))  # a prefix's BLEU is its brevity penalty, exp(1 - 200 / n)
-    assert [pay(rewards.bleu, words(count), words(200)) for count in (shortest, shortest - 1)] == [paid, below]
+    assert [score_of(rewards.bleu, words(count), words(200)) for count in (shortest, shortest - 1)] == [points, below]
 
 
 def test_bleu_is_smoothed_by_method_1():
     # Exact matches of 1, 2 and 3 tokens: 0.1 ** (3/4), 0.1 ** (2/4) and 0.1 ** (1/4), or 0.18, 0.32 and 0.56.
-    assert [pay(rewards.bleu, words(count), words(count)) for count in (1, 2, 3, 4)] == [0.5, 1.5, 2.5, 5]
+    assert [score_of(rewards.bleu, words(count), words(count)) for count in (1, 2, 3, 4)] == [0.5, 1.5, 2.5, 5]
 
 
 def test_ter_at_each_threshold():
-    paid = [pay(rewards.ter, f"{words(10 - wrong)} {words(wrong, 50)}", words(10)) for wrong in range(10)]
-    assert paid == [2, 2, 1.5, 1.5, 1, 1, 0.5, 0.5, 0, 0]
+    points = [score_of(rewards.ter, f"{words(10 - wrong)} {words(wrong, 50)}", words(10)) for wrong in range(10)]
+    assert points == [2, 2, 1.5, 1.5, 1, 1, 0.5, 0.5, 0, 0]
 
 
 def test_length_accuracy_at_each_threshold():
     offsets = [0, 10, 11, 20, 21, 30, 31, 40, 41, 50, 51]
     for sign in (1, -1):
-        paid = [pay(rewards.length_acc, words(100 + sign * offset), words(100)) for offset in offsets]
-        assert paid == [1, 1, 0.8, 0.8, 0.6, 0.6, 0.4, 0.4, 0.2, 0.2, 0]
+        points = [score_of(rewards.length_acc, words(100 + sign * offset), words(100)) for offset in offsets]
+        assert points == [1, 1, 0.8, 0.8, 0.6, 0.6, 0.4, 0.4, 0.2, 0.2, 0]
 
 
 @pytest.mark.parametrize(
-    ("right", "paid"), [(30, 0), (31, 0.5), (50, 0.5), (51, 1), (75, 1), (76, 1.5), (90, 1.5), (91, 2)]
+    ("right", "points"), [(30, 0), (31, 0.5), (50, 0.5), (51, 1), (75, 1), (76, 1.5), (90, 1.5), (91, 2)]
 )
-def test_meteor_at_each_threshold_without_wordnet(right, paid):
+def test_meteor_at_each_threshold_without_wordnet(right, points):
     # One chunk of m matches among 100 words a side scores m / 100 * (1 - 0.5 / m ** 3): a hair under m / 100.
-    assert pay(rewards.meteor, f"{words(right)} {words(100 - right, 500)}", words(100)) == paid
+    assert score_of(rewards.meteor, f"{words(right)} {words(100 - right, 500)}", words(100)) == points
     characters = "".join(chr(0x4E00 + index) for index in range(200))
-    assert pay(rewards.meteor, characters[:right] + characters[100 + right :], characters[:100]) == paid
+    assert score_of(rewards.meteor, characters[:right] + characters[100 + right :], characters[:100]) == points
 
 
 def test_synonyms_are_checked_on_any_call(monkeypatch):
@@ -122,7 +122,7 @@ def test_synonyms_are_checked_on_any_call(monkeypatch):
     ],
 )
 def test_language(text, reference, expected):
-    assert pay(rewards.language, text, reference) == expected
+    assert score_of(rewards.language, text, reference) == expected
 
 
 @pytest.mark.parametrize("name", ["bleu", "ter", "meteor", "length_acc", "language"])

@@ -1,8 +1,8 @@
 #!/usr/bin/env python
 """Completion tokens per second over whole steps, against TRL: the same model, prompts, dtype, threads and beta.
 
-Each measurement is a fresh process on one device, and its first step is left out. On the two long shapes that step is
-also cut short, or it would take an hour on a CPU: to 96 tokens for this trainer, and to 4 after short prompts for TRL.
+Each measurement is a fresh process on one device, and its first step is left out. On the two long shapes TRL's first
+step is also cut to 4 tokens after short prompts, or the benchmark would take an hour longer on a CPU.
 """
 
 import argparse
@@ -15,8 +15,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 PROMPTS, GENERATIONS, BETA, LEARNING_RATE = 4, 8, 0.04, 1e-6
@@ -58,33 +57,33 @@ def variety(completion_ids: list[list[int]], **_: Any) -> list[float]:
     return [len(set(ids)) / len(ids) + sum(ids) % 97 / 1000 for ids in completion_ids]
 
 
+def peak_gb() -> float:
+    import torch
+
+    if torch.accelerator.is_available():
+        return torch.accelerator.max_memory_allocated() / 1e9
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+
+
 def run_ours(job: argparse.Namespace, folder: str) -> list[dict[str, float]]:
-    from grpo import Config, train
-    from grpo.distributed.process import prepare_process
+    from grpo import Callback, Config, train
 
-    prepare_process()
-    from grpo.files import read_log
-    from grpo.rollout import collector as groups
-    from grpo.training import loop
+    shape, steps = (SHAPES | MEMORY_SHAPES)[job.shape], list[dict[str, float]]()
 
-    shape, full_options = (SHAPES | MEMORY_SHAPES)[job.shape], groups.sampling_options
-    first_tokens = min(SHAPES["lyric"].completion_tokens, shape.completion_tokens)
+    class Stopwatch(Callback):
+        def on_step_end(self, result: Any) -> None:
+            wanted = ("seconds", "completion_tokens")
+            steps.append({key: value for key, value in result.metrics.items() if key.startswith(wanted)})
+            steps[-1]["peak_gb"] = peak_gb()  # now, since saving is no part of a step
 
-    def short_first_step(run: Any, stream: int, step: int) -> Any:
-        options = full_options(run, stream, step)
-        return options if step > 1 or not job.steps else replace(options, max_tokens=first_tokens)
-
-    groups.sampling_options = short_first_step
-    loop.save_checkpoint = loop.save_final = lambda run: Path(folder)  # saving is no part of a step, for TRL either
     settings = {
         "model": job.model, "output_dir": folder, "data": make_rows(shape, job.prompts * (job.steps + 1)),
         "rewards": [variety], "prompts_per_step": job.prompts, "num_generations": GENERATIONS, "beta": BETA,
         "max_prompt_length": 1024, "max_completion_length": shape.completion_tokens, "max_steps": job.steps + 1,
-        "learning_rate": LEARNING_RATE, "precision": job.precision, "seed": job.seed,
+        "learning_rate": LEARNING_RATE, "precision": job.precision, "seed": job.seed, "callbacks": [Stopwatch()],
     }  # fmt: skip
     train(Config(**settings | json.loads(job.settings)))
-    lines = list(read_log(Path(folder) / "metrics.jsonl"))[min(1, job.steps) :]
-    return [{key: line[key] for key in line if key.startswith(("seconds", "completion_tokens"))} for line in lines]
+    return steps[min(1, job.steps) :]
 
 
 def run_trl(job: argparse.Namespace, folder: str) -> list[dict[str, float]]:
@@ -113,7 +112,7 @@ def run_trl(job: argparse.Namespace, folder: str) -> list[dict[str, float]]:
             steps.append({"start": time.perf_counter()})
 
         def on_step_end(self, *_: Any, **__: Any) -> None:
-            steps[-1]["seconds"] = elapsed()
+            steps[-1] |= {"seconds": elapsed(), "peak_gb": peak_gb()}
             del steps[-1]["start"]
 
     config = GRPOConfig(
@@ -164,15 +163,14 @@ def work(job: argparse.Namespace) -> dict[str, Any]:
         return machine_rates(job)
     totals: Counter[str] = Counter()
     with tempfile.TemporaryDirectory() as folder:
-        for step in (run_ours if job.worker == "ours" else run_trl)(job, folder):
-            totals.update(step)
-    import torch
-
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    if torch.accelerator.is_available():
-        peak = torch.accelerator.max_memory_allocated()
+        steps = (run_ours if job.worker == "ours" else run_trl)(job, folder)
+    for step in steps:
+        totals.update(step)
     per_step = {key: total / max(1, job.steps) for key, total in totals.items()}
-    return per_step | {"tokens_per_second": totals["completion_tokens"] / totals["seconds"], "peak_gb": peak / 1e9}
+    return per_step | {
+        "tokens_per_second": totals["completion_tokens"] / totals["seconds"],
+        "peak_gb": steps[-1]["peak_gb"],
+    }
 
 
 def measure(worker: str, **options: Any) -> dict[str, Any] | None:

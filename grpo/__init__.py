@@ -12,8 +12,9 @@ from typing import Any
 from grpo.config.recipe import Config
 from grpo.distributed.process import prepare_process
 from grpo.errors import GrpoError
+from grpo.reporting.callback import Callback
 
-__all__ = ["Config", "GrpoError", "generate", "train"]
+__all__ = ["Callback", "Config", "GrpoError", "generate", "train"]
 
 
 def train(config: Config, *, ds: str | Path | dict[str, Any] | None = None, resume: bool | str | Path = False) -> Path:

@@ -1,8 +1,11 @@
 """The ways a command ends early with a message and not a traceback."""
 
 import difflib
+import os
+import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 
@@ -18,6 +21,18 @@ class InputError(GrpoError):
 
 class RewardError(GrpoError):
     """A reward function raised, or returned something other than one score for each completion."""
+
+
+class CallbackError(GrpoError):
+    """A user's callback raised."""
+
+
+class OutOfMemory(GrpoError):
+    """The command that catches it adds the fix, since it knows the settings."""
+
+    @property
+    def phase(self) -> str:
+        return self.args[0]
 
 
 class StorageError(GrpoError):
@@ -69,3 +84,11 @@ def suggest(name: str, known: Iterable[str]) -> str:
 def first_line(error: BaseException) -> str:
     """The gist of a library's exception."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def user_traceback(error: BaseException) -> str:
+    """The traceback of an exception in a user's code, without this package's frames above it."""
+    frames, package = error.__traceback__, str(Path(__file__).parent) + os.sep
+    while frames and frames.tb_frame.f_code.co_filename.startswith(package):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()

@@ -43,19 +43,27 @@ def load_function(spec: Any) -> Function:
     if callable(spec):
         named = getattr(spec, "func", spec)  # see through functools.partial
         return Function(getattr(named, "__name__", type(named).__name__), spec)
-    file, _, name = str(spec).rpartition(":")
-    if str(spec).startswith("<from Python"):
+    name, function = str(spec).rpartition(":")[2], load_named(str(spec))
+    if not callable(function):
+        raise InputError(f"{spec} is not a function, but {function!r:.60}.")
+    return Function(name, function)
+
+
+def load_named(spec: str) -> Any:
+    """The object that `file.py:name`, or a built-in name, stands for."""
+    if spec.startswith("<from Python"):
         raise InputError(f"This run was given {spec}. Resume it from Python, with the same functions.")
+    file, _, name = spec.rpartition(":")
     module = _load_file(Path(file).absolute()) if file else importlib.import_module(BUILT_IN_PACKAGE)
     known = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
-    if file and not callable(getattr(module, name, None)):
-        raise InputError(f"{file} has no function '{name}'.{suggest(name, known)}")
+    if file and not hasattr(module, name):
+        raise InputError(f"{file} has no function or class '{name}'.{suggest(name, known)}")
     if not file and name not in known:
         raise InputError(
             f"'{name}' is not a built-in function.{suggest(name, known)} Built in are {', '.join(sorted(known))}. "
             "Name one of your own as file.py:function."
         )
-    return Function(name, getattr(module, name))
+    return getattr(module, name)
 
 
 @cache

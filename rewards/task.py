@@ -60,6 +60,10 @@ class LyricTask:
             direction = "zh_to_en" if script_of(lyric) == "zh" else "en_to_zh"
         return self._with_prompt(row, direction, lyric, system_prompt)
 
+    def split_text(self, song: str) -> list[str]:
+        """The stanzas, which are translated one by one, and between each two the blank lines that part them."""
+        return re.split(r"(\n\s*\n)", song.strip())
+
     def completion(self, translation: str) -> str:
         """A finished translation in the format that the model writes."""
         return f"{QUESTIONS}<answer>{translation}</answer>"

@@ -5,7 +5,6 @@ python -m tests.compare_curves docs/curves.png    (needs matplotlib)
 
 import contextlib
 import io
-import os
 import sys
 import tempfile
 from pathlib import Path
@@ -57,8 +56,6 @@ def main(output):
         ours(base, folder / "warm", 0, max_steps=1, **warm_start)
         model = folder / "warm" / "reference"
         ours_curves = [ours(model, folder / f"ours-{seed}", seed) for seed in SEEDS]
-        for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):  # or TRL would take itself for a distributed run
-            del os.environ[name]
         curves = {
             "TRL": np.array([theirs(model, folder / "trl", seed) for seed in SEEDS]),
             "grpo": np.array(ours_curves),

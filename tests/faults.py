@@ -1,7 +1,6 @@
 """Faults to inject: broken models, and patches that a rank applies to itself before it starts."""
 
 import errno
-import json
 import os
 import signal
 import time
@@ -11,8 +10,10 @@ import torch
 
 from grpo.checkpoint import format as checkpoint
 from grpo.checkpoint import shards
+from grpo.engine.engine import Engine, FrozenEngine
 from grpo.model.language_model import LanguageModel
-from grpo.training import loop, warm_start
+from grpo.rollout.collector import Collector
+from grpo.training.warm_start import Demonstrations
 from tests.tiny import make_lm, make_tokenizer
 
 END_OF_TURN = 2
@@ -52,10 +53,10 @@ def multiply_gradient(factor, prompt_text=None, rank=None):
     """Of every completion, or of those whose prompt ends in `prompt_text`."""
     forward, ending = LanguageModel.forward, tuple(make_tokenizer().encode(prompt_text or ""))
 
-    def faulty(self, pairs, temperature):
-        logprobs, entropy = forward(self, pairs, temperature)
+    def faulty(self, samples, temperature):
+        logprobs, entropy = forward(self, samples, temperature)
         if logprobs.requires_grad and on_rank(rank):
-            hit = [not ending or pair.prompt[-len(ending) :] == ending for pair in pairs for _ in pair.completion]
+            hit = [not ending or s.prompt_ids[-len(ending) :] == ending for s in samples for _ in s.completion_ids]
             logprobs.register_hook(lambda grad: torch.where(torch.tensor(hit), grad * factor, grad))
         return logprobs, entropy
 
@@ -66,9 +67,9 @@ def shift_log_probs(shift, of_tokens, rank=None, reference_only=False):
     """Add to the log-probs of the first token ("first"), or of completions that were cut off ("truncated")."""
     forward = LanguageModel.forward
 
-    def faulty(self, pairs, temperature):
-        logprobs, entropy = forward(self, pairs, temperature)
-        hit = [len(pair.completion) == 10 and pair.completion[-1] > 2 for pair in pairs for _ in pair.completion]
+    def faulty(self, samples, temperature):
+        logprobs, entropy = forward(self, samples, temperature)
+        hit = [len(s.completion_ids) == 10 and s.completion_ids[-1] > 2 for s in samples for _ in s.completion_ids]
         hit = torch.tensor(hit) if of_tokens == "truncated" else torch.arange(len(logprobs)) == 0
         active = on_rank(rank) and not (reference_only and logprobs.requires_grad)
         return torch.where(hit & active, logprobs + shift, logprobs), entropy
@@ -76,53 +77,56 @@ def shift_log_probs(shift, of_tokens, rank=None, reference_only=False):
     LanguageModel.forward = faulty
 
 
+def instances_of(*classes):
+    """A list that receives each instance as it is made."""
+    made = []
+
+    def recording(construct):
+        def init(self, *args, **kwargs):
+            construct(self, *args, **kwargs)
+            made.append(self)
+
+        return init
+
+    for cls in classes:
+        cls.__init__ = recording(cls.__init__)
+    return made
+
+
 def before_step(step, action, rank=None):
-    """Call `action(run)` when a step's rollouts have been drawn."""
-    learn = loop.learn
+    """Call `action([policy, reference])`, with their engines, when a step's rollouts have been drawn."""
+    engines, next_batch = instances_of(Engine, FrozenEngine), Collector.next_batch
 
-    def faulty(run, *args):
-        if run.progress.step + 1 == step and on_rank(rank):
-            action(run)
-        return learn(run, *args)
+    def faulty(self, state):
+        batch = next_batch(self, state)
+        if state.step + 1 == step and on_rank(rank):
+            action(engines)
+        return batch
 
-    loop.learn = faulty
+    Collector.next_batch = faulty
 
 
-def break_a_weight(run):
-    weight = run.engine.model.lm.model.norm.weight
+def break_a_weight(engines):
+    weight = engines[0].model.lm.model.norm.weight
     getattr(weight, "ds_tensor", weight).data[0] = torch.nan
 
 
-def break_masters_after_step(step):
+def break_masters_after_update(count):
     """Between the update and the save, where no pass can notice."""
-    record_step = loop.record_step
+    step = Engine.step
 
-    def faulty(run, *args):
-        record_step(run, *args)
-        if run.progress.step == step:
-            name, master = next(run.engine.state.masters())
-            run.engine.state.load_master(name, torch.full_like(master, torch.inf))
+    def faulty(self, **options):
+        grad_norm, state = step(self, **options), self.optimizer_state
+        if state.updates == count:
+            name, master = next(state.masters())
+            state.load_master(name, torch.full_like(master, torch.inf))
+        return grad_norm
 
-    loop.record_step = faulty
+    Engine.step = faulty
 
 
-def break_gradients(_run):
+def break_gradients(_engines):
     multiply_gradient(torch.nan)
-
-
-def record_groups(path):
-    learn = loop.learn
-
-    def recording(run, groups, *args):
-        if on_rank(0):
-            rows = [
-                [[o.prompt_ids, o.completion_ids, r] for o, r in zip(g.rollouts, g.rewards, strict=True)]
-                for g in groups
-            ]
-            Path(path).write_text(json.dumps(rows))
-        return learn(run, groups, *args)
-
-    loop.learn = recording
 
 
 def signal_at_call(owner, name, count, number=signal.SIGKILL, rank=None):
@@ -138,12 +142,12 @@ def signal_at_call(owner, name, count, number=signal.SIGKILL, rank=None):
     setattr(owner, name, counting)
 
 
-def kill_after_one_update(run):
-    signal_at_call(run.engine, "begin_update", 2)
+def kill_after_one_update(engines):
+    signal_at_call(engines[0], "begin_update", 2)
 
 
 def kill_before_warm_step(step):
-    signal_at_call(warm_start, "_demonstrations", step)
+    signal_at_call(Demonstrations, "next_batch", step)
 
 
 def kill_before_writing_shard(count):

@@ -18,6 +18,8 @@ from grpo.files import read_log
 
 ROOT = Path(__file__).parent.parent
 TOY_REWARDS = ROOT / "tests" / "toy_rewards.py"
+TOY_CALLBACKS = ROOT / "tests" / "toy_callbacks.py"
+RECORD_GROUPS = ["--callbacks", f"{TOY_CALLBACKS}:RecordGroups"]
 SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(["tests.preload"])
 
@@ -118,7 +120,11 @@ class ToyRun:
         return [line[key] for line in self.log(name)]
 
     def tensors(self, step, stems=("model", "optimizer")):
-        return {name: own for stem in stems for name, own in read_shards(self.path / f"checkpoint-{step}", stem)}
+        return {name: tensor for stem in stems for name, tensor in read_shards(self.path / f"checkpoint-{step}", stem)}
+
+    def groups(self):
+        """What RECORD_GROUPS wrote."""
+        return json.loads((self.path / "groups.json").read_text())
 
     def checkpoints(self):
         return sorted(path.name.removeprefix("checkpoint-") for path in self.path.glob("checkpoint-*"))

@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from grpo.distributed.world import World
 from grpo.model.language_model import LanguageModel
 from grpo.model.probe import choose_path
+from grpo.types import Sample
 
 SPECIAL = ["<|end|>", "<|im_start|>", "<|im_end|>", "<s>"]
 CHARACTERS = string.ascii_lowercase + string.digits + " \n<>|_/{}."
@@ -73,6 +74,10 @@ def plain_logprobs(lm, prompt, completion, temperature=1.0):
     """The oracle: one unpadded sequence through the stock model."""
     logits = lm(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1].float() / temperature
     return logits.log_softmax(-1)[range(len(completion)), completion]
+
+
+def make_sample(prompt, completion, loss_mask=None, **fields):
+    return Sample(prompt, completion, loss_mask or (True,) * len(completion), **fields)
 
 
 def toy_rows(count=7):

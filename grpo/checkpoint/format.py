@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +11,58 @@ import xxhash
 
 from grpo.errors import InputError
 from grpo.files import remove, to_json
+from grpo.types import Cursor, NumericsState, ScaleState, TrainState
 
 FORMAT_VERSION = 1
 STATE, CHECKSUMS = "state.json", "checksums.json"
 
 
 @dataclass(frozen=True)
+class RunRecord:
+    """What a run was started with. A resume is checked against it."""
+
+    recipe: dict[str, Any]
+    ds_config: dict[str, Any]
+    data_fingerprint: str
+    model_fingerprint: str
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     path: Path
-    state: dict[str, Any]
+    state: TrainState
+    record: RunRecord
 
 
 class Damaged(InputError):
     """A checkpoint's files are not what was written."""
+
+
+def checkpoint_name(state: TrainState) -> str:
+    return f"checkpoint-warm-{state.warm_step}" if state.in_warm_start else f"checkpoint-{state.step}"
+
+
+def write_state(folder: Path, state: TrainState, record: RunRecord) -> None:
+    progress = asdict(state)
+    progress |= progress.pop("numerics")
+    progress["warming"] = progress.pop("in_warm_start")
+    progress["widened"] = progress.pop("upcast_blocks")
+    content = {"format_version": FORMAT_VERSION, "progress": progress, **asdict(record)}
+    (folder / STATE).write_text(to_json(content, indent=1), encoding="utf-8")
+
+
+def _parse_state(progress: dict[str, Any]) -> TrainState:
+    """The inverse of `write_state`. A field that an older release did not write takes its default."""
+    rest = dict(progress)
+    return TrainState(
+        numerics=NumericsState(
+            ScaleState(**rest.pop("loss_scale")), tuple(rest.pop("widened")), rest.pop("failed_steps")
+        ),
+        cursor=Cursor(**rest.pop("cursor")),
+        warm_cursor=Cursor(**rest.pop("warm_cursor")),
+        in_warm_start=rest.pop("warming"),
+        **rest,
+    )
 
 
 def position(path: Path) -> tuple[int, int] | None:
@@ -53,14 +92,15 @@ def verify(folder: Path) -> None:
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
-    state = _read(path, STATE)
-    version = state.get("format_version")
+    content = _read(path, STATE)
+    version = content.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:  # before the checksums, which a later format may change
         raise InputError(
             f"{path} has the newer format {version}; this release reads up to {FORMAT_VERSION}. Upgrade grpo."
         )
     verify(path)
-    return Checkpoint(path, state)
+    record = RunRecord(**{field.name: content[field.name] for field in fields(RunRecord) if field.name in content})
+    return Checkpoint(path, _parse_state(content["progress"]), record)
 
 
 def newest_whole(folder: Path) -> tuple[Checkpoint | None, list[str]]:

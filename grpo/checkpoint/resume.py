@@ -1,20 +1,23 @@
 """Find the checkpoint to resume, check that it fits the run, and load it."""
 
+from dataclasses import replace
 from pathlib import Path
 
+import yaml
+
 from grpo.checkpoint import format as checkpoint
-from grpo.checkpoint.format import Checkpoint
+from grpo.checkpoint.format import Checkpoint, RunRecord
 from grpo.checkpoint.run_folder import RunFolder
 from grpo.checkpoint.shards import read_shards
 from grpo.config.recipe import Config
-from grpo.config.resolve import Arguments
+from grpo.config.resolve import Arguments, Settings, resolve
 from grpo.console import Console
+from grpo.engine.optimizer import OptimizerState
 from grpo.errors import InputError
+from grpo.files import to_json, write_text
 from grpo.model import lora
 from grpo.numerics.loss_scale import ScaleRule
-from grpo.training.plan import Plan
-from grpo.training.progress import Progress
-from grpo.training.run import Run
+from grpo.types import NumericsState, TrainState
 
 DATA_KEYS = ("data", "prepare", "columns", "fill_columns", "eval_fraction", "eval_data", "max_prompt_length", "seed")
 
@@ -48,49 +51,74 @@ def find_checkpoint(resume: str | None, folder: RunFolder, console: Console) -> 
     return found
 
 
-def starting_progress(plan: Plan, found: Checkpoint | None, console: Console) -> Progress:
+def resolve_settings(arguments: Arguments, native_precisions: list[str], resumed: Checkpoint | None) -> Settings:
+    if resumed is None:
+        return resolve(arguments, native_precisions)
+    stored = {"recipe": resumed.record.recipe, "ds_config": resumed.record.ds_config}
+    return resolve(arguments, native_precisions, stored)
+
+
+def starting_state(resumed: Checkpoint | None, record: RunRecord, total_steps: int, console: Console) -> TrainState:
     """Refuses a checkpoint of another run, and lists the settings that have changed."""
-    fresh_scale = ScaleRule(**plan.settings.ds.loss_scale).start()
-    if found is None:
-        return Progress(fresh_scale, warming=plan.config.warm_start_steps > 0)
-    state, progress = found.state, Progress.from_json(found.state["progress"])
-    before, now = state["recipe"], plan.config.stored()
-    changes = {key: f"{key} {old} -> {now[key]}" for key, old in before.items() if old != now[key]}
-    if state["model_fingerprint"] != plan.model_fingerprint:
-        raise InputError(
-            f"{found.path} was trained from another model ({before['model']}) than {now['model']} now holds. "
-            "Give that model, or start anew in another output_dir."
-        )
-    if state["data_fingerprint"] != plan.data.fingerprint:
-        cause = "; ".join(changes[key] for key in DATA_KEYS if key in changes) or f"the rows of {now['data']} differ"
-        raise InputError(
-            f"The training data has changed since {found.path} was saved: {cause}. Restore it, or start anew in "
-            f"another output_dir with `--model {found.path}`."
-        )
-    for key in changes.keys() & {"lora_rank", "lora_alpha"}:
-        raise InputError(f"A run cannot change its adapters ({changes[key]}). Start anew from its final model.")
-    if plan.total_steps < progress.step:
-        raise InputError(
-            f"{found.path} is past the run's {plan.total_steps} steps. Raise max_steps or num_train_epochs."
-        )
-    if progress.warm_step and not progress.warming and plan.config.beta:
-        checkpoint.verify(found.path.parent / "reference")
-    if state["ds_config"].get("fp16", {}) != plan.settings.ds.loss_scale:
-        progress.loss_scale = fresh_scale
-    if state["ds_config"] != plan.settings.stored_ds_config():
-        changes["ds"] = f"DeepSpeed config {state['ds_config']} -> {plan.settings.stored_ds_config()}"
-    if "warm_start_steps" in changes and not progress.warming:
+    scale_settings = record.ds_config.get("fp16", {})
+    fresh_scale = ScaleRule(**scale_settings).start()
+    if resumed is None:
+        return TrainState(NumericsState(fresh_scale), in_warm_start=record.recipe["warm_start_steps"] > 0)
+    state, before = resumed.state, resumed.record
+    changes = {
+        key: f"{key} {old} -> {record.recipe[key]}" for key, old in before.recipe.items() if old != record.recipe[key]
+    }
+    _refuse_another_run(resumed, record, changes)
+    if total_steps < state.step:
+        raise InputError(f"{resumed.path} is past the run's {total_steps} steps. Raise max_steps or num_train_epochs.")
+    if state.warm_step and not state.in_warm_start and record.recipe["beta"]:
+        checkpoint.verify(resumed.path.parent / "reference")
+    if before.ds_config.get("fp16", {}) != scale_settings:
+        state = replace(state, numerics=replace(state.numerics, loss_scale=fresh_scale))
+    if before.ds_config != record.ds_config:
+        changes["ds"] = f"DeepSpeed config {before.ds_config} -> {record.ds_config}"
+    if "warm_start_steps" in changes and not state.in_warm_start:
         changes["warm_start_steps"] += " (no effect: GRPO has begun)"
-    console.say(f"Resuming {found.path}" + "".join(f"\nChanged: {change}" for change in changes.values()))
-    return progress
+    console.say(f"Resuming {resumed.path}" + "".join(f"\nChanged: {change}" for change in changes.values()))
+    return state
 
 
-def restore(run: Run, found: Checkpoint) -> None:
-    state, trained = run.engine.state, dict(run.engine.model.lm.named_parameters())
-    is_lora = run.config.lora_rank
-    for name, value in lora.read_adapter(found.path, lora.POLICY) if is_lora else read_shards(found.path, "model"):
-        if name in trained:  # the rest are buffers
-            state.load_master(name, value)
-    for name, value in read_shards(found.path, "optimizer"):
-        state.load_moment(name, value)
-    state.updates = run.progress.updates
+def _refuse_another_run(resumed: Checkpoint, now: RunRecord, changes: dict[str, str]) -> None:
+    before = resumed.record
+    if before.model_fingerprint != now.model_fingerprint:
+        raise InputError(
+            f"{resumed.path} was trained from another model ({before.recipe['model']}) than {now.recipe['model']} now "
+            "holds. Give that model, or start anew in another output_dir."
+        )
+    if before.data_fingerprint != now.data_fingerprint:
+        changed_settings = "; ".join(changes[key] for key in DATA_KEYS if key in changes)
+        cause = changed_settings or f"the rows of {now.recipe['data']} differ"
+        raise InputError(
+            f"The training data has changed since {resumed.path} was saved: {cause}. Restore it, or start anew in "
+            f"another output_dir with `--model {resumed.path}`."
+        )
+    if change := changes.get("lora_rank") or changes.get("lora_alpha"):
+        raise InputError(f"A run cannot change its adapters ({change}). Start anew from its final model.")
+
+
+def restore_tensors(path: Path, optimizer_state: OptimizerState, updates: int, *, is_lora: bool) -> None:
+    weights = lora.read_adapter(path, lora.POLICY) if is_lora else read_shards(path, "model")
+    for name, value in weights:
+        if name in optimizer_state.weight_names:  # the rest are buffers
+            optimizer_state.load_master(name, value)
+    for name, value in read_shards(path, "optimizer"):
+        optimizer_state.load_moment(name, value)
+    optimizer_state.updates = updates
+
+
+def prepare_folder(
+    folder: RunFolder, state: TrainState, resumed: Checkpoint | None, settings: Settings, console: Console
+) -> None:
+    """Make the folder what it was when `state` was reached, with today's settings."""
+    if resumed and not resumed.path.parent.samefile(folder.path):
+        folder.adopt(resumed)
+    for note in folder.rewind(state):
+        console.say(note)
+    recipe = yaml.safe_dump(settings.config.stored(), allow_unicode=True, sort_keys=False)
+    write_text(folder.path / "recipe.yaml", recipe)
+    write_text(folder.path / "ds_config.json", to_json(settings.resolved_ds_config(), indent=2))

@@ -9,9 +9,10 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from grpo.checkpoint.format import Checkpoint, list_checkpoints, position
+from grpo.checkpoint.format import Checkpoint, checkpoint_name, list_checkpoints, position
 from grpo.errors import InputError
 from grpo.files import UNFINISHED, read_log, remove, sync, to_json, write_text, writing
+from grpo.types import TrainState
 
 LOGS = ("metrics.jsonl", "samples.jsonl", "set_aside.jsonl", "eval.jsonl", "eval_samples.jsonl", "warm_start.jsonl")
 
@@ -35,7 +36,10 @@ class RunFolder:
             raise InputError(f"Cannot use {self.path} as output_dir: {error.strerror}. Choose another.") from None
         try:
             for leftover in self.path.glob(UNFINISHED + "*"):
-                shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink()
+                if leftover.is_dir():
+                    shutil.rmtree(leftover)
+                else:
+                    leftover.unlink()
             yield
         finally:
             lock.release()
@@ -61,26 +65,33 @@ class RunFolder:
             if (source / "reference").exists():
                 shutil.copytree(source / "reference", self.path / "reference", dirs_exist_ok=True)
 
-    def rewind(self, *, step: int, warm_step: int, evaluated_step: int, checkpoint_name: str) -> list[str]:
+    def rewind(self, state: TrainState) -> list[str]:
         """Undo what came after a checkpoint. Later checkpoints are moved aside, not deleted; returns their names."""
-        resumed = position(Path(checkpoint_name)) or (0, 0)
+        resumed = position(Path(checkpoint_name(state))) or (0, 0)
         later = [path for path in list_checkpoints(self.path) if (position(path) or resumed) > resumed]
+        last_steps = {
+            "warm_start.jsonl": state.warm_step,
+            "eval.jsonl": state.evaluated_step,
+            "eval_samples.jsonl": state.evaluated_step,
+        }
         with writing(self.path):
             if later:
                 aside = next(path for n in count(1) if not (path := self.path / f"superseded-{n}").exists())
                 aside.mkdir()
                 for path in reversed(later):
                     path.rename(aside / path.name)
-                if "warm" in checkpoint_name and (self.path / "reference").exists():  # it will be written anew
+                if state.in_warm_start and (self.path / "reference").exists():  # it will be written anew
                     (self.path / "reference").rename(aside / "reference")
             for name in LOGS:
-                last = evaluated_step if "eval" in name else warm_step if "warm" in name else step
+                last = last_steps.get(name, state.step)
                 if (path := self.path / name).exists():
                     write_text(path, "".join(to_json(line) for line in read_log(path) if line["step"] <= last))
             remove(self.path / "diagnosis.json")
         return [f"{path.name} was moved to {aside.name}/." for path in later]
 
     def append(self, name: str, records: list[dict[str, Any]]) -> None:
+        if not records:
+            return
         with writing(self.path / name), (self.path / name).open("a", encoding="utf-8", errors="replace") as file:
             file.writelines(map(to_json, records))
 

@@ -1,7 +1,6 @@
 """`grpo eval`: models or finished translations, side by side on the same rows."""
 
 import sys
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +10,10 @@ from grpo.config.recipe import Config
 from grpo.config.trl_keys import translate
 from grpo.console import Console, number, printable
 from grpo.data.chat import PromptBuilder
-from grpo.data.dataset import Example, Table, load_data
-from grpo.data.prepare import Preparer, with_default_rewards
+from grpo.data.dataset import Table, load_data
+from grpo.data.prepare import task_columns
 from grpo.data.split import shuffled
+from grpo.data.task import load_task, with_default_rewards
 from grpo.errors import InputError
 from grpo.files import to_json, write_text
 from grpo.inference.bootstrap import Metrics, compare
@@ -21,8 +21,9 @@ from grpo.inference.model import LoadedModel, inference_world
 from grpo.inference.task import trusted
 from grpo.model.loading import open_model
 from grpo.readers.sources import Rows, read_prompts, read_rows
-from grpo.rollout.rewards import Answer, Scorer
-from grpo.sampling.protocol import SamplingOptions
+from grpo.rollout.episodes import RolloutSpec, written_group
+from grpo.rollout.rewards import Scorer
+from grpo.types import Example, Group, SamplingParams
 
 
 def eval_command(options: EvalOptions) -> None:
@@ -32,14 +33,14 @@ def eval_command(options: EvalOptions) -> None:
     files = models[options.model[0]].files if models else None
     config = _config(options, files.folder if files else None, console)
     prompts = PromptBuilder(files or open_model(config.model))
-    prepare = Preparer(config.prepare, config.system_prompt)
-    examples = _examples(options, config, prompts, console)
-    rewards, metrics = Scorer(config.rewards, config.reward_weights, prompts), Scorer(config.metrics, None, prompts)
-    hooks, known = prepare.task, prepare.columns(config.columns, config.fill_columns).known
+    task, examples = load_task(config.prepare), _examples(options, config, prompts, console)
+    rewards = Scorer(config.rewards, config.reward_weights, prompts.tokenizer)
+    metrics = Scorer(config.metrics, None, prompts.tokenizer)
+    known = task_columns(task, config.columns, config.fill_columns).known
 
-    def finished(texts: list[str]) -> list[Answer]:
-        completions = map(hooks.completion, texts) if hasattr(hooks, "completion") else texts
-        return [rewards.answer(example, text) for example, text in zip(examples, completions, strict=True)]
+    def finished(texts: list[str]) -> list[Group]:
+        pairs = zip(examples, texts, strict=True)
+        return [written_group(example, task.completion(text), prompts) for example, text in pairs]
 
     systems = {
         name: finished(_translations(name, examples, read_rows(options.data, known))) for name in options.translations
@@ -47,22 +48,17 @@ def eval_command(options: EvalOptions) -> None:
     for name in list(models):
         console.say(f"Generating with {name}")
         model = models.pop(name)  # so that its weights are freed before the next are loaded
-        sampling = SamplingOptions(1, config.max_completion_length, model.prompts.stop_ids, options.temperature)
-        sampling = replace(sampling, top_k=config.top_k, top_p=config.top_p, seed=(options.seed,))
-        groups = model.complete({i: (own.location, own.row["prompt"]) for i, own in enumerate(examples)}, sampling)
-        systems[name] = [
-            Answer(example, model.prompts.decode(rollout.completion_ids), rollout.completion_ids)
-            for example, [rollout] in zip(examples, groups, strict=True)
-        ]
+        params = SamplingParams(model.prompts.stop_ids, options.temperature, config.top_k, config.top_p)
+        spec = RolloutSpec(1, config.max_completion_length, (options.seed,), params)
+        systems[name] = model.complete(dict(enumerate(examples)), spec)
     compared = list(systems)
-    if hasattr(hooks, "baselines"):
-        baselines = [hooks.baselines(example.row) for example in examples]
-        systems |= {name: finished([own[name] for own in baselines]) for name in baselines[0]}
+    baselines = [task.baselines(example.row) for example in examples]
+    systems |= {name: finished([texts[name] for texts in baselines]) for name in baselines[0]}
     if world.rank == 0:
-        figures = compare(systems, compared, rewards, metrics, options.resamples, options.seed)
-        print(printable(_table(figures, len(examples))))
+        results = compare(systems, compared, rewards, metrics, options.resamples, options.seed)
+        print(printable(_table(results, len(examples))))
         if options.output:
-            write_text(Path(options.output), to_json({"rows": len(examples), "systems": figures}, indent=1))
+            write_text(Path(options.output), to_json({"rows": len(examples), "systems": results}, indent=1))
 
 
 def _config(options: EvalOptions, folder: Path | None, console: Console) -> Config:
@@ -113,16 +109,16 @@ def _translations(name: str, examples: list[Example], data: Rows) -> list[str]:
     return [by_location[example.location] for example in examples]
 
 
-def _table(figures: dict[str, Metrics], rows: int) -> str:
+def _table(results: dict[str, Metrics], rows: int) -> str:
     """Markdown, which reads well as plain text too."""
 
-    def cell(figure: dict[str, Any]) -> str:
-        interval = "" if figure.get("low") is None else f" [{figure['low']:.3g}, {figure['high']:.3g}]"
-        return number(figure.get("value")) + interval
+    def cell(result: dict[str, Any]) -> str:
+        interval = "" if result.get("low") is None else f" [{result['low']:.3g}, {result['high']:.3g}]"
+        return number(result.get("value")) + interval
 
-    names = list(next(iter(figures.values())))
-    lines = [[f"{rows} rows, 95% intervals", *figures]]
-    lines += [[name, *(cell(own.get(name, {})) for own in figures.values())] for name in names]
+    names = list(next(iter(results.values())))
+    lines = [[f"{rows} rows, 95% intervals", *results]]
+    lines += [[name, *(cell(system.get(name, {})) for system in results.values())] for name in names]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)

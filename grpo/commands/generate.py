@@ -1,9 +1,9 @@
 """`grpo generate`: where prompts come from and where results go."""
 
 import json
-import re
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import xxhash
@@ -14,10 +14,10 @@ from grpo.errors import InputError
 from grpo.files import to_json, writing
 from grpo.inference.generator import Generator, Record
 from grpo.inference.model import inference_world
-from grpo.readers.sources import Row, read_prompts
+from grpo.readers.sources import read_prompts
+from grpo.types import Row
 
 Rows = Callable[[], Iterator[tuple[str, Row]]]
-STANZA_BREAK = re.compile(r"(\n\s*\n)")
 
 
 def generate_command(options: GenerateOptions) -> None:
@@ -27,32 +27,38 @@ def generate_command(options: GenerateOptions) -> None:
     if options.prompt is None and options.input is None and world.gather(sys.stdin.isatty())[0]:
         return _converse(generator, console)
 
-    breaks = None
     if options.input is not None:
-        rows: Rows = lambda: read_prompts(options.input, generator.task.columns.known)  # noqa: E731
+        rows: Rows = partial(read_prompts, options.input, generator.prompter.columns.known)
+        separators = None
     else:
         text = world.on_rank0(_read_standard_input) if options.prompt is None else options.prompt
-        text = text.replace("\r\n", "\n").removeprefix("\ufeff")
-        if not text.strip():
-            raise InputError("There is no prompt. Give --prompt or --input, or send text to standard input.")
-        pieces = STANZA_BREAK.split(text.strip()) if generator.task.takes_songs else [text]
-        if options.prompt is None:
-            pieces[-1] = pieces[-1].removesuffix("\n")
-        breaks = pieces[1::2]
-        rows = lambda: ((f"stanza {n}", {"prompt": piece}) for n, piece in enumerate(pieces[::2], 1))  # noqa: E731
-    total = sum(
-        bool(generator.task.example(location, row)) for location, row in rows()
-    )  # finds bad rows before any work
+        rows, separators = _split_text(generator, text)
+    total = 0
+    for location, row in rows():
+        generator.prompter.example(location, row)  # finds a bad row before any work is done
+        total += 1
 
     if options.output:
         _write(generator, rows, total, Path(options.output), console)
-    elif breaks is None:
+    elif separators is None:
         for records in generator.run(rows()):
             _print(generator, [_shown(generator, record, console) for record in records])
     else:
-        for stanzas in zip(*generator.run(rows()), strict=True):
-            texts = [_shown(generator, record, console) for record in stanzas]
-            _print(generator, ["".join(text + gap for text, gap in zip(texts, [*breaks, ""], strict=True))])
+        for records_of_parts in zip(*generator.run(rows()), strict=True):  # one tuple for each generation
+            parts = [_shown(generator, record, console) for record in records_of_parts]
+            _print(generator, ["".join(part + gap for part, gap in zip(parts, [*separators, ""], strict=True))])
+
+
+def _split_text(generator: Generator, text: str) -> tuple[Rows, list[str]]:
+    """The parts that the task completes one by one, and the text between them."""
+    text = text.replace("\r\n", "\n").removeprefix("\ufeff")
+    if not text.strip():
+        raise InputError("There is no prompt. Give --prompt or --input, or send text to standard input.")
+    if generator.options.prompt is None:
+        text = text.removesuffix("\n")
+    pieces = generator.prompter.task.split_text(text)
+    rows = [(f"part {number}", {"prompt": part}) for number, part in enumerate(pieces[::2], 1)]
+    return partial(iter, rows), pieces[1::2]
 
 
 def _read_standard_input() -> str:
@@ -73,7 +79,9 @@ def _shown(generator: Generator, record: Record, console: Console) -> str:
 
 
 def _print(generator: Generator, texts: list[str]) -> None:
-    for text in texts if generator.world.rank == 0 else ():
+    if generator.world.rank > 0:
+        return
+    for text in texts:
         print(printable(text) if sys.stdout.isatty() else text, flush=True)
 
 
@@ -83,13 +91,13 @@ def _write(generator: Generator, rows: Rows, total: int, path: Path, console: Co
     done = world.on_rank0(writing(path)(lambda: _keep_whole_rows(path, job, lines_per_row)))
     if done:
         console.say(f"{path} already holds {done} of {total} rows.")
-    with console.progress("Generating", done, total):
+    with console.progress_bar("Generating", done, total, unit="row") as bar:
         for count, records in enumerate(generator.run(rows(), start=done), done + 1):
             if world.rank == 0:
                 with writing(path), path.open("a", encoding="utf-8", errors="replace") as file:
                     file.writelines(to_json(record | {"job": job}) for record in records)
-            console.advance()
-            if not console.is_terminal and (count % 64 == 0 or count == total):
+            bar.update()
+            if bar.disable and (count % 64 == 0 or count == total):
                 console.say(f"{count}/{total} rows")
 
 
@@ -98,12 +106,12 @@ def _job_hash(generator: Generator, rows: Rows) -> str:
 
     Files on users' disks hold these hashes. A new setting may enter only where it differs from its default.
     """
-    options, sampling = generator.options, generator.sampling
+    options, spec, params = generator.options, generator.spec, generator.spec.params
     settings = [
         generator.model.files.fingerprint(),
         [generator.stored.get(key) for key in ("prepare", "system_prompt", "text_prompts", "rewards")],
-        [sampling.num_generations, sampling.max_tokens, sampling.temperature, sampling.top_k, sampling.top_p],
-        [sampling.stop_ids, options.seed, options.precision, options.raw, options.best, options.rewards],
+        [spec.num_generations, spec.max_tokens, params.temperature, params.top_k, params.top_p],
+        [params.stop_ids, options.seed, options.precision, options.raw, options.best, options.rewards],
         sorted(options.columns.items()),
     ]
     digest = xxhash.xxh3_64(to_json(settings).encode(errors="replace"))
@@ -142,15 +150,19 @@ def _converse(generator: Generator, console: Console) -> None:
 
     def show(text: str) -> None:
         nonlocal shown
-        addition = text.removeprefix(shown) if text.startswith(shown) else "\n" + text  # an fp16 cure starts over
+        addition = text.removeprefix(shown) if text.startswith(shown) else "\n" + text  # an fp16 upcast starts over
         print(printable(addition), end="", flush=True)
         shown = text
 
     def stream(completion: str) -> None:
-        if text := completion if options.full else generator.task.result(completion, unfinished=True):
+        if text := completion if options.full else generator.prompter.task.result(completion, True):
             show(text)
 
-    while print("> ", end="", file=sys.stderr, flush=True) or (line := sys.stdin.readline()):
+    while True:
+        print("> ", end="", file=sys.stderr, flush=True)
+        line = sys.stdin.readline()
+        if not line:
+            return
         if not line.strip():
             continue
         rows = iter([("the prompt", {"prompt": line.rstrip("\n")})])

@@ -1,6 +1,6 @@
 """The one typed class that recipes and flags are checked against."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -131,6 +131,8 @@ class Config(Checked):
     """Show progress and store samples every so many steps."""
     eval_steps: int = Field(0, ge=0)
     """Evaluate every so many steps, besides after the warm start, at each epoch's end and at the end."""
+    early_stopping_patience: int | None = Field(None, ge=1)
+    """Stop after this many evaluations in a row that do not beat the best held-out reward. Saves each new best."""
     save_steps: int = Field(500, ge=0)
     """Save a checkpoint every so many steps, besides at the end; 0 for the end only."""
     save_minutes: float = Field(0.0, ge=0)
@@ -139,6 +141,8 @@ class Config(Checked):
     """Keep this many checkpoints. The newest and the best by held-out reward always stay."""
     report_to: list[Literal["tensorboard", "wandb"]] = []
     """Where else the metrics go: `tensorboard`, `wandb`."""
+    callbacks: list[Any] = []
+    """Subclasses of `grpo.Callback`, or instances of them, as `file.py:name`."""
 
     @field_validator("reward_weights", mode="before")
     @classmethod
@@ -201,4 +205,5 @@ def _plain(value: Any) -> Any:
         return value
     if is_list_of_settings(value):
         return [_plain(item) for item in value]
-    return f"<from Python: {getattr(value, '__name__', 'rows')}>"
+    kind = "rows" if isinstance(value, Iterable) or callable(value) else type(value).__name__
+    return f"<from Python: {getattr(value, '__name__', kind)}>"

@@ -12,7 +12,7 @@ from grpo.config.trl_keys import translate
 from grpo.errors import InputError
 
 PATH_KEYS = ("model", "data", "eval_data", "output_dir")
-FUNCTION_KEYS = ("prepare", "rewards", "metrics")
+FUNCTION_KEYS = ("prepare", "rewards", "metrics", "callbacks")
 # A flag for the key makes the recipe's value of the other meaningless.
 REPLACES = {"num_train_epochs": "max_steps", "rewards": "reward_weights", "warmup_steps": "warmup_ratio"}
 AUTO_KEYS = ("precision", "micro_batch_tokens", "sampler_cache_tokens")

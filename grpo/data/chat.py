@@ -6,16 +6,9 @@ from typing import Any
 
 from grpo.errors import InputError, first_line
 from grpo.model.loading import ModelFiles
-from grpo.model.packing import Ids
-
-Prompt = str | list[dict[str, Any]]
+from grpo.types import Ids, Prompt
 
 SEAM = "\ufdd0\ufdd1\ufdd0"  # Unicode noncharacters, which are set aside for a program's internal use
-
-
-def as_completion(prompt: Prompt, text: str) -> Prompt:
-    """A completion in the form that reward functions take for this kind of prompt."""
-    return text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
 
 
 def last_text(prompt: Prompt) -> str:

@@ -12,26 +12,24 @@ import xxhash
 
 from grpo.config.recipe import Config
 from grpo.data.chat import PromptBuilder, last_text
-from grpo.data.prepare import Preparer
+from grpo.data.cursor import take_rows
+from grpo.data.prepare import Preparer, task_columns
 from grpo.data.split import hold_out, shuffled
+from grpo.data.task import load_task
 from grpo.errors import InputError
-from grpo.readers.sources import Row, read_rows, shipped
+from grpo.readers.sources import read_rows, shipped
+from grpo.types import Cursor, Example, Row
 
 _as_json = json.JSONEncoder(sort_keys=True, default=str).encode
-
-
-@dataclass(frozen=True)
-class Example:
-    location: str  # where the row came from, for messages
-    row: Row  # prepared: it has a `prompt`
 
 
 class Table:
     """The usable rows of one source. They are held as bytes and prepared again when drawn, to keep them small."""
 
     def __init__(self, source: Any, config: Config, prompts: PromptBuilder) -> None:
-        self.prepare = prepare = Preparer(config.prepare, config.system_prompt)
-        rename = prepare.columns(config.columns, config.fill_columns, config.rewards + config.metrics)
+        task = load_task(config.prepare)
+        self.prepare = Preparer(task.function, config.system_prompt)
+        rename = task_columns(task, config.columns, config.fill_columns, config.rewards + config.metrics)
         self.left_out: Counter[str] = Counter()
         self.columns: dict[str, None] = {}
         self.without_demonstration: str | None = None  # the first such row
@@ -39,9 +37,10 @@ class Table:
         self._rows: list[bytes] = []
         digest = xxhash.xxh3_128()
         for location, raw in read_rows(source, rename.known):
-            row = prepare(location, raw := rename(location, raw))
+            raw = rename(location, raw)
+            row = self.prepare(location, raw)
             if row is None:
-                self.left_out[prepare.why_left_out(raw)] += 1
+                self.left_out[task.why_left_out(raw)] += 1
             elif not row["prompt"]:
                 self.left_out["with an empty prompt"] += 1
             elif not prompts.fits(row["prompt"], config.max_prompt_length):
@@ -88,6 +87,11 @@ class Data:
 
     def example(self, position: int) -> Example:
         return self.table[self.train_indices[position]]
+
+    def take(self, cursor: Cursor, count: int, seed: tuple[int, ...]) -> tuple[dict[int, Example], Cursor]:
+        """The next training rows by their draw numbers, and the cursor after them."""
+        positions, cursor = take_rows(cursor, count, len(self.train_indices), seed)
+        return {draw: self.example(position) for draw, position in positions.items()}, cursor
 
 
 def load_data(config: Config, prompts: PromptBuilder) -> Data:

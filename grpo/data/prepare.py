@@ -3,33 +3,29 @@
 from collections.abc import Sequence
 from typing import Any
 
-from grpo.config.recipe import Config
+from grpo.data.task import Task
 from grpo.errors import InputError
 from grpo.functions import KEYWORDS, Function, load_function
 from grpo.readers.columns import Columns
-from grpo.readers.sources import Row
+from grpo.types import Row
+
+
+def task_columns(
+    task: Task, mapping: dict[str, str], defaults: dict[str, str], functions: Sequence[Any] = ()
+) -> Columns:
+    """The columns that the task and these reward functions ask for."""
+    asked = {name for spec in functions for name in load_function(spec).required()} - set(KEYWORDS)
+    return Columns({*task.columns, *asked}, mapping, defaults)
 
 
 class Preparer:
-    """Applies the `prepare` and `system_prompt` settings. The row's own columns are always kept."""
+    """Applies a task's function and the `system_prompt` setting. The row's own columns are always kept."""
 
-    def __init__(self, prepare: Any, system_prompt: str | None, *, method: str | None = None) -> None:
-        """With `method`, that method of the task is called in its place, if it has one."""
-        self.function = None if prepare is None else load_function(prepare)
-        self.task: Any = self.function and self.function.call  # docs/rewards.md lists what it may offer
-        if self.function and method and hasattr(self.task, method):
-            self.function = Function(self.function.name, getattr(self.task, method))
-        task_takes_it = system_prompt is not None and self.function and self.function.accepted(["system_prompt"])
-        self.options = {"system_prompt": system_prompt} if task_takes_it else {}
-        self.system_prompt = None if task_takes_it else system_prompt
-
-    def columns(self, mapping: dict[str, str], defaults: dict[str, str], functions: Sequence[Any] = ()) -> Columns:
-        """The columns that the task and these reward functions ask for."""
-        asked = {name for spec in functions for name in load_function(spec).required()} - set(KEYWORDS)
-        return Columns({*getattr(self.task, "columns", ()), *asked}, mapping, defaults)
-
-    def why_left_out(self, row: Row) -> str:
-        return self.task.why_left_out(row) if hasattr(self.task, "why_left_out") else "left out by prepare"
+    def __init__(self, function: Function | None, system_prompt: str | None) -> None:
+        self.function = function
+        function_takes_it = system_prompt is not None and function and function.accepted(["system_prompt"])
+        self.options = {"system_prompt": system_prompt} if function_takes_it else {}
+        self.system_prompt = None if function_takes_it else system_prompt
 
     def __call__(self, location: str, row: Row) -> Row | None:
         if self.function:
@@ -37,8 +33,8 @@ class Preparer:
                 prepared = self.function.call(dict(row), **self.options)
             except KeyError as error:
                 raise InputError(
-                    f"{location}: prepare '{self.function.name}' needs the column {error}, and the row has {list(row)}. "
-                    "Add it, or use the `columns` or `fill_columns` setting."
+                    f"{location}: prepare '{self.function.name}' needs the column {error}, and the row has "
+                    f"{list(row)}. Add it, or use the `columns` or `fill_columns` setting."
                 ) from None
             except Exception as error:
                 raise InputError(f"{location}: prepare '{self.function.name}' failed: {error}") from None
@@ -62,14 +58,6 @@ class Preparer:
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         turns = [turn for turn in turns if turn["role"] != "system"]
         return row | {"prompt": [{"role": "system", "content": self.system_prompt}, *turns]}
-
-
-def with_default_rewards(config: Config) -> Config:
-    if config.rewards:
-        return config
-    if not hasattr(task := Preparer(config.prepare, None).task, "default_rewards"):
-        raise InputError("No reward is named. Set `rewards`, to built-in names or file.py:function.")
-    return config.model_copy(update={"rewards": list(task.default_rewards), "reward_weights": None})
 
 
 def _is_prompt(prompt: Any) -> bool:

@@ -17,7 +17,7 @@ from grpo.engine.optimizer import OptimizerState, build_adamw
 from grpo.model.language_model import LanguageModel
 from grpo.model.loading import cast_weights
 from grpo.model.lora import as_reference
-from grpo.model.packing import Pair
+from grpo.types import Sample
 
 
 class FrozenEngine:
@@ -28,22 +28,22 @@ class FrozenEngine:
         _move_to_device(model, layout, config, world)
         self._engine: Any = deepspeed.initialize(model=model, config=layout.ds_config)[0] if self.sharded else model
 
-    def __call__(self, pairs: Sequence[Pair], temperature: float) -> tuple[Tensor, Tensor]:
-        return self._engine(pairs, temperature)  # never `.module(...)`, which skips the engine's gradient handling
+    def __call__(self, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]:
+        return self._engine(samples, temperature)
 
 
-class AdapterReference(FrozenEngine):
+class AdapterReference:
     """The reference under LoRA: the policy's own frozen weights, with the warm start's adapter or with none."""
 
-    def __init__(self, policy: FrozenEngine) -> None:
+    def __init__(self, policy: "Engine") -> None:
         self.model, self._policy = policy.model, policy
 
-    def __call__(self, pairs: Sequence[Pair], temperature: float) -> tuple[Tensor, Tensor]:
+    def __call__(self, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]:
         with as_reference(self.model):
-            return self._policy(pairs, temperature)
+            return self._policy(samples, temperature)
 
 
-class Engine(FrozenEngine):
+class Engine:
     """The policy, with fp32 master weights and AdamW."""
 
     def __init__(self, model: LanguageModel, layout: Layout, config: Config, world: World) -> None:
@@ -51,7 +51,10 @@ class Engine(FrozenEngine):
         self._adamw = build_adamw(model, config)
         _move_to_device(model, layout, config, world)
         self._engine = deepspeed.initialize(model=model, optimizer=self._adamw, config=layout.ds_config)[0]
-        self.state = OptimizerState(self._engine.optimizer, model, world)
+        self.optimizer_state = OptimizerState(self._engine.optimizer, model, world)
+
+    def __call__(self, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]:
+        return self._engine(samples, temperature)  # never `.module(...)`, which skips the engine's gradient handling
 
     @contextmanager
     def gathered(self) -> Iterator[LanguageModel]:
@@ -67,9 +70,11 @@ class Engine(FrozenEngine):
         finally:
             stack.close()  # as if all went well: on an exception, DeepSpeed would leave its hooks off
 
-    def begin_update(self, learning_rate: float, loss_scale: float) -> None:
+    def set_learning_rate(self, learning_rate: float) -> None:
         for group in self._adamw.param_groups:
             group["lr"] = learning_rate
+
+    def begin_update(self, loss_scale: float) -> None:
         self._engine.optimizer.override_loss_scale(loss_scale)
 
     def begin_micro_batch(self, *, is_last: bool) -> None:

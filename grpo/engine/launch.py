@@ -3,6 +3,8 @@
 import os
 import socket
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
 
@@ -17,12 +19,27 @@ from grpo.distributed.world import World
 TIMEOUT = timedelta(hours=2)
 
 
+@contextmanager
+def joined_world() -> Iterator[World]:
+    """Without a launcher, a launcher's variables are set for the while: DeepSpeed would look for MPI."""
+    added = {}
+    if "RANK" not in os.environ:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = str(probe.getsockname()[1])
+        added = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    replaced = {name: os.environ[name] for name in added if name in os.environ}
+    os.environ.update(added)
+    try:
+        yield join_world()
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
+        os.environ.update(replaced)
+
+
 @cache
 def join_world() -> World:
-    if "RANK" not in os.environ:  # without these, DeepSpeed looks for MPI
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    """For a process that has a launcher's variables. It stays in the process group until it ends."""
     # DeepSpeed calls collectives by names that torch has deprecated, and every rank would say so.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     device = local_device()

@@ -1,6 +1,6 @@
 """AdamW, and its state as whole tensors that do not depend on the rank count, stage or offload."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import deepspeed
@@ -40,6 +40,10 @@ class OptimizerState:
             state.update({moment: torch.zeros_like(partition) for moment in MOMENTS}, step=partition.new_zeros(()))
         if not self._sharded:
             zero._lazy_init_hp_params_optimizer_state()
+
+    @property
+    def weight_names(self) -> Collection[str]:
+        return self._weights.keys()
 
     @property
     def updates(self) -> int:

@@ -10,11 +10,10 @@ from grpo.console import Console
 from grpo.distributed.world import World
 from grpo.errors import InputError
 from grpo.inference.model import LoadedModel
-from grpo.inference.task import Task, trusted
-from grpo.model.packing import Ids
-from grpo.readers.sources import Row
-from grpo.rollout.rewards import Answer, Scorer
-from grpo.sampling.protocol import SamplingOptions
+from grpo.inference.task import Prompter, trusted
+from grpo.rollout.episodes import RolloutSpec
+from grpo.rollout.rewards import Scorer
+from grpo.types import Group, Ids, Rollout, Row, SamplingParams
 
 Record = dict[str, Any]
 
@@ -28,64 +27,59 @@ class Generator:
         self.model = LoadedModel(options.model, world, console, options.precision, options.tensor_parallel)
         self.stored = trusted(self.model.task, options.given("prepare", "system_prompt"), console)
         has_chat_template = bool(self.model.files.tokenizer.chat_template)
-        self.task = Task(self.stored, options.columns, raw=options.raw, has_chat_template=has_chat_template)
-        self.sampling = SamplingOptions(
+        self.prompter = Prompter(self.stored, options.columns, raw=options.raw, has_chat_template=has_chat_template)
+        temperature = options.temperature
+        if temperature is None:
+            temperature = 1.0 if options.num_generations > 1 else 0.0
+        self.spec = RolloutSpec(
             num_generations=options.num_generations,
             max_tokens=options.max_completion_length or self.stored.get("max_completion_length", 256),
-            stop_ids=self.model.prompts.stop_ids,
-            temperature=float(options.num_generations > 1) if options.temperature is None else options.temperature,
-            top_k=options.top_k,
-            top_p=options.top_p,
             seed=(options.seed,),
+            params=SamplingParams(self.model.prompts.stop_ids, temperature, options.top_k, options.top_p),
         )
 
     def run(
         self, rows: Iterator[tuple[str, Row]], start: int = 0, on_text: Callable[[str], None] | None = None
     ) -> Iterator[list[Record]]:
         """Each row's records, in order, from row `start`. `on_text` gets the first completion as it grows."""
+        spec = self.spec
+        if on_text:
 
-        def show(token_ids: Ids) -> None:
-            if on_text:
+            def show(token_ids: Ids) -> None:
                 on_text(self.model.prompts.decode(token_ids).rstrip("\ufffd"))  # a character may span tokens
 
-        sampling = replace(self.sampling, on_tokens=show if on_text else None)
+            spec = replace(spec, params=replace(spec.params, on_tokens=show))
         completions = CPU_BATCH if self.world.device.type == "cpu" else GPU_BATCH
-        size = self.world.size * max(1, completions // sampling.num_generations)
+        size = self.world.size * max(1, completions // spec.num_generations)
         # Batches start where they would have in an unbroken job, since batching changes rounding.
         numbered = islice(enumerate(rows), start - start % size, None)
         while batch := dict(islice(numbered, size)):
             if max(batch) < start:
                 continue
-            examples = {index: self.task.example(location, row) for index, (location, row) in batch.items()}
-            groups = self.model.complete(
-                {i: (own.location, own.row["prompt"]) for i, own in examples.items()}, sampling
-            )
-            for (index, example), group in zip(examples.items(), groups, strict=True):
-                answers = [
-                    Answer(example, self.model.prompts.decode(o.completion_ids), o.completion_ids) for o in group
-                ]
-                records = [
-                    self._record(batch[index][1], answer, rollout.finish_reason)
-                    for answer, rollout in zip(answers, group, strict=True)
-                ]
-                if index >= start:
-                    yield [self._best(records, answers)] if self.options.best else records
+            examples = {index: self.prompter.example(location, row) for index, (location, row) in batch.items()}
+            for (index, (_, row)), group in zip(batch.items(), self.model.complete(examples, spec), strict=True):
+                if index < start:
+                    continue
+                if self.options.best:
+                    best = self._best(group)
+                    yield [self._record(row, best) | {"score": best.reward}]
+                else:
+                    yield [self._record(row, rollout) for rollout in group.rollouts]
 
-    def _record(self, row: Row, answer: Answer, finish_reason: str) -> Record:
-        own = {
-            "completion": answer.text,
-            "completion_ids": list(answer.token_ids),
-            "finish_reason": finish_reason,
-            "result": self.task.result(answer.text),
+    def _record(self, row: Row, rollout: Rollout) -> Record:
+        outputs = {
+            "completion": rollout.text,
+            "completion_ids": list(rollout.completion_ids),
+            "finish_reason": rollout.finish_reason,
+            "result": self.prompter.task.result(rollout.text, False),
         }
-        return {f"input_{key}" if key in (*own, "score", "job") else key: value for key, value in row.items()} | own
+        taken = {*outputs, "score", "job"}
+        return {f"input_{key}" if key in taken else key: value for key, value in row.items()} | outputs
 
-    def _best(self, records: list[Record], answers: list[Answer]) -> Record:
-        rewards = self.options.rewards or self.task.reference_free(
-            self.stored.get("rewards", []), answers[0].example.row
-        )
+    def _best(self, group: Group) -> Rollout:
+        remembered = self.stored.get("rewards", [])
+        rewards = self.options.rewards or self.prompter.reference_free_rewards(remembered, group.example.row)
         if not rewards:
             raise InputError("--best needs a reward that works without a reference. Name one with --rewards.")
-        totals = [scores.total for scores in Scorer(rewards, None, self.model.prompts).score(answers, step=0)]
-        best = max(range(len(totals)), key=lambda index: (totals[index] is not None, totals[index] or 0))
-        return records[best] | {"score": totals[best]}
+        [group] = Scorer(rewards, None, self.model.files.tokenizer).score([group], step=0)
+        return max(group.rollouts, key=lambda rollout: (rollout.reward is not None, rollout.reward or 0))

@@ -2,21 +2,29 @@
 
 import json
 import os
-from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from grpo.checkpoint.format import CHECKSUMS, list_checkpoints, newest_whole, verify
 from grpo.console import Console
-from grpo.data.chat import Prompt, PromptBuilder
-from grpo.distributed.hardware import DTYPES, free_bytes, is_out_of_memory, local_device, native_precisions, tune_cpu
+from grpo.data.chat import PromptBuilder
+from grpo.distributed.hardware import DTYPES, free_bytes, local_device, native_precisions, tune_cpu
+from grpo.distributed.phases import phase
 from grpo.distributed.world import World
-from grpo.errors import InputError
+from grpo.errors import InputError, OutOfMemory
+from grpo.model.language_model import LanguageModel
 from grpo.model.loading import cast_weights, load_weights, open_model
 from grpo.model.probe import choose_path, ruled_out_by_config
 from grpo.numerics.guard import ForwardGuard
+from grpo.rollout.episodes import EpisodeRunner, RolloutSpec
+from grpo.sampling.builtin import BuiltinSampler
 from grpo.sampling.cache import bytes_per_token
-from grpo.sampling.protocol import Request, Rollout, SamplingOptions
+from grpo.sampling.rows import DecoderSettings
+from grpo.types import Example, Group
+
+# Beyond these, a larger cache decodes no faster.
+CPU_CACHE_TOKENS, GPU_CACHE_TOKENS = 2**14, 2**17
 
 
 def inference_world() -> World:
@@ -34,7 +42,7 @@ def _locate(name: str) -> str:
     """A run folder stands for its final model or, while it has none that is up to date, its newest checkpoint."""
     path = Path(name).expanduser()
     final, checkpoints = path / "final", list_checkpoints(path)
-    if final.is_dir() and all(final.stat().st_mtime >= own.stat().st_mtime for own in checkpoints):
+    if final.is_dir() and all(final.stat().st_mtime >= saved.stat().st_mtime for saved in checkpoints):
         return str(final)
     if found := newest_whole(path)[0]:
         return str(found.path)
@@ -60,56 +68,62 @@ class LoadedModel:
         self.prompts = PromptBuilder(self.files)
         task_file = self.files.folder / "task.json"
         self.task: dict[str, Any] = json.loads(task_file.read_text(encoding="utf-8")) if task_file.exists() else {}
-        self._guard: ForwardGuard | None = None
 
-    def complete(self, prompts: dict[int, tuple[str, Prompt]], options: SamplingOptions) -> list[list[Rollout]]:
-        """`prompts` holds a location and a prompt for each draw number. Every rank gets all the rollouts."""
-        requests = [Request(self.prompts.encode(prompt), draw) for draw, (_, prompt) in prompts.items()]
-        locations = [location for location, _ in prompts.values()]
-        for location, request in zip(locations, requests, strict=True):
-            if not request.prompt_ids:
-                raise InputError(f"{location}: the prompt is empty.")
-            if (most := self.files.max_positions) and len(request.prompt_ids) + options.max_tokens > most:
-                raise InputError(
-                    f"{location} and its completion exceed the model's {most} positions. Lower max_completion_length."
-                )
+    def complete(self, examples: dict[int, Example], spec: RolloutSpec) -> list[Group]:
+        """`examples` are keyed by draw number. Every rank gets all the groups."""
+        longest = max(self._checked_length(example, spec.max_tokens) for example in examples.values())
         try:
-            return self._sample(requests, locations, options)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
+            with phase("sampling"):
+                if self.model.packed and ruled_out_by_config(self.model, longest):
+                    self.model.use_packs(False)
+                if self.is_split:
+                    return self._episodes.run(list(examples.items()), spec, policy_version=0)
+                groups = self._episodes.run(self.world.shard(list(examples.items())), spec, policy_version=0)
+        except OutOfMemory:
             raise InputError(
                 "Out of memory. Lower --max_completion_length or --num_generations, take a half --precision, or split "
                 "the model with --tensor_parallel."
             ) from None
+        return list(map(Group, examples.values(), self.world.merge([group.rollouts for group in groups])))
 
-    def _sample(self, requests: list[Request], locations: list[str], options: SamplingOptions) -> list[list[Rollout]]:
-        guard = self._guard = self._guard or self._load()
-        free = min(self.world.gather(free_bytes(self.world.device)))
-        fitting = free // 3 // bytes_per_token(self.files.config.get_text_config())
-        most = options.cache_tokens * (1 if self.world.device.type == "cpu" else 8)
-        options = replace(options, cache_tokens=min(most, 1 << max(1, fitting).bit_length() - 1))  # a steady value
-        model, longest = guard.models[0], max(len(request.prompt_ids) for request in requests) + options.max_tokens
-        if model.packed and ruled_out_by_config(model, longest):
-            model.use_packs(False)
-        if self.is_split:
-            return guard.sample(requests, locations, options)
-        return self.world.merge(guard.sample(self.world.shard(requests), self.world.shard(locations), options))
-
-    def _load(self) -> ForwardGuard:
+    @cached_property
+    def model(self) -> LanguageModel:
         model = self.world.together(lambda: load_weights(self.files.weights_folder, self.files.adapter))
         choose_path(model, self.files.tokenizer, max_length=0, world=self.world)
-        precision, native = self.precision, native_precisions(self.world.device)
-        if precision == "auto":
+        if self.precision == "auto":
+            native = native_precisions(self.world.device)
             stored = next((name for name, dtype in DTYPES.items() if dtype == model.head.weight.dtype), None)
-            precision = stored if stored in native else native[0]
+            self.precision = stored if stored and stored in native else native[0]
         if self.is_split:
             from grpo.engine.tensor_parallel import split_over_ranks
 
-            split_over_ranks(model, DTYPES[precision], self.world)
+            split_over_ranks(model, DTYPES[self.precision], self.world)
         else:
-            cast_weights(model, DTYPES[precision], self.world.device)
-        widened = list(self.task.get("widened", []))
-        guard = ForwardGuard([], precision == "fp16", widened, self.world, self.console)
-        guard.add(model)
-        return guard
+            cast_weights(model, DTYPES[self.precision], self.world.device)
+        return model
+
+    @cached_property
+    def _episodes(self) -> EpisodeRunner:
+        model, upcast_blocks = self.model, self.task.get("widened", [])
+        guard = ForwardGuard(model, upcast_blocks, self.world, self.console, is_fp16=self.precision == "fp16")
+        sampler = BuiltinSampler(model, DecoderSettings(self._cache_tokens()))
+        return EpisodeRunner(sampler, self.prompts, guard, self.world)
+
+    def _cache_tokens(self) -> int:
+        """At most a third of the free memory. It is a power of two, so that it is the same from run to run."""
+        free = min(self.world.gather(free_bytes(self.world.device)))
+        fitting = max(1, free // 3 // bytes_per_token(self.files.config.get_text_config()))
+        most = CPU_CACHE_TOKENS if self.world.device.type == "cpu" else GPU_CACHE_TOKENS
+        return min(most, 2 ** (fitting.bit_length() - 1))
+
+    def _checked_length(self, example: Example, max_tokens: int) -> int:
+        """The length of a prompt with its longest completion."""
+        prompt_tokens, most = len(self.prompts.encode(example.row["prompt"])), self.files.max_positions
+        if not prompt_tokens:
+            raise InputError(f"{example.location}: the prompt is empty.")
+        if most and prompt_tokens + max_tokens > most:
+            raise InputError(
+                f"{example.location} and its completion exceed the model's {most} positions. "
+                "Lower max_completion_length."
+            )
+        return prompt_tokens + max_tokens

@@ -3,11 +3,11 @@
 from typing import Any
 
 from grpo.console import Console
-from grpo.data.dataset import Example
-from grpo.data.prepare import Preparer
+from grpo.data.prepare import Preparer, task_columns
+from grpo.data.task import load_task
 from grpo.errors import InputError
-from grpo.functions import KEYWORDS, load_function
-from grpo.readers.sources import Row
+from grpo.functions import KEYWORDS, Function, load_function
+from grpo.types import Example, Row
 
 
 def trusted(stored: dict[str, Any], given: dict[str, Any], console: Console) -> dict[str, Any]:
@@ -29,33 +29,35 @@ def trusted(stored: dict[str, Any], given: dict[str, Any], console: Console) -> 
     return task
 
 
-class Task:
-    """A `prepare` function may offer more than a call: docs/rewards.md lists the optional methods."""
+class Prompter:
+    """Makes prompts as the model's task did in training."""
 
     def __init__(self, stored: dict[str, Any], columns: dict[str, str], *, raw: bool, has_chat_template: bool) -> None:
         """`raw` leaves the task out. Text goes through the chat template, unless the model was trained without."""
-        prepare, system_prompt = stored.get("prepare"), stored.get("system_prompt")
         self.uses_chat = has_chat_template and not raw and not stored.get("text_prompts")
-        self.preparer = Preparer(None, None) if raw else Preparer(prepare, system_prompt, method="request")
-        self.hooks = self.preparer.task
-        self.takes_songs = hasattr(self.hooks, "request")
-        self.columns = self.preparer.columns(columns, {})
+        self.task = task = load_task(None if raw else stored.get("prepare"))
+        self.columns = task_columns(task, columns, {})
+        system_prompt = None if raw else stored.get("system_prompt")
+        if task.function and task.request:
+            self.prepare_row = self.prepare_text = Preparer(Function(task.function.name, task.request), system_prompt)
+        else:  # `prepare` itself needs the columns of a training row
+            self.prepare_row = Preparer(task.function, system_prompt)
+            self.prepare_text = Preparer(None, self.prepare_row.system_prompt)
 
     def example(self, location: str, row: Row) -> Example:
         """Plain text arrives as a row whose only column is `prompt`."""
-        is_plain = row.keys() == {"prompt"}
-        preparer = self.preparer if self.takes_songs or not is_plain else Preparer(None, self.preparer.system_prompt)
-        if (prepared := preparer(location, row if is_plain else self.columns(location, row))) is None:
+        if row.keys() == {"prompt"}:
+            prepared = self.prepare_text(location, row)
+        else:
+            prepared = self.prepare_row(location, self.columns(location, row))
+        if prepared is None:
             raise InputError(f"{location}: prepare leaves this row out, so there is no prompt. Remove the row.")
         if isinstance(prepared["prompt"], str) and self.uses_chat:
             prepared = prepared | {"prompt": [{"role": "user", "content": prepared["prompt"]}]}
         return Example(location, prepared)
 
-    def result(self, completion: str, *, unfinished: bool = False) -> str:
-        return self.hooks.result(completion, unfinished) if hasattr(self.hooks, "result") else completion
-
-    def reference_free(self, rewards: list[Any], row: Row) -> list[Any]:
+    def reference_free_rewards(self, rewards: list[Any], row: Row) -> list[Any]:
         """The rewards that can judge a completion of this row."""
-        if hasattr(self.hooks, "reference_free_rewards"):
-            return self.hooks.reference_free_rewards
+        if self.task.reference_free_rewards is not None:
+            return list(self.task.reference_free_rewards)
         return [spec for spec in rewards if set(load_function(spec).required()) <= {*row, *KEYWORDS}]

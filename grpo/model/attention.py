@@ -27,7 +27,14 @@ def delegated_attention(
 
 
 def _prefix_mask(queries: int, keys: int, device: torch.device) -> Tensor:
-    """Causal, for queries that are the last of the keys. A GPU's kernels need only be told so."""
+    """Causal, for queries that are the last of the keys. A GPU's kernels need only be told so.
+
+    For the segment `x y` below the prompt `A B C`, [2 queries, 5 keys]:
+
+             A  B  C  x    y
+        x    0  0  0  0  -inf
+        y    0  0  0  0    0
+    """
     if device.type != "cpu":
         return causal_lower_right(queries, keys)
     return torch.full((queries, keys), -torch.inf, dtype=torch.float32).triu_(keys - queries + 1)
@@ -38,8 +45,7 @@ def pack_attention(pack: Pack, keep: Callable[[int, Tensor, Tensor], None] | Non
 
     `keep` is handed each layer's keys and values, [kv_heads, T, D].
     """
-    lengths = [len(span) for span in pack.spans]
-    seen = [sum(lengths[segment] for segment in path) for path in pack.paths]
+    lengths = [len(segment) for segment in pack.segments]
     mask_of = cache(_prefix_mask)  # for all layers, and all segments of one shape
 
     def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
@@ -52,12 +58,12 @@ def pack_attention(pack: Pack, keep: Callable[[int, Tensor, Tensor], None] | Non
         # One split has one backward pass; a slice for each segment would build a whole-pack gradient each.
         keys, values = (states.transpose(0, 1).split(lengths, dim=2) for states in (key, value))
         outputs = []
-        for segment_queries, path, width in zip(queries.split(lengths, dim=2), pack.paths, seen, strict=True):
-            mask = mask_of(segment_queries.shape[2], width, query.device) if len(path) > 1 else None
+        for segment_queries, path in zip(queries.split(lengths, dim=2), pack.paths, strict=True):
             seen_keys, seen_values = (
                 torch.cat([states[segment] for segment in path], dim=2).expand(-1, queries.shape[1], -1, -1)
                 for states in (keys, values)
             )
+            mask = mask_of(segment_queries.shape[2], seen_keys.shape[2], query.device) if len(path) > 1 else None
             output = F.scaled_dot_product_attention(
                 segment_queries, seen_keys, seen_values, attn_mask=mask, is_causal=mask is None, scale=scale
             )

@@ -1,7 +1,8 @@
-"""A transformers model behind the one call that training needs: pairs in, log-probs out."""
+"""A transformers model behind the one call that training needs: samples in, log-probs out."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ from transformers import AttentionInterface, PreTrainedModel
 
 from grpo.model.attention import Attend, delegated_attention, pack_attention
 from grpo.model.head import head_forward
-from grpo.model.packing import Pack, Pair, pack_pairs
+from grpo.model.packing import Pack, pack_samples
+from grpo.types import Sample
 
 ATTENTION_NAME = "grpo_shared_prefix"
 
@@ -66,18 +68,22 @@ class LanguageModel(nn.Module):
         token_ids, positions = torch.tensor([[pack.token_ids], [pack.positions]], device=self.device)
         return self.hidden_states(token_ids, positions, pack_attention(pack, keep))[0]  # [T, hidden]
 
-    def forward(self, pairs: Sequence[Pair], temperature: float) -> tuple[Tensor, Tensor]:
-        """The fp32 log-prob and entropy at every completion token, one completion after another."""
-        targets = torch.tensor([token for pair in pairs for token in pair.completion], device=self.device)
+    def forward(self, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]:
+        """The fp32 log-prob and entropy of each token that the loss masks keep, one sample after another."""
+        target_ids = [token for sample in samples for token in compress(sample.completion_ids, sample.loss_mask)]
+        targets = torch.tensor(target_ids, device=self.device)
         if self.packed:
-            pack = pack_pairs(pairs)
+            pack = pack_samples(samples)
             logit_indices = torch.tensor(pack.logit_indices, device=self.device)
             return self.head(self.run_pack(pack).index_select(0, logit_indices), targets, temperature)
 
         # Padding on the right needs no mask, and is exact for any causal model, recurrent ones included.
-        rows = [torch.tensor(prompt + completion[:-1], device=self.device) for prompt, completion in pairs]
+        rows = [torch.tensor(sample.prompt_ids + sample.completion_ids[:-1], device=self.device) for sample in samples]
         logits = self.lm(input_ids=nn.utils.rnn.pad_sequence(rows, batch_first=True), use_cache=False).logits
-        kept = [scores[len(pair.prompt) - 1 : len(row)] for scores, pair, row in zip(logits, pairs, rows, strict=True)]
+        kept = []
+        for row_logits, sample, row in zip(logits, samples, rows, strict=True):
+            logit_indices_of_row = compress(range(len(sample.prompt_ids) - 1, len(row)), sample.loss_mask)
+            kept.append(row_logits[list(logit_indices_of_row)])
         logprobs = (torch.cat(kept).float() / temperature).log_softmax(-1)
         entropy = torch.special.entr(logprobs.detach().exp()).sum(-1)
         return logprobs.gather(1, targets[:, None])[:, 0], entropy

@@ -1,16 +1,24 @@
-"""Lay sequences out in one row in which each shared prompt token stands once."""
+"""Lay samples out in one row in which each shared prompt token stands once.
+
+Three samples, with capitals for prompt tokens and a loss mask of 0 on `y`:
+
+    ABC xyz     ABC uv     AD w
+
+    index        0   1   2  3   4  5   6
+    token_ids    A   D   B  C   x  y   u       A completion's last token predicts nothing, so it is left out.
+    positions    0   1   1  2   3  4   3
+    segment      0   1   2  2   3  3   4
+
+    paths          (0,) (0, 1) (0, 2) (0, 2, 3) (0, 2, 4)
+    logit_indices   3 5   3 6   1              C predicts x, and y predicts z; C predicts u, and u v; D predicts w.
+    targets         x z   u v   w
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
-from typing import NamedTuple
+from itertools import compress, groupby
 
-Ids = tuple[int, ...]
-
-
-class Pair(NamedTuple):
-    prompt: Ids
-    completion: Ids
+from grpo.types import Ids, Sample
 
 
 @dataclass
@@ -19,16 +27,16 @@ class Pack:
 
     token_ids: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
-    spans: list[range] = field(default_factory=list)  # each segment's indices in the row
+    segments: list[range] = field(default_factory=list)  # each one's indices in the row
     paths: list[Ids] = field(default_factory=list)  # each segment's ancestors from the root, then itself
     prompt_paths: dict[Ids, Ids] = field(default_factory=dict)  # the segments that spell each prompt
-    logit_indices: list[int] = field(default_factory=list)  # for each completion token, the index that predicts it
+    logit_indices: list[int] = field(default_factory=list)  # for each token in the loss, the index that predicts it
 
     def add(self, token_ids: Ids, position: int, ancestors: Ids) -> Ids:
         """Append a segment, and return the path that ends in it."""
         if not token_ids:
             return ancestors
-        self.spans.append(range(len(self.token_ids), len(self.token_ids) + len(token_ids)))
+        self.segments.append(range(len(self.token_ids), len(self.token_ids) + len(token_ids)))
         self.token_ids.extend(token_ids)
         self.positions.extend(range(position, position + len(token_ids)))
         self.paths.append((*ancestors, len(self.paths)))
@@ -36,7 +44,7 @@ class Pack:
 
     def indices(self, prompt: Ids) -> list[int]:
         """Where a prompt's tokens stand in the row."""
-        return [index for segment in self.prompt_paths[prompt] for index in self.spans[segment]]
+        return [index for segment in self.prompt_paths[prompt] for index in self.segments[segment]]
 
 
 def shared_length(first: Ids, second: Ids) -> int:
@@ -57,42 +65,44 @@ def pack_prompts(prompts: Iterable[Ids]) -> Pack:
     return pack
 
 
-def pack_pairs(pairs: Sequence[Pair]) -> Pack:
-    pack = pack_prompts(pair.prompt for pair in pairs)
-    for prompt, completion in pairs:
-        path, start = pack.prompt_paths[prompt], len(pack.token_ids)
-        pack.add(completion[:-1], len(prompt), path)  # the last token predicts nothing
-        pack.logit_indices += [pack.spans[path[-1]][-1], *range(start, len(pack.token_ids))]
+def pack_samples(samples: Sequence[Sample]) -> Pack:
+    pack = pack_prompts(sample.prompt_ids for sample in samples)
+    for sample in samples:
+        path, start = pack.prompt_paths[sample.prompt_ids], len(pack.token_ids)
+        pack.add(sample.completion_ids[:-1], len(sample.prompt_ids), path)
+        last_of_prompt = pack.segments[path[-1]][-1]
+        pack.logit_indices += compress([last_of_prompt, *range(start, len(pack.token_ids))], sample.loss_mask)
     return pack
 
 
-def split_pairs(pairs: Sequence[Pair], max_tokens: int, *, packed: bool) -> list[list[int]]:
-    """Indices of `pairs` in micro-batches of at most `max_tokens`. A longer pair has a batch to itself."""
-    if not packed:
-        return _split_padded(pairs, max_tokens)
+def split_packed(samples: Sequence[Sample], max_tokens: int) -> list[list[int]]:
+    """Indices of `samples`, in packs of at most `max_tokens`. A longer sample has a pack to itself."""
     batches: list[list[int]] = []
-    used, previous = max_tokens, Ids()
-    order = sorted(range(len(pairs)), key=lambda i: pairs[i].prompt)
-    for prompt, members in groupby(order, key=lambda i: pairs[i].prompt):
-        group = list(members)
-        completions = sum(len(pairs[i].completion) for i in group)
-        unshared = len(prompt) - shared_length(prompt, previous)
-        if used + unshared + completions > max_tokens >= len(prompt) + completions and unshared > max_tokens // 8:
-            used = max_tokens  # splitting this group would run a long prompt twice, so it starts the next batch
-        for index in group:
-            used += unshared + len(pairs[index].completion)
+    used, previous_prompt = max_tokens, Ids()
+    order = sorted(range(len(samples)), key=lambda index: samples[index].prompt_ids)
+    for prompt, members in groupby(order, key=lambda index: samples[index].prompt_ids):
+        lengths = {index: len(samples[index].completion_ids) for index in members}
+        unshared = len(prompt) - shared_length(prompt, previous_prompt)
+        fits_here = used + unshared + sum(lengths.values()) <= max_tokens
+        fits_alone = len(prompt) + sum(lengths.values()) <= max_tokens
+        is_long_prompt = unshared > max_tokens // 8
+        if not fits_here and fits_alone and is_long_prompt:
+            used = max_tokens  # splitting this group would run its prompt twice, so it starts the next pack
+        for index, length in lengths.items():
+            used += unshared + length
             if used > max_tokens or not batches:
                 batches.append([])
-                used = len(prompt) + len(pairs[index].completion)
+                used = len(prompt) + length
             batches[-1].append(index)
-            unshared, previous = 0, prompt
+            unshared, previous_prompt = 0, prompt
     return batches
 
 
-def _split_padded(pairs: Sequence[Pair], max_tokens: int) -> list[list[int]]:
-    lengths = [len(prompt) + len(completion) for prompt, completion in pairs]
+def split_padded(samples: Sequence[Sample], max_tokens: int) -> list[list[int]]:
+    """As `split_packed`, for rows that are padded to the longest of their batch."""
+    lengths = [len(sample.prompt_ids) + len(sample.completion_ids) for sample in samples]
     batches: list[list[int]] = []
-    for index in sorted(range(len(pairs)), key=lengths.__getitem__):
+    for index in sorted(range(len(samples)), key=lengths.__getitem__):
         if not batches or (len(batches[-1]) + 1) * lengths[index] > max_tokens:
             batches.append([])
         batches[-1].append(index)

@@ -9,8 +9,9 @@ from torch import nn
 from grpo.distributed.world import World
 from grpo.errors import first_line
 from grpo.model.language_model import LanguageModel
-from grpo.model.packing import Pair, pack_pairs
+from grpo.model.packing import pack_samples
 from grpo.model.upcast import all_in_fp32
+from grpo.types import Sample
 
 # Ordinary text: on tokens that a model never saw in training, rounding alone moves a log-prob by 0.01.
 PROBE_TEXT = "The rain came down all night, and in the morning we walked 12 miles to the sea."
@@ -48,15 +49,16 @@ def ruled_out_by_config(model: LanguageModel, max_length: int) -> str | None:
 def _ruled_out_by_comparison(model: LanguageModel, tokenizer: Any) -> str | None:
     ids = tuple(islice(cycle(tokenizer.encode(PROBE_TEXT)), 12))
     # Branches within the prompts and after them: a model that lets one leak into another cannot pass.
-    pairs = [Pair(ids[:5], ids[5:8]), Pair(ids[:5], ids[8:10]), Pair(ids[:3] + ids[6:8], ids[8:])]
+    pairs = [(ids[:5], ids[5:8]), (ids[:5], ids[8:10]), (ids[:3] + ids[6:8], ids[8:])]
+    samples = [Sample(prompt, completion, (True,) * len(completion)) for prompt, completion in pairs]
     shapes = {}
     with all_in_fp32(model):  # half precision's noise would hide a small difference
-        plain = model(pairs, 1.0)[0]
+        plain = model(samples, 1.0)[0]
     model.use_packs(True)
     with all_in_fp32(model):
-        packed = model(pairs, 1.0)[0]
+        packed = model(samples, 1.0)[0]
         model.run_pack(
-            pack_pairs(pairs), lambda layer, keys, values: shapes.update({layer: (keys.shape, values.shape)})
+            pack_samples(samples), lambda layer, keys, values: shapes.update({layer: (keys.shape, values.shape)})
         )
     if sorted(shapes) != list(range(len(model.blocks()))) or len(set(shapes.values())) > 1:
         return "its blocks do not all have the same attention"

@@ -1,6 +1,6 @@
 """Find where an fp16 forward pass overflows, and compute that block in fp32."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -38,7 +38,7 @@ def block_of(model: LanguageModel, module_name: str) -> str:
     return next((block for block in model.blocks() if _within(module_name, block)), module_name)
 
 
-def upcast(model: LanguageModel, blocks: list[str]) -> None:
+def upcast(model: LanguageModel, blocks: Sequence[str]) -> None:
     """Compute `blocks` in fp32 from now on. Their output promotes the residual stream after them.
 
     Weights stay as they are stored and are cast on the fly, so the engine sees no change.

@@ -1,8 +1,6 @@
-"""Cure a forward pass that is not finite, or say why it cannot be cured. Ranks decide together."""
+"""Find where a forward pass stops being finite, and upcast that block. Ranks decide together."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from grpo.console import Console
@@ -10,27 +8,26 @@ from grpo.distributed.world import World
 from grpo.errors import Diagnosis, NumericalStop
 from grpo.model.language_model import LanguageModel
 from grpo.model.upcast import block_of, upcast, watch
-from grpo.sampling.builtin import sample
-from grpo.sampling.protocol import NonFiniteLogits, Request, Rollout, SamplingOptions
 
 
-@dataclass
 class ForwardGuard:
-    models: list[LanguageModel]  # the policy first. All are widened alike, or their KL would not start at 0.
-    is_fp16: bool
-    widened: list[str]
-    world: World
-    console: Console
-    interruptible: Callable[[], AbstractContextManager[None]] = nullcontext
+    def __init__(
+        self, policy: LanguageModel, upcast_blocks: Iterable[str], world: World, console: Console, *, is_fp16: bool
+    ) -> None:
+        self.policy, self.world, self.console, self.is_fp16 = policy, world, console, is_fp16
+        self.upcast_blocks = tuple(upcast_blocks)
+        self._models: list[LanguageModel] = []
+        self.add(policy)
 
     def add(self, model: LanguageModel) -> None:
-        self.models.append(model)
+        """The reference is upcast like the policy, or their KL would not start at 0."""
+        self._models.append(model)
         if self.is_fp16:
-            upcast(model, self.widened)
+            upcast(model, self.upcast_blocks)
 
     def check_weights(self) -> None:
-        own = next(filter(None, (model.non_finite_weight() for model in self.models)), None)
-        for name in filter(None, self.world.gather(own)):
+        broken = next(filter(None, (model.non_finite_weight() for model in self._models)), None)
+        if name := self.world.first(broken):
             advice = "Check the model's files. If training caused it, resume with a lower learning_rate."
             too_large = " A weight above 65,504 does not fit fp16; use bf16 or fp32." if self.is_fp16 else ""
             raise NumericalStop(Diagnosis("weights", name, advice + too_large))
@@ -40,41 +37,20 @@ class ForwardGuard:
         self.check_weights()
         with watch(model) as found:
             rerun()
-        return [name for own in self.world.gather(found) for name in own]
+        return [name for names in self.world.gather(found) for name in names]
 
     def upcast_blocks_of(self, modules: list[str]) -> bool:
-        """Widen the blocks that hold these modules. False if that leaves nothing new to try."""
-        blocks = {block_of(self.models[0], module): module for module in modules} if self.is_fp16 else {}
-        new = {block: module for block, module in blocks.items() if block not in self.widened}
-        for block, module in new.items():
-            self.widened.append(block)
+        """Compute the blocks that hold these modules in fp32. False if that leaves nothing new to try."""
+        if not self.is_fp16:
+            return False
+        blocks = {block_of(self.policy, module): module for module in modules}
+        new_blocks = [block for block in blocks if block not in self.upcast_blocks]
+        for block in new_blocks:
             self.console.say(
-                f"The forward pass overflowed fp16 in {module}. From now on, {block} and the residual stream after it "
-                "are computed in fp32."
+                f"The forward pass overflowed fp16 in {blocks[block]}. From now on, {block} and the residual stream "
+                "after it are computed in fp32."
             )
-        for model in self.models if new else ():
-            upcast(model, self.widened)
-        return bool(new)
-
-    def sample(self, requests: list[Request], locations: list[str], options: SamplingOptions) -> list[list[Rollout]]:
-        """This rank's rollouts, none of them drawn from broken logits. The policy's weights must be whole."""
-        groups: list[list[Rollout]] = []
-        failed: list[dict[str, Any]] = []
-
-        def attempt() -> None:
-            failed.clear()
-            try:
-                with self.interruptible():
-                    groups[:] = sample(self.models[0], requests, options)
-            except NonFiniteLogits as error:
-                failed.append({"row": locations[error.args[0]], "prompt_ids": requests[error.args[0]].prompt_ids})
-
-        while True:
-            self.world.together(attempt)
-            samples = [failure for own in self.world.gather(failed) for failure in own]
-            if not samples:
-                return groups
-            modules = self.locate(self.models[0], lambda: self.world.together(attempt if failed else list))
-            if not self.upcast_blocks_of(modules):
-                advice = "The weights are finite and fp32 does not help. Remove these rows, or check the model."
-                raise NumericalStop(Diagnosis("logits", next(iter(modules), None), advice, samples))
+        self.upcast_blocks += tuple(new_blocks)
+        for model in self._models:
+            upcast(model, self.upcast_blocks)
+        return bool(new_blocks)

@@ -3,16 +3,12 @@
 from dataclasses import dataclass
 from itertools import chain, repeat
 
+from grpo.console import Console
+from grpo.types import ScaleState
+
 # At this scale a gradient of 1 is fp16's smallest normal number. What still overflows is not the scale's fault.
 LOWEST_SCALE = 2.0**-14
 HIGHEST_SCALE = 2.0**100
-
-
-@dataclass(frozen=True)
-class ScaleState:
-    scale: float  # what the next update is first tried at
-    clean_updates: int = 0  # since the last overflow or doubling
-    overflows: int = 0  # those that hysteresis has let pass
 
 
 @dataclass(frozen=True)
@@ -51,3 +47,28 @@ class ScaleRule:
         if state.clean_updates + 1 >= self.loss_scale_window:
             return ScaleState(min(state.scale * 2, HIGHEST_SCALE))
         return ScaleState(state.scale, state.clean_updates + 1, 0 if self.consecutive_hysteresis else state.overflows)
+
+
+class LossScaler:
+    """Holds the scale during a run. In bf16 and fp32 it is always 1, and the state is kept for a resume in fp16."""
+
+    def __init__(self, rule: ScaleRule, state: ScaleState, console: Console, *, is_fp16: bool) -> None:
+        self.rule, self.state, self.console, self.is_fp16 = rule, state, console, is_fp16
+
+    @property
+    def scale(self) -> float:
+        return self.state.scale if self.is_fp16 else 1.0
+
+    def retry_scales(self) -> list[float]:
+        return self.rule.retry_scales(self.state) if self.is_fp16 else [1.0]
+
+    def update(self, applied_at: float) -> None:
+        if not self.is_fp16:
+            return
+        self.state = self.rule.after(self.state, applied_at)
+        if applied_at < self.rule.min_loss_scale:
+            self.console.warn(
+                f"The update applied only at loss scale {applied_at:g}, below fp16.min_loss_scale. "
+                "Remove that key from the DeepSpeed config to spare such steps their replays.",
+                once="min_loss_scale",
+            )

@@ -13,7 +13,7 @@ MAX_EXPONENT = 10.0
 
 @dataclass(frozen=True)
 class LossInputs:
-    """T tokens of C completions, one completion after another. Masked completions are not here at all."""
+    """T tokens of C completions, one completion after another. Tokens that the loss mask hides are not here at all."""
 
     logprobs: Tensor  # [T] under the current policy
     old_logprobs: Tensor | None  # [T] when the rollouts were drawn; None while the policy has not moved
@@ -30,7 +30,7 @@ Loss = tuple[Tensor, dict[str, Tensor]]  # the loss, and sums over tokens for th
 
 
 def token_weights(lengths: Sequence[int], loss_type: str, max_completion_length: int) -> list[float]:
-    """The normaliser, as a weight for each completion of the whole step. A masked completion has length 0."""
+    """The normaliser, as a weight for each completion of the whole step. `lengths` count the tokens in the loss."""
     if loss_type == "grpo":
         return [1 / (len(lengths) * max(length, 1)) for length in lengths]
     total = len(lengths) * max_completion_length if loss_type == "dr_grpo" else sum(lengths)

@@ -8,9 +8,10 @@ from typing import Any
 
 import jinja2
 
-from grpo.console import number, printable
-from grpo.errors import InputError
-from grpo.files import read_log
+from grpo.console import Console, number, printable
+from grpo.errors import InputError, first_line
+from grpo.files import read_log, write_text
+from grpo.reporting.callback import Callback
 from grpo.reporting.chart import Chart, Line
 
 HEALTH = {
@@ -18,6 +19,20 @@ HEALTH = {
     "truncated": "Share of truncated completions", "flat_groups": "Share of flat groups", "grad_norm": "Gradient norm",
     "learning_rate": "Learning rate",
 }  # fmt: skip
+
+
+class ReportWriter(Callback):
+    """Writes the report however the run ends. Failing to must not hide why it ended."""
+
+    def __init__(self, folder: Path, console: Console) -> None:
+        self.folder, self.console = folder, console
+
+    def on_end(self, final: Path | None) -> None:
+        try:
+            write_text(self.folder / "report.html", render_report([self.folder]))
+            self.console.say(f"Report: {self.folder / 'report.html'}")
+        except Exception as error:
+            self.console.warn(f"The report was not written: {first_line(error)}")
 
 
 @dataclass

@@ -9,6 +9,8 @@ from typing import Any
 from grpo.config.recipe import Config
 from grpo.console import Console
 from grpo.errors import first_line
+from grpo.reporting.callback import Callback, RunInfo
+from grpo.types import StepResult
 
 
 class TensorBoard:
@@ -51,31 +53,32 @@ class WeightsAndBiases:
 KINDS = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}
 
 
-class Trackers:
+class Trackers(Callback):
     def __init__(self, console: Console) -> None:
         self.console = console
         self.active: dict[str, Any] = {}
 
-    @contextmanager
-    def opened(self, config: Config, step: int) -> Iterator[None]:
-        names: list[str] = [] if self.console.silent else list(config.report_to)
-        for name in names:
+    def on_start(self, info: RunInfo) -> None:
+        for name in info.config.report_to:
             with self._guarded(name):
-                self.active[name] = KINDS[name](config, step)
-        try:
-            yield
-        finally:
-            for name, tracker in list(self.active.items()):
-                with self._guarded(name):
-                    tracker.close()
+                self.active[name] = KINDS[name](info.config, info.step)
 
-    def log(self, prefix: str, line: dict[str, Any]) -> None:
-        metrics = {
-            f"{prefix}/{key}": float(value) for key, value in line.items() if value is not None and key != "step"
-        }
+    def on_step_end(self, result: StepResult) -> None:
+        self._log("train", result)
+
+    def on_evaluate(self, result: StepResult) -> None:
+        self._log("eval", result)
+
+    def on_end(self, final: Path | None) -> None:
         for name, tracker in list(self.active.items()):
             with self._guarded(name):
-                tracker.log(metrics, line["step"])
+                tracker.close()
+
+    def _log(self, prefix: str, result: StepResult) -> None:
+        metrics = {f"{prefix}/{key}": float(value) for key, value in result.metrics.items() if value is not None}
+        for name, tracker in list(self.active.items()):
+            with self._guarded(name):
+                tracker.log(metrics, result.step)
 
     @contextmanager
     def _guarded(self, name: str) -> Iterator[None]:

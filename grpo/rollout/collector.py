@@ -1,91 +1,87 @@
 """Rows to scored groups. Each rank samples and scores its share, and then every rank knows all."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import replace
 
-from grpo.data.dataset import Example
-from grpo.objective.advantages import is_flat
-from grpo.rollout.rewards import Answer, Score, Scores
-from grpo.sampling.protocol import Request, Rollout, SamplingOptions
-from grpo.training.progress import TRAINING
-from grpo.training.run import Run
-
-
-@dataclass(frozen=True)
-class Group:
-    example: Example
-    rollouts: list[Rollout]
-    texts: list[str]
-    scores: list[Scores]
-
-    @property
-    def rewards(self) -> list[Score]:
-        return [scores.total for scores in self.scores]
-
-    @property
-    def is_flat(self) -> bool:
-        return is_flat(self.rewards)
+from grpo.config.recipe import Config
+from grpo.console import Console
+from grpo.data.dataset import Data
+from grpo.distributed.phases import PhaseTimer
+from grpo.distributed.world import World
+from grpo.objective.advantages import advantages, is_flat
+from grpo.rollout.episodes import EpisodeRunner, RolloutSpec
+from grpo.rollout.rewards import Scorer
+from grpo.types import TRAINING_STREAM, Cursor, Example, Group, GroupBatch, SamplingParams, TrainState
 
 
-def sampling_options(run: Run, stream: int, step: int) -> SamplingOptions:
-    config = run.config
-    return SamplingOptions(
-        num_generations=config.num_generations,
-        max_tokens=config.max_completion_length,
-        stop_ids=run.plan.prompts.stop_ids,
-        temperature=config.temperature,
-        top_k=config.top_k,
-        top_p=config.top_p,
-        seed=(config.seed, stream),
-        step=step,
-        cache_tokens=int(config.sampler_cache_tokens),
-        prefill_tokens=int(config.micro_batch_tokens),
-        compiled=config.torch_compile,
-    )
+class Collector:
+    def __init__(
+        self, data: Data, episodes: EpisodeRunner, scorer: Scorer, config: Config, world: World, console: Console
+    ) -> None:
+        self.data, self.episodes, self.scorer = data, episodes, scorer
+        self.config, self.world, self.console = config, world, console
+        params = SamplingParams(episodes.prompts.stop_ids, config.temperature, config.top_k, config.top_p)
+        seed = (config.seed, TRAINING_STREAM)
+        self.spec = RolloutSpec(config.num_generations, config.max_completion_length, seed, params)
+
+    def next_batch(self, state: TrainState) -> GroupBatch:
+        """The groups of the step after `state`, with their advantages."""
+        timer = PhaseTimer()
+
+        def draw(cursor: Cursor, count: int) -> tuple[list[Group], Cursor]:
+            examples, cursor = self.data.take(cursor, count, self.spec.seed)
+            return self.collect(examples, self.spec, timer, policy_version=state.step, step=state.step + 1), cursor
+
+        groups, cursor = draw(state.cursor, self.config.prompts_per_step)
+        for _ in range(self.config.dynamic_sampling_rounds):
+            flat = [index for index, group in enumerate(groups) if is_flat(group.rewards)]
+            if not flat or cursor.offset == 0:  # a step never reaches into the next epoch
+                break
+            replacements, cursor = draw(cursor, len(flat))
+            for index, group in zip(flat, replacements, strict=False):
+                groups[index] = group
+        return GroupBatch(
+            groups=_with_advantages(groups, self.config.scale_rewards),
+            cursor=cursor,
+            epoch=cursor.epoch + cursor.offset / len(self.data.train_indices),
+            flat_share=sum(is_flat(group.rewards) for group in groups) / len(groups),
+            replaced_groups=cursor.draws - state.cursor.draws - len(groups),
+            seconds=timer.seconds,
+        )
+
+    def collect(
+        self, examples: dict[int, Example], spec: RolloutSpec, timer: PhaseTimer, *, policy_version: int, step: int
+    ) -> list[Group]:
+        """`examples` are keyed by draw number, so the same prompt twice makes two groups. Rewards are told `step`."""
+        with timer.phase("sampling"):
+            unscored = self.episodes.run(self.world.shard(list(examples.items())), spec, policy_version)
+
+        def score() -> list[Group]:
+            with self.episodes.interruptible():
+                return self.scorer.score(unscored, step)
+
+        with timer.phase("rewards"):
+            # Rows stay where they are: every rank has them, and they may hold objects that cannot be sent.
+            rollouts = self.world.merge([group.rollouts for group in self.world.together(score)])
+        groups = list(map(Group, examples.values(), rollouts))
+        self._warn_of_non_finite_rewards(groups)
+        return groups
+
+    def _warn_of_non_finite_rewards(self, groups: list[Group]) -> None:
+        locations = {
+            name: group.example.location
+            for group in groups
+            for rollout in group.rollouts
+            for name, score in rollout.rewards.items()
+            if score is not None and math.isnan(score)
+        }
+        for name, location in locations.items():
+            self.console.warn(f"The reward '{name}' gave NaN or infinity on {location}. Such scores count as unscored.")
 
 
-def roll_out(run: Run, examples: dict[int, Example], options: SamplingOptions) -> list[Group]:
-    """`examples` are keyed by draw number, so the same prompt twice makes two groups."""
-    prompts, world = run.plan.prompts, run.world
-    mine = world.shard(list(examples.items()))
-    with run.clock("sampling"), run.engine.gathered():
-        requests = world.together(lambda: [Request(prompts.encode(own.row["prompt"]), draw) for draw, own in mine])
-        rollouts = run.guard.sample(requests, [example.location for _, example in mine], options)
-
-    @run.stop.interruptible()
-    def score() -> list[tuple[list[Rollout], list[str], list[Scores]]]:
-        answers = [
-            [Answer(example, prompts.decode(rollout.completion_ids), rollout.completion_ids) for rollout in group]
-            for (_, example), group in zip(mine, rollouts, strict=True)
-        ]
-        scores = iter(run.plan.rewards.score([answer for group in answers for answer in group], options.step))
-        return [
-            (group, [answer.text for answer in own], [next(scores) for _ in own])
-            for group, own in zip(rollouts, answers, strict=True)
-        ]
-
-    with run.clock("rewards"):
-        scored = world.merge(world.together(score))
-    groups = [Group(example, *parts) for example, parts in zip(examples.values(), scored, strict=True)]
-    broken = {name: group.example.location for group in groups for own in group.scores for name in own.not_finite}
-    for name, location in broken.items():
-        run.console.warn(f"The reward '{name}' gave NaN or infinity on {location}. Such scores count as unscored.")
-    return groups
-
-
-def draw_groups(run: Run) -> list[Group]:
-    """The next step's groups. This moves the cursor."""
-    config, data, progress = run.config, run.plan.data, run.progress
-
-    def draw(count: int) -> list[Group]:
-        positions, progress.cursor = progress.cursor.take(count, len(data.train_indices), (config.seed, TRAINING))
-        examples = {number: data.example(position) for number, position in positions.items()}
-        return roll_out(run, examples, sampling_options(run, TRAINING, progress.step + 1))
-
-    groups = draw(config.prompts_per_step)
-    for _ in range(config.dynamic_sampling_rounds):
-        flat = [index for index, group in enumerate(groups) if group.is_flat]
-        if not flat or progress.cursor.offset == 0:  # a step never reaches into the next epoch
-            break
-        for index, group in zip(flat, draw(len(flat)), strict=False):
-            groups[index] = group
-    return groups
+def _with_advantages(groups: list[Group], scale_rewards: str) -> list[Group]:
+    result = []
+    for group, values in zip(groups, advantages([group.rewards for group in groups], scale_rewards), strict=True):
+        rollouts = [replace(rollout, advantage=value) for rollout, value in zip(group.rollouts, values, strict=True)]
+        result.append(Group(group.example, rollouts))
+    return result

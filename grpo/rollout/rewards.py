@@ -4,109 +4,97 @@ import asyncio
 import inspect
 import math
 import statistics
-import traceback
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 from functools import cache
 from threading import Thread
 from typing import Any
 
-from grpo.data.chat import PromptBuilder, as_completion
-from grpo.data.dataset import Example
-from grpo.errors import InputError, RewardError
+from grpo.errors import InputError, RewardError, user_traceback
 from grpo.functions import Function, load_function
-from grpo.model.packing import Ids
-
-Score = float | None
-
-
-@dataclass(frozen=True)
-class Answer:
-    """One completion of one row."""
-
-    example: Example
-    text: str
-    token_ids: Ids
-
-
-@dataclass
-class Scores:
-    parts: dict[str, Score] = field(default_factory=dict)  # unweighted, by function
-    total: Score = None  # None where no function gave a number
-    not_finite: list[str] = field(default_factory=list)  # the functions whose NaN or infinity was dropped
+from grpo.types import Group, Rollout, Score
 
 
 class Scorer:
-    def __init__(self, specs: Sequence[Any], weights: Sequence[float] | None, prompts: PromptBuilder) -> None:
-        self.prompts = prompts
+    def __init__(self, specs: Sequence[Any], weights: Sequence[float] | None, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
         self.functions: dict[str, Function] = {}
         for function in map(load_function, specs):
             taken = function.name in self.functions
             self.functions[f"{function.name}_{len(self.functions) + 1}" if taken else function.name] = function
         self.weights = dict(zip(self.functions, weights or [1.0] * len(specs), strict=True))
 
-    def trial_answer(self, example: Example) -> Answer:
-        """The row's demonstration, for a call before the model loads."""
-        return self.answer(example, str(example.row.get("demonstration") or "trial"))
+    def score(self, groups: list[Group], step: int) -> list[Group]:
+        """The same groups, with each rollout's rewards."""
+        if not groups:
+            return []
+        count = _num_rollouts(groups)
+        columns = {name: _one_each(name, self._call(name, groups, step), count) for name in self.functions}
+        rows = ({name: scores[index] for name, scores in columns.items()} for index in range(count))
+        return [
+            Group(group.example, [self._with_rewards(rollout, next(rows)) for rollout in group.rollouts])
+            for group in groups
+        ]
 
-    def answer(self, example: Example, text: str) -> Answer:
-        return Answer(example, text, self.prompts.encode_demonstration(example.row["prompt"], text))
-
-    def score(self, answers: list[Answer], step: int) -> list[Scores]:
-        scores = [Scores() for _ in answers]
-        for name in self.functions if answers else ():
-            values = _one_each(name, self._call(name, answers, step), len(answers))
-            for own, value in zip(scores, values, strict=True):
-                total = (own.total or 0.0) + self.weights[name] * (value or 0.0)
-                if not math.isfinite(total):
-                    own.not_finite.append(name)
-                    value = None
-                own.parts[name] = value
-                own.total = own.total if value is None else total
-        return scores
-
-    def measure(self, answers: list[Answer], step: int) -> dict[str, Score]:
-        """Each function's mean. A function may instead return named figures for all the answers together."""
-        figures: dict[str, Score] = {}
+    def measure(self, groups: list[Group], step: int) -> dict[str, Score]:
+        """Each function's mean. A function may instead return named metrics for all the rollouts together."""
+        metrics: dict[str, Score] = {}
         for name in self.functions:
-            result = self.apply(name, answers, step)
-            figures |= result if isinstance(result, dict) else {name: mean(result)}
-        return figures
+            result = self.apply(name, groups, step)
+            metrics |= result if isinstance(result, dict) else {name: mean(result)}
+        return metrics
 
-    def apply(self, name: str, answers: list[Answer], step: int) -> list[Score] | dict[str, Score]:
-        result = self._call(name, answers, step)
+    def apply(self, name: str, groups: list[Group], step: int) -> list[Score] | dict[str, Score]:
+        result = self._call(name, groups, step)
         if isinstance(result, dict):
             return dict(zip(map(str, result), _one_each(name, list(result.values()), len(result)), strict=True))
-        return _one_each(name, result, len(answers))
+        return _one_each(name, result, _num_rollouts(groups))
 
-    def _call(self, name: str, answers: list[Answer], step: int) -> Any:
+    def _with_rewards(self, rollout: Rollout, scores: dict[str, Score]) -> Rollout:
+        total = None
+        for name, score in scores.items():
+            if score is None:
+                continue
+            new_total = (total or 0.0) + self.weights[name] * score
+            if math.isfinite(new_total):
+                total = new_total
+            else:
+                scores[name] = math.nan
+        return replace(rollout, rewards=scores, reward=total)
+
+    def _call(self, name: str, groups: list[Group], step: int) -> Any:
         try:
-            return self._invoke(self.functions[name], answers, step)
+            return self._invoke(self.functions[name], groups, step)
         except InputError:
             raise
         except Exception as error:
-            trace = "".join(traceback.format_exception(error)[:1] + traceback.format_exception(error)[3:])
-        locations = list(dict.fromkeys(answer.example.location for answer in answers))
-        where = f"one of {', '.join(locations)}"
-        for location in locations:  # the call held many rows; find one that fails alone
-            try:
-                self._invoke(
-                    self.functions[name], [answer for answer in answers if answer.example.location == location], step
-                )
-            except Exception:
-                where = location
-                break
-        raise RewardError(f"The function '{name}' raised on {where}, at step {step}:\n{trace.rstrip()}")
+            trace = user_traceback(error)
+        raise RewardError(
+            f"The function '{name}' raised on {self._find_row(name, groups, step)}, at step {step}:\n{trace}"
+        )
 
-    def _invoke(self, function: Function, answers: list[Answer], step: int) -> Any:
-        rows = [answer.example.row for answer in answers]
+    def _find_row(self, name: str, groups: list[Group], step: int) -> str:
+        """The failed call held many rows. This looks for one that fails alone."""
+        for group in groups:
+            try:
+                self._invoke(self.functions[name], [group], step)
+            except Exception:
+                return group.example.location
+        return f"one of {', '.join(dict.fromkeys(group.example.location for group in groups))}"
+
+    def _invoke(self, function: Function, groups: list[Group], step: int) -> Any:
+        rows = [group.example.row for group in groups for _ in group.rollouts]
+        rollouts = [rollout for group in groups for rollout in group.rollouts]
         columns = list(dict.fromkeys(column for row in rows for column in row))
         keywords = {column: [row.get(column) for row in rows] for column in columns}
         passed: dict[str, Any] = {
             "prompts": keywords["prompt"],
-            "completions": [as_completion(answer.example.row["prompt"], answer.text) for answer in answers],
-            "completion_ids": [list(answer.token_ids) for answer in answers],
-            "tokenizer": self.prompts.tokenizer,
+            "completions": [
+                rollout.text if isinstance(row["prompt"], str) else [dict(message) for message in rollout.messages]
+                for row, rollout in zip(rows, rollouts, strict=True)
+            ],
+            "completion_ids": [list(rollout.completion_ids) for rollout in rollouts],
+            "tokenizer": self.tokenizer,
             "step": step,
         }
         if hidden := passed.keys() & keywords.keys():
@@ -118,14 +106,18 @@ class Scorer:
                 f"Its columns are {', '.join(columns)}."
             )
         result = function.call(**{name: keywords[name] for name in function.accepted(keywords)})
-        return (
-            asyncio.run_coroutine_threadsafe(result, _event_loop()).result() if inspect.iscoroutine(result) else result
-        )
+        if inspect.iscoroutine(result):
+            return asyncio.run_coroutine_threadsafe(result, _event_loop()).result()
+        return result
 
 
 def mean(values: Sequence[Score]) -> Score:
     numbers = [value for value in values if value is not None and math.isfinite(value)]
     return statistics.mean(numbers) if numbers else None
+
+
+def _num_rollouts(groups: list[Group]) -> int:
+    return sum(len(group.rollouts) for group in groups)
 
 
 def _one_each(name: str, result: Any, count: int) -> list[Score]:

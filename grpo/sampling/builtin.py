@@ -1,7 +1,7 @@
-"""The sampler that training, evaluation and generation share."""
+"""The built-in sampler, which runs the policy's own modules."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -11,21 +11,39 @@ from grpo.distributed.hardware import free_bytes, native_precisions
 from grpo.model.language_model import LanguageModel
 from grpo.model.upcast import replaced_forward
 from grpo.sampling.decoder import Decoder
-from grpo.sampling.padded import decode_padded
-from grpo.sampling.protocol import Request, Rollout, SamplingOptions
+from grpo.sampling.padded import PaddedDecoder
+from grpo.sampling.rows import DecoderSettings
+from grpo.types import Completion, Request, SamplingParams
 
 MAX_PREPACKED_BYTES = 2**31
 
 
-@torch.no_grad()
-def sample(model: LanguageModel, requests: list[Request], options: SamplingOptions) -> list[list[Rollout]]:
-    """`options.num_generations` rollouts for each request. It involves no other rank."""
-    if not requests:
-        return []
-    if not model.packed:
-        return decode_padded(model, requests, options)
-    with nullcontext() if options.compiled else _prepacked(model):
-        return Decoder(model, requests, options).run()
+class BuiltinSampler:
+    """`gather_weights` makes a sharded model whole for as long as it is entered."""
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        settings: DecoderSettings,
+        gather_weights: Callable[[], AbstractContextManager[object]] = nullcontext,
+    ) -> None:
+        self.model, self.settings, self.gather_weights = model, settings, gather_weights
+        self.policy_version = 0
+
+    @contextmanager
+    def sync_weights(self, policy_version: int) -> Iterator[None]:
+        self.policy_version = policy_version
+        with self.gather_weights():
+            yield
+
+    @torch.no_grad()
+    def generate(self, requests: Sequence[Request], params: SamplingParams) -> list[Completion]:
+        if not requests:
+            return []
+        if not self.model.packed:
+            return PaddedDecoder(self.model, requests, params, self.settings, self.policy_version).run()
+        with nullcontext() if self.settings.compiled else _prepacked(self.model):
+            return Decoder(self.model, requests, params, self.settings, self.policy_version).run()
 
 
 @contextmanager

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from grpo.model.attention import Attend
 from grpo.model.language_model import LanguageModel
-from grpo.model.packing import Ids, pack_prompts, shared_length
-from grpo.sampling.protocol import MAX_ROWS
+from grpo.model.packing import pack_prompts, shared_length
+from grpo.sampling.rows import MAX_ROWS
+from grpo.types import Ids
 
 
 def key_width(config: Any) -> int:
@@ -24,18 +25,29 @@ def bytes_per_token(config: Any) -> int:
 
 
 class PrefixCache:
-    """`slots` prompts with `group` rows each. A row's cell is `slot * group + its index in the group`.
+    """`slots` prompts with `group_size` rows each. A row's cell is `slot * group_size + its index in the group`.
+
+    Two slots of two rows, for the prompts ABCD and ABE. Cell 0 has finished, and cell 3 has moved into its row:
+
+        common   A B        rest   slot 0   C D        drawn   row 0   p q      cells            3 1 2
+                                   slot 1   E .                row 1   r s      rows_of_cells    0 1 2 0
+                                                               row 2   t u      prefix_lengths   3 4 3
+
+    Row 0 scores its query against A B, E . and p q, and a bias of -inf hides the padding (.). To read each slot's keys
+    once, `rows_of_cells` orders the queries by slot, and `cells` orders the results by row again.
 
     It is fp32 whatever the model's precision: scores are computed from it by plain matrix products, and in half
     precision they would overflow or lose their small differences.
     """
 
-    def __init__(self, model: LanguageModel, prefixes: list[Ids], group: int, max_tokens: int, budget: int) -> None:
-        self.model, self.group, self.max_tokens = model, group, max_tokens
+    def __init__(
+        self, model: LanguageModel, prefixes: list[Ids], group_size: int, max_tokens: int, budget: int
+    ) -> None:
+        self.model, self.group_size, self.max_tokens = model, group_size, max_tokens
         self.common_length = shared_length(min(prefixes), max(prefixes))
         self.rest_length = max(1, max(map(len, prefixes)) - self.common_length)
-        fitting = (budget - self.common_length) // (self.rest_length + group * max_tokens)
-        self.slots = max(1, min(len(prefixes), fitting, MAX_ROWS // group))
+        fitting = (budget - self.common_length) // (self.rest_length + group_size * max_tokens)
+        self.slots = max(1, min(len(prefixes), fitting, MAX_ROWS // group_size))
         # Keys, then values. Allocated when the first layer shows their shapes.
         self.common: list[Tensor] = []  # [layers, kv_heads, common_length, D]
         self.rest: list[Tensor] = []  # [layers, slots, kv_heads, rest_length, D]
@@ -65,7 +77,7 @@ class PrefixCache:
         for heads, _, width in (keys.shape, values.shape):
             self.common.append(zeros(heads, self.common_length, width))
             self.rest.append(zeros(self.slots, heads, self.rest_length, width))
-            self.drawn.append(zeros(self.slots * self.group, heads, self.max_tokens, width))
+            self.drawn.append(zeros(self.slots * self.group_size, heads, self.max_tokens, width))
         self.drawn[0] = (
             self.drawn[0].view(self.drawn[0].mT.shape).mT
         )  # keys lie transposed, as their product reads them
@@ -85,7 +97,7 @@ class PrefixCache:
 
         def times_rest(per_row: Tensor, per_slot: Tensor) -> Tensor:
             """[R, kv_heads, G, a] by [slots, kv_heads, a, b], reading each prompt once for all its rows."""
-            by_slot = per_row.index_select(0, rows_of_cells).unflatten(0, (self.slots, self.group))
+            by_slot = per_row.index_select(0, rows_of_cells).unflatten(0, (self.slots, self.group_size))
             return torch.einsum("srhga,shab->srhgb", by_slot, per_slot).flatten(0, 1).index_select(0, cells)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:

@@ -1,28 +1,30 @@
 """Logits to tokens, by inverting the cumulative distribution at each completion's own random numbers."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from grpo.sampling.protocol import Request, SamplingOptions
+from grpo.types import Request, SamplingParams
 
 NUCLEUS_CANDIDATES = 1024
 
 
-def random_numbers(request: Request, options: SamplingOptions) -> Tensor:
-    """[num_generations, max_tokens] in [0, 1), whatever the rank or batch. NumPy keeps RandomState's stream fixed."""
-    keys = ([*options.seed, request.draw, index] for index in range(options.num_generations))
-    return torch.from_numpy(np.stack([np.random.RandomState(key).random_sample(options.max_tokens) for key in keys]))
+def random_numbers(requests: Sequence[Request], count: int) -> Tensor:
+    """[requests, count] in [0, 1), whatever the rank or batch. NumPy keeps RandomState's stream fixed."""
+    streams = [np.random.RandomState(list(request.rng_key)) for request in requests]
+    return torch.from_numpy(np.stack([stream.random_sample(count) for stream in streams]))
 
 
-def draw_tokens(logits: Tensor, uniform: Tensor, options: SamplingOptions) -> tuple[Tensor, Tensor]:
+def draw_tokens(logits: Tensor, uniform: Tensor, params: SamplingParams) -> tuple[Tensor, Tensor]:
     """A token for each row of `logits` [R, V], and its log-prob, which is NaN where the logits are broken."""
     logits = logits.float()
-    logprobs = (logits if options.temperature in (0, 1) else logits / options.temperature).log_softmax(-1)
-    if options.temperature == 0:
+    logprobs = (logits if params.temperature in (0, 1) else logits / params.temperature).log_softmax(-1)
+    if params.temperature == 0:
         tokens = logits.argmax(-1, keepdim=True)
-    elif options.top_k or options.top_p < 1:
-        probs, candidates = _candidates(logprobs, options.top_k, options.top_p)
+    elif params.top_k or params.top_p < 1:
+        probs, candidates = _candidates(logprobs, params.top_k, params.top_p)
         tokens = candidates.gather(1, _invert(probs, uniform))
     else:
         tokens = _invert(logprobs.exp(), uniform)
@@ -36,7 +38,7 @@ def _invert(probs: Tensor, uniform: Tensor) -> Tensor:
 
 
 def _candidates(logprobs: Tensor, top_k: int, top_p: float) -> tuple[Tensor, Tensor]:
-    """The likeliest tokens, with probs of 0 outside top-k and top-p."""
+    """The likeliest tokens, with a probability of 0 outside top-k and top-p."""
     vocabulary = logprobs.shape[1]
     # A short list nearly always holds the nucleus. Checking that it does would cost a GPU a host sync.
     shortlist = NUCLEUS_CANDIDATES if logprobs.device.type == "cpu" else vocabulary

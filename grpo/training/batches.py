@@ -1,67 +1,128 @@
-"""Groups to micro-batches. Every rank works out the whole division, so none needs to be told."""
+"""A step's samples, their weights in the loss, and their division into micro-batches."""
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
+from grpo.config.recipe import Config
 from grpo.distributed.world import World
-from grpo.model.packing import Pair, split_pairs
-from grpo.objective.loss import LossInputs
+from grpo.model.packing import split_packed, split_padded
+from grpo.objective.loss import Loss, LossInputs, policy_loss, supervised_loss, token_weights
+from grpo.types import Group, Sample
+
+SampleLogprobs = dict[Sample, Tensor]  # of the tokens in the loss. Each rank holds those of its own samples
 
 
-@dataclass(eq=False)
-class Sample:
-    """One completion to train on."""
+@dataclass(frozen=True)
+class Objective:
+    """What a learner minimises. The defaults are the warm start's."""
 
-    pair: Pair
-    group: int
-    location: str
-    advantage: float = 0.0
-    masked: bool = False
-    weight: float = 0.0  # of each token in the loss
-    rank: int = 0
-    # Held by that rank alone:
-    reference_logprobs: Tensor | None = None
-    old_logprobs: Tensor | None = None
+    loss: Callable[[LossInputs], Loss] = supervised_loss
+    loss_type: str = "dapo"  # names the normaliser
+    max_completion_length: int = 1
+    temperature: float = 1.0
+    num_iterations: int = 1
+    skips_zero_advantage: bool = False
 
 
-def assign_ranks(samples: list[Sample], ranks: int) -> None:
-    """Whole groups, so that a prompt runs once; the largest first, each to the rank with the fewest tokens."""
-    tokens = Counter({sample.group: len(sample.pair.prompt) for sample in samples})
-    for sample in samples:
-        tokens[sample.group] += len(sample.pair.completion)
-    loads, owners = [0] * ranks, {}
-    for group, count in tokens.most_common():
-        owners[group] = loads.index(min(loads))
-        loads[owners[group]] += count
-    for sample in samples:
-        sample.rank = owners[sample.group]
-
-
-def micro_batches(samples: list[Sample], max_tokens: int, world: World, *, packed: bool) -> list[list[Sample]]:
-    """This rank's micro-batches. ZeRO needs as many on every rank, so some may be empty."""
-    shares = [[sample for sample in samples if sample.rank == rank] for rank in range(world.size)]
-    splits = [split_pairs([sample.pair for sample in share], max_tokens, packed=packed) for share in shares]
-    batches = [[shares[world.rank][index] for index in batch] for batch in splits[world.rank]]
-    return batches + [[] for _ in range(max(1, *map(len, splits)) - len(batches))]
-
-
-def loss_inputs(batch: list[Sample], logprobs: Tensor) -> LossInputs:
-    def joined(parts: list[Tensor | None]) -> Tensor | None:
-        return None if parts[0] is None else torch.cat([part for part in parts if part is not None])
-
-    return LossInputs(
-        logprobs,
-        joined([sample.old_logprobs for sample in batch]),
-        joined([sample.reference_logprobs for sample in batch]),
-        torch.tensor([len(sample.pair.completion) for sample in batch], device=logprobs.device),
-        logprobs.new_tensor([sample.advantage for sample in batch]),
-        logprobs.new_tensor([sample.weight for sample in batch]),
+def grpo_objective(config: Config) -> Objective:
+    return Objective(
+        loss=partial(policy_loss, config=config),
+        loss_type=config.loss_type,
+        max_completion_length=config.max_completion_length,
+        temperature=config.temperature,
+        num_iterations=config.num_iterations,
+        skips_zero_advantage=config.beta == 0,  # without a KL term, such samples add nothing to the gradient
     )
 
 
-def by_sample(batch: list[Sample], logprobs: Tensor) -> dict[Sample, Tensor]:
-    lengths = [len(sample.pair.completion) for sample in batch]
-    return dict(zip(batch, logprobs.detach().split(lengths), strict=True)) if batch else {}
+def to_samples(groups: list[Group], config: Config) -> list[Sample]:
+    samples = []
+    for index, group in enumerate(groups):
+        for rollout in group.rollouts:
+            loss_mask = rollout.loss_mask
+            if config.mask_truncated_completions and rollout.finish_reason == "length":
+                loss_mask = (False,) * len(loss_mask)
+            samples.append(
+                Sample(
+                    prompt_ids=rollout.prompt_ids,
+                    completion_ids=rollout.completion_ids,
+                    loss_mask=loss_mask,
+                    sampler_logprobs=rollout.sampler_logprobs,
+                    advantage=rollout.advantage,
+                    group=index,
+                    location=group.example.location,
+                )
+            )
+    return samples
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Every rank holds all the samples and works out the same division, so none needs to be told."""
+
+    samples: list[Sample]
+    objective: Objective
+    group_ranks: dict[int, int] = field(default_factory=dict)
+    reference_logprobs: SampleLogprobs | None = None  # None without a KL term
+    old_logprobs: SampleLogprobs | None = None  # None while the policy has not moved
+
+    @cached_property
+    def trained(self) -> list[Sample]:
+        """The samples that add to the gradient. The others still count in the normaliser."""
+        samples = [sample for sample in self.samples if any(sample.loss_mask)]
+        if self.objective.skips_zero_advantage:
+            return [sample for sample in samples if sample.advantage]
+        return samples
+
+    @cached_property
+    def weights(self) -> dict[Sample, float]:
+        """The weight of each of a sample's tokens in the loss."""
+        lengths = [sample.num_loss_tokens for sample in self.samples]
+        weights = token_weights(lengths, self.objective.loss_type, self.objective.max_completion_length)
+        return dict(zip(self.samples, weights, strict=True))
+
+    def assigned_to_ranks(self, num_ranks: int) -> "Batch":
+        """Whole groups, so that a prompt runs once; the largest first, each to the rank with the fewest tokens."""
+        tokens = Counter({sample.group: len(sample.prompt_ids) for sample in self.trained})
+        for sample in self.trained:
+            tokens[sample.group] += len(sample.completion_ids)
+        loads, group_ranks = [0] * num_ranks, {}
+        for group, count in tokens.most_common():
+            group_ranks[group] = loads.index(min(loads))
+            loads[group_ranks[group]] += count
+        return replace(self, group_ranks=group_ranks)
+
+    def without(self, groups: Collection[int]) -> "Batch":
+        return replace(self, samples=[sample for sample in self.samples if sample.group not in groups])
+
+    def micro_batches(
+        self, groups: Collection[int], max_tokens: int, world: World, *, packed: bool
+    ) -> list[list[Sample]]:
+        """This rank's micro-batches of these groups. ZeRO needs as many on every rank, so some may be empty."""
+        shares: list[list[Sample]] = [[] for _ in range(world.size)]
+        for sample in self.trained:
+            if sample.group in groups:
+                shares[self.group_ranks[sample.group]].append(sample)
+        split = split_packed if packed else split_padded
+        splits = [split(share, max_tokens) for share in shares]
+        micro_batches = [[shares[world.rank][index] for index in indices] for indices in splits[world.rank]]
+        count = max(1, *map(len, splits))
+        return micro_batches + [[] for _ in range(count - len(micro_batches))]
+
+    def loss_inputs(self, samples: list[Sample], logprobs: Tensor) -> LossInputs:
+        def joined(by_sample: SampleLogprobs | None) -> Tensor | None:
+            return None if by_sample is None else torch.cat([by_sample[sample] for sample in samples])
+
+        return LossInputs(
+            logprobs=logprobs,
+            old_logprobs=joined(self.old_logprobs),
+            reference_logprobs=joined(self.reference_logprobs),
+            lengths=torch.tensor([sample.num_loss_tokens for sample in samples], device=logprobs.device),
+            advantages=logprobs.new_tensor([sample.advantage for sample in samples]),
+            weights=logprobs.new_tensor([self.weights[sample] for sample in samples]),
+        )

@@ -1,44 +1,57 @@
 """Held-out evaluation: the reward of completions sampled as in training, and the metrics of greedy ones."""
 
-from collections import defaultdict
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from grpo.console import number
-from grpo.rollout.collector import roll_out, sampling_options
-from grpo.rollout.rewards import Answer, mean
-from grpo.training.progress import EVALUATION
-from grpo.training.records import describe_group, reward_metrics
-from grpo.training.run import Run
-
-STORED_GROUPS = 8
-
-
-def evaluate_if_due(run: Run) -> None:
-    progress, every = run.progress, run.config.eval_steps
-    at_an_end = progress.cursor.offset == 0 or progress.step == run.plan.total_steps  # offset 0 covers step 0 too
-    due = at_an_end or (every and progress.step % every == 0)
-    if due and run.plan.data.held_out and progress.evaluated_step < progress.step:
-        evaluate(run)
-        progress.evaluated_step = progress.step
-        run.commit()
+from grpo.config.recipe import Config
+from grpo.distributed.phases import PhaseTimer
+from grpo.numerics.guard import ForwardGuard
+from grpo.reporting.dispatch import Callbacks
+from grpo.rollout.collector import Collector
+from grpo.rollout.episodes import RolloutSpec
+from grpo.rollout.rewards import Scorer, mean
+from grpo.training.metrics import reward_metrics
+from grpo.types import EVALUATION_STREAM, Example, Group, Score, StepResult, TrainState
 
 
-def evaluate(run: Run) -> None:
-    step, examples = run.progress.step, dict(enumerate(run.plan.data.held_out))
-    # The same draws at every evaluation, so that a change in the figure comes from the model.
-    options = sampling_options(run, EVALUATION, step)
-    sampled = roll_out(run, examples, replace(options, num_generations=run.config.num_generations_eval))
-    greedy = roll_out(run, examples, replace(options, num_generations=1, temperature=0))
-    answers = [Answer(group.example, group.texts[0], group.rollouts[0].completion_ids) for group in greedy]
-    metrics = run.world.on_rank0(run.stop.interruptible()(lambda: run.plan.metrics.measure(answers, step)))
-    figures = reward_metrics(sampled) | {"greedy_reward": mean([group.rewards[0] for group in greedy])}
-    figures |= {f"metrics/{name}" if name in (*figures, "step") else name: value for name, value in metrics.items()}
-    run.log("eval.jsonl", [{"step": step, **figures}])
-    run.trackers.log("eval", {"step": step, **figures})
-    run.log("eval_samples.jsonl", [line for group in greedy[:STORED_GROUPS] for line in describe_group(group, step)])
-    lines = defaultdict(list)  # figures that share a prefix share a line
-    for name, value in figures.items():
-        prefix, _, short = name.rpartition("/")
-        lines[prefix].append(f"{short} {number(value)}")
-    for prefix, parts in lines.items():
-        run.console.say(f"{f'  {prefix}' if prefix else f'eval at step {step}'}: {'  '.join(parts)}")
+@dataclass(frozen=True)
+class Evaluator:
+    held_out: list[Example]
+    collector: Collector
+    metrics: Scorer
+    guard: ForwardGuard
+    callbacks: Callbacks
+    config: Config
+    total_steps: int
+
+    def run_if_due(self, state: TrainState) -> None:
+        if not self._is_due(state):
+            return
+        result = self._evaluate(state.step)
+        state.finish_evaluation(result.metrics["reward"], self.guard.upcast_blocks)
+        self.callbacks.on_evaluate(result)
+
+    def _is_due(self, state: TrainState) -> bool:
+        if not self.held_out or state.evaluated_step >= state.step:
+            return False
+        if state.cursor.offset == 0 or state.step == self.total_steps:  # offset 0 is the start, or an epoch's end
+            return True
+        return self.config.eval_steps > 0 and state.step % self.config.eval_steps == 0
+
+    def _evaluate(self, step: int) -> StepResult:
+        # The same draws at every evaluation, so that a change in the result comes from the model.
+        spec = replace(self.collector.spec, seed=(self.config.seed, EVALUATION_STREAM))
+        sampled = self._collect(replace(spec, num_generations=self.config.num_generations_eval), step)
+        greedy = self._collect(replace(spec, num_generations=1, params=replace(spec.params, temperature=0)), step)
+        metrics = reward_metrics(sampled) | {"greedy_reward": mean([group.rewards[0] for group in greedy])}
+        for name, value in self.collector.world.on_rank0(lambda: self._measure(greedy, step)).items():
+            is_taken = name == "step" or name in metrics
+            metrics[f"metrics/{name}" if is_taken else name] = value
+        return StepResult(step, greedy, metrics)
+
+    def _collect(self, spec: RolloutSpec, step: int) -> list[Group]:
+        examples = dict(enumerate(self.held_out))
+        return self.collector.collect(examples, spec, PhaseTimer(), policy_version=step, step=step)
+
+    def _measure(self, groups: list[Group], step: int) -> dict[str, Score]:
+        with self.collector.episodes.interruptible():
+            return self.metrics.measure(groups, step)

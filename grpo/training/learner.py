@@ -1,150 +1,86 @@
-"""Apply an update, and when the engine refuses it, find the cause and cure that. docs/fp16.md lists the causes."""
+"""Samples to an applied update. This is the normal path; recovery.py handles an update that the engine refuses."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, Literal
+from collections import Counter
+from dataclasses import replace
 
-from grpo.errors import Diagnosis, NumericalStop
-from grpo.objective.loss import token_weights
-from grpo.training.batches import Sample, assign_ranks
-from grpo.training.passes import Attempt, Objective, forward_pass, gradient_pass
-from grpo.training.run import Run
-
-MAX_FAILED_STEPS = 3
+from grpo.distributed.phases import PhaseTimer
+from grpo.numerics.loss_scale import LossScaler
+from grpo.rollout.rewards import mean
+from grpo.training.batches import Batch, Objective
+from grpo.training.passes import LogprobEngine, Passes, Update
+from grpo.training.recovery import Incidents, Recovery
+from grpo.types import LearnerStats, Sample, Score
 
 
-@dataclass
-class Update:
-    """One step's samples, and what it took to train on them."""
+class Learner:
+    def __init__(
+        self,
+        objective: Objective,
+        passes: Passes,
+        scaler: LossScaler,
+        recovery: Recovery,
+        reference: LogprobEngine | None = None,
+    ) -> None:
+        self.objective, self.passes, self.scaler = objective, passes, scaler
+        self.recovery, self.reference = recovery, reference
 
-    run: Run
-    samples: list[Sample]
-    objective: Objective
-    loss_type: str = "dapo"
-    skips_zero_advantage: bool = False  # without a KL term, such samples add nothing to the gradient
-    attempts: list[Attempt] = field(default_factory=list)  # the applied ones
-    scale: float = 1.0
-    replays: int = 0
-    set_aside: list[dict[str, Any]] = field(default_factory=list)
-    failure: Diagnosis | None = None  # set when nothing was left to train on
+    def step(self, samples: list[Sample], learning_rate: float) -> LearnerStats:
+        """All ranks call it with the same samples."""
+        timer, incidents = PhaseTimer(), Incidents()
+        batch = Batch(samples, self.objective).assigned_to_ranks(self.passes.world.size)
+        if self.reference:
+            with timer.phase("reference"):
+                logprobs = self.passes.logprobs(self.reference, batch)
+                logprobs = self.recovery.ensure_finite(logprobs, self.reference, batch)
+            batch = replace(batch, reference_logprobs=logprobs)
 
-    def __post_init__(self) -> None:
-        assign_ranks(self.trained, self.run.world.size)
+        updates: list[Update] = []
+        self.passes.engine.set_learning_rate(learning_rate)
+        with timer.phase("update"):
+            for _ in range(self.objective.num_iterations):
+                update = self.passes.update(batch, self.scaler.scale)
+                if not update.is_finite:
+                    batch, update = self.recovery.replay(batch, update, incidents)
+                if incidents.failure:
+                    break
+                self.scaler.update(applied_at=update.loss_scale)
+                updates.append(update)
+                # The first update saw the policy that sampled, so the old log-probs need no pass of their own.
+                batch = replace(batch, old_logprobs=updates[0].logprobs)
 
-    @property
-    def trained(self) -> list[Sample]:
-        return [s for s in self.samples if not s.masked and (s.advantage or not self.skips_zero_advantage)]
-
-    def add_reference_logprobs(self) -> None:
-        run, reference = self.run, self.run.reference
-        if reference is None:
-            return
-        compute = partial(forward_pass, run, reference, self.trained, self.objective.temperature)
-        while True:
-            logprobs = compute()
-            finite = all(run.world.gather(all(bool(own.isfinite().all()) for own in logprobs.values())))
-            # What cannot be cured here makes the loss NaN, and its group is set aside.
-            if finite or not run.guard.upcast_blocks_of(run.guard.locate(reference.model, compute)):
-                break
-        for sample, own in logprobs.items():
-            sample.reference_logprobs = own
-
-    def apply(self) -> None:
-        """Replay the same samples until the engine takes the update, or until none is left."""
-        run, progress = self.run, self.run.progress
-        scales = run.scale_rule.retry_scales(progress.loss_scale) if run.guard.is_fp16 else [1.0]
-        rung = 0
-        while self.failure is None:
-            self._normalise()
-            self.scale = scales[rung]
-            attempt = gradient_pass(run, self.trained, self.objective, self.scale)
-            if attempt.grad_norm is not None:
-                return self._accept(attempt)
-            self.replays += 1
-            if attempt.sums["bad_logits"] and run.guard.upcast_blocks_of(self._locate(attempt, self.scale)):
-                continue
-            if _stage(attempt) == "gradient" and rung + 1 < len(scales):
-                rung += 1
-                continue
-            self._set_aside_culprits(attempt, scales[-1])
-            rung = 0  # the scale was not at fault
-
-    def finish(self) -> None:
-        progress = self.run.progress
-        progress.failed_steps = progress.failed_steps + 1 if self.failure else 0
-        if self.failure and progress.failed_steps >= MAX_FAILED_STEPS:
-            raise NumericalStop(self.failure)
-
-    def _normalise(self) -> None:
-        lengths = [0 if sample.masked else len(sample.pair.completion) for sample in self.samples]
-        weights = token_weights(lengths, self.loss_type, self.run.config.max_completion_length)
-        for sample, weight in zip(self.samples, weights, strict=True):
-            sample.weight = weight
-
-    def _accept(self, attempt: Attempt) -> None:
-        run = self.run
-        if not self.attempts:  # the policy had not moved yet, so no separate pass is needed for the old log-probs
-            for sample, logprobs in attempt.logprobs.items():
-                sample.old_logprobs = logprobs
-        self.attempts.append(attempt)
-        if run.guard.is_fp16:
-            run.progress.loss_scale = run.scale_rule.after(run.progress.loss_scale, self.scale)
-            if self.scale < run.scale_rule.min_loss_scale:
-                run.console.warn(
-                    f"The update applied only at loss scale {self.scale:g}, below fp16.min_loss_scale. "
-                    "Remove that key from the DeepSpeed config to spare such steps their replays.",
-                    once="min_loss_scale",
-                )
-
-    def _locate(self, failed: Attempt, scale: float) -> list[str]:
-        """The module in which the failed pass first stops being finite, on each rank where it does."""
-        run = self.run
-        if _stage(failed) == "gradient":
-            rerun: Callable[[], Any] = partial(gradient_pass, run, self.trained, self.objective, scale, dry=True)
-        else:
-            rerun = partial(forward_pass, run, run.engine, self.trained, self.objective.temperature)
-        return run.guard.locate(run.engine.model, rerun)
-
-    def _set_aside_culprits(self, attempt: Attempt, scale: float) -> None:
-        self.run.guard.check_weights()
-        groups = sorted({sample.group for sample in self.trained})
-        # If every part passes alone, only their sum overflows, and no group is to blame more than another.
-        culprits = self._bisect(groups, attempt, scale) or dict.fromkeys(groups, attempt)
-        for group, failed in culprits.items():
-            own = [sample for sample in self.samples if sample.group == group]
-            self.set_aside.append({
-                "row": own[0].location,
-                "reason": f"non-finite {_stage(failed)} at any loss scale",
-                "prompt_ids": own[0].pair.prompt,
-                "completions": [self.run.plan.prompts.decode(sample.pair.completion) for sample in own],
-                "completion_ids": [sample.pair.completion for sample in own],
-            })  # fmt: skip
-            self.run.console.warn(
-                f"{own[0].location} gives a non-finite {_stage(failed)}, and is set aside for this step."
-            )
-        if len(culprits) == len(groups):
-            advice = (
-                f"No group of {MAX_FAILED_STEPS} steps in a row could be applied, at any loss scale. Look at "
-                "set_aside.jsonl, check the size of the rewards, and resume with a lower learning_rate or another "
-                "precision."
-            )
-            origin = next(iter(self._locate(attempt, scale)), None)
-            self.failure = Diagnosis(_stage(attempt), origin, advice, self.set_aside)
-        self.samples = [sample for sample in self.samples if sample.group not in culprits]
-
-    def _bisect(self, groups: list[int], failed: Attempt, scale: float) -> dict[int, Attempt]:
-        """Which of these groups, known to fail together, fail alone."""
-        if len(groups) <= 1:
-            return dict.fromkeys(groups, failed)
-        culprits: dict[int, Attempt] = {}
-        for half in (groups[: len(groups) // 2], groups[len(groups) // 2 :]):
-            samples = [sample for sample in self.trained if sample.group in half]
-            attempt = gradient_pass(self.run, samples, self.objective, scale, dry=True)
-            if attempt.grad_norm is None:
-                culprits |= self._bisect(half, attempt, scale)
-        return culprits
+        numerics = self.recovery.finish_step(incidents)
+        return LearnerStats(
+            token_metrics=_token_metrics(updates),
+            update_metrics={
+                "loss": mean([update.sums["loss"] for update in updates]),
+                "grad_norm": mean([update.grad_norm for update in updates]),
+                "learning_rate": learning_rate,
+                "loss_scale": self.scaler.scale if incidents.failure else updates[-1].loss_scale,
+                "applied": incidents.failure is None,
+                "replays": incidents.replays,
+                "set_aside": len(incidents.set_aside),
+                "widened_blocks": len(numerics.upcast_blocks) if self.scaler.is_fp16 else 0,
+            },
+            set_aside=incidents.set_aside,
+            updates=len(updates),
+            numerics=numerics,
+            seconds=timer.seconds,
+        )
 
 
-def _stage(attempt: Attempt) -> Literal["logits", "loss", "gradient"]:
-    return "logits" if attempt.sums["bad_logits"] else "loss" if attempt.sums["bad_loss"] else "gradient"
+def _token_metrics(updates: list[Update]) -> dict[str, Score]:
+    sums: Counter[str] = Counter()
+    for update in updates:
+        sums.update(update.sums)
+    first_sums = updates[0].sums if updates else sums
+    return {
+        "kl": _per_token(sums, "kl"),
+        "entropy": _per_token(sums, "entropy"),
+        "clipped": _per_token(sums, "clipped"),
+        "bounded_tokens": int(sums["bounded"]),
+        "sampler_gap": _per_token(first_sums, "sampler_gap"),
+    }
+
+
+def _per_token(sums: Counter[str], key: str) -> Score:
+    return sums[key] / sums["tokens"] if sums["tokens"] else None

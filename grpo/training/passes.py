@@ -1,71 +1,126 @@
-"""One pass of a model over a step's samples: without a gradient, or with one and an optimizer step."""
+"""One pass of a model over a batch: without a gradient, or with one and an optimizer step."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from itertools import compress
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
 
-from grpo.engine.engine import FrozenEngine
-from grpo.model.packing import Pair
-from grpo.objective.loss import Loss, LossInputs
-from grpo.training.batches import Sample, by_sample, loss_inputs, micro_batches
-from grpo.training.run import Run
+from grpo.distributed.world import World
+from grpo.model.language_model import LanguageModel
+from grpo.training.batches import Batch, SampleLogprobs
+from grpo.types import Sample
+
+
+class LogprobEngine(Protocol):
+    """The policy or the reference, as the learner sees it. grpo/engine has DeepSpeed's."""
+
+    model: LanguageModel
+
+    def __call__(self, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]: ...
+
+
+class TrainingEngine(LogprobEngine, Protocol):
+    def set_learning_rate(self, learning_rate: float) -> None: ...
+    def begin_update(self, loss_scale: float) -> None: ...
+    def begin_micro_batch(self, *, is_last: bool) -> None: ...
+    def backward(self, loss: Tensor) -> None: ...
+    def step(self, *, dry: bool = False) -> float | None: ...
 
 
 @dataclass(frozen=True)
-class Objective:
-    loss: Callable[[LossInputs], Loss]
-    learning_rate: float
-    temperature: float
+class Update:
+    """The outcome of a gradient pass. All but `logprobs` is the same on every rank."""
 
-
-@dataclass(frozen=True)
-class Attempt:
-    """The outcome of a pass. All but `logprobs` is the same on every rank."""
-
+    loss_scale: float
     grad_norm: float | None  # None if the engine refused the gradient
     sums: Counter[str]  # over tokens; also counts the micro-batches with `bad_logits` or a `bad_loss`
-    logprobs: dict[Sample, Tensor]
+    logprobs: SampleLogprobs  # from before the weights changed
+
+    @property
+    def is_finite(self) -> bool:
+        return self.grad_norm is not None
+
+    @property
+    def failed_stage(self) -> Literal["logits", "loss", "gradient"]:
+        if self.sums["bad_logits"]:
+            return "logits"
+        return "loss" if self.sums["bad_loss"] else "gradient"
 
 
-def _batches(run: Run, samples: list[Sample]) -> list[tuple[list[Sample], list[Pair]]]:
-    """A rank with nothing to do runs a stub of a real pair, at weight 0."""
-    batches = micro_batches(samples, int(run.config.micro_batch_tokens), run.world, packed=run.engine.model.packed)
-    stub = run.plan.stub
-    return [(batch, [sample.pair for sample in batch] or [stub]) for batch in batches]
+@dataclass(frozen=True)
+class Passes:
+    engine: TrainingEngine
+    world: World
+    micro_batch_tokens: int
+    filler: Sample  # a rank with nothing to do runs this, at weight 0
+    check_stop: Callable[[], None] = lambda: None  # before each micro-batch
 
+    @torch.no_grad()
+    def logprobs(self, engine: LogprobEngine, batch: Batch) -> SampleLogprobs:
+        by_sample: SampleLogprobs = {}
+        for samples in self._micro_batches(batch, batch.group_ranks):
+            self.check_stop()
+            logprobs, _ = engine(samples or [self.filler], batch.objective.temperature)
+            by_sample |= _by_sample(samples, logprobs)
+        return by_sample
 
-@torch.no_grad()
-def forward_pass(run: Run, model: FrozenEngine, samples: list[Sample], temperature: float) -> dict[Sample, Tensor]:
-    logprobs: dict[Sample, Tensor] = {}
-    for batch, pairs in _batches(run, samples):
-        run.check_stop()
-        logprobs |= by_sample(batch, model(pairs, temperature)[0])
-    return logprobs
+    def update(self, batch: Batch, loss_scale: float) -> Update:
+        """If the gradient is not finite, the engine refuses it, and nothing changes."""
+        return self._gradient_pass(batch, batch.group_ranks, loss_scale, dry=False)
 
+    def dry_update(self, batch: Batch, groups: Collection[int], loss_scale: float) -> Update:
+        """Whether the engine would take the gradient of these groups. Nothing changes."""
+        return self._gradient_pass(batch, groups, loss_scale, dry=True)
 
-def gradient_pass(run: Run, samples: list[Sample], objective: Objective, scale: float, *, dry: bool = False) -> Attempt:
-    engine, batches = run.engine, _batches(run, samples)
-    sums: dict[str, Tensor] = {}
-    kept: dict[Sample, Tensor] = {}
-    engine.begin_update(objective.learning_rate, scale)
-    for index, (batch, pairs) in enumerate(batches):
-        run.check_stop()
-        engine.begin_micro_batch(is_last=index == len(batches) - 1)
-        logprobs, entropy = engine(pairs, objective.temperature)
-        loss, parts = objective.loss(loss_inputs(batch, logprobs)) if batch else (logprobs.sum() * 0, {})
+    def _micro_batches(self, batch: Batch, groups: Collection[int]) -> list[list[Sample]]:
+        return batch.micro_batches(groups, self.micro_batch_tokens, self.world, packed=self.engine.model.packed)
+
+    def _gradient_pass(self, batch: Batch, groups: Collection[int], loss_scale: float, *, dry: bool) -> Update:
+        micro_batches = self._micro_batches(batch, groups)
+        sums: dict[str, Tensor] = {}
+        by_sample: SampleLogprobs = {}
+        self.engine.begin_update(loss_scale)
+        for index, samples in enumerate(micro_batches):
+            self.check_stop()
+            self.engine.begin_micro_batch(is_last=index == len(micro_batches) - 1)
+            logprobs, new_sums = self._forward_backward(batch, samples)
+            by_sample |= _by_sample(samples, logprobs)
+            for key, value in new_sums.items():
+                sums[key] = sums.get(key, 0) + value.double()
+        grad_norm = self.engine.step(dry=dry)
+        totals: Counter[str] = Counter()
+        for rank_sums in self.world.gather({key: value.item() for key, value in sums.items()}):
+            totals.update(rank_sums)
+        return Update(loss_scale, grad_norm, totals, by_sample)
+
+    def _forward_backward(self, batch: Batch, samples: list[Sample]) -> tuple[Tensor, dict[str, Tensor]]:
+        logprobs, entropy = self.engine(samples or [self.filler], batch.objective.temperature)
+        if samples:
+            loss, sums = batch.objective.loss(batch.loss_inputs(samples, logprobs))
+            sums |= {"entropy": entropy.sum(), "tokens": torch.tensor(len(entropy))}
+            sums |= _sampler_gap(samples, logprobs.detach())
+        else:
+            loss, sums = logprobs.sum() * 0, {}
         bad_logits, bad_loss = ~logprobs.isfinite().all(), ~loss.isfinite()
         # Clipping can hide a broken value from the gradient. This makes the engine refuse it, without a host sync.
-        engine.backward(loss * torch.where(bad_logits | bad_loss, torch.nan, 1.0))
-        parts |= {"loss": loss.detach(), "bad_logits": bad_logits, "bad_loss": bad_loss}
-        if batch:
-            parts |= {"entropy": entropy.sum(), "tokens": torch.tensor(len(entropy))}
-        sums |= {key: sums.get(key, 0) + value.double() for key, value in parts.items()}
-        kept |= by_sample(batch, logprobs)
-    grad_norm = engine.step(dry=dry)
-    totals: Counter[str] = Counter()
-    for own in run.world.gather({key: value.item() for key, value in sums.items()}):
-        totals.update(own)
-    return Attempt(grad_norm, totals, kept)
+        self.engine.backward(loss * torch.where(bad_logits | bad_loss, torch.nan, 1.0))
+        return logprobs, sums | {"loss": loss.detach(), "bad_logits": bad_logits, "bad_loss": bad_loss}
+
+
+def _sampler_gap(samples: list[Sample], logprobs: Tensor) -> dict[str, Tensor]:
+    sampled: list[float] = []
+    for sample in samples:
+        if sample.sampler_logprobs is None:
+            return {}
+        sampled += compress(sample.sampler_logprobs, sample.loss_mask)
+    return {"sampler_gap": (logprobs - logprobs.new_tensor(sampled)).abs().sum()}
+
+
+def _by_sample(samples: list[Sample], logprobs: Tensor) -> SampleLogprobs:
+    if not samples:
+        return {}
+    return dict(zip(samples, logprobs.detach().split([sample.num_loss_tokens for sample in samples]), strict=True))

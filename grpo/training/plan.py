@@ -5,37 +5,42 @@ from dataclasses import dataclass
 
 import torch
 
+from grpo.checkpoint.format import RunRecord
 from grpo.config.recipe import Config
 from grpo.config.resolve import Settings
 from grpo.data.chat import PromptBuilder
 from grpo.data.dataset import Data, load_data
-from grpo.data.prepare import with_default_rewards
+from grpo.data.task import with_default_rewards
 from grpo.distributed.hardware import free_bytes
 from grpo.distributed.world import World
 from grpo.engine.layout import Layout, plan_layout
 from grpo.errors import InputError
 from grpo.model.loading import ModelFiles, open_model
-from grpo.model.packing import Pair
 from grpo.objective.schedule import total_steps
+from grpo.reporting.callback import Callback, load_callback
+from grpo.rollout.episodes import written_group
 from grpo.rollout.rewards import Scorer
 from grpo.training.memory import MemoryModel, choose_budgets, memory_model
+from grpo.types import Example, Group, Sample
 
 
 @dataclass(frozen=True)
 class Plan:
     settings: Settings  # with no `auto` left
     files: ModelFiles
-    model_fingerprint: str  # taken now: the files may be replaced while the run goes on
+    record: RunRecord
     prompts: PromptBuilder
     data: Data
     rewards: Scorer
     metrics: Scorer
+    callbacks: list[Callback]  # the user's, on rank 0 only
     layout: Layout
     device: torch.device
     ranks: int
     total_steps: int
     memory: MemoryModel
-    stub: Pair  # the shortest real input, for a rank with nothing to do
+    first_prompt_tokens: int
+    filler: Sample  # the shortest real input, for a rank with nothing to do
 
     @property
     def config(self) -> Config:
@@ -81,6 +86,11 @@ class Plan:
         )
 
 
+def trial_group(example: Example, prompts: PromptBuilder, size: int) -> Group:
+    """The row's demonstration, for calling the rewards before the model loads."""
+    return written_group(example, str(example.row.get("demonstration") or "trial"), prompts, size)
+
+
 def make_plan(settings: Settings, world: World, ranks: int) -> Plan:
     config = world.together(lambda: with_default_rewards(settings.config))
     files = world.together(lambda: open_model(config.model))
@@ -88,11 +98,14 @@ def make_plan(settings: Settings, world: World, ranks: int) -> Plan:
         raise InputError(f"{config.model} is an adapter. Train from a merged model, such as a run's final/.")
     layout = plan_layout(settings, files.config.get_text_config().hidden_size)
     prompts = PromptBuilder(files)
-    rewards = world.together(lambda: Scorer(config.rewards, config.reward_weights, prompts))
-    metrics = world.together(lambda: Scorer(config.metrics, None, prompts))
+    rewards = world.together(lambda: Scorer(config.rewards, config.reward_weights, files.tokenizer))
+    metrics = world.together(lambda: Scorer(config.metrics, None, files.tokenizer))
+    callbacks = world.together(lambda: list(map(load_callback, config.callbacks)) if world.rank == 0 else [])
     data = world.together(lambda: load_data(config, prompts))
     if len(set(world.gather(data.fingerprint))) > 1:
         raise InputError("The ranks read different data. Put the same files on every machine.")
+    if config.early_stopping_patience and not data.held_out:
+        raise InputError("early_stopping_patience needs held-out rows. Set eval_fraction or eval_data.")
     if not (steps := total_steps(config, len(data.train_indices))):
         raise InputError(f"num_train_epochs {config.num_train_epochs} gives no step. Raise it, or set max_steps.")
     if files.max_positions and config.max_prompt_length + config.max_completion_length > files.max_positions:
@@ -102,27 +115,30 @@ def make_plan(settings: Settings, world: World, ranks: int) -> Plan:
         )
 
     def try_functions() -> None:
-        rewards.score([rewards.trial_answer(data.example(0))] * config.num_generations, step=0)
-        for example in data.held_out[:1]:
-            rewards.score([rewards.trial_answer(example)] * config.num_generations, step=0)
-            metrics.measure([metrics.trial_answer(example)] * 2, step=0)
+        rewards.score([trial_group(data.example(0), prompts, config.num_generations)], step=0)
+        if data.held_out:
+            rewards.score([trial_group(data.held_out[0], prompts, config.num_generations)], step=0)
+            metrics.measure([trial_group(data.held_out[0], prompts, 2)], step=0)
 
     world.together(try_functions)
     memory = memory_model(config, files, layout, world.device, ranks)
     config = config.model_copy(update=choose_budgets(config, memory, world))
     first = prompts.encode(data.example(0).row["prompt"])
+    model_fingerprint = world.on_rank0(files.fingerprint)  # now: the files may be replaced while the run goes on
     return Plan(
         settings=Settings(config, settings.ds, settings.notes),
         files=files,
-        model_fingerprint=world.on_rank0(files.fingerprint),
+        record=RunRecord(config.stored(), settings.stored_ds_config(), data.fingerprint, model_fingerprint),
         prompts=prompts,
         data=data,
         rewards=rewards,
         metrics=metrics,
+        callbacks=callbacks,
         layout=layout,
         device=world.device,
         ranks=ranks,
         total_steps=steps,
-        stub=Pair(first[:1], first[-1:]),
+        first_prompt_tokens=len(first),
+        filler=Sample(first[:1], first[-1:], (True,)),
         memory=memory,
     )

@@ -7,6 +7,8 @@ from functools import partial
 import pytest
 import torch
 
+from grpo.checkpoint.save import Checkpointer
+from grpo.engine.engine import Engine
 from tests import faults
 from tests.kill_at_random import kill_and_resume
 from tests.launch import ROOT, assert_identical, grpo
@@ -136,17 +138,15 @@ assert "deepspeed" not in sys.modules and "grpo" not in sys.modules
 
 
 def record_final_logits(path):
-    from grpo.training import loop
+    engines, save_final = faults.instances_of(Engine), Checkpointer.save_final
 
-    save_final = loop.save_final
-
-    def recording(run):
-        with run.engine.gathered() as model, torch.no_grad():
+    def recording(self, state):
+        with engines[0].gathered() as model, torch.no_grad():
             model.use_packs(False)
-            torch.save(model.lm(torch.tensor([[5, 6, 7]])).logits, f"{path}{run.world.rank}")
-        return save_final(run)
+            torch.save(model.lm(torch.tensor([[5, 6, 7]])).logits, f"{path}{self.world.rank}")
+        return save_final(self, state)
 
-    loop.save_final = recording
+    Checkpointer.save_final = recording
 
 
 def test_the_final_model_of_every_stage_loads_in_plain_transformers(toy, tmp_path):

@@ -3,9 +3,10 @@ import random
 import pytest
 
 from grpo.config.recipe import Config
-from grpo.data.cursor import Cursor
+from grpo.data.cursor import take_rows
 from grpo.data.dataset import load_data
 from grpo.errors import InputError
+from grpo.types import Cursor
 from tests.data.test_chat import builder
 
 
@@ -48,7 +49,7 @@ def test_no_text_stands_on_both_sides_of_the_split(seed):
 def test_each_epoch_holds_every_row_once_and_keeps_its_short_last_step():
     cursor, steps = Cursor(), []
     for _ in range(6):
-        drawn, cursor = cursor.take(3, rows=7, seed=(0,))
+        drawn, cursor = take_rows(cursor, 3, num_rows=7, seed=(0,))
         steps.append(drawn)
     assert [len(step) for step in steps] == [3, 3, 1, 3, 3, 1]
     assert [draw for step in steps for draw in step] == list(range(14))

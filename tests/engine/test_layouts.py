@@ -1,7 +1,6 @@
 """Every layout gives plain PyTorch's gradient."""
 
 import itertools
-import json
 import statistics
 from functools import partial
 
@@ -11,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from tests import faults
 from tests.config.test_resolve import TRAINER_STYLE
-from tests.launch import TOY_REWARDS, ToyRun, free_port, start_program
+from tests.launch import RECORD_GROUPS, TOY_REWARDS, ToyRun, free_port, start_program
 from tests.tiny import make_lm, plain_logprobs, save_model
 
 
@@ -32,10 +31,11 @@ def plain_gradient(model, groups):
 
 def first_step(run, more_faults=(), **layout):
     """The first step's groups, and its gradient, read back from AdamW's first moment."""
-    record = partial(faults.record_groups, run.folder / "groups")
-    run.train("--max_steps", "1", "--max_grad_norm", "0", "--adam_beta1", "0", faults=[record, *more_faults], **layout)
+    run.train(
+        "--max_steps", "1", "--max_grad_norm", "0", "--adam_beta1", "0", *RECORD_GROUPS, faults=more_faults, **layout
+    )
     gradient = {name.removesuffix(".exp_avg"): own for name, own in run.tensors(1).items() if name.endswith(".exp_avg")}
-    return json.loads((run.folder / "groups").read_text()), gradient
+    return run.groups(), gradient
 
 
 def assert_same_gradient(gradient, expected, precision="fp32"):
@@ -162,8 +162,9 @@ def test_ranks_finish_sampling_independently_on_zero_3(toy):
     assert ranks.read("1.*") == ranks.err == ""
 
 
-def require_sharding(run):
-    for engine in (run.engine, run.reference):
+def require_sharding(engines):
+    policy, reference = engines
+    for engine in (policy, reference):
         weights = list(engine.model.parameters())
         assert sum(weight.ds_tensor.numel() for weight in weights) * 2 == sum(weight.ds_numel for weight in weights)
         assert not any(weight.numel() for weight in weights)

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import grpo as api
 from grpo.inference import generator
 from grpo.inference.model import LoadedModel
-from grpo.sampling.protocol import Rollout
+from grpo.types import Group, Rollout
 from grpo_rewards import lyrics
 from tests import faults
 from tests.launch import ROOT, Command, Ranks, grpo
@@ -39,7 +39,7 @@ def require_half_the_heads():
     def checking(self, *args):
         groups = complete(self, *args)
         whole = dict(AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(self.files.folder)).named_parameters())
-        split = {name: part for name, part in self._guard.models[0].lm.named_parameters() if "_proj.weight" in name}
+        split = {name: part for name, part in self.model.lm.named_parameters() if "_proj.weight" in name}
         assert len(split) == 14 and all(2 * part.numel() == whole[name].numel() for name, part in split.items())
         return groups
 
@@ -97,7 +97,7 @@ def test_an_output_file_of_the_first_release_is_continued(tmp_path):
     assert first == begun and second["prompt"] == "b"
 
 
-def test_fp16_is_cured_and_broken_logits_print_nothing(tmp_path):
+def test_fp16_is_upcast_and_broken_logits_print_nothing(tmp_path):
     command = ["generate", "--prompt", "sing", "--max_completion_length", 6, "--model"]
     model = save_model(tmp_path / "model", faults.overflowing_lm())
     cured = grpo(tmp_path, *command, model, "--precision", "fp16")
@@ -111,12 +111,13 @@ def test_fp16_is_cured_and_broken_logits_print_nothing(tmp_path):
 def a_model_that_replies(replies):
     """Stands in for a model that can translate: it looks the prompt's direction and lyric up."""
 
-    def complete(self, prompts, options):
-        self.prompts.decode = lambda token_ids: "".join(map(chr, token_ids))
-        keys = [(prompt[0]["content"], prompt[1]["content"]) for _, prompt in prompts.values()]
-        return [
-            [Rollout((), tuple(map(ord, lyrics.completion(t))), (), "stop", 0) for t in replies[key]] for key in keys
-        ]
+    def complete(self, examples, spec):
+        groups = []
+        for example in examples.values():
+            texts = map(lyrics.completion, replies[tuple(message["content"] for message in example.row["prompt"])])
+            turns = [[{"role": "assistant", "content": text}] for text in texts]
+            groups.append(Group(example, [Rollout((), (), (), (), turn, "stop", 0) for turn in turns]))
+        return groups
 
     LoadedModel.complete = complete
 

@@ -4,33 +4,41 @@ import pytest
 import torch
 
 from grpo.model import head
-from grpo.model.packing import Pair, pack_pairs, split_pairs
-from tests.tiny import FAMILIES, VOCABULARY, make_lm, plain_logprobs, wrap
+from grpo.model.packing import pack_samples, split_packed, split_padded
+from tests.tiny import FAMILIES, VOCABULARY, make_lm, make_sample, plain_logprobs, wrap
 
 
-def random_pairs(seed):
+def random_samples(seed, holes=False):
     """Prompts that share a start, repeat, and extend one another; completions from one token up."""
     rng = random.Random(seed)
 
     def ids(low, high):
         return tuple(rng.randrange(VOCABULARY) for _ in range(rng.randint(low, high)))
 
+    def mask(length):
+        kept = rng.sample(range(length), rng.randint(1, length)) if holes else range(length)
+        return tuple(index in kept for index in range(length))
+
     common = ids(8, 8)
     prompts = [common, common + ids(1, 6), common + ids(1, 6), common[:3] + ids(1, 4), ids(1, 1)]
-    return [Pair(prompt, ids(1, 1) if index == 0 else ids(1, 12)) for prompt in prompts for index in range(3)]
+    pairs = [(prompt, ids(1, 1) if index == 0 else ids(1, 12)) for prompt in prompts for index in range(3)]
+    return [make_sample(prompt, completion, mask(len(completion))) for prompt, completion in pairs]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize(("max_tokens", "checkpointing"), [(1, False), (40, True), (10_000, False)])
-def test_log_probs_and_gradients_equal_a_plain_forward_pass(family, max_tokens, checkpointing):
-    pairs, oracle, model = random_pairs(0), make_lm(family), wrap(make_lm(family))
+@pytest.mark.parametrize(
+    ("max_tokens", "checkpointing", "holes"),
+    [(1, False, False), (40, True, False), (10_000, False, False), (60, False, True)],
+)
+def test_log_probs_and_gradients_equal_a_plain_forward_pass(family, max_tokens, checkpointing, holes):
+    samples, oracle, model = random_samples(0, holes), make_lm(family), wrap(make_lm(family))
     assert model.packed == FAMILIES[family][2]
     if checkpointing:
         model.checkpoint_blocks()
-    expected = [plain_logprobs(oracle, *pair, temperature=0.7) for pair in pairs]
+    expected = [plain_logprobs(oracle, s.prompt_ids, s.completion_ids, 0.7)[torch.tensor(s.loss_mask)] for s in samples]
     torch.cat(expected).sin().mean().backward()
-    for batch in split_pairs(pairs, max_tokens, packed=model.packed):
-        logprobs, _ = model([pairs[index] for index in batch], 0.7)
+    for batch in (split_packed if model.packed else split_padded)(samples, max_tokens):
+        logprobs, _ = model([samples[index] for index in batch], 0.7)
         torch.testing.assert_close(logprobs, torch.cat([expected[index] for index in batch]), atol=1e-4, rtol=0)
         (logprobs.sin().sum() / sum(map(len, expected))).backward()
     for (name, weight), own in zip(oracle.named_parameters(), model.lm.parameters(), strict=True):
@@ -38,8 +46,8 @@ def test_log_probs_and_gradients_equal_a_plain_forward_pass(family, max_tokens, 
 
 
 def test_learned_positions_do_not_depend_on_the_neighbours():
-    model, short = wrap(make_lm("learned positions")), Pair((5, 6), (7, 8))
-    beside_a_longer_one = model([Pair(tuple(range(9, 30)), (4,)), short], 1.0)[0][1:]
+    model, short = wrap(make_lm("learned positions")), make_sample((5, 6), (7, 8))
+    beside_a_longer_one = model([make_sample(tuple(range(9, 30)), (4,)), short], 1.0)[0][1:]
     torch.testing.assert_close(beside_a_longer_one, model([short], 1.0)[0], atol=1e-5, rtol=0)
 
 
@@ -60,9 +68,26 @@ def test_the_chunked_head_equals_a_whole_softmax_and_saves_no_logits(monkeypatch
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_pack_holds_each_shared_token_once_and_batches_keep_their_budget(seed):
-    pairs = random_pairs(seed)
-    trie_nodes = {pair.prompt[: end + 1] for pair in pairs for end in range(len(pair.prompt))}
-    assert len(pack_pairs(pairs).token_ids) == len(trie_nodes) + sum(len(pair.completion) - 1 for pair in pairs)
-    batches = split_pairs(pairs, budget := 5 + 4 * seed, packed=True)
-    assert sorted(index for batch in batches for index in batch) == list(range(len(pairs)))
-    assert all(len(batch) == 1 or len(pack_pairs([pairs[i] for i in batch]).token_ids) <= budget for batch in batches)
+    samples = random_samples(seed)
+    trie_nodes = {sample.prompt_ids[: end + 1] for sample in samples for end in range(len(sample.prompt_ids))}
+    assert len(pack_samples(samples).token_ids) == len(trie_nodes) + sum(
+        len(sample.completion_ids) - 1 for sample in samples
+    )
+    batches = split_packed(samples, budget := 5 + 4 * seed)
+    assert sorted(index for batch in batches for index in batch) == list(range(len(samples)))
+    assert all(
+        len(batch) == 1 or len(pack_samples([samples[i] for i in batch]).token_ids) <= budget for batch in batches
+    )
+
+
+def test_the_worked_example_of_packing():
+    a, b, c, d, u, v, w, x, y, z = range(10)
+    pack = pack_samples(
+        [
+            make_sample((a, b, c), (x, y, z), (True, False, True)),
+            make_sample((a, b, c), (u, v)),
+            make_sample((a, d), (w,)),
+        ]
+    )
+    assert (pack.token_ids, pack.positions) == ([a, d, b, c, x, y, u], [0, 1, 1, 2, 3, 4, 3])
+    assert pack.paths == [(0,), (0, 1), (0, 2), (0, 2, 3), (0, 2, 4)] and pack.logit_indices == [3, 5, 3, 6, 1]

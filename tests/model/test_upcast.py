@@ -2,14 +2,12 @@ import pytest
 import torch
 
 from grpo.model.loading import cast_weights
-from grpo.model.packing import Pair
 from grpo.model.upcast import block_of, upcast, watch
-from grpo.sampling.builtin import sample
-from grpo.sampling.protocol import Request, SamplingOptions
 from tests.faults import overflowing_lm
-from tests.tiny import make_lm, plain_logprobs, wrap
+from tests.sampling.test_sampler import generate, make_requests
+from tests.tiny import make_lm, make_sample, plain_logprobs, wrap
 
-PAIR = Pair(tuple(range(5, 15)), tuple(range(20, 30)))
+SAMPLE = make_sample(tuple(range(5, 15)), tuple(range(20, 30)))
 
 
 def in_fp16(lm):
@@ -22,11 +20,13 @@ def in_fp16(lm):
 def test_an_overflowing_block_is_found_and_computed_in_fp32(family):
     model = in_fp16(overflowing_lm(family))
     with watch(model) as found:
-        assert not model([PAIR], 1.0)[0].isfinite().all()
+        assert not model([SAMPLE], 1.0)[0].isfinite().all()
     assert ".0.mlp" in found[0]
     upcast(model, [block_of(model, found[0])])
-    logprobs = model([PAIR], 1.0)[0]
-    torch.testing.assert_close(logprobs, plain_logprobs(overflowing_lm(family), *PAIR), atol=0.02, rtol=0)
+    logprobs = model([SAMPLE], 1.0)[0]
+    torch.testing.assert_close(
+        logprobs, plain_logprobs(overflowing_lm(family), SAMPLE.prompt_ids, SAMPLE.completion_ids), atol=0.02, rtol=0
+    )
     logprobs.mean().backward()
     assert all(weight.grad.isfinite().all() and weight.dtype == torch.float16 for weight in model.parameters())
 
@@ -38,6 +38,6 @@ def test_query_and_key_biases_near_300_do_not_overflow_attention_scores():
         layer.self_attn.k_proj.bias.data.fill_(300)
     model = in_fp16(lm)
     assert model.packed
-    assert model([PAIR], 1.0)[0].isfinite().all()
-    [[rollout]] = sample(model, [Request(PAIR.prompt, 0)], SamplingOptions(1, 8, ()))
-    assert len(rollout.completion_ids) == 8
+    assert model([SAMPLE], 1.0)[0].isfinite().all()
+    [completion] = generate(model, make_requests([SAMPLE.prompt_ids], 1, 8), stop_ids=())
+    assert len(completion.token_ids) == 8

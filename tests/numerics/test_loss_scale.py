@@ -2,7 +2,8 @@ import random
 
 import pytest
 
-from grpo.numerics.loss_scale import LOWEST_SCALE, ScaleRule, ScaleState
+from grpo.numerics.loss_scale import LOWEST_SCALE, ScaleRule
+from grpo.types import ScaleState
 
 
 def scales_after(rule, divisors):
@@ -31,7 +32,7 @@ def test_a_static_scale_and_the_minimum_hold():
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_the_ladder_falls_from_the_standing_scale_to_the_lowest(seed):
+def test_retry_scales_fall_from_the_standing_scale_to_the_lowest(seed):
     scale = 2.0 ** random.Random(seed).randint(-14, 40)
     scales = ScaleRule().retry_scales(ScaleState(scale))
     assert scales[0] == scale and scales[-1] == LOWEST_SCALE and len(scales) <= 17

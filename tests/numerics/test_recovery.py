@@ -82,7 +82,7 @@ def test_a_forward_overflow_on_one_rank_is_upcast_everywhere_and_across_a_resume
     assert AutoModelForCausalLM.from_pretrained(run.path / "final").dtype == torch.float32
 
 
-def test_the_gradient_through_a_widened_block(toy, tmp_path):
+def test_the_gradient_through_an_upcast_block(toy, tmp_path):
     model = save_model(tmp_path / "model", faults.overflowing_lm())
     groups, gradient = first_step(toy(model=model, precision="fp16", gradient_checkpointing=True), **TWO_SHARDS)
     expected = plain_gradient(model, groups)
@@ -159,7 +159,7 @@ def test_a_broken_weight_on_one_rank_stops_and_keeps_the_last_good_state(toy, st
 @pytest.mark.parametrize("options", [{}, {"lora_rank": 2}])
 def test_non_finite_masters_are_never_saved(toy, options):
     run = toy(save_steps=1, precision="bf16", **options)
-    error = run.train(code=3, ranks=2, faults=[partial(faults.break_masters_after_step, 2)]).err
+    error = run.train(code=3, ranks=2, faults=[partial(faults.break_masters_after_update, 2)]).err
     assert "Non-finite weights" in error and "Nothing was saved" in error and run.checkpoints() == ["1"]
 
 

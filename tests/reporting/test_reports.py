@@ -64,8 +64,8 @@ def test_a_terminal_shows_markup_and_escapes_as_text(monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
     monkeypatch.setenv("TERM", "xterm")
     console = Console(screen := Terminal())
-    with console.progress("GRPO", 0, 4):
-        console.advance()
+    with console.progress_bar("GRPO", 0, 4) as bar:
+        bar.update()
         console.say(HOSTILE)
         console.table([HOSTILE], [[HOSTILE]])
     assert screen.getvalue().count(SHOWN) == 3 and "\x1b[2J" not in screen.getvalue() and "1/4" in screen.getvalue()

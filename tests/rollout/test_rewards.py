@@ -4,16 +4,22 @@ import numpy as np
 import pytest
 import torch
 
-from grpo.data.dataset import Example
 from grpo.errors import InputError, RewardError
-from grpo.rollout.rewards import Answer, Scorer
-from tests.data.test_chat import builder, user
+from grpo.rollout.rewards import Scorer
+from grpo.types import Example, Group, Rollout
+from tests.data.test_chat import user
+from tests.tiny import make_tokenizer
 
-ANSWERS = [Answer(Example(f"row {n}", {"prompt": user("q"), "n": n}), "ab"[:n], (4, 5)[:n]) for n in (1, 2)]
+
+def make_group(n):
+    messages = [{"role": "assistant", "content": "ab"[:n]}]
+    rollout = Rollout((9,), (4, 5)[:n], (True,) * n, (-1.0,) * n, messages, "length", 0)
+    return Group(Example(f"row {n}", {"prompt": user("q"), "n": n}), [rollout])
 
 
 def score(*functions, weights=None):
-    return Scorer(functions, weights, builder()).score(ANSWERS, step=3)
+    groups = Scorer(functions, weights, make_tokenizer()).score([make_group(1), make_group(2)], step=3)
+    return [group.rollouts[0] for group in groups]
 
 
 def test_a_function_gets_the_keywords_that_it_accepts():
@@ -31,10 +37,10 @@ def test_the_total_is_the_weighted_sum_of_the_numbers_given():
         return [None, 10]
 
     scores = score(lambda n: np.array(n), awaited, lambda n: torch.tensor([math.nan, math.inf]), weights=[2, 0.5, 1])
-    assert [own.total for own in scores] == [2, 9]
-    assert scores[0].parts == {"<lambda>": 1, "awaited": None, "<lambda>_3": None}
-    assert scores[1].not_finite == ["<lambda>_3"]
-    assert [own.total for own in score(lambda: [None, math.nan])] == [None, None]
+    assert [rollout.reward for rollout in scores] == [2, 9]
+    assert scores[0].rewards == {"<lambda>": 1, "awaited": None, "<lambda>_3": pytest.approx(math.nan, nan_ok=True)}
+    assert math.isnan(scores[1].rewards["<lambda>_3"])
+    assert [rollout.reward for rollout in score(lambda: [None, math.nan])] == [None, None]
 
 
 @pytest.mark.parametrize(("result", "count"), [([1.0], 1), (1.0, 1), (None, 1), (["1", "2"], 2), ([[1], [2]], 2)])

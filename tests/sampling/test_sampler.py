@@ -6,36 +6,44 @@ import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from grpo.sampling import decoder, draw
-from grpo.sampling.builtin import sample
-from grpo.sampling.protocol import NonFiniteLogits, Request, SamplingOptions
+from grpo.sampling.builtin import BuiltinSampler
+from grpo.sampling.protocol import NonFiniteLogits
+from grpo.sampling.rows import DecoderSettings
+from grpo.types import Request, SamplingParams
 from tests.tiny import FAMILIES, VOCABULARY, make_lm, plain_logprobs, wrap
 
 PROMPTS = [(5, 6, 7, 8, 9), (5, 6, 7), (5, 6, 7, 8, 9), (5, 6, 11, 12, 13, 14, 15, 16), (5, 6, 20), (5, 6, 7, 8, 9, 10)]
-REQUESTS = [Request(prompt, draw) for draw, prompt in enumerate(PROMPTS)]
-OPTIONS = SamplingOptions(num_generations=3, max_tokens=40, stop_ids=(0, 2), temperature=0.7)
+PARAMS = SamplingParams(stop_ids=(0, 2), temperature=0.7)
+WAYS_TO_DRAW = [{}, {"temperature": 0}, {"top_k": 3}, {"top_p": 0.5}]
 
 
-def completions(groups):
-    return [[rollout.completion_ids for rollout in group] for group in groups]
+def make_requests(prompts=PROMPTS, group_size=3, max_tokens=40):
+    return [Request(ids, max_tokens, (0, draw, i)) for draw, ids in enumerate(prompts) for i in range(group_size)]
+
+
+def generate(model, requests, settings=None, **params):
+    return BuiltinSampler(model, settings or DecoderSettings()).generate(requests, replace(PARAMS, **params))
+
+
+def token_ids(completions):
+    return [completion.token_ids for completion in completions]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_text_equals_transformers(family):
-    oracle, requests = make_lm(family), [*REQUESTS, Request((9,), 6)]
-    options = replace(OPTIONS, temperature=0, num_generations=1, max_tokens=20)
-    for request, [rollout] in zip(requests, sample(wrap(make_lm(family)), requests, options), strict=True):
+    oracle, requests = make_lm(family), make_requests([*PROMPTS, (9,)], 1, 20)
+    for request, completion in zip(requests, generate(wrap(make_lm(family)), requests, temperature=0), strict=True):
         prompt = torch.tensor([request.prompt_ids])
         output = oracle.generate(prompt, do_sample=False, max_new_tokens=20, eos_token_id=[0, 2], pad_token_id=0)
-        assert rollout.completion_ids == tuple(output[0, prompt.shape[1] :].tolist())
+        assert completion.token_ids == tuple(output[0, prompt.shape[1] :].tolist())
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_sampling_log_probs_equal_recomputed_ones_at_the_same_temperature(family):
-    oracle = make_lm(family)
-    for group in sample(wrap(make_lm(family)), REQUESTS[:4], replace(OPTIONS, max_tokens=20)):
-        for rollout in group:
-            expected = plain_logprobs(oracle, rollout.prompt_ids, rollout.completion_ids, 0.7)
-            torch.testing.assert_close(torch.tensor(rollout.logprobs), expected, atol=1e-4, rtol=0)
+    oracle, requests = make_lm(family), make_requests(PROMPTS[:4], max_tokens=20)
+    for request, completion in zip(requests, generate(wrap(make_lm(family)), requests), strict=True):
+        expected = plain_logprobs(oracle, request.prompt_ids, completion.token_ids, 0.7)
+        torch.testing.assert_close(torch.tensor(completion.logprobs), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("family", ["llama", "soft-capping"])
@@ -43,8 +51,8 @@ def test_sampling_log_probs_equal_recomputed_ones_at_the_same_temperature(family
 def test_tokens_follow_the_distribution(family, top_k, top_p):
     logits = make_lm(family)(torch.tensor([PROMPTS[0]])).logits[:, -1].detach() / 0.7
     expected = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or VOCABULARY)(None, logits)).softmax(-1)[0] * 2000
-    options = replace(OPTIONS, num_generations=2000, max_tokens=1, top_k=top_k, top_p=top_p)
-    counts = Counter(rollout.completion_ids[0] for rollout in sample(wrap(make_lm(family)), REQUESTS[:1], options)[0])
+    completions = generate(wrap(make_lm(family)), make_requests(PROMPTS[:1], 2000, 1), top_k=top_k, top_p=top_p)
+    counts = Counter(completion.token_ids[0] for completion in completions)
     seen, possible = torch.tensor([counts[token] for token in range(VOCABULARY)]), expected > 0
     assert not seen[~possible].any()
     chi_square, freedom = ((seen - expected) ** 2 / expected)[possible].sum(), int(possible.sum()) - 1
@@ -52,48 +60,84 @@ def test_tokens_follow_the_distribution(family, top_k, top_p):
 
 
 def test_a_nucleus_longer_than_the_short_list_is_not_cut(monkeypatch):
-    model, options = wrap(make_lm()), replace(OPTIONS, top_p=0.9)
-    expected = completions(sample(model, REQUESTS, options))
+    model = wrap(make_lm())
+    expected = token_ids(generate(model, make_requests(), top_p=0.9))
     monkeypatch.setattr(draw, "NUCLEUS_CANDIDATES", 3)
-    assert completions(sample(model, REQUESTS, options)) == expected
+    assert token_ids(generate(model, make_requests(), top_p=0.9)) == expected
 
 
 def test_batching_and_the_cache_budget_do_not_change_what_is_drawn():
-    model = wrap(make_lm())
-    together = completions(sample(model, REQUESTS, OPTIONS))
-    assert together == [completions(sample(model, [request], OPTIONS))[0] for request in REQUESTS]
-    assert together == completions(sample(model, REQUESTS, replace(OPTIONS, cache_tokens=300, prefill_tokens=4)))
+    model, requests = wrap(make_lm()), make_requests()
+    together = token_ids(generate(model, requests))
+    assert together == [generate(model, [request])[0].token_ids for request in requests]
+    assert together == token_ids(generate(model, requests, DecoderSettings(cache_tokens=300, prefill_tokens=4)))
     with torch.no_grad():
-        as_on_a_gpu = decoder.Decoder(model, REQUESTS, replace(OPTIONS, cache_tokens=300))
+        as_on_a_gpu = decoder.Decoder(model, requests, PARAMS, DecoderSettings(cache_tokens=300), 0)
         as_on_a_gpu.tokens_per_sync = decoder.GPU_TOKENS_PER_SYNC
         assert as_on_a_gpu.cache.slots == 2
-        assert completions(as_on_a_gpu.run()) == together
+        assert token_ids(as_on_a_gpu.run()) == together
     model.use_packs(False)
-    assert completions(sample(model, REQUESTS, OPTIONS)) == together
-    assert together[0] != together[2], "the same prompt twice makes two different groups"
+    assert token_ids(generate(model, requests)) == together
+    assert together[:3] != together[6:9], "the same prompt twice makes two different groups"
+
+
+@pytest.mark.parametrize("family", ["llama", "sliding window"])
+def test_each_request_has_its_own_limit_and_carries_the_policy_version(family):
+    sampler, whole = BuiltinSampler(wrap(make_lm(family)), DecoderSettings()), make_requests()[1:]
+    requests = [replace(request, max_tokens=1 + 7 * index % 13) for index, request in enumerate(whole)]
+    with sampler.sync_weights(policy_version=5):
+        uncut, completions = sampler.generate(whole, PARAMS), sampler.generate(requests, PARAMS)
+    assert token_ids(completions) == [c.token_ids[: r.max_tokens] for c, r in zip(uncut, requests, strict=True)]
+    assert {completion.policy_version for completion in completions} == {5}
 
 
 def test_either_stop_token_ends_a_completion_and_finished_rows_leave():
     model, rows_run = wrap(make_lm()), []
     model.head.register_forward_pre_hook(lambda _, inputs: rows_run.append(len(inputs[0])))
-    rollouts = [own for group in sample(model, REQUESTS, replace(OPTIONS, num_generations=8)) for own in group]
-    assert {own.completion_ids[-1] for own in rollouts if own.finish_reason == "stop"} == {0, 2}
-    for own in rollouts:
-        assert not {0, 2} & set(own.completion_ids[:-1])
-        assert (own.finish_reason == "length") == (own.completion_ids[-1] not in (0, 2))
-        assert own.finish_reason == "stop" or len(own.completion_ids) == 40
+    completions = generate(model, make_requests(group_size=8))
+    assert {completion.token_ids[-1] for completion in completions if completion.finish_reason == "stop"} == {0, 2}
+    for completion in completions:
+        assert not {0, 2} & set(completion.token_ids[:-1])
+        assert (completion.finish_reason == "length") == (completion.token_ids[-1] not in (0, 2))
+        assert completion.finish_reason == "stop" or len(completion.token_ids) == 40
     assert rows_run[0] == 48 and rows_run[-1] <= 24
 
 
 @pytest.mark.parametrize("family", ["llama", "sliding window"])
-@pytest.mark.parametrize("changes", [{}, {"temperature": 0}, {"top_k": 3}, {"top_p": 0.5}])
+@pytest.mark.parametrize("params", WAYS_TO_DRAW)
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-def test_nothing_is_drawn_from_a_row_with_one_broken_logit(family, changes, poison):
+def test_nothing_is_drawn_from_a_row_with_one_broken_logit(family, params, poison):
     model = wrap(make_lm(family))
 
     def break_row(_module, _inputs, logits):
         logits[1, ..., 7] = poison
 
     model.head.register_forward_hook(break_row)
-    with pytest.raises(NonFiniteLogits):
-        sample(model, REQUESTS[:1], replace(OPTIONS, **changes))
+    with pytest.raises(NonFiniteLogits) as raised:
+        generate(model, make_requests(PROMPTS[:1]), **params)
+    assert raised.value.request_index == 1
+
+
+@pytest.mark.parametrize("params", WAYS_TO_DRAW)
+def test_several_tokens_are_decoded_before_the_first_host_sync(params):
+    """A tensor on the meta device has no values, so the first attempt to read one raises."""
+    model, tokens_run = wrap(make_lm()).to("meta"), []
+    model.head.register_forward_hook(lambda *_: tokens_run.append(None))
+    with pytest.raises(NotImplementedError, match="meta tensor"):
+        generate(model, make_requests(), **params)
+    assert len(tokens_run) == decoder.GPU_TOKENS_PER_SYNC
+
+
+@pytest.mark.slow
+def test_the_decode_step_is_one_graph(monkeypatch):
+    model, graphs = wrap(make_lm()), []
+    expected = generate(model, make_requests())
+
+    def keep(graph, _inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    compiled = torch.compile(decoder.next_logits, backend=keep, fullgraph=True, dynamic=True)
+    monkeypatch.setattr(decoder, "_compiled_next_logits", lambda: compiled)
+    assert token_ids(generate(model, make_requests(), DecoderSettings(compiled=True))) == token_ids(expected)
+    assert 1 <= len(graphs) <= 6

@@ -6,9 +6,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from grpo.training.run import Run
+from grpo.engine.engine import FrozenEngine
+from grpo.training import build
 from tests import faults
-from tests.launch import TOY_REWARDS, assert_identical, free_port, grpo, start_program, wait_until
+from tests.launch import RECORD_GROUPS, TOY_REWARDS, assert_identical, free_port, grpo, start_program, wait_until
 from tests.tiny import make_lm, make_tokenizer, save_model, toy_rows, write_rows
 
 
@@ -64,9 +65,9 @@ def test_a_lone_stop_token_that_is_also_the_pad_token_is_trained_on(toy, tmp_pat
     lm = make_lm("biased head")
     lm.lm_head.bias.data[0] = 4
     run = toy(model=save_model(tmp_path / "model", lm), max_steps=1, max_completion_length=1, num_generations=16)
-    run.train("--max_grad_norm", "0", faults=[partial(faults.record_groups, tmp_path / "groups")])
+    run.train("--max_grad_norm", "0", *RECORD_GROUPS)
     assert make_tokenizer().pad_token_id == 0
-    assert [0] in [completion for group in json.loads((tmp_path / "groups").read_text()) for _, completion, _ in group]
+    assert [0] in [completion for group in run.groups() for _, completion, _ in group]
     assert run.column("completion_tokens") == [48] and 0 < run.column("truncated")[0] < 1
     assert run.tensors(1)["lm_head.bias.exp_avg"][0].abs() > 1e-3
 
@@ -79,9 +80,7 @@ def test_an_output_layer_wider_than_the_tokenizer(toy, tmp_path):
 
 
 def forbid_a_reference():
-    from grpo.training import run
-
-    run.FrozenEngine = None
+    FrozenEngine.__init__ = None
 
 
 def test_beta_0_loads_no_reference_and_flat_groups_are_explained(toy):
@@ -115,7 +114,7 @@ def test_chat_prompts_and_the_exported_stop_tokens(toy, tmp_path):
 
 
 def forbid_loading():
-    Run.__init__ = None
+    build.load_weights = None
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """LoRA, dynamic sampling, compilation and memory."""
 
 import shutil
-from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -13,13 +12,10 @@ from transformers import AutoModelForCausalLM
 from grpo.commands import check
 from grpo.engine.engine import Engine
 from grpo.sampling import decoder
-from grpo.sampling.builtin import sample
-from grpo.training import memory, plan
-from grpo.training.run import Run
+from grpo.training import build, memory, plan
 from tests import faults
 from tests.launch import TOY_REWARDS, assert_identical, grpo
-from tests.sampling.test_sampler import OPTIONS, REQUESTS
-from tests.tiny import make_lm, save_model, wrap
+from tests.tiny import make_lm, save_model
 
 
 def adapter(run, name):
@@ -72,33 +68,6 @@ def test_dynamic_sampling_replaces_flat_groups_and_resumes_exactly(toy):
     assert_identical(run.tensors(6), tensors)
 
 
-@pytest.mark.parametrize("changes", [{}, {"temperature": 0}, {"top_k": 3}, {"top_p": 0.5}])
-def test_several_tokens_are_decoded_before_the_first_host_sync(changes):
-    """A tensor on the meta device has no values, so the first attempt to read one raises."""
-    model, tokens_run = wrap(make_lm()).to("meta"), []
-    model.head.register_forward_hook(lambda *_: tokens_run.append(None))
-    with pytest.raises(NotImplementedError, match="meta tensor"):
-        sample(model, REQUESTS, replace(OPTIONS, **changes))
-    assert len(tokens_run) == decoder.GPU_TOKENS_PER_SYNC
-
-
-def test_the_decode_step_is_one_graph(monkeypatch):
-    model, graphs = wrap(make_lm()), []
-    expected = sample(model, REQUESTS, OPTIONS)
-
-    def keep(graph, _inputs):
-        graphs.append(graph)
-        return graph.forward
-
-    monkeypatch.setattr(
-        decoder, "next_logits", torch.compile(decoder.next_logits, backend=keep, fullgraph=True, dynamic=True)
-    )
-    with torch.no_grad():
-        groups = decoder.Decoder(model, REQUESTS, OPTIONS).run()
-    assert [o.completion_ids for g in groups for o in g] == [o.completion_ids for g in expected for o in g]
-    assert 1 <= len(graphs) <= 6
-
-
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler on a CPU")
 def test_torch_compile_draws_the_same_samples(toy, tmp_path):
     lm = make_lm(num_hidden_layers=1)
@@ -133,8 +102,11 @@ def test_the_automatic_budget_follows_free_memory_and_is_kept_on_resume(toy):
     assert "micro-batches of 512 tokens" in run.train("--resume", "--max_steps", 2).out
 
 
+def killed_at_loading():
+    faults.signal_at_call(build, "load_weights", 1)
+
+
 def test_training_warns_before_it_loads_a_model_that_will_not_fit(toy):
-    killed_at_loading = partial(faults.signal_at_call, Run, "__init__", 1)
     assert "will not fit" in toy("short").train(code=-9, faults=[partial(free_memory, 1e6), killed_at_loading]).read(
         "*"
     )

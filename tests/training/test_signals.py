@@ -13,7 +13,7 @@ from tests.launch import TOY_REWARDS, assert_identical, free_port, start_program
 STALLING = [f"{TOY_REWARDS}:stalls_in_step_3"]
 
 
-def signal_in(phase, run):
+def signal_in(phase, _engines):
     owner, name = {"sampling": (decoder, "draw_tokens"), "backward": (Engine, "backward"), "update": (Engine, "step")}[
         phase
     ]

@@ -1,0 +1,98 @@
+"""Write the policy as a folder that transformers or peft loads."""
+
+import copy
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grpo.checkpoint.shards import refuse_non_finite, write_shards
+from grpo.config.recipe import Config
+from grpo.distributed.world import World
+from grpo.engine.optimizer import OptimizerState
+from grpo.files import to_json, writing
+from grpo.model import lora
+from grpo.model.language_model import LanguageModel
+from grpo.model.loading import ModelFiles
+from grpo.types import Example, Ids
+
+TASK_KEYS = (
+    "prepare", "system_prompt", "rewards", "reward_weights", "metrics", "max_prompt_length", "max_completion_length",
+)  # fmt: skip
+
+
+def task_record(config: Config, example: Example) -> dict[str, Any]:
+    """What `grpo generate` needs in order to prompt the model as training did."""
+    task = {key: value for key, value in config.stored().items() if key in TASK_KEYS}
+    return task | {"text_prompts": isinstance(example.row["prompt"], str)}
+
+
+@dataclass(frozen=True)
+class ModelWriter:
+    """All ranks call each method, since the weights may be sharded. Rank 0 writes."""
+
+    model: LanguageModel
+    optimizer_state: OptimizerState
+    files: ModelFiles
+    stop_ids: Ids
+    task: dict[str, Any]
+    config: Config
+    world: World
+
+    def write_trained(self, folder: Path, dtype: torch.dtype, upcast_blocks: tuple[str, ...]) -> None:
+        """The weights that train: the whole model, or the adapter."""
+        if self.config.lora_rank:
+            self._write_adapter(folder, dtype)
+        else:
+            self._write_weights(folder, self.optimizer_state.masters(), dtype)
+        self._write_prompting(folder, upcast_blocks)
+
+    def write_whole(self, folder: Path, dtype: torch.dtype, upcast_blocks: tuple[str, ...]) -> None:
+        """The whole model, with its adapter merged in if it has one."""
+        weights = self.optimizer_state.masters()
+        if self.config.lora_rank:
+            weights = lora.merged(self.model, self.optimizer_state.working_weights(), self._adapter(torch.float32))
+        self._write_weights(folder, weights, dtype)
+        self._write_prompting(folder, upcast_blocks)
+
+    def _adapter(self, dtype: torch.dtype) -> dict[str, Tensor]:
+        return {name: weight.to("cpu", dtype) for name, weight in self.optimizer_state.masters()}
+
+    def _write_adapter(self, folder: Path, dtype: torch.dtype) -> None:
+        weights = self._adapter(dtype)
+
+        @writing(folder)
+        def write() -> None:
+            refuse_non_finite(weights)
+            lora.save_adapter(folder, self.model, weights, self.config.model)
+
+        self.world.on_rank0(write)
+
+    def _write_weights(self, folder: Path, weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype) -> None:
+        lm = self.model.lm
+        persistent = lm.state_dict().keys()
+        buffers = [(name, buffer) for name, buffer in lm.named_buffers() if name in persistent]
+        write_shards(
+            folder, "model", chain(((name, weight.to(dtype)) for name, weight in weights), buffers), self.world
+        )
+        model_config = copy.deepcopy(lm.config)
+        model_config.dtype = dtype
+        self.world.on_rank0(writing(folder)(lambda: model_config.save_pretrained(folder)))
+
+    def _write_prompting(self, folder: Path, upcast_blocks: tuple[str, ...]) -> None:
+        """The tokenizer, the stop tokens and the task."""
+
+        @writing(folder)
+        def write() -> None:
+            generation = copy.deepcopy(self.files.generation_config)
+            generation.eos_token_id = list(self.stop_ids) or None
+            generation.to_json_file(folder / "generation_config.json")  # `save_pretrained` refuses some that load well
+            self.files.tokenizer.save_pretrained(folder)
+            task = self.task | {"widened": upcast_blocks}
+            (folder / "task.json").write_text(to_json(task, indent=1), encoding="utf-8")
+
+        self.world.on_rank0(write)

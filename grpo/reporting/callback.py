@@ -1,0 +1,68 @@
+"""The base class of callbacks. docs/callbacks.md shows how to write one."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from grpo.config.recipe import Config
+from grpo.errors import InputError, user_traceback
+from grpo.functions import load_named
+from grpo.types import StepResult
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    config: Config  # as resolved: no setting is `auto`
+    step: int  # finished GRPO steps; above 0 on a resume
+    total_steps: int
+
+
+class Callback:
+    """Override the hooks that you need. They run on rank 0 only, while the other ranks wait."""
+
+    _save_requested = False
+    _stop_requested = False
+
+    def on_start(self, info: RunInfo) -> None:
+        """The model is loaded, and no step has been taken yet."""
+
+    def on_warm_step_end(self, result: StepResult) -> None:
+        """After each supervised step of the warm start. The result has no groups."""
+
+    def on_step_end(self, result: StepResult) -> None:
+        """After each GRPO step."""
+
+    def on_evaluate(self, result: StepResult) -> None:
+        """After each evaluation. The result's groups hold the greedy completions."""
+
+    def on_save(self, checkpoint: Path) -> None:
+        """A checkpoint has been written."""
+
+    def on_end(self, final: Path | None) -> None:
+        """With the folder of the trained model, or with None if an error or a signal ended the run."""
+
+    def request_save(self) -> None:
+        """Save a checkpoint when the current step is done."""
+        self._save_requested = True
+
+    def request_stop(self) -> None:
+        """Take no further step. The run saves a checkpoint and its final model, and ends without an error."""
+        self._stop_requested = True
+
+
+def load_callback(spec: Any) -> Callback:
+    """`spec` is a callback, its class, or `file.py:name` for either."""
+    if isinstance(spec, str) and ":" not in spec:
+        raise InputError(f"The callback '{spec}' must be named as file.py:Class.")
+    callback = load_named(spec) if isinstance(spec, str) else spec
+    if isinstance(callback, type) and issubclass(callback, Callback):
+        try:
+            return callback()
+        except Exception as error:
+            raise InputError(
+                f"Cannot make the callback {callback.__name__}. If it needs arguments, make an instance and name "
+                f"that.\n{user_traceback(error)}"
+            ) from None
+    if not isinstance(callback, Callback):
+        raise InputError(f"The callback {spec!r} must be a subclass of grpo.Callback, or an instance of one.")
+    return callback

@@ -1,0 +1,81 @@
+"""Run the callbacks on rank 0, and give their requests and errors to all ranks."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from grpo.console import Console
+from grpo.distributed.world import World
+from grpo.errors import CallbackError, user_traceback
+from grpo.reporting.callback import Callback, RunInfo
+from grpo.types import StepResult
+
+
+class Callbacks:
+    """All ranks call the `on_` methods together. The built-in callbacks run first, so the logs are always whole."""
+
+    def __init__(self, built_in: Sequence[Callback], users: Sequence[Callback], world: World, console: Console) -> None:
+        self.built_in, self.users, self.world, self.console = list(built_in), list(users), world, console
+        self.stop_requested = False
+        self._save_requested = False
+
+    def on_start(self, info: RunInfo) -> None:
+        self._dispatch("on_start", info)
+
+    def on_warm_step_end(self, result: StepResult) -> None:
+        self._dispatch("on_warm_step_end", result)
+
+    def on_step_end(self, result: StepResult) -> None:
+        self._dispatch("on_step_end", result)
+
+    def on_evaluate(self, result: StepResult) -> None:
+        self._dispatch("on_evaluate", result)
+
+    def on_save(self, checkpoint: Path) -> None:
+        self._dispatch("on_save", checkpoint)
+
+    def on_end(self, final: Path) -> None:
+        self._dispatch("on_end", final)
+
+    @contextmanager
+    def ending_on_error(self) -> Iterator[None]:
+        """Call `on_end(None)` without the other ranks, which may be gone. Its failure must not hide the error."""
+        try:
+            yield
+        except BaseException:
+            if self.world.rank == 0:
+                try:
+                    self._run_hook("on_end", None)
+                except CallbackError as error:
+                    self.console.warn(str(error))
+            raise
+
+    def take_save_request(self) -> bool:
+        requested, self._save_requested = self._save_requested, False
+        return requested
+
+    def _dispatch(self, hook: str, argument: Any) -> None:
+        save, stop = self.world.on_rank0(lambda: self._run_hook(hook, argument))
+        self._save_requested |= save
+        self.stop_requested |= stop
+
+    def _run_hook(self, hook: str, argument: Any) -> tuple[bool, bool]:
+        """Returns whether a save and a stop were requested. A user's callback that raises is not called again."""
+        for callback in self.built_in:
+            getattr(callback, hook)(argument)
+        failures = []
+        for callback in list(self.users):
+            try:
+                getattr(callback, hook)(argument)
+            except (Exception, SystemExit) as error:
+                self.users.remove(callback)
+                failures.append(f"The callback {type(callback).__name__} raised in {hook}:\n{user_traceback(error)}")
+        if failures:
+            raise CallbackError("\n".join(failures))
+        save = stop = False
+        for callback in self.built_in + self.users:
+            save |= callback._save_requested
+            stop |= callback._stop_requested
+            callback._save_requested = callback._stop_requested = False
+        return save, stop

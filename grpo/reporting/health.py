@@ -1,0 +1,56 @@
+"""Warnings about steps that teach nothing, and about a sampler that disagrees with the trainer."""
+
+from grpo.config.recipe import Config
+from grpo.console import Console
+from grpo.objective.advantages import is_flat
+from grpo.reporting.callback import Callback
+from grpo.types import Group, StepResult, TrainState
+
+FLAT_STEPS_TO_WARN = 3
+STEPS_BETWEEN_WARNINGS = 100
+# Far above what rounding gives in each precision, at temperature 1.
+SAMPLER_GAP_LIMITS = {"fp32": 1e-3, "fp16": 0.03, "bf16": 0.2}
+
+
+class HealthWarnings(Callback):
+    def __init__(self, console: Console, state: TrainState, config: Config) -> None:
+        self.console, self.state, self.config = console, state, config
+
+    def on_step_end(self, result: StepResult) -> None:
+        if self.config.mask_truncated_completions and result.metrics["truncated"] == 1:
+            self.console.warn(
+                "Every completion of this step was truncated and masked, so it teaches nothing. "
+                "Raise max_completion_length, or turn mask_truncated_completions off."
+            )
+        if self.state.flat_steps % STEPS_BETWEEN_WARNINGS == FLAT_STEPS_TO_WARN:
+            cause = _cause_of_flatness([group for group in result.groups if is_flat(group.rewards)])
+            self.console.warn(
+                f"Most groups have been flat for {self.state.flat_steps} steps: their completions earn the same "
+                f"reward, so GRPO has little to learn from. {cause}"
+            )
+        self._check_sampler_gap(result)
+
+    def _check_sampler_gap(self, result: StepResult) -> None:
+        gap, precision = result.metrics["sampler_gap"], self.config.precision
+        limit = SAMPLER_GAP_LIMITS[precision] / min(self.config.temperature, 1)  # it divides the logits' errors too
+        if gap is not None and gap > limit:
+            self.console.warn(
+                f"sampler_gap is {gap:.2g} at step {result.step}, and rounding in {precision} stays below {limit:.2g}. "
+                "The sampler and the trainer disagree about the same tokens, so the gradient is biased. Try a wider "
+                "precision. If the gap stays, report it with the model's name and the device.",
+                once=f"sampler_gap {result.step // STEPS_BETWEEN_WARNINGS}",
+            )
+
+
+def _cause_of_flatness(groups: list[Group]) -> str:
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    rewards = {rollout.reward for rollout in rollouts}
+    if rewards == {None}:
+        return "No function gives a number. Check why the rewards return None."
+    if all(len({rollout.text for rollout in group.rollouts}) == 1 for group in groups):
+        return "The completions are identical. Raise temperature or beta, or use harder prompts."
+    truncated = sum(rollout.finish_reason == "length" for rollout in rollouts) / len(rollouts)
+    cut = " Most completions are also cut off; raise max_completion_length." if truncated > 0.5 else ""
+    if rewards <= {0, None}:
+        return f"Every reward is 0: the model probably misses the answer format. Set warm_start_steps.{cut}"
+    return f"The reward is constant or too coarse to tell completions apart. Add a continuous one.{cut}"

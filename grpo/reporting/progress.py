@@ -1,0 +1,90 @@
+"""What a run shows on the screen."""
+
+from collections import defaultdict
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from grpo.config.recipe import Config
+from grpo.console import Console, number
+from grpo.data.chat import last_text
+from grpo.reporting.callback import Callback, RunInfo
+from grpo.reporting.logs import is_logged_step
+from grpo.types import Group, StepResult, TrainState
+
+STEP_METRICS = ("flat_groups", "kl", "entropy", "completion_length", "loss", "grad_norm", "learning_rate")
+WARM_STEP_METRICS = ("loss", "grad_norm")
+
+
+class ProgressPrinter(Callback):
+    def __init__(self, console: Console, state: TrainState, config: Config, total_steps: int) -> None:
+        self.console, self.state, self.config, self.total_steps = console, state, config, total_steps
+        self.bar: tqdm | None = None
+
+    def on_start(self, info: RunInfo) -> None:
+        self._start_bar()
+
+    def on_warm_step_end(self, result: StepResult) -> None:
+        total = self.config.warm_start_steps
+        if self.bar is not None:
+            self.bar.update()
+        if is_logged_step(result.step, total, self.config):
+            self.console.say(f"warm start {result.step}/{total}: {self._format(result.metrics, WARM_STEP_METRICS)}")
+        if result.step == total:
+            self._start_bar()
+
+    def on_step_end(self, result: StepResult) -> None:
+        step, metrics = result.step, result.metrics
+        if self.bar is not None:
+            self.bar.update()
+        if not is_logged_step(step, self.total_steps, self.config):
+            return
+        rewards = ", ".join(
+            f"{name} {number(metrics[f'rewards/{name}'])}" for name in result.groups[0].rollouts[0].rewards
+        )
+        left = timedelta(seconds=round(metrics["seconds"] * (self.total_steps - step)))
+        self.console.say(
+            f"step {step}/{self.total_steps}: reward {number(metrics['reward'])} ({rewards})  "
+            f"{self._format(metrics, STEP_METRICS)}  left {left}"
+        )
+        if self.console.is_terminal:
+            self._show_best_and_worst(result.groups[0])
+
+    def on_evaluate(self, result: StepResult) -> None:
+        lines = defaultdict(list)  # metrics that share a prefix share a line
+        for name, value in result.metrics.items():
+            prefix, _, short_name = name.rpartition("/")
+            heading = f"  {prefix}" if prefix else f"eval at step {result.step}"
+            lines[heading].append(f"{short_name} {number(value)}")
+        for heading, parts in lines.items():
+            self.console.say(f"{heading}: {'  '.join(parts)}")
+
+    def on_save(self, checkpoint: Path) -> None:
+        self.console.say(f"Saved {checkpoint}")
+
+    def on_end(self, final: Path | None) -> None:
+        if self.bar is not None:
+            self.bar.close()
+        if final:
+            self.console.say(f"Done. The model is in {final}")
+
+    def _start_bar(self) -> None:
+        if self.bar is not None:
+            self.bar.close()
+        if self.state.in_warm_start and self.state.warm_step < self.config.warm_start_steps:
+            self.bar = self.console.progress_bar("Warm start", self.state.warm_step, self.config.warm_start_steps)
+        else:
+            self.bar = self.console.progress_bar("GRPO", self.state.step, self.total_steps)
+
+    def _format(self, metrics: dict[str, Any], keys: tuple[str, ...]) -> str:
+        if self.config.precision == "fp16" or metrics["replays"]:
+            keys += ("loss_scale", "replays")
+        return "  ".join(f"{key} {number(metrics[key])}" for key in (*keys, "seconds"))
+
+    def _show_best_and_worst(self, group: Group) -> None:
+        worst, *_, best = sorted(group.rollouts, key=lambda rollout: rollout.advantage)
+        prompt = last_text(group.example.row["prompt"])
+        rows = [(prompt[:400], rollout.text[:600], number(rollout.reward)) for rollout in (best, worst)]
+        self.console.table(("Prompt", "Best and worst completion", "Reward"), rows)

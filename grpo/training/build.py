@@ -1,0 +1,140 @@
+"""Build the parts of a run from its plan, connect them, and run them. No other file knows them all."""
+
+from pathlib import Path
+
+from grpo.checkpoint import resume
+from grpo.checkpoint.export import ModelWriter, task_record
+from grpo.checkpoint.format import Checkpoint
+from grpo.checkpoint.run_folder import RunFolder
+from grpo.checkpoint.save import Checkpointer
+from grpo.console import Console
+from grpo.distributed.phases import phase
+from grpo.distributed.signals import StopSignal
+from grpo.distributed.world import World
+from grpo.engine.engine import AdapterReference, Engine, FrozenEngine
+from grpo.model import lora
+from grpo.model.loading import load_weights
+from grpo.model.patches import patch_for_training
+from grpo.numerics.guard import ForwardGuard
+from grpo.numerics.loss_scale import LossScaler, ScaleRule
+from grpo.reporting.callback import Callback, RunInfo
+from grpo.reporting.dispatch import Callbacks
+from grpo.reporting.health import HealthWarnings
+from grpo.reporting.logs import LogWriter
+from grpo.reporting.progress import ProgressPrinter
+from grpo.reporting.report import ReportWriter
+from grpo.reporting.trackers import Trackers
+from grpo.rollout.collector import Collector
+from grpo.rollout.episodes import EpisodeRunner
+from grpo.sampling.builtin import BuiltinSampler
+from grpo.sampling.rows import DecoderSettings
+from grpo.training import loop
+from grpo.training.batches import Objective, grpo_objective
+from grpo.training.evaluation import Evaluator
+from grpo.training.learner import Learner
+from grpo.training.passes import LogprobEngine, Passes
+from grpo.training.plan import Plan
+from grpo.training.recovery import Recovery
+from grpo.training.stopping import EarlyStopping, saving_on_stop
+from grpo.training.warm_start import Demonstrations, warm_start
+from grpo.types import TrainState
+
+
+def build_and_train(
+    plan: Plan, state: TrainState, resumed: Checkpoint | None, folder: RunFolder, world: World, console: Console
+) -> Path:
+    """Returns the folder of the trained model."""
+    config, is_fp16 = plan.config, plan.config.precision == "fp16"
+    with phase("loading the model"):
+        engine = _load_policy(plan, state, world, console)
+        if resumed:
+            resume.restore_tensors(resumed.path, engine.optimizer_state, state.updates, is_lora=config.lora_rank > 0)
+    world.on_rank0(lambda: resume.prepare_folder(folder, state, resumed, plan.settings, console))
+
+    stop_signal = StopSignal(world)
+    guard = ForwardGuard(engine.model, state.numerics.upcast_blocks, world, console, is_fp16=is_fp16)
+    callbacks = Callbacks(_built_in_callbacks(plan, state, folder, console), plan.callbacks, world, console)
+    task = task_record(config, plan.data.example(0))
+    writer = ModelWriter(engine.model, engine.optimizer_state, plan.files, plan.prompts.stop_ids, task, config, world)
+    checkpoints = Checkpointer(folder, writer, engine.optimizer_state, plan.record, config, world, callbacks.on_save)
+
+    decoding = DecoderSettings(int(config.sampler_cache_tokens), int(config.micro_batch_tokens), config.torch_compile)
+    sampler = BuiltinSampler(engine.model, decoding, gather_weights=engine.gathered)
+    episodes = EpisodeRunner(sampler, plan.prompts, guard, world, stop_signal.interruptible)
+    collector = Collector(plan.data, episodes, plan.rewards, config, world, console)
+    evaluator = Evaluator(plan.data.held_out, collector, plan.metrics, guard, callbacks, config, plan.total_steps)
+
+    def check_stop() -> None:
+        if checkpoints.can_save(state):  # a step that has made its first update is finished first
+            stop_signal.check()
+
+    passes = Passes(engine, world, int(config.micro_batch_tokens), plan.filler, check_stop)
+    scaler = LossScaler(ScaleRule(**plan.settings.ds.loss_scale), state.numerics.loss_scale, console, is_fp16=is_fp16)
+    recovery = Recovery(passes, scaler, guard, plan.prompts.decode, console, state.numerics.failed_steps)
+
+    with (
+        stop_signal.listening(),
+        callbacks.ending_on_error(),
+        saving_on_stop(state, checkpoints, folder.path, world, console),
+    ):
+        callbacks.on_start(RunInfo(config, state.step, plan.total_steps))
+        guard.check_weights()
+        if state.in_warm_start:
+            demonstrations = Demonstrations(plan.data, plan.prompts, config, console)
+            warm_start(
+                state, config, demonstrations, Learner(Objective(), passes, scaler, recovery), checkpoints, callbacks
+            )
+        if state.in_warm_start and not callbacks.stop_requested:
+            checkpoints.save_reference(state)
+            engine.optimizer_state.reset()  # the moments of another loss would steer GRPO's first steps
+            state.finish_warm_start()
+        if not callbacks.stop_requested:
+            with phase("loading the model"):
+                reference = _load_reference(plan, state, folder, engine, guard, world)
+            learner = Learner(grpo_objective(config), passes, scaler, recovery, reference)
+            loop.train(state, config, plan.total_steps, collector, learner, evaluator, checkpoints, callbacks)
+        checkpoints.save(state)
+        final = checkpoints.save_final(state)
+    callbacks.on_end(final)
+    return final
+
+
+def _load_policy(plan: Plan, state: TrainState, world: World, console: Console) -> Engine:
+    model = world.together(lambda: load_weights(plan.files.folder))
+    has_warm_start = state.in_warm_start or state.warm_step > 0
+    if reason := patch_for_training(model, plan.files.tokenizer, plan.config, world, has_warm_start=has_warm_start):
+        console.say(f"This model takes the plain padded path, which is slower: {reason}.")
+    return Engine(model, plan.layout, plan.config, world)
+
+
+def _load_reference(
+    plan: Plan, state: TrainState, folder: RunFolder, policy: Engine, guard: ForwardGuard, world: World
+) -> LogprobEngine | None:
+    """The model that GRPO started from."""
+    if not plan.config.beta:
+        return None
+    source = folder.path / "reference" if state.warm_step else plan.files.folder
+    if plan.config.lora_rank:
+        if state.warm_step:
+            for name, weight in lora.read_adapter(source, lora.REFERENCE):
+                policy.optimizer_state.load_working_weight(name, weight)
+        return AdapterReference(policy)
+    model = world.together(lambda: load_weights(source))
+    model.use_packs(policy.model.packed)
+    reference = FrozenEngine(model, plan.layout, plan.config, world)
+    guard.add(model)
+    return reference
+
+
+def _built_in_callbacks(plan: Plan, state: TrainState, folder: RunFolder, console: Console) -> list[Callback]:
+    config = plan.config
+    callbacks = [
+        LogWriter(folder, config, plan.total_steps),
+        ProgressPrinter(console, state, config, plan.total_steps),
+        Trackers(console),
+        ReportWriter(folder.path, console),
+        HealthWarnings(console, state, config),
+    ]
+    if config.early_stopping_patience:
+        callbacks.append(EarlyStopping(config.early_stopping_patience, state, console))
+    return callbacks

@@ -1,0 +1,41 @@
+"""A step's metrics, under their names in the logs. docs/step.md describes them."""
+
+from statistics import fmean
+
+from grpo.rollout.rewards import mean
+from grpo.types import Group, GroupBatch, LearnerStats, Score, StepResult
+
+
+def step_result(step: int, batch: GroupBatch, stats: LearnerStats) -> StepResult:
+    rollouts = [rollout for group in batch.groups for rollout in group.rollouts]
+    tokens = sum(len(rollout.completion_ids) for rollout in rollouts)
+    metrics = {
+        **reward_metrics(batch.groups),
+        "flat_groups": batch.flat_share,
+        "replaced_groups": batch.replaced_groups,
+        **stats.token_metrics,
+        "policy_lag": fmean(step - 1 - rollout.policy_version for rollout in rollouts),
+        "completion_tokens": tokens,
+        "completion_length": tokens / len(rollouts),
+        "truncated": sum(rollout.finish_reason == "length" for rollout in rollouts) / len(rollouts),
+        "epoch": batch.epoch,
+        **stats.update_metrics,
+        **_time_metrics(batch.seconds | stats.seconds),
+    }
+    return StepResult(step, batch.groups, metrics, stats.set_aside)
+
+
+def warm_step_result(warm_step: int, stats: LearnerStats) -> StepResult:
+    return StepResult(warm_step, [], stats.update_metrics | _time_metrics(stats.seconds), stats.set_aside)
+
+
+def reward_metrics(groups: list[Group]) -> dict[str, Score]:
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    metrics = {"reward": mean([rollout.reward for rollout in rollouts])}
+    for name in rollouts[0].rewards:
+        metrics[f"rewards/{name}"] = mean([rollout.rewards[name] for rollout in rollouts])
+    return metrics
+
+
+def _time_metrics(seconds: dict[str, float]) -> dict[str, float]:
+    return {"seconds": sum(seconds.values())} | {f"seconds/{phase}": value for phase, value in seconds.items()}

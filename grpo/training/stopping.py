@@ -1,0 +1,63 @@
+"""The ways in which a run ends before its last step."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+from grpo.checkpoint.save import Checkpointer
+from grpo.console import Console, number
+from grpo.distributed.world import World
+from grpo.errors import CallbackError, Interrupted, NumericalStop, RewardError
+from grpo.files import to_json, write_text
+from grpo.reporting.callback import Callback, RunInfo
+from grpo.types import StepResult, TrainState
+
+
+class EarlyStopping(Callback):
+    """Saves each new best step. The counts are part of the state, so they hold across a resume."""
+
+    def __init__(self, patience: int, state: TrainState, console: Console) -> None:
+        self.patience, self.state, self.console = patience, state, console
+
+    def on_start(self, info: RunInfo) -> None:
+        self._stop_if_out_of_patience()
+
+    def on_evaluate(self, result: StepResult) -> None:
+        if result.step > 0 and self.state.evals_since_best == 0:
+            self.request_save()
+        self._stop_if_out_of_patience()
+
+    def _stop_if_out_of_patience(self) -> None:
+        state = self.state
+        if state.evals_since_best >= self.patience:
+            self.console.say(
+                f"Stopping early: {state.evals_since_best} evaluation(s) have not beaten the held-out reward of step "
+                f"{state.best_eval_step} ({number(state.best_eval_reward)}). To go on, resume with a higher "
+                "early_stopping_patience."
+            )
+            self.request_stop()
+
+
+@contextmanager
+def saving_on_stop(
+    state: TrainState, checkpoints: Checkpointer, folder: Path, world: World, console: Console
+) -> Iterator[None]:
+    """Each of these exceptions is raised on all ranks at once, so they can still save together."""
+    try:
+        yield
+    except (Interrupted, RewardError, CallbackError):
+        console.say("Stopping. Saving the last finished step.")
+        console.say(f"Go on with: --resume {checkpoints.save(state)}")
+        raise
+    except NumericalStop as stop:
+        diagnosis, path = stop.diagnosis, folder / "diagnosis.json"
+        diagnosis.step = state.step + 1
+        if state.in_warm_start:
+            diagnosis.step = state.warm_step + 1
+            diagnosis.advice = f"This is a step of the warm start. {diagnosis.advice}"
+        world.on_rank0(lambda: write_text(path, to_json(asdict(diagnosis), indent=1)))
+        console.say(f"Stopping. Wrote {path}")
+        if diagnosis.stage != "weights" and checkpoints.can_save(state):
+            checkpoints.save(state)
+        raise

@@ -1,0 +1,205 @@
+"""The records that the parts of the trainer hand to each other. This module imports no torch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+Ids = tuple[int, ...]
+Row = dict[str, Any]
+Messages = list[dict[str, Any]]
+Prompt = str | Messages
+Score = float | None
+FinishReason = Literal["stop", "length"]
+
+# With the seed, these key the separate streams of randomness.
+TRAINING_STREAM, WARM_START_STREAM, EVALUATION_STREAM = range(3)
+
+
+@dataclass(frozen=True)
+class Example:
+    """One row of the data, with its `prompt`."""
+
+    location: str  # for messages, such as "lyrics.csv line 3"
+    row: Row
+
+
+@dataclass(frozen=True)
+class Request:
+    """One sequence for a sampler to continue."""
+
+    prompt_ids: Ids
+    max_tokens: int
+    rng_key: tuple[int, ...]  # the seed, the prompt's draw number, and last the index in its group
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    stop_ids: Ids
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0
+    top_p: float = 1.0
+    on_tokens: Callable[[Ids], None] | None = None  # is shown the first unfinished completion as it grows
+
+
+@dataclass(frozen=True)
+class Completion:
+    """A sampler's answer to one request."""
+
+    token_ids: Ids  # with the stop token
+    logprobs: tuple[float, ...]  # at the sampling temperature, before top-k and top-p
+    finish_reason: FinishReason
+    policy_version: int  # how many steps the sampling weights had finished
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """Everything that followed one prompt. The scorer fills in the rewards, and the collector the advantage."""
+
+    prompt_ids: Ids
+    completion_ids: Ids
+    loss_mask: tuple[bool, ...]  # for each of `completion_ids`, whether the policy drew it
+    sampler_logprobs: tuple[float, ...]  # for each of `completion_ids`
+    messages: Messages
+    finish_reason: FinishReason
+    policy_version: int
+    rewards: dict[str, Score] = field(default_factory=dict)  # by function, unweighted; NaN if it was not finite
+    reward: Score = None  # the weighted sum of the finite ones; None if there is none
+    advantage: float = 0.0
+
+    @property
+    def text(self) -> str:
+        return self.messages[-1]["content"]
+
+
+@dataclass(frozen=True)
+class Group:
+    """The rollouts of one prompt, which GRPO compares with each other."""
+
+    example: Example
+    rollouts: list[Rollout]
+
+    @property
+    def rewards(self) -> list[Score]:
+        return [rollout.reward for rollout in self.rollouts]
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """The place in the data. It is saved with each checkpoint, never derived from the step."""
+
+    epoch: int = 0
+    offset: int = 0  # into the epoch's order
+    draws: int = 0  # prompts drawn since the start
+
+
+@dataclass(frozen=True)
+class GroupBatch:
+    """One step's scored groups."""
+
+    groups: list[Group]
+    cursor: Cursor  # after these groups
+    epoch: float  # the cursor, in epochs
+    flat_share: float
+    replaced_groups: int  # flat ones that dynamic sampling dropped
+    seconds: dict[str, float]  # by phase
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """One sequence to train on. Samples are compared by identity, so they can key a dict."""
+
+    prompt_ids: Ids
+    completion_ids: Ids
+    loss_mask: tuple[bool, ...]  # for each of `completion_ids`, whether it enters the loss
+    sampler_logprobs: tuple[float, ...] | None = None  # None for a demonstration
+    advantage: float = 0.0
+    group: int = 0
+    location: str = ""
+
+    @property
+    def num_loss_tokens(self) -> int:
+        return sum(self.loss_mask)
+
+
+@dataclass(frozen=True)
+class ScaleState:
+    scale: float  # what the next update is first tried at
+    clean_updates: int = 0  # since the last overflow or doubling
+    overflows: int = 0  # those that hysteresis has let pass
+
+
+@dataclass(frozen=True)
+class NumericsState:
+    """What a run has learned about keeping its numbers finite."""
+
+    loss_scale: ScaleState
+    upcast_blocks: tuple[str, ...] = ()
+    failed_steps: int = 0  # in a row, with an update that could not be applied
+
+
+@dataclass(frozen=True)
+class LearnerStats:
+    """What one step of the learner did."""
+
+    token_metrics: dict[str, Score]  # kl, entropy and the like, under their names in the log
+    update_metrics: dict[str, Any]  # loss, grad_norm, loss_scale and the like
+    set_aside: list[dict[str, Any]]  # a record of each group that could not be trained on
+    updates: int  # how many were applied
+    numerics: NumericsState  # after the step
+    seconds: dict[str, float]  # by phase
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """What callbacks are shown of a step or of an evaluation."""
+
+    step: int
+    groups: list[Group]
+    metrics: dict[str, Any]
+    set_aside: list[dict[str, Any]] = field(default_factory=list)
+
+
+@dataclass
+class TrainState:
+    """All that a checkpoint holds besides tensors.
+
+    Only the `finish_` methods change it, so whenever a run stops, it describes the last finished step.
+    """
+
+    numerics: NumericsState
+    step: int = 0  # finished GRPO steps
+    cursor: Cursor = Cursor()
+    updates: int = 0  # AdamW's count
+    flat_steps: int = 0  # in a row, with mostly flat groups
+    in_warm_start: bool = False  # until it has ended and left its reference
+    warm_step: int = 0  # finished supervised steps
+    warm_cursor: Cursor = Cursor()
+    evaluated_step: int = -1
+    best_eval_reward: Score = None
+    best_eval_step: int = 0
+    evals_since_best: int = 0
+
+    def finish_step(self, batch: GroupBatch, stats: LearnerStats) -> None:
+        self.step += 1
+        self.cursor = batch.cursor
+        self.updates += stats.updates
+        self.numerics = stats.numerics
+        self.flat_steps = self.flat_steps + 1 if batch.flat_share > 0.5 else 0
+
+    def finish_warm_step(self, cursor: Cursor, stats: LearnerStats) -> None:
+        self.warm_step += 1
+        self.warm_cursor = cursor
+        self.updates += stats.updates
+        self.numerics = stats.numerics
+
+    def finish_warm_start(self) -> None:
+        self.in_warm_start = False
+        self.updates = 0
+
+    def finish_evaluation(self, reward: Score, upcast_blocks: tuple[str, ...]) -> None:
+        self.evaluated_step = self.step
+        self.numerics = replace(self.numerics, upcast_blocks=upcast_blocks)
+        if reward is not None and (self.best_eval_reward is None or reward > self.best_eval_reward):
+            self.best_eval_reward, self.best_eval_step, self.evals_since_best = reward, self.step, 0
+        else:
+            self.evals_since_best += 1

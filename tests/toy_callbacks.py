@@ -1,0 +1,66 @@
+"""Callbacks that tests name as `file.py:name`."""
+
+import json
+import os
+from pathlib import Path
+
+import grpo
+
+
+class RecordGroups(grpo.Callback):
+    """Writes the last step's rollouts to groups.json in the run folder."""
+
+    def on_start(self, info):
+        self.path = Path(info.config.output_dir) / "groups.json"
+
+    def on_step_end(self, result):
+        groups = [[[r.prompt_ids, r.completion_ids, r.reward] for r in group.rollouts] for group in result.groups]
+        self.path.write_text(json.dumps(groups))
+
+
+class Narrate(grpo.Callback):
+    def say(self, *words):
+        print("rank", os.environ["RANK"], *words, flush=True)
+
+    def on_start(self, info):
+        self.say("start", info.step, info.total_steps)
+
+    def on_warm_step_end(self, result):
+        self.say("warm", result.step)
+
+    def on_step_end(self, result):
+        self.say("step", result.step, result.metrics["reward"])
+
+    def on_evaluate(self, result):
+        self.say("evaluate", result.step)
+
+    def on_save(self, checkpoint):
+        self.say("save", checkpoint.name)
+
+    def on_end(self, final):
+        self.say("end", final and final.name)
+
+
+class SaveAndStop(grpo.Callback):
+    def __init__(self, save_at, stop_at):
+        self.save_at, self.stop_at = save_at, stop_at
+
+    def on_step_end(self, result):
+        if result.step == self.save_at:
+            self.request_save()
+        if result.step == self.stop_at:
+            self.request_stop()
+
+
+save_at_1_and_stop_at_3 = SaveAndStop(1, 3)
+
+
+class StopInWarmStart(grpo.Callback):
+    def on_warm_step_end(self, result):
+        self.request_stop()
+
+
+class RaiseAtStep2(grpo.Callback):
+    def on_step_end(self, result):
+        if result.step == 2:
+            raise ConnectionError("the dashboard is away")

@@ -28,20 +28,22 @@ class Console:
     def __init__(self, stream: TextIO, *, silent: bool = False) -> None:
         self.stream, self.silent = stream, silent
         self.is_terminal = not silent and stream.isatty()
-        self._warned: set[str] = set()
+        self._said: set[str] = set()
 
-    def say(self, text: str) -> None:
-        if self.silent:
+    def say(self, text: str, *, once: str | None = None) -> None:
+        """Messages with the same `once` are shown a single time."""
+        if self.silent or once in self._said:
             return
+        if once:
+            self._said.add(once)
         with suppress(OSError), tqdm.external_write_mode(self.stream, nolock=True):
             print(printable(text), file=self.stream, flush=True)
 
     def warn(self, text: str, *, once: str | None = None) -> None:
-        """Warnings with the same `once` are shown a single time."""
-        if once not in self._warned:
-            self.say(f"Warning: {text}")
-        if once:
-            self._warned.add(once)
+        self.say(f"Warning: {text}", once=once)
+
+    def say_once(self, text: str) -> None:
+        self.say(text, once=text)
 
     def table(self, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         table = Table(show_lines=True)

@@ -1,4 +1,4 @@
-"""Strict JSON, and files that appear whole or not at all."""
+"""Strict JSON, shipped files, and files that appear whole or not at all."""
 
 import json
 import math
@@ -6,12 +6,27 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from grpo.errors import GrpoError, StorageError, first_line
+from grpo.errors import GrpoError, InputError, StorageError, first_line
 
 UNFINISHED = ".unfinished-"  # the prefix of whatever is being written or deleted
+
+
+def shipped(package: str, name: str) -> Path | None:
+    """The file of that name in an installed package of configs or data."""
+    path = Path(str(resources.files(package))) / name
+    return path if Path(name).name == name and path.is_file() else None
+
+
+def read_bytes(path: Path, size: int = -1) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(size)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
 
 @contextmanager

@@ -19,7 +19,10 @@ from grpo.model import lora
 from grpo.numerics.loss_scale import ScaleRule
 from grpo.types import NumericsState, TrainState
 
-DATA_KEYS = ("data", "prepare", "columns", "fill_columns", "eval_fraction", "eval_data", "max_prompt_length", "seed")
+DATA_KEYS = (
+    "data", "data_encoding", "prepare", "columns", "fill_columns", "eval_fraction", "eval_data", "max_prompt_length",
+    "seed",
+)  # fmt: skip
 
 
 def output_folder(arguments: Arguments) -> Path:

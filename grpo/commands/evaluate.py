@@ -1,6 +1,7 @@
 """`grpo eval`: models or finished translations, side by side on the same rows."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from grpo.inference.bootstrap import Metrics, compare
 from grpo.inference.model import LoadedModel, inference_world
 from grpo.inference.task import trusted
 from grpo.model.loading import open_model
-from grpo.readers.sources import Rows, read_prompts, read_rows
+from grpo.readers.sources import Reader
 from grpo.rollout.episodes import RolloutSpec, written_group
 from grpo.rollout.rewards import Scorer
 from grpo.types import Example, Group, SamplingParams
@@ -36,15 +37,15 @@ def eval_command(options: EvalOptions) -> None:
     task, examples = load_task(config.prepare), _examples(options, config, prompts, console)
     rewards = Scorer(config.rewards, config.reward_weights, prompts.tokenizer)
     metrics = Scorer(config.metrics, None, prompts.tokenizer)
-    known = task_columns(task, config.columns, config.fill_columns).known
+    reader = Reader(
+        task_columns(task, config.columns, config.fill_columns).known, config.data_encoding, console.say_once
+    )
 
     def finished(texts: list[str]) -> list[Group]:
         pairs = zip(examples, texts, strict=True)
         return [written_group(example, task.completion(text), prompts) for example, text in pairs]
 
-    systems = {
-        name: finished(_translations(name, examples, read_rows(options.data, known))) for name in options.translations
-    }
+    systems = {name: finished(_translations(name, examples, reader, options.data)) for name in options.translations}
     for name in list(models):
         console.say(f"Generating with {name}")
         model = models.pop(name)  # so that its weights are freed before the next are loaded
@@ -74,13 +75,15 @@ def _config(options: EvalOptions, folder: Path | None, console: Console) -> Conf
                 console.warn(f"The run's {key} {', '.join(dropped)} are left out. Name all that you want with --{key}.")
         settings |= {key: value for key, value in stored.items() if key in Config.model_fields}
     settings |= given | ({"reward_weights": None} if options.rewards else {})
+    if options.data or options.data_encoding:  # the recipe's is that of other files
+        settings["data_encoding"] = options.data_encoding
     settings |= {"warm_start_steps": 0, "max_eval_rows": options.max_rows}
     return with_default_rewards(Config(**settings))
 
 
 def _examples(options: EvalOptions, config: Config, prompts: PromptBuilder, console: Console) -> list[Example]:
     if options.data:
-        table = Table(options.data, config, prompts)
+        table = Table(options.data, config, prompts, console.say_once)
         if table.left_out:
             console.warn(f"Rows not used: {table.describe_left_out()}.")
         return [table[index] for index in sorted(shuffled(len(table), options.seed)[: options.max_rows])]
@@ -92,11 +95,11 @@ def _examples(options: EvalOptions, config: Config, prompts: PromptBuilder, cons
     return examples
 
 
-def _translations(name: str, examples: list[Example], data: Rows) -> list[str]:
+def _translations(name: str, examples: list[Example], reader: Reader, data: Any) -> list[str]:
     """One for each row of --data, in order: lines of text, or rows with a `translation` or `result`."""
-    locations = [location for location, _ in data]
+    locations = [location for location, _ in reader.rows(data)]
     texts = []
-    for location, row in read_prompts(name, ["translation", "result"], keep_empty_lines=True):
+    for location, row in replace(reader, known=["translation", "result"]).prompts(name, keep_empty_lines=True):
         column = next((key for key in ("translation", "result") if key in row), None)
         if column is None and row.keys() != {"prompt"}:
             raise InputError(f"{location} has no 'translation' column, only {list(row)}.")

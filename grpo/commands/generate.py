@@ -14,7 +14,7 @@ from grpo.errors import InputError
 from grpo.files import to_json, writing
 from grpo.inference.generator import Generator, Record
 from grpo.inference.model import inference_world
-from grpo.readers.sources import read_prompts
+from grpo.readers.sources import Reader
 from grpo.types import Row
 
 Rows = Callable[[], Iterator[tuple[str, Row]]]
@@ -28,7 +28,8 @@ def generate_command(options: GenerateOptions) -> None:
         return _converse(generator, console)
 
     if options.input is not None:
-        rows: Rows = partial(read_prompts, options.input, generator.prompter.columns.known)
+        reader = Reader(generator.prompter.columns.known, options.data_encoding, console.say_once)
+        rows: Rows = partial(reader.prompts, options.input)
         separators = None
     else:
         text = world.on_rank0(_read_standard_input) if options.prompt is None else options.prompt

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Annotated, Any, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from grpo.errors import InputError, suggest
 
@@ -17,6 +17,17 @@ def _name_equals_value(value: Any) -> Any:
 
 
 NamedValues = Annotated[dict[str, str], BeforeValidator(_name_equals_value)]  # a mapping, or a list of `name=value`
+
+
+def _text_encoding(name: str | None) -> str | None:
+    try:
+        "".encode(name or "utf-8")
+    except LookupError:
+        raise ValueError("give the name of a text encoding, such as gb18030, big5 or cp1252") from None
+    return name
+
+
+Encoding = Annotated[str | None, AfterValidator(_text_encoding)]
 
 
 class Checked(BaseModel):
@@ -51,4 +62,4 @@ class Checked(BaseModel):
             return f"'{key}' is not a setting.{suggest(key, cls.model_fields)}"
         if problem["type"] == "missing":
             return f"The setting '{key}' is missing. Give it, for example with --{key}."
-        return f"{key}: {problem['msg']}, not {problem['input']!r:.200}."
+        return f"{key}: {problem['msg'].removeprefix('Value error, ')}, not {problem['input']!r:.200}."

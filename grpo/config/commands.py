@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from grpo.config.checked import Checked, NamedValues
+from grpo.config.checked import Checked, Encoding, NamedValues
 from grpo.errors import InputError
 
 
@@ -19,6 +19,8 @@ class UsesAModel(Checked):
     """The task, in place of the one that the model remembers: a built-in name or `file.py:function`."""
     columns: NamedValues = {}
     """Other names that the data has for its columns, as `lyric=English`."""
+    data_encoding: Encoding = None
+    """The encoding of the text files that are read, such as `big5`. By default it is detected."""
     rewards: list[Any] = []
     """The rewards to judge by, in place of those that the model remembers."""
 

@@ -1,17 +1,17 @@
 """Find and read recipes and DeepSpeed configs."""
 
-import json
 import re
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
+import hjson
 import yaml
 
 from grpo.errors import InputError, suggest
+from grpo.files import shipped
 from grpo.readers.json_rows import unique_keys
-from grpo.readers.sources import shipped
-from grpo.readers.text import open_text
+from grpo.readers.text import detect_encoding, open_text
 
 
 def find_config(name: str) -> Path:
@@ -25,30 +25,24 @@ def find_config(name: str) -> Path:
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    with open_text(path) as file:
+    with open_text(path, detect_encoding(path)) as file:
         text = file.read()
     try:
         if path.suffix.lower() == ".json":
-            settings = json.loads(_as_strict_json(text), object_pairs_hook=unique_keys)
+            settings = hjson.loads(_respell_python_constants(text), object_pairs_hook=unique_keys)
         else:
             settings = yaml.load(text, _TextLoader)
     except (ValueError, RecursionError, yaml.YAMLError) as error:
         raise InputError(f"Cannot read {path}: {error}") from None
-    if not isinstance(settings, dict):
+    if not text.strip() or not isinstance(settings, dict):
         raise InputError(f"{path} must hold keys with values.")
     return settings
 
 
-def _as_strict_json(text: str) -> str:
-    """Drop comments and trailing commas, and respell Python's constants. Strings and line numbers stay."""
-    string = r'"(?:[^"\\\n]|\\.)*"'
-
-    def mend(match: re.Match[str]) -> str:
-        constants = {"True": "true", "False": "false", "None": "null"}
-        return match[0] if match[0][0] == '"' else constants.get(match[0], "\n" * match[0].count("\n"))
-
-    text = re.sub(rf"{string}|(?://|#).*|/\*(?s:.*?)(?:\*/|\Z)|\b(?:True|False|None)\b", mend, text)
-    return re.sub(rf"{string}|,(?=\s*[}}\]])", mend, text)
+def _respell_python_constants(text: str) -> str:
+    """Outside strings. Hjson would take `True` and the rest of its line for a string."""
+    constants = {"True": "true", "False": "false", "None": "null"}
+    return re.sub(r'"(?:[^"\\\n]|\\.)*"|\b(?:True|False|None)\b', lambda word: constants.get(word[0], word[0]), text)
 
 
 class _TextLoader(yaml.BaseLoader):

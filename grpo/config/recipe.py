@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from grpo.config.checked import Checked, NamedValues
+from grpo.config.checked import Checked, Encoding, NamedValues
 from grpo.errors import InputError
 
 AutoTokens = Annotated[int, Field(ge=1)] | Literal["auto"]
@@ -25,6 +25,8 @@ class Config(Checked):
     """A data file, a saved `datasets` folder or a hub name, or a list of them."""
     eval_data: Any = None
     """Held-out rows, in the same forms. Replaces `eval_fraction`."""
+    data_encoding: Encoding = None
+    """The encoding of the text files in `data` and `eval_data`, such as `big5`. By default it is detected."""
     eval_fraction: float = Field(0.0, ge=0, lt=1)
     """The share of `data` to hold out; 0 for none."""
     max_eval_rows: int | None = Field(None, ge=1)

@@ -4,6 +4,7 @@ import json
 import pickle
 from array import array
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,8 @@ from grpo.data.prepare import Preparer, task_columns
 from grpo.data.split import hold_out, shuffled
 from grpo.data.task import load_task
 from grpo.errors import InputError
-from grpo.readers.sources import read_rows, shipped
+from grpo.files import shipped
+from grpo.readers.sources import Reader
 from grpo.types import Cursor, Example, Row
 
 _as_json = json.JSONEncoder(sort_keys=True, default=str).encode
@@ -26,7 +28,7 @@ _as_json = json.JSONEncoder(sort_keys=True, default=str).encode
 class Table:
     """The usable rows of one source. They are held as bytes and prepared again when drawn, to keep them small."""
 
-    def __init__(self, source: Any, config: Config, prompts: PromptBuilder) -> None:
+    def __init__(self, source: Any, config: Config, prompts: PromptBuilder, say: Callable[[str], None]) -> None:
         task = load_task(config.prepare)
         self.prepare = Preparer(task.function, config.system_prompt)
         rename = task_columns(task, config.columns, config.fill_columns, config.rewards + config.metrics)
@@ -36,7 +38,7 @@ class Table:
         self.key_rows, self.key_hashes = array("q"), array("Q")  # the texts that tie rows together in a split
         self._rows: list[bytes] = []
         digest = xxhash.xxh3_128()
-        for location, raw in read_rows(source, rename.known):
+        for location, raw in Reader(rename.known, config.data_encoding, say).rows(source):
             raw = rename(location, raw)
             row = self.prepare(location, raw)
             if row is None:
@@ -95,17 +97,18 @@ class Data:
 
 
 def load_data(config: Config, prompts: PromptBuilder) -> Data:
-    source, notes = config.data, []
+    source = config.data
+    notes: list[str] = []
     if isinstance(source, str) and not Path(source).exists() and (sample := shipped("grpo_data", source)):
         source = str(sample)
         notes.append(f"There is no {config.data} here, so the shipped sample is taken: {sample}")
-    table = eval_table = Table(source, config, prompts)
+    table = eval_table = Table(source, config, prompts, notes.append)
     if table.left_out:
         notes.append(f"Rows not used: {table.describe_left_out()}.")
     if config.eval_data is None:
         train, held = hold_out(table.key_rows, table.key_hashes, len(table), config.eval_fraction, config.seed)
     else:
-        eval_table = Table(config.eval_data, config, prompts)
+        eval_table = Table(config.eval_data, config, prompts, notes.append)
         train, held = list(range(len(table))), shuffled(len(eval_table), config.seed).tolist()
         if eval_table.left_out:
             notes.append(f"Held-out rows not used: {eval_table.describe_left_out()}.")

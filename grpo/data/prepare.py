@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from grpo.data.columns import Columns
 from grpo.data.task import Task
 from grpo.errors import InputError
 from grpo.functions import KEYWORDS, Function, load_function
-from grpo.readers.columns import Columns
 from grpo.types import Row
 
 

@@ -2,59 +2,74 @@
 
 import csv
 import datetime
+import re
 import zipfile
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from grpo.errors import InputError, first_line
-from grpo.readers.columns import canonical
-from grpo.readers.text import MAX_ROW_CHARACTERS, open_text, too_large
+from grpo.readers.limits import MAX_ROW_CHARACTERS, too_large
+from grpo.readers.text import read_lines
+from grpo.types import Row
 
-Record = tuple[str, list[str]]  # a location and its cells
+Records = Iterator[tuple[str, list[str]]]  # each a location and its cells
 
 DELIMITERS = "\t,;|"
 HEADER_WITHIN = 20  # records from the top
 
 
-def read_delimited(path: Path, known: Collection[str]) -> Iterator[tuple[str, dict[str, str]]]:
-    def rating(delimiter: str) -> tuple[int, bool, int]:
-        head = _head(path, delimiter)
-        header, *body = [cells for _, cells in head[_find_header(head, known) :]] or [[]]
-        return _matches(header, known), len(header) > 1 and all(len(c) == len(header) for c in body), len(header)
+def canonical(name: str) -> str:
+    """`Target Lyric`, `target-lyric` and `targetLyric` are one name."""
+    return re.sub(r"[\s_-]", "", name.casefold())
 
-    delimiter = max(DELIMITERS, key=rating)
-    if rating(delimiter)[2] <= 1:
+
+def count_known(names: Collection[str], known: Collection[str]) -> int:
+    return len({canonical(name) for name in names if len(name) < 100} & {*map(canonical, known)})
+
+
+def has_known_header(path: Path, encoding: str, known: Collection[str]) -> bool:
+    """Whether a text file is a table. Below its first line, one known word among others could be a line of a song."""
+    heads = (enumerate(_head(path, encoding, delimiter)) for delimiter in DELIMITERS)
+    return any(len(row) > 1 and count_known(row, known) >= (2 if index else 1) for head in heads for index, row in head)
+
+
+def read_delimited(path: Path, encoding: str, known: Collection[str]) -> Iterator[tuple[str, Row]]:
+    """The delimiter is the one that gives a known header, or else the most rows that fit their header.
+
+    Lyrics are full of commas and semicolons, which mislead a sniffer that does not look at the header.
+    """
+    ratings, headers = {}, {}
+    for delimiter in DELIMITERS:
+        head = _head(path, encoding, delimiter)
+        header, *body = head[_find_header(head, known) :] or [[]]
+        fits = len(header) > 1 and all(len(row) == len(header) for row in body)
+        ratings[delimiter], headers[delimiter] = (count_known(header, known), len(body) * fits, len(header)), header
+    delimiter = max(ratings, key=ratings.__getitem__)
+    later_names = headers[delimiter][1:]
+    if not later_names:
         delimiter = "," if path.suffix.lower() == ".csv" else "\t"
-    head = _head(path, delimiter)
-    names = head[_find_header(head, known)][1] if head else []
     # A header typed as "a, b, c" shows that the space belongs to the delimiter.
-    options: dict[str, Any] = {"skipinitialspace": len(names) > 1 and all(name[:1] == " " for name in names[1:])}
+    is_spaced = bool(later_names) and all(name.startswith(" ") for name in later_names)
+    options: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": is_spaced, "strict": True}
     if delimiter == "\t":
         try:
-            sum(1 for _ in _records(path, delimiter, **options))
+            sum(1 for _ in _records(path, encoding, options))
         except InputError:  # not quoted as a spreadsheet would, so its quotes are text
             options["quoting"] = csv.QUOTE_NONE
-    return _rows(_records(path, delimiter, **options), known)
+    return _rows(_records(path, encoding, options), known)
 
 
-def has_header(path: Path, known: Collection[str]) -> bool:
-    """Whether a text file is a table with a known column, and not a list of lines."""
-    heads = (enumerate(_head(path, delimiter)) for delimiter in DELIMITERS)
-    # Below the first line, one known word among others could be a line of a song.
-    return any(len(cells) > 1 and _matches(cells, known) > bool(index) for head in heads for index, (_, cells) in head)
-
-
-def read_excel(path: Path, known: Collection[str]) -> Iterator[tuple[str, dict[str, str]]]:
+def read_excel(path: Path, known: Collection[str]) -> Iterator[tuple[str, Row]]:
     try:
         import openpyxl
         from openpyxl.utils.escape import unescape
     except ImportError:
         raise InputError(f"Reading {path} needs the `excel` extra: pip install openpyxl. Or save it as CSV.") from None
 
-    def records(sheet: Any) -> Iterator[Record]:
+    def records(sheet: Any) -> Records:
         sheet.reset_dimensions()  # some writers record a wrong size, which would cut rows off
         for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
             cells = [unescape(_cell_text(value)).replace("\r\n", "\n") for value in values]
@@ -68,12 +83,12 @@ def read_excel(path: Path, known: Collection[str]) -> Iterator[tuple[str, dict[s
             raise InputError(f"{path} is not an Excel workbook: {first_line(error)}") from None
         with closing(book):
             heads = {sheet.title: list(islice(records(sheet), HEADER_WITHIN)) for sheet in book.worksheets}
-            scores = {title: max(_matches(cells, known) for _, cells in head) for title, head in heads.items() if head}
+            scores = {title: max(count_known(row, known) for _, row in head) for title, head in heads.items() if head}
             best = [title for title, score in scores.items() if score == max(scores.values())]
             if len(best) > 1:
                 raise InputError(f"{path} has rows on several sheets ({', '.join(best)}). Save each to its own file.")
-            for title in best:
-                yield from _rows(records(book[title]), known, pad=True)
+            if best:
+                yield from _rows(records(book[best[0]]), known, pad=True)
 
 
 def _cell_text(value: Any) -> str:
@@ -82,50 +97,37 @@ def _cell_text(value: Any) -> str:
     return "" if value is None else str(value)
 
 
-def _records(path: Path, delimiter: str, strict: bool = True, **options: Any) -> Iterator[Record]:
+def _records(path: Path, encoding: str, options: dict[str, Any]) -> Records:
     """The records that are not empty, each with the line on which it starts."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    location, size = f"{path.name} line 1", 0
-
-    def lines() -> Iterator[str]:
-        nonlocal size
-        while line := file.readline(MAX_ROW_CHARACTERS + 1):
-            if (size := size + len(line)) > MAX_ROW_CHARACTERS:
-                raise too_large(location)
-            yield line.removeprefix("\ufeff")
-
-    with open_text(path) as file:
-        reader = csv.reader(lines(), delimiter=delimiter, strict=strict, **options)
-        try:
-            for cells in reader:
-                if any(map(str.strip, cells)):
-                    yield location, cells
-                location, size = f"{path.name} line {reader.line_num + 1}", 0
-        except csv.Error as error:
-            raise InputError(f"{location}: a quote is not closed, or not doubled inside its cell ({error}).") from None
+    reader = csv.reader((line + "\n" for _, line in read_lines(path, encoding)), **options)
+    location = f"{path.name} line 1"
+    try:
+        for cells in reader:
+            if any(map(str.strip, cells)):
+                yield location, cells
+            location = f"{path.name} line {reader.line_num + 1}"
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise too_large(location) from None
+        raise InputError(f"{location}: a quote is not closed, or not doubled inside its cell ({error}).") from None
 
 
-def _head(path: Path, delimiter: str) -> list[Record]:
-    return list(islice(_records(path, delimiter, strict=False), HEADER_WITHIN))
+def _head(path: Path, encoding: str, delimiter: str) -> list[list[str]]:
+    records = _records(path, encoding, {"delimiter": delimiter})
+    return [cells for _, cells in islice(records, HEADER_WITHIN)]
 
 
-def _matches(cells: list[str], known: Collection[str]) -> int:
-    return len({canonical(cell) for cell in cells if len(cell) < 100} & {*map(canonical, known)})
-
-
-def _find_header(head: list[Record], known: Collection[str]) -> int:
+def _find_header(head: list[list[str]], known: Collection[str]) -> int:
     """The first record with the most known names; without any, the first that is more than a title."""
-    ratings = [(_matches(cells, known), sum(bool(cell.strip()) for cell in cells) > 1) for _, cells in head]
+    ratings = [(count_known(cells, known), sum(bool(cell.strip()) for cell in cells) > 1) for cells in head]
     return ratings.index(max(ratings)) if ratings else 0
 
 
-def _rows(
-    records: Iterable[Record], known: Collection[str], *, pad: bool = False
-) -> Iterator[tuple[str, dict[str, str]]]:
-    records = iter(records)
+def _rows(records: Records, known: Collection[str], *, pad: bool = False) -> Iterator[tuple[str, Row]]:
     if not (head := list(islice(records, HEADER_WITHIN))):
         return
-    (header_location, header), *body = head[_find_header(head, known) :]
+    (header_location, header), *body = head[_find_header([cells for _, cells in head], known) :]
     while not header[-1].strip():
         header.pop()
     names = [cell.strip() or f"column_{number}" for number, cell in enumerate(header, 1)]
@@ -133,14 +135,12 @@ def _rows(
         raise InputError(f"{header_location}: the column '{max(names, key=names.count)}' stands twice. Rename one.")
     for location, cells in chain(body, records):
         if len(cells) < len(names) and not pad:
-            raise InputError(
-                f"{location}: the row ends before the field '{names[len(cells)]}'. "
-                "Fill it in, or put quotes around a cell of several lines."
-            )
+            fix = "Fill it in, or put quotes around a cell of several lines."
+            raise InputError(f"{location}: the row ends before the field '{names[len(cells)]}'. {fix}")
         if any(map(str.strip, cells[len(names) :])):
+            fix = "Put quotes around a cell that holds the delimiter."
             raise InputError(
-                f"{location}: the row has more cells than the header, after the field '{names[-1]}'. "
-                "Put quotes around a cell that holds the delimiter."
+                f"{location}: the row has more cells than the header, after the field '{names[-1]}'. {fix}"
             )
         if cells[: len(names)] != header:  # files that were joined repeat it
             yield location, dict(zip(names, chain(cells, [""] * len(names)), strict=False))

@@ -61,6 +61,7 @@ def test_trl_keys_with_one_meaning_are_taken(tmp_path):
         ("max_steps: 1\nmax-steps: 2", "{}", "both set max_steps"),
         ("", '{"fp16": {}, "fp16": {}}', "'fp16' stands twice"),
         ("", '{\n// a\n"fp16": oops}', "line 3"),
+        ("", "", "must hold keys"),
         ("beta: [", "{}", "Cannot read"),
         ("beta: .nan", "{}", "beta"),
         ("per_device_train_batch_size: 4", "{}", "counted prompts in TRL 0.14.*prompts_per_step"),

@@ -5,13 +5,13 @@ import sys
 
 import pytest
 
-from grpo.readers.sources import read_rows
+from grpo.readers.sources import Reader
 from grpo_rewards import lyric_metrics, lyrics
 from tests.launch import ROOT, ToyRun, grpo
 from tests.rewards.words import Words
 from tests.tiny import write_rows
 
-ROWS = [row for _, row in read_rows(ROOT / "data" / "lyrics.jsonl")][:60]
+ROWS = [row for _, row in Reader().rows(ROOT / "data" / "lyrics.jsonl")][:60]
 
 
 def garble(text, rng):

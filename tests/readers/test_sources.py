@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import math
 import os
 import random
 import subprocess
@@ -10,11 +11,11 @@ import datasets
 import openpyxl
 import pytest
 
+from grpo.data.columns import Columns
 from grpo.errors import InputError
 from grpo.readers import json_rows
-from grpo.readers.columns import Columns
-from grpo.readers.sources import read_prompts, read_rows
-from grpo.readers.text import MAX_ROW_CHARACTERS
+from grpo.readers.limits import MAX_ROW_CHARACTERS
+from grpo.readers.sources import Reader
 from tests.data.test_dataset import load
 
 NAMES = ["type", "lyric", "target_lyric"]
@@ -33,9 +34,9 @@ TEXTS = [
 ]
 
 
-def read(source):
+def read(source, **options):
     columns = Columns(NAMES, {}, {})
-    return [columns(location, row) for location, row in read_rows(source, columns.known)]
+    return [columns(location, row) for location, row in Reader(columns.known, **options).rows(source)]
 
 
 def random_rows(rng):
@@ -78,7 +79,10 @@ def test_rows_come_back_as_written(tmp_path, form, suffix, encoding):
     for seed in range(12):
         rows = random_rows(rng := random.Random(f"{form}{encoding}{seed}"))
         path = tmp_path / f"我的 歌词{suffix}"
-        path.write_bytes(as_text(form, rows, rng).replace("\n", rng.choice(["\n", "\r\n", "\r"])).encode(encoding))
+        mark = "\ufeff" if encoding == "utf-16-be" else ""
+        path.write_bytes(
+            (mark + as_text(form, rows, rng)).replace("\n", rng.choice(["\n", "\r\n", "\r"])).encode(encoding)
+        )
         assert read(path) == rows, seed
 
 
@@ -117,7 +121,7 @@ def test_files_of_one_name_have_different_places(tmp_path):
     for folder in "ab":
         (tmp_path / folder).mkdir()
         (tmp_path / folder / "test.jsonl").write_text('{"prompt": "x"}')
-    assert len({location for location, _ in read_rows([tmp_path / folder / "test.jsonl" for folder in "ab"])}) == 2
+    assert len({location for location, _ in Reader().rows([tmp_path / folder / "test.jsonl" for folder in "ab"])}) == 2
 
 
 def test_a_hub_name_goes_to_datasets(monkeypatch):
@@ -152,22 +156,22 @@ def test_other_column_names_no_type_and_loosely_spelt_types(tmp_path):
         ("en_to_zh", "moon", "月"),
         ("zh_to_en", "sun", "日"),
     ]
-    assert data.notes == ["Rows not used: 1 with an empty text."]
+    assert data.notes == ["a.csv is read as utf-8.", "Rows not used: 1 with an empty text."]
 
 
 def test_a_text_file_is_prompts_unless_it_has_a_header(tmp_path):
     (tmp_path / "a.txt").write_text('Oh, my love\n\n"You are my, type\n')
     (tmp_path / "b.txt").write_text('lyric\tid\n"Stay," she said\t1\n')
-    assert [row for _, row in read_prompts(tmp_path / "a.txt", NAMES)] == [
+    assert [row for _, row in Reader(NAMES).prompts(tmp_path / "a.txt")] == [
         {"prompt": "Oh, my love"},
         {"prompt": '"You are my, type'},
     ]
-    assert [row for _, row in read_prompts(tmp_path / "b.txt", NAMES)] == [{"lyric": '"Stay," she said', "id": "1"}]
+    assert [row for _, row in Reader(NAMES).prompts(tmp_path / "b.txt")] == [{"lyric": '"Stay," she said', "id": "1"}]
 
 
 BROKEN = {
     "a.jsonl": (b'{"type": "a"}\n{"type": "a", "lyric": oops}\n', "a.jsonl line 2: broken JSON.*field 'lyric'"),
-    "b.jsonl": (b'{"type": "a"}\n\n[1]\n', "b.jsonl line 3: a row must be a JSON object"),
+    "b.jsonl": (b'{"type": "a"}\n\n[1]\n', "b.jsonl line 3: a row must be an object"),
     "c.jsonl": (b'{"lyric": "a", "lyric": "b"}\n{}', "'lyric' stands twice"),
     "d.jsonl": (b'{"lyric": "\\ud83d"}\n{}', "line 1: the field 'lyric' holds half of a surrogate pair"),
     "e.jsonl": (b'{"a": ' + b"[" * 40 + b"]" * 40 + b"}", "nested more than 32"),
@@ -180,8 +184,7 @@ BROKEN = {
     "c.csv": (b'type,lyric\na,"b\na,c\n', "c.csv line 2: a quote is not closed"),
     "d.csv": (b"type,lyric,lyric\na,b,c\n", "'lyric' stands twice"),
     "e.csv": (b"type,Lyric,LYRIC\na,b,c\n", "both 'Lyric' and 'LYRIC'"),
-    "f.csv": ("type,lyric\na,don’t go\n".encode("cp1252"), "line 2 is not valid UTF-8"),
-    "g.csv": ("type,lyric\na,月光照着回家的路\n".encode() + b"b,\xd6\xd0\n", "line 3 is not valid UTF-8"),
+    "g.csv": ("type,lyric\na,月光照着回家的路\n".encode() + b"b,don\x92t\n", "line 3 is not valid utf-8"),
     "h.csv": (b'type,lyric\na,"' + b"x\n" * MAX_ROW_CHARACTERS, "line 2: the row is longer than"),
     "a.xlsx": (b"PK\x03\x04 no workbook", "not an Excel workbook"),
     "a.parquet": (b"PAR1 cut off", "as Parquet"),
@@ -195,13 +198,51 @@ def test_a_broken_or_ambiguous_file_is_refused_with_its_cause(tmp_path, name):
         read(tmp_path / name)
 
 
+@pytest.mark.parametrize(
+    ("encoding", "taken", "text"),
+    [("cp1252", "cp1252", "don’t go, café"), ("gbk", "gb18030", "月光照著回家的路，我們唱歌"),
+     ("big5", "big5hkscs", "月光照著回家的路，我們唱歌"), ("utf-16-le", "utf-16-le", "月光"),
+     ("utf-8", "utf-8", "\x1b[2J")],
+)  # fmt: skip
+def test_the_encoding_is_detected_and_said(tmp_path, encoding, taken, text):
+    (tmp_path / "a.tsv").write_text(f"lyric\tid\n{text}\t1\n", encoding=encoding)
+    notes = []
+    assert read(tmp_path / "a.tsv", say=notes.append) == [{"lyric": text, "id": "1"}]
+    assert notes[0].startswith(f"a.tsv is read as {taken}.") and ("data_encoding" in notes[0]) == ("utf" not in taken)
+
+
+def test_data_encoding_names_any_encoding(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt\nлунный свет\n", encoding="koi8-r")
+    assert load(str(tmp_path / "a.csv"), data_encoding="koi8-r").example(0).row["prompt"] == "лунный свет"
+    with pytest.raises(InputError, match="line 2 is not valid utf-8 text.*data_encoding"):
+        load(str(tmp_path / "a.csv"), data_encoding="utf-8")
+    for name in ("koi9", "base64"):
+        with pytest.raises(InputError, match="data_encoding: give the name of a text encoding"):
+            load(str(tmp_path / "a.csv"), data_encoding=name)
+
+
+def test_json_as_python_and_jq_write_it(tmp_path):
+    (tmp_path / "a.json").write_text('[{"lyric": NaN, "id": 123456789012345678901234},\n]')
+    (tmp_path / "b.json").write_text('{\n "lyric": "a"\n}\n{\n "lyric": "b"\n}\n')
+    [row] = read(tmp_path / "a.json")
+    assert math.isnan(row["lyric"]) and row["id"] == 123456789012345678901234
+    assert read(tmp_path / "b.json") == [{"lyric": "a"}, {"lyric": "b"}]
+
+
 def test_encodings_under_a_c_locale(tmp_path):
     names = ["utf-8-sig", "gbk", "utf-16"]
     for encoding in names:
         (tmp_path / encoding).write_text("lyric,id\n月光照着路,1\n", encoding=encoding)
     script = (
-        "import sys; from grpo.readers.sources import read_rows; print(ascii([r for _, r in read_rows(sys.argv[1:])]))"
+        "import sys; from grpo.readers.sources import Reader;"
+        "print(ascii([row for _, row in Reader().rows(sys.argv[1:])]))"
     )
     env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     done = subprocess.run([sys.executable, "-c", script, *names], cwd=tmp_path, env=env, capture_output=True, text=True)
     assert done.stdout.strip() == ascii([{"lyric": "月光照着路", "id": "1"}] * 3), done.stderr
+
+
+@pytest.mark.parametrize("delimiter", ";\t|")
+def test_a_comma_in_the_last_row_is_not_taken_for_the_delimiter(tmp_path, delimiter):
+    (tmp_path / "a.txt").write_text(f"q{delimiter}a\nsing{delimiter}now\nOh, my, love{delimiter}you\n")
+    assert read(tmp_path / "a.txt") == [{"q": "sing", "a": "now"}, {"q": "Oh, my, love", "a": "you"}]

@@ -7,7 +7,7 @@ from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
 import grpo_rewards as rewards
-from grpo.readers.sources import read_rows
+from grpo.readers.sources import Reader
 from grpo_rewards.parsing import TAGS
 from grpo_rewards.sounds import count_syllables, rhyme_scheme
 from grpo_rewards.task import FIXED_SENTENCES, PLACEHOLDER
@@ -90,7 +90,7 @@ def test_a_singable_prompt_and_its_rewards_take_the_sources_targets():
 
 
 def test_not_translating_earns_almost_nothing_and_bad_format_still_has_a_slope():
-    rows = [row for _, row in read_rows(ROOT / "data" / "lyrics.jsonl")]
+    rows = [row for _, row in Reader().rows(ROOT / "data" / "lyrics.jsonl")]
 
     def mean(translate):
         return sum(score_of(rewards.lyric_quality, translate(row), row["target_lyric"]) for row in rows) / len(rows)

@@ -5,13 +5,9 @@ from functools import lru_cache
 from typing import Any
 
 from grpo.errors import InputError
+from grpo.readers.tables import canonical
 
 CORE_COLUMNS = ("prompt", "demonstration")
-
-
-def canonical(name: str) -> str:
-    """`Target Lyric`, `target-lyric` and `targetLyric` are one name."""
-    return "".join(name.casefold().replace("-", " ").replace("_", " ").split())
 
 
 class Columns:

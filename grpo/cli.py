@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, get_origin
 
@@ -83,7 +83,8 @@ def _run(command: str, flags: dict[str, Any]) -> None:
             train_command(arguments)
 
 
-def _parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
+def _make_parser() -> tuple[Parser, Mapping[str, Parser]]:
+    """The parser, and that of each command."""
     parser = Parser(prog="grpo", description="Train a causal language model with GRPO, and use it.")
     commands = parser.add_subparsers(dest="command", required=True)
     _add_training_flags(commands.add_parser("train", help="train a model"))
@@ -94,12 +95,19 @@ def _parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
     report = commands.add_parser("report", help="write an HTML page of one or more runs")
     report.add_argument("runs", nargs="+", type=Path, metavar="RUN")
     report.add_argument("--output", help="by default RUN/report.html, or report.html for several runs")
+    return parser, commands.choices
 
+
+def command_flags(command: str) -> list[str]:
+    return list(_make_parser()[1][command]._option_string_actions)
+
+
+def _parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
     argv = [re.sub(r"^--\w[\w-]*(?==|$)", lambda flag: "--" + flag[0][2:].replace("-", "_"), word) for word in argv]
-    namespace, unknown = parser.parse_known_args(argv)
+    namespace, unknown = _make_parser()[0].parse_known_args(argv)
     flags = {key: value for key, value in vars(namespace).items() if key not in ("command", "local_rank")}
     if unknown:
-        name, known = unknown[0].partition("=")[0], commands.choices[namespace.command]._option_string_actions
+        name, known = unknown[0].partition("=")[0], command_flags(namespace.command)
         raise InputError(f"'{name}' is not a flag of `grpo {namespace.command}`.{suggest(name, known)}")
     return namespace.command, flags
 

@@ -10,7 +10,7 @@ from grpo_rewards.meaning import similarity
 from grpo_rewards.parsing import Completion, answer_of, is_well_formed, references_of
 from grpo_rewards.task import PLACEHOLDER
 
-# What is left below the gates, so that a model which starts there has a slope to climb.
+# Small rewards for a reply with the wrong language or format, so that a model which starts there can improve.
 TAG_CREDIT, LANGUAGE_CREDIT, MALFORMED_SHARE = 0.01, 0.02, 0.25
 
 

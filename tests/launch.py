@@ -10,6 +10,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import torch
 
 from grpo import cli
@@ -22,6 +23,11 @@ TOY_CALLBACKS = ROOT / "tests" / "toy_callbacks.py"
 RECORD_GROUPS = ["--callbacks", f"{TOY_CALLBACKS}:RecordGroups"]
 SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(["tests.preload"])
+
+
+def slow(*values):
+    """A case of a parametrized test that the quick tier leaves out."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def free_port():

@@ -94,13 +94,13 @@ def test_imports_point_one_way_as_the_map_says():
     ]
     order = [name for row in rows for name in re.findall(r"`(\w+)/?`", row)]
     for path in (ROOT / "grpo").rglob("*.py"):
-        own = path.relative_to(ROOT / "grpo").parts[0].removesuffix(".py")
+        package = path.relative_to(ROOT / "grpo").parts[0].removesuffix(".py")
         modules = [
             node.module for node in ast.walk(ast.parse(path.read_text("utf-8"))) if isinstance(node, ast.ImportFrom)
         ]
         assert not any(module.startswith("grpo_rewards") for module in modules), path
-        for module in modules if not own.startswith("__") else ():
-            assert not module.startswith("grpo.") or order.index(module.split(".")[1]) <= order.index(own), (
+        for module in modules if not package.startswith("__") else ():
+            assert not module.startswith("grpo.") or order.index(module.split(".")[1]) <= order.index(package), (
                 path,
                 module,
             )
@@ -120,6 +120,14 @@ def test_the_python_example_runs(tmp_path, tiny_model):
     assert (
         "step 5/5" in Ranks(partial(run_in, tmp_path, source + "assert record['completion_ids']"), tmp_path).wait().out
     )
+
+
+def test_the_callback_example_stops_a_collapsed_run(toy, tmp_path):
+    [source] = re.findall(r"```python\n(.*?)```", (DOCS / "callbacks.md").read_text(encoding="utf-8"), re.S)
+    (tmp_path / "watch.py").write_text(source)
+    run = toy(temperature=1e-3)
+    assert "The entropy is 0.0" in run.train("--callbacks", f"{tmp_path}/watch.py:StopOnCollapse").out
+    assert run.checkpoints() == ["1"]
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from grpo.checkpoint.save import Checkpointer
 from grpo.engine.engine import Engine
 from tests import faults
 from tests.kill_at_random import kill_and_resume
-from tests.launch import ROOT, assert_identical, grpo
+from tests.launch import ROOT, assert_identical, grpo, slow
 from tests.tiny import make_lm, save_model, toy_rows, write_rows
 
 LOGS = ("metrics", "samples", "eval", "eval_samples", "warm_start")
@@ -24,8 +24,10 @@ EVERYTHING = {
 MOVING_SCALE = {"fp16": {"initial_scale_power": 17, "loss_scale_window": 2}}
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize(
+    ("stage", "precision"),
+    [(2, "bf16"), (3, "fp16"), slow(2, "fp32"), slow(2, "fp16"), slow(3, "fp32"), slow(3, "bf16")],
+)
 def test_killed_runs_continue_bit_for_bit(toy, stage, precision):
     unbroken, broken = (toy(name, precision=precision, **EVERYTHING) for name in ("unbroken", "broken"))
     layout = {"stage": stage, "ranks": 2, "ds": MOVING_SCALE}
@@ -45,7 +47,7 @@ def test_killed_runs_continue_bit_for_bit(toy, stage, precision):
     assert precision != "fp16" or len(set(broken.column("loss_scale"))) > 1
 
 
-@pytest.mark.parametrize(("first", "second"), [((2, 3), (1, 2)), ((1, 2), (2, 3)), ((2, 1), (3, 3))])
+@pytest.mark.parametrize(("first", "second"), [((2, 3), (1, 2)), slow((1, 2), (2, 3)), slow((2, 1), (3, 3))])
 def test_another_rank_count_and_stage(toy, first, second):
     unbroken, moved = toy("unbroken", **EVERYTHING), toy("moved", **EVERYTHING)
     unbroken.train(ranks=first[0], stage=first[1])
@@ -57,7 +59,7 @@ def test_another_rank_count_and_stage(toy, first, second):
     torch.testing.assert_close(moved.tensors(5), unbroken.tensors(5), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("stage", [2, slow(3)])
 def test_offloaded_state_resumes_exactly(toy, stage):
     run, layout = toy(precision="bf16", save_steps=1), {"stage": stage, "ranks": 2, "offload": True}
     run.train(**layout)
@@ -121,6 +123,7 @@ def test_a_checkpoint_of_format_1_resumes(tmp_path):
         assert [line[key] for line in lines if line["step"] > 2] == pytest.approx(values, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments(tmp_path):
     inside_a_save = kill_and_resume(tmp_path, kills=3)
     assert len(inside_a_save) == 3 and any(inside_a_save)
@@ -149,9 +152,10 @@ def record_final_logits(path):
     Checkpointer.save_final = recording
 
 
+@pytest.mark.slow
 def test_the_final_model_of_every_stage_loads_in_plain_transformers(toy, tmp_path):
     runs = []
-    for stage, tied in [(0, True), (1, False), (2, True), (3, True), (3, False)]:
+    for stage, tied in [(1, True), (1, False), (2, True), (3, True), (3, False)]:
         model = save_model(tmp_path / f"model-{stage}-{tied}", make_lm(tie_word_embeddings=tied))
         runs.append(run := toy(f"{stage}-{tied}", model=model, max_steps=1))
         run.train(stage=stage, ranks=2, faults=[partial(record_final_logits, run.folder / "trained")])

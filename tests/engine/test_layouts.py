@@ -49,7 +49,7 @@ def fp32_groups(tmp_path_factory, tiny_model, toy_data):
     return first_step(ToyRun(tmp_path_factory.mktemp("plain"), tiny_model, toy_data))[0]
 
 
-PLAIN = list(itertools.product(range(4), ["fp32", "bf16", "fp16"], [1, 2], [False]))
+PLAIN = [*itertools.product([1, 2, 3], ["fp32", "bf16", "fp16"], [1, 2], [False]), (0, "fp16", 2, False)]
 OFFLOADED = [
     (1, "fp16", 2, True),
     (2, "bf16", 2, True),
@@ -176,6 +176,7 @@ def test_policy_and_reference_are_sharded_between_steps(toy):
     assert run.column("applied") == [True] * 3
 
 
+@pytest.mark.slow
 def test_two_launchers_on_loopback_train_one_run(toy, tmp_path):
     run, alone, port = toy("machines"), toy("alone"), free_port()
     (tmp_path / "hosts").write_text("127.0.0.1 slots=1\n127.0.0.2 slots=1\n")

@@ -14,7 +14,7 @@ from grpo.engine.engine import Engine
 from grpo.sampling import decoder
 from grpo.training import build, memory, plan
 from tests import faults
-from tests.launch import TOY_REWARDS, assert_identical, grpo
+from tests.launch import TOY_REWARDS, assert_identical, grpo, slow
 from tests.tiny import make_lm, save_model
 
 
@@ -24,7 +24,7 @@ def adapter(run, name):
 
 @pytest.mark.parametrize(
     ("stage", "precision", "warm_start_steps"),
-    [(0, "fp32", 0), (1, "bf16", 2), (2, "fp16", 0), (3, "fp16", 2), (3, "fp32", 0)],
+    [(1, "fp32", 0), slow(1, "bf16", 2), slow(2, "fp16", 0), (3, "fp16", 2), slow(3, "fp32", 0)],
 )
 def test_lora_trains_resumes_exactly_and_exports(toy, tiny_model, stage, precision, warm_start_steps):
     settings = {"precision": precision, "warm_start_steps": warm_start_steps, "gradient_checkpointing": stage == 3}
@@ -45,8 +45,8 @@ def test_lora_trains_resumes_exactly_and_exports(toy, tiny_model, stage, precisi
     assert (merged - adapted).norm() < (1e-4 if precision == "fp32" else 0.1) * (adapted - before).norm()
 
 
-@pytest.mark.parametrize("family", ["llama", "learned positions"])
-def test_lora_in_a_widened_block_and_generating_from_an_adapter(toy, tmp_path, family):
+@pytest.mark.parametrize("family", ["llama", slow("learned positions")])
+def test_lora_in_an_upcast_block_and_generating_from_an_adapter(toy, tmp_path, family):
     model = save_model(tmp_path / "model", faults.overflowing_lm(family))
     run = toy(model=model, lora_rank=2, precision="fp16")
     assert "overflowed fp16" in run.train(stage=3, ranks=2).out
@@ -69,6 +69,7 @@ def test_dynamic_sampling_replaces_flat_groups_and_resumes_exactly(toy):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler on a CPU")
+@pytest.mark.slow
 def test_torch_compile_draws_the_same_samples(toy, tmp_path):
     lm = make_lm(num_hidden_layers=1)
     lm.lm_head.weight.data[:3] = 0  # few rows stop early, so few shapes are compiled

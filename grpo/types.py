@@ -163,7 +163,7 @@ class StepResult:
 class TrainState:
     """All that a checkpoint holds besides tensors.
 
-    Only the `finish_` methods change it, so whenever a run stops, it describes the last finished step.
+    During a run only the `finish_` methods change it, so whenever a run stops, it describes the last finished step.
     """
 
     numerics: NumericsState
@@ -199,7 +199,10 @@ class TrainState:
     def finish_evaluation(self, reward: Score, upcast_blocks: tuple[str, ...]) -> None:
         self.evaluated_step = self.step
         self.numerics = replace(self.numerics, upcast_blocks=upcast_blocks)
+        self.count_evaluation(self.step, reward)
+
+    def count_evaluation(self, step: int, reward: Score) -> None:
         if reward is not None and (self.best_eval_reward is None or reward > self.best_eval_reward):
-            self.best_eval_reward, self.best_eval_step, self.evals_since_best = reward, self.step, 0
+            self.best_eval_reward, self.best_eval_step, self.evals_since_best = reward, step, 0
         else:
             self.evals_since_best += 1

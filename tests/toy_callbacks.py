@@ -1,7 +1,11 @@
 """Callbacks that tests name as `file.py:name`."""
 
+import dataclasses
 import json
 import os
+import signal
+import threading
+import time
 from pathlib import Path
 
 import grpo
@@ -64,3 +68,16 @@ class RaiseAtStep2(grpo.Callback):
     def on_step_end(self, result):
         if result.step == 2:
             raise ConnectionError("the dashboard is away")
+
+
+@dataclasses.dataclass(frozen=True)
+class RaiseOnSave(grpo.Callback):
+    def on_save(self, checkpoint):
+        raise ConnectionError("the upload failed")
+
+
+class HangAtStep2(grpo.Callback):
+    def on_step_end(self, result):
+        if result.step == 2:
+            threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGTERM)).start()
+            time.sleep(600)

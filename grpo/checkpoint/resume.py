@@ -78,6 +78,12 @@ def starting_state(resumed: Checkpoint | None, record: RunRecord, total_steps: i
         checkpoint.verify(resumed.path.parent / "reference")
     if before.ds_config.get("fp16", {}) != scale_settings:
         state = replace(state, numerics=replace(state.numerics, loss_scale=fresh_scale))
+    if changes.keys() & {"rewards", "reward_weights", "eval_data", "max_eval_rows"}:  # the old best is not comparable
+        state = replace(state, best_eval_reward=None, evals_since_best=0)
+    elif state.best_eval_reward is None and not state.evals_since_best:  # the first release did not store these
+        for step, reward in RunFolder(resumed.path.parent).held_out_rewards().items():
+            if step <= state.evaluated_step:
+                state.count_evaluation(step, reward)
     if before.ds_config != record.ds_config:
         changes["ds"] = f"DeepSpeed config {before.ds_config} -> {record.ds_config}"
     if "warm_start_steps" in changes and not state.in_warm_start:

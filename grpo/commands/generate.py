@@ -156,7 +156,7 @@ def _converse(generator: Generator, console: Console) -> None:
         shown = text
 
     def stream(completion: str) -> None:
-        if text := completion if options.full else generator.prompter.task.result(completion, True):
+        if text := completion if options.full else generator.prompter.result(completion, unfinished=True):
             show(text)
 
     while True:

@@ -37,7 +37,7 @@ def train_command(arguments: Arguments) -> Path:
             console.warn(warning)
         state = world.on_rank0(lambda: resume.starting_state(resumed, plan.record, plan.total_steps, console))
         try:
-            with phase("saving"):  # every other phase names itself
+            with phase("a check or a save"):  # every other phase names itself
                 return build_and_train(plan, state, resumed, folder, world, console)
         except OutOfMemory as error:
             raise InputError(_out_of_memory_advice(error.phase, plan.config)) from None

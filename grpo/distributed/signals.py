@@ -50,11 +50,11 @@ class StopSignal:
                 signal.signal(number, handler)
 
     @contextmanager
-    def interruptible(self) -> Iterator[None]:
+    def interruptible(self, *, raises_pending: bool = True) -> Iterator[None]:
         """Work that a signal may end at any point: it changes no state, and runs inside `World.together`."""
         self._interruptible = True
         try:
-            if self.received:
+            if self.received and raises_pending:
                 raise Interrupted(self.received)
             yield
         finally:
@@ -66,8 +66,9 @@ class StopSignal:
             raise Interrupted(number)
 
     def _handle(self, number: int, _frame: Any) -> None:
+        is_first = not self.received
         self.received = self.received or number
-        if self._interruptible:
+        if self._interruptible and is_first:
             self._interruptible = False
             raise Interrupted(self.received)
 

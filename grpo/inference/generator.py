@@ -71,7 +71,7 @@ class Generator:
             "completion": rollout.text,
             "completion_ids": list(rollout.completion_ids),
             "finish_reason": rollout.finish_reason,
-            "result": self.prompter.task.result(rollout.text, False),
+            "result": self.prompter.result(rollout.text),
         }
         taken = {*outputs, "score", "job"}
         return {f"input_{key}" if key in taken else key: value for key, value in row.items()} | outputs

@@ -56,6 +56,9 @@ class Prompter:
             prepared = prepared | {"prompt": [{"role": "user", "content": prepared["prompt"]}]}
         return Example(location, prepared)
 
+    def result(self, completion: str, *, unfinished: bool = False) -> str:
+        return self.task.result(completion, unfinished)
+
     def reference_free_rewards(self, rewards: list[Any], row: Row) -> list[Any]:
         """The rewards that can judge a completion of this row."""
         if self.task.reference_free_rewards is not None:

@@ -52,8 +52,8 @@ class JsonReader:
         """An object that is the whole file and holds a list of objects, other than a prompt's messages."""
         try:
             first, end = self.decode(self.text, self.index)
-        except (ValueError, RecursionError):
-            return len(self.text) > MAX_ROW_CHARACTERS  # it may not end within a row's limit
+        except (ValueError, RecursionError) as error:
+            return self._ran_past_limit(error)
         lists = [value for value in first.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
         return not self.text[end:].strip() and "prompt" not in first and any("role" not in rows[0] for rows in lists)
 
@@ -78,8 +78,7 @@ class JsonReader:
         try:
             value, end = self.decode(self.text, self.index)
         except json.JSONDecodeError as error:
-            ran_out = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
-            if ran_out and len(self.text) - self.index > MAX_ROW_CHARACTERS:
+            if self._ran_past_limit(error):
                 raise too_large(self._location()) from None
             before = self.text[self.index : error.pos].rstrip()
             self._move(self.index + len(before))
@@ -92,6 +91,12 @@ class JsonReader:
             raise InputError(f"{self._location()}: {error}.") from None
         self._move(end)
         return value
+
+    def _ran_past_limit(self, error: Exception) -> bool:
+        """Whether decoding failed only because the value is longer than the text in memory."""
+        if not isinstance(error, json.JSONDecodeError) or len(self.text) - self.index <= MAX_ROW_CHARACTERS:
+            return False
+        return error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
 
     def _peek(self) -> str:
         """Move to the next value or closing bracket, and return its first character; empty at the end."""

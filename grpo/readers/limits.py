@@ -21,7 +21,7 @@ def too_deep(location: str) -> InputError:
 def checked_row(location: str, row: Any) -> Row:
     if not isinstance(row, Mapping):
         raise InputError(f"{location}: a row must be an object with named fields, not {row!r:.60}.")
-    if sum(_characters(location, field, value, depth=2) for field, value in row.items()) > MAX_ROW_CHARACTERS:
+    if sum(_characters(location, field, [field, value], depth=1) for field, value in row.items()) > MAX_ROW_CHARACTERS:
         raise too_large(location)
     return dict(row)
 
@@ -37,5 +37,5 @@ def _characters(location: str, field: str, value: Any, depth: int) -> int:
         return 0
     if depth > MAX_NESTING:
         raise too_deep(location)
-    items = value.values() if isinstance(value, dict) else value
+    items = [*value, *value.values()] if isinstance(value, dict) else value
     return sum(_characters(location, field, item, depth + 1) for item in items)

@@ -51,8 +51,9 @@ class Reader:
 
     def _encoding(self, path: Path) -> str:
         encoding = self.encoding or detect_encoding(path)
-        fix = "" if self.encoding or encoding.startswith(("utf", "ascii")) else " If that is wrong, set data_encoding."
-        self.say(f"{path.name} is read as {encoding}.{fix}")
+        is_guess = not self.encoding and not encoding.startswith(("utf", "ascii"))
+        advice = " That is a guess, as the file is not valid UTF-8. If it is wrong, set data_encoding."
+        self.say(f"{path.name} is read as {encoding}.{advice if is_guess else ''}")
         return encoding
 
     def _file(self, path: Path) -> Rows:

@@ -11,7 +11,7 @@ from grpo.errors import InputError
 from grpo.files import read_bytes
 from grpo.readers.limits import MAX_ROW_CHARACTERS, too_large
 
-# With more, a UTF-8 file with one damaged character would pass for one of them.
+# Those that users bring. Each further one makes a wrong guess likelier.
 ENCODINGS = "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 gb18030 big5hkscs cp1252"
 
 

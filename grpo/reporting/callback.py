@@ -9,6 +9,9 @@ from grpo.errors import InputError, user_traceback
 from grpo.functions import load_named
 from grpo.types import StepResult
 
+# Kept in the instance's dict, so that a subclass need not call `__init__`, and may be a frozen dataclass.
+SAVE_REQUEST, STOP_REQUEST = "_save_requested", "_stop_requested"
+
 
 @dataclass(frozen=True)
 class RunInfo:
@@ -19,9 +22,6 @@ class RunInfo:
 
 class Callback:
     """Override the hooks that you need. They run on rank 0 only, while the other ranks wait."""
-
-    _save_requested = False
-    _stop_requested = False
 
     def on_start(self, info: RunInfo) -> None:
         """The model is loaded, and no step has been taken yet."""
@@ -43,11 +43,11 @@ class Callback:
 
     def request_save(self) -> None:
         """Save a checkpoint when the current step is done."""
-        self._save_requested = True
+        vars(self)[SAVE_REQUEST] = True
 
     def request_stop(self) -> None:
         """Take no further step. The run saves a checkpoint and its final model, and ends without an error."""
-        self._stop_requested = True
+        vars(self)[STOP_REQUEST] = True
 
 
 def load_callback(spec: Any) -> Callback:

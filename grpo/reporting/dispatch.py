@@ -6,17 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from grpo.console import Console
-from grpo.distributed.world import World
+from grpo.distributed.signals import StopSignal
 from grpo.errors import CallbackError, user_traceback
-from grpo.reporting.callback import Callback, RunInfo
+from grpo.reporting.callback import SAVE_REQUEST, STOP_REQUEST, Callback, RunInfo
 from grpo.types import StepResult
 
 
 class Callbacks:
     """All ranks call the `on_` methods together. The built-in callbacks run first, so the logs are always whole."""
 
-    def __init__(self, built_in: Sequence[Callback], users: Sequence[Callback], world: World, console: Console) -> None:
-        self.built_in, self.users, self.world, self.console = list(built_in), list(users), world, console
+    def __init__(
+        self, built_in: Sequence[Callback], users: Sequence[Callback], stop_signal: StopSignal, console: Console
+    ) -> None:
+        self.built_in, self.users = list(built_in), list(users)
+        self.stop_signal, self.world, self.console = stop_signal, stop_signal.world, console
         self.stop_requested = False
         self._save_requested = False
 
@@ -65,17 +68,19 @@ class Callbacks:
         for callback in self.built_in:
             getattr(callback, hook)(argument)
         failures = []
-        for callback in list(self.users):
+        for callback in self.users:
             try:
-                getattr(callback, hook)(argument)
+                with self.stop_signal.interruptible(raises_pending=False):
+                    getattr(callback, hook)(argument)
             except (Exception, SystemExit) as error:
-                self.users.remove(callback)
+                self.users = [other for other in self.users if other is not callback]
                 failures.append(f"The callback {type(callback).__name__} raised in {hook}:\n{user_traceback(error)}")
         if failures:
             raise CallbackError("\n".join(failures))
         save = stop = False
         for callback in self.built_in + self.users:
-            save |= callback._save_requested
-            stop |= callback._stop_requested
-            callback._save_requested = callback._stop_requested = False
+            save |= vars(callback).pop(SAVE_REQUEST, False)
+            if vars(callback).pop(STOP_REQUEST, False):
+                stop = True
+                self.console.say(f"The callback {type(callback).__name__} asks for a stop.")
         return save, stop

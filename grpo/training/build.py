@@ -53,7 +53,7 @@ def build_and_train(
 
     stop_signal = StopSignal(world)
     guard = ForwardGuard(engine.model, state.numerics.upcast_blocks, world, console, is_fp16=is_fp16)
-    callbacks = Callbacks(_built_in_callbacks(plan, state, folder, console), plan.callbacks, world, console)
+    callbacks = Callbacks(_built_in_callbacks(plan, state, folder, console), plan.callbacks, stop_signal, console)
     task = task_record(config, plan.data.example(0))
     writer = ModelWriter(engine.model, engine.optimizer_state, plan.files, plan.prompts.stop_ids, task, config, world)
     checkpoints = Checkpointer(folder, writer, engine.optimizer_state, plan.record, config, world, callbacks.on_save)
@@ -62,7 +62,9 @@ def build_and_train(
     sampler = BuiltinSampler(engine.model, decoding, gather_weights=engine.gathered)
     episodes = EpisodeRunner(sampler, plan.prompts, guard, world, stop_signal.interruptible)
     collector = Collector(plan.data, episodes, plan.rewards, config, world, console)
-    evaluator = Evaluator(plan.data.held_out, collector, plan.metrics, guard, callbacks, config, plan.total_steps)
+    evaluator = Evaluator(
+        plan.data.held_out, collector, plan.metrics, guard, stop_signal, callbacks, config, plan.total_steps, world
+    )
 
     def check_stop() -> None:
         if checkpoints.can_save(state):  # a step that has made its first update is finished first
@@ -81,13 +83,8 @@ def build_and_train(
         guard.check_weights()
         if state.in_warm_start:
             demonstrations = Demonstrations(plan.data, plan.prompts, config, console)
-            warm_start(
-                state, config, demonstrations, Learner(Objective(), passes, scaler, recovery), checkpoints, callbacks
-            )
-        if state.in_warm_start and not callbacks.stop_requested:
-            checkpoints.save_reference(state)
-            engine.optimizer_state.reset()  # the moments of another loss would steer GRPO's first steps
-            state.finish_warm_start()
+            learner = Learner(Objective(), passes, scaler, recovery)
+            warm_start(state, config, demonstrations, learner, checkpoints, callbacks, engine.optimizer_state.reset)
         if not callbacks.stop_requested:
             with phase("loading the model"):
                 reference = _load_reference(plan, state, folder, engine, guard, world)

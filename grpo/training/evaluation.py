@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 
 from grpo.config.recipe import Config
 from grpo.distributed.phases import PhaseTimer
+from grpo.distributed.signals import StopSignal
+from grpo.distributed.world import World
 from grpo.numerics.guard import ForwardGuard
 from grpo.reporting.dispatch import Callbacks
 from grpo.rollout.collector import Collector
@@ -19,9 +21,11 @@ class Evaluator:
     collector: Collector
     metrics: Scorer
     guard: ForwardGuard
+    stop_signal: StopSignal
     callbacks: Callbacks
     config: Config
     total_steps: int
+    world: World
 
     def run_if_due(self, state: TrainState) -> None:
         if not self._is_due(state):
@@ -43,7 +47,7 @@ class Evaluator:
         sampled = self._collect(replace(spec, num_generations=self.config.num_generations_eval), step)
         greedy = self._collect(replace(spec, num_generations=1, params=replace(spec.params, temperature=0)), step)
         metrics = reward_metrics(sampled) | {"greedy_reward": mean([group.rewards[0] for group in greedy])}
-        for name, value in self.collector.world.on_rank0(lambda: self._measure(greedy, step)).items():
+        for name, value in self.world.on_rank0(lambda: self._measure(greedy, step)).items():
             is_taken = name == "step" or name in metrics
             metrics[f"metrics/{name}" if is_taken else name] = value
         return StepResult(step, greedy, metrics)
@@ -53,5 +57,5 @@ class Evaluator:
         return self.collector.collect(examples, spec, PhaseTimer(), policy_version=step, step=step)
 
     def _measure(self, groups: list[Group], step: int) -> dict[str, Score]:
-        with self.collector.episodes.interruptible():
+        with self.stop_signal.interruptible():
             return self.metrics.measure(groups, step)

@@ -28,11 +28,10 @@ class Learner:
         """All ranks call it with the same samples."""
         timer, incidents = PhaseTimer(), Incidents()
         batch = Batch(samples, self.objective).assigned_to_ranks(self.passes.world.size)
-        if self.reference:
-            with timer.phase("reference"):
+        with timer.phase("reference"):
+            if self.reference:
                 logprobs = self.passes.logprobs(self.reference, batch)
-                logprobs = self.recovery.ensure_finite(logprobs, self.reference, batch)
-            batch = replace(batch, reference_logprobs=logprobs)
+                batch = replace(batch, reference_logprobs=self.recovery.ensure_finite(logprobs, self.reference, batch))
 
         updates: list[Update] = []
         self.passes.engine.set_learning_rate(learning_rate)

@@ -26,7 +26,8 @@ def step_result(step: int, batch: GroupBatch, stats: LearnerStats) -> StepResult
 
 
 def warm_step_result(warm_step: int, stats: LearnerStats) -> StepResult:
-    return StepResult(warm_step, [], stats.update_metrics | _time_metrics(stats.seconds), stats.set_aside)
+    metrics = stats.update_metrics | _time_metrics({"update": stats.seconds["update"]})
+    return StepResult(warm_step, [], metrics, stats.set_aside)
 
 
 def reward_metrics(groups: list[Group]) -> dict[str, Score]:

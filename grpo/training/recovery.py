@@ -53,11 +53,10 @@ class Recovery:
         scales, scale_index = self.scaler.retry_scales(), 0
         while not update.is_finite:
             incidents.replays += 1
-            if update.failed_stage == "logits" and self.guard.upcast_blocks_of(self._locate(batch, update)):
-                pass  # try the same scale again
-            elif update.failed_stage == "gradient" and scale_index + 1 < len(scales):
+            has_upcast = update.failed_stage == "logits" and self.guard.upcast_blocks_of(self._locate(batch, update))
+            if update.failed_stage == "gradient" and scale_index + 1 < len(scales):
                 scale_index += 1
-            else:
+            elif not has_upcast:
                 batch = self._set_aside_culprits(batch, update, scales[-1], incidents)
                 if incidents.failure:
                     break

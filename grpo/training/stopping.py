@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
+from grpo.checkpoint.format import checkpoint_name
 from grpo.checkpoint.save import Checkpointer
 from grpo.console import Console, number
 from grpo.distributed.world import World
@@ -15,7 +16,7 @@ from grpo.types import StepResult, TrainState
 
 
 class EarlyStopping(Callback):
-    """Saves each new best step. The counts are part of the state, so they hold across a resume."""
+    """Saves each step that beats the best. The counts are part of the state, so they hold across a resume."""
 
     def __init__(self, patience: int, state: TrainState, console: Console) -> None:
         self.patience, self.state, self.console = patience, state, console
@@ -44,11 +45,19 @@ def saving_on_stop(
     state: TrainState, checkpoints: Checkpointer, folder: Path, world: World, console: Console
 ) -> Iterator[None]:
     """Each of these exceptions is raised on all ranks at once, so they can still save together."""
+
+    def save() -> None:
+        try:
+            checkpoints.save(state)
+        except CallbackError as error:  # from `on_save`; it must not hide why the run stops
+            console.warn(str(error))
+
     try:
         yield
     except (Interrupted, RewardError, CallbackError):
         console.say("Stopping. Saving the last finished step.")
-        console.say(f"Go on with: --resume {checkpoints.save(state)}")
+        save()
+        console.say(f"Go on with: --resume {folder / checkpoint_name(state)}")
         raise
     except NumericalStop as stop:
         diagnosis, path = stop.diagnosis, folder / "diagnosis.json"
@@ -59,5 +68,5 @@ def saving_on_stop(
         world.on_rank0(lambda: write_text(path, to_json(asdict(diagnosis), indent=1)))
         console.say(f"Stopping. Wrote {path}")
         if diagnosis.stage != "weights" and checkpoints.can_save(state):
-            checkpoints.save(state)
+            save()
         raise

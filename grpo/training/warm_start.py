@@ -1,5 +1,6 @@
 """Supervised steps before GRPO. A model that never hits the answer format by chance earns no reward to learn from."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from grpo.checkpoint.save import Checkpointer
@@ -46,6 +47,7 @@ def warm_start(
     learner: Learner,
     checkpoints: Checkpointer,
     callbacks: Callbacks,
+    reset_optimizer: Callable[[], None],
 ) -> None:
     while state.warm_step < config.warm_start_steps and not callbacks.stop_requested:
         samples, cursor = demonstrations.next_batch(state)
@@ -53,3 +55,7 @@ def warm_start(
         state.finish_warm_step(cursor, stats)
         callbacks.on_warm_step_end(warm_step_result(state.warm_step, stats))
         checkpoints.save_if_due(state, requested=callbacks.take_save_request())
+    if not callbacks.stop_requested:
+        checkpoints.save_reference(state)
+        reset_optimizer()  # the moments of another loss would steer GRPO's first steps
+        state.finish_warm_start()

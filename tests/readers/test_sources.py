@@ -177,6 +177,8 @@ BROKEN = {
     "e.jsonl": (b'{"a": ' + b"[" * 40 + b"]" * 40 + b"}", "nested more than 32"),
     "f.jsonl": (b'{"a": ' + b"[" * 10**6, "nested more than 32"),
     "g.jsonl": (b'{}\n{"a": "' + b"x" * 3 * MAX_ROW_CHARACTERS, "line 2: the row is longer than"),
+    "j.jsonl": (b'{"a": 1,}\n' + b'{"a": 1}\n' * (MAX_ROW_CHARACTERS // 8), "line 1: broken JSON"),
+    "k.jsonl": (b'{"\\ud800": 1}\n{}', "half of a surrogate pair"),
     "h.json": (b'{"train": [{"a": 1}], "test": [{"a": 2}]}', "two lists of rows, 'train' and 'test'"),
     "i.json": (b'[{"a": 1}, {"a": 2}', "found the end of the file"),
     "a.csv": (b"type,lyric\na,b\na,oh, no\n", "a.csv line 3: the row has more cells.*after the field 'lyric'"),

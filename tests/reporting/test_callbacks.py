@@ -1,3 +1,4 @@
+import json
 import os
 from dataclasses import replace
 from functools import partial
@@ -6,6 +7,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 import grpo
+from grpo.checkpoint.format import seal
 from grpo.sampling.builtin import BuiltinSampler
 from tests.launch import TOY_CALLBACKS, TOY_REWARDS, Ranks, assert_identical
 from tests.toy_rewards import scatter
@@ -53,6 +55,18 @@ def test_a_callback_that_raises_saves_and_stops_all_ranks(toy):
     assert run.column("step") == [1, 2] and (run.path / "report.html").exists()
 
 
+def test_a_failing_on_save_does_not_hide_why_the_run_stops(toy):
+    ranks = toy(callbacks=named("RaiseAtStep2", "RaiseOnSave")).train(code=2)
+    assert "the dashboard is away" in ranks.err and "the upload failed" not in ranks.err
+    assert "the upload failed" in ranks.out and "Go on with: --resume" in ranks.out
+
+
+def test_a_signal_ends_a_callback_that_hangs(toy):
+    run = toy(callbacks=named("HangAtStep2"))
+    run.train(code=143, ranks=2)
+    assert run.checkpoints() == ["2"]
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -78,6 +92,20 @@ def test_early_stopping_counts_across_a_resume(toy):
     assert "Stopping early" in run.train("--resume").out and run.column("step")[-1] == 5
     run.train("--resume", "--early_stopping_patience", 4)
     assert run.column("step")[-1] == 6
+
+
+def test_the_best_is_read_from_an_older_runs_log_and_forgotten_with_other_rewards(toy):
+    run = toy(rewards=[f"{TOY_REWARDS}:falls_after_step_2"], eval_fraction=0.3, eval_steps=1)
+    run.train()
+    path = run.path / "checkpoint-3" / "state.json"
+    state = json.loads(path.read_text())
+    state["progress"] = {key: value for key, value in state["progress"].items() if "best" not in key}
+    path.write_text(json.dumps(state))
+    (path.parent / "checksums.json").unlink()
+    seal(path.parent)
+    assert "reward of step 2" in run.train("--resume", "--max_steps", 9, "--early_stopping_patience", 2).out
+    assert run.column("step")[-1] == 4
+    assert "reward of step 5" in run.train("--resume", "--max_steps", 9, "--rewards", f"{TOY_REWARDS}:constant").out
 
 
 def test_a_steps_line_shows_each_reward(toy):

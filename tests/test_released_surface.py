@@ -43,7 +43,7 @@ def test_public_names_and_their_parameters(package):
 
 def test_the_run_folder_and_its_logs(toy):
     run = toy(warm_start_steps=1, eval_fraction=0.3, max_steps=5, beta=0)
-    run.train(faults=[partial(faults.multiply_gradient, float("inf"), "ab1 ")])
+    run.train(faults=[partial(faults.multiply_gradient, float("inf"), "1")])
     assert set(RELEASED["run_folder"]) <= {path.name for path in run.path.iterdir()}
     assert set(run.log("set_aside")[0]) >= {"step", "row", "reason", "prompt_ids", "completions", "completion_ids"}
     for name, keys in RELEASED["logs"].items():

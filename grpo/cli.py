@@ -16,10 +16,12 @@ from grpo.config.recipe import Config
 from grpo.config.resolve import Arguments
 from grpo.config.trl_keys import TRL_KEYS
 from grpo.console import printable
+from grpo.distributed.children import exit_without_waiting_for_ever
 from grpo.distributed.process import launchers, prepare_process
-from grpo.errors import GrpoError, InputError, Interrupted, suggest
+from grpo.errors import GrpoError, InputError, Interrupted, RankLost, suggest
 
 PATH_LISTS = ("data", "eval_data", "input", "model", "translations")  # several words, and commas are part of a name
+NAMED_VALUES = ("columns", "fill_columns")  # a comma parts two only before the next `name=`
 FREE_TEXT = ("prompt", "system_prompt", "scale_rewards")  # "none" is a value like any other
 
 
@@ -37,20 +39,31 @@ def main(argv: Sequence[str] | None = None) -> None:
     for stream, errors in ((sys.stdin, "strict"), (sys.stdout, "backslashreplace"), (sys.stderr, "backslashreplace")):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors=errors)
+    code = _exit_code_of(list(sys.argv[1:] if argv is None else argv))
+    exit_without_waiting_for_ever(code)
+    if code:
+        sys.exit(code)
+
+
+def _exit_code_of(argv: list[str]) -> int:
     try:
-        _run(*_parse(list(sys.argv[1:] if argv is None else argv)))
+        _run(*_parse(argv))
     except GrpoError as error:
-        if os.environ.get("LOCAL_RANK", "0") != "0" and launchers():
-            time.sleep(5)  # rank 0 has the same error. Once it has printed it, the launcher ends this rank.
+        reports_first = (
+            error.is_first_survivor if isinstance(error, RankLost) else os.environ.get("LOCAL_RANK", "0") == "0"
+        )
+        if not reports_first and launchers():
+            time.sleep(5)  # another rank has the same error. Once it has printed it, the launcher ends this rank.
         print(f"Error: {printable(str(error))}", file=sys.stderr, flush=True)
-        sys.exit(error.exit_code)
+        return error.exit_code
     except Interrupted as stop:
-        sys.exit(stop.exit_code)
+        return stop.exit_code
     except KeyboardInterrupt:
-        sys.exit(130)
+        return 130
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(141)
+        return 141
+    return 0
 
 
 def _run(command: str, flags: dict[str, Any]) -> None:
@@ -146,6 +159,8 @@ class _Setting(argparse.Action):
             value = None
         elif isinstance(value, list) and self.dest in PATH_LISTS:
             value = value if len(value) > 1 else value[0]
+        elif isinstance(value, list) and self.dest in NAMED_VALUES:
+            value = [item.strip(" '\"") for word in value for item in re.split(r",(?=[^,=]+=)", word.strip("[],"))]
         elif isinstance(value, list):
             value = [item for word in value for part in word.strip("[]").split(",") if (item := part.strip(" '\""))]
         setattr(namespace, self.dest, value)

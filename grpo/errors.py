@@ -30,9 +30,29 @@ class CallbackError(GrpoError):
 class OutOfMemory(GrpoError):
     """The command that catches it adds the fix, since it knows the settings."""
 
+    checkpoint: Path | None = None  # the last finished step, if the ranks could still save it
+
     @property
     def phase(self) -> str:
         return self.args[0]
+
+
+class ExportError(GrpoError):
+    """The trained model cannot be written as the starting model was stored."""
+
+    def __str__(self) -> str:
+        return (
+            f"final/ was not written: {self.args[0]}. The newest checkpoint holds the trained weights, and "
+            "transformers or peft loads it. If the starting model was moved, resume with its new path as --model."
+        )
+
+
+class RankLost(GrpoError):
+    """Another rank has died. Rank 0 may be the one, so the first survivor on each machine reports it."""
+
+    def __init__(self, message: str, *, is_first_survivor: bool) -> None:
+        super().__init__(message)
+        self.is_first_survivor = is_first_survivor
 
 
 class StorageError(GrpoError):

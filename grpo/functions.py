@@ -3,16 +3,13 @@
 import importlib
 import importlib.util
 import inspect
-import sys
-import zlib
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from grpo.errors import InputError, suggest
+from grpo.user_files import import_file
 
 BUILT_IN_PACKAGE = "grpo_rewards"
 KEYWORDS = ("prompts", "completions", "completion_ids", "tokenizer", "step")  # what a reward gets besides the columns
@@ -54,7 +51,7 @@ def load_named(spec: str) -> Any:
     if spec.startswith("<from Python"):
         raise InputError(f"This run was given {spec}. Resume it from Python, with the same functions.")
     file, _, name = spec.rpartition(":")
-    module = _load_file(Path(file).absolute()) if file else importlib.import_module(BUILT_IN_PACKAGE)
+    module = import_file(Path(file).absolute()) if file else importlib.import_module(BUILT_IN_PACKAGE)
     known = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
     if file and not hasattr(module, name):
         raise InputError(f"{file} has no function or class '{name}'.{suggest(name, known)}")
@@ -64,18 +61,3 @@ def load_named(spec: str) -> Any:
             "Name one of your own as file.py:function."
         )
     return getattr(module, name)
-
-
-@cache
-def _load_file(path: Path) -> ModuleType:
-    name = f"grpo_user_{zlib.crc32(bytes(path)):x}"  # never the file's own name, which may be that of a library
-    spec = importlib.util.spec_from_file_location(name, path)
-    if spec is None or spec.loader is None or not path.is_file():
-        raise InputError(f"There is no Python file '{path}'.")
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.parent))  # last, so that it can import its neighbours and they shadow nothing
-    try:
-        spec.loader.exec_module(module)
-    except Exception as error:
-        raise InputError(f"Importing {path} failed with {type(error).__name__}: {error}") from None
-    return module

@@ -1,8 +1,10 @@
 """Write the policy as a folder that transformers or peft loads."""
 
 import copy
-from collections.abc import Iterable
+import json
+import shutil
 from dataclasses import dataclass
+from datetime import datetime
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grpo.checkpoint.shards import refuse_non_finite, write_shards
+from grpo.checkpoint.original_layout import Tensors, check_layout, in_original_layout
+from grpo.checkpoint.shards import refuse_non_finite, use_standard_names, write_shards
 from grpo.config.recipe import Config
 from grpo.distributed.world import World
 from grpo.engine.optimizer import OptimizerState
@@ -23,12 +26,13 @@ from grpo.types import Example, Ids
 TASK_KEYS = (
     "prepare", "system_prompt", "rewards", "reward_weights", "metrics", "max_prompt_length", "max_completion_length",
 )  # fmt: skip
+PROCESSOR_FILES = ("*processor_config.json", "chat_template.json")  # how a multimodal model reads images
 
 
-def task_record(config: Config, example: Example) -> dict[str, Any]:
+def task_record(config: Config, example: Example, date: datetime) -> dict[str, Any]:
     """What `grpo generate` needs in order to prompt the model as training did."""
     task = {key: value for key, value in config.stored().items() if key in TASK_KEYS}
-    return task | {"text_prompts": isinstance(example.row["prompt"], str)}
+    return task | {"text_prompts": isinstance(example.row["prompt"], str), "date": date.isoformat()}
 
 
 @dataclass(frozen=True)
@@ -44,19 +48,34 @@ class ModelWriter:
     world: World
 
     def write_trained(self, folder: Path, dtype: torch.dtype, upcast_blocks: tuple[str, ...]) -> None:
-        """The weights that train: the whole model, or the adapter."""
+        """The weights that train, under their names in memory: the whole model, or the adapter."""
         if self.config.lora_rank:
             self._write_adapter(folder, dtype)
         else:
-            self._write_weights(folder, self.optimizer_state.masters(), dtype)
+            write_shards(folder, "model", self._with_buffers(self.optimizer_state.masters(), dtype), self.world)
+            model_config = copy.deepcopy(self.model.lm.config)
+            model_config.dtype = dtype
+            self.world.on_rank0(writing(folder)(lambda: model_config.save_pretrained(folder)))
         self._write_prompting(folder, upcast_blocks)
 
-    def write_whole(self, folder: Path, dtype: torch.dtype, upcast_blocks: tuple[str, ...]) -> None:
-        """The whole model, with its adapter merged in if it has one."""
-        weights = self.optimizer_state.masters()
+    def write_final(self, folder: Path, dtype: torch.dtype, upcast_blocks: tuple[str, ...]) -> None:
+        """The whole model, with its adapter merged in, stored as the starting model was."""
+        files, weights = self.files, self.optimizer_state.masters()
         if self.config.lora_rank:
             weights = lora.merged(self.model, self.optimizer_state.working_weights(), self._adapter(torch.float32))
-        self._write_weights(folder, weights, dtype)
+        tensors = in_original_layout(self.model, self._with_buffers(weights, dtype), files.shapes, files.folder)
+        write_shards(folder, "model", tensors, self.world)
+
+        @writing(folder)
+        def finish() -> None:
+            use_standard_names(folder)
+            check_layout(folder, files.shapes)
+            model_config = _with_dtype(files.stored_config, str(dtype).removeprefix("torch."))
+            (folder / "config.json").write_text(json.dumps(model_config, indent=2) + "\n", encoding="utf-8")
+            for path in chain.from_iterable(map(files.folder.glob, PROCESSOR_FILES)):
+                shutil.copyfile(path, folder / path.name)
+
+        self.world.on_rank0(finish)
         self._write_prompting(folder, upcast_blocks)
 
     def _adapter(self, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -68,20 +87,15 @@ class ModelWriter:
         @writing(folder)
         def write() -> None:
             refuse_non_finite(weights)
-            lora.save_adapter(folder, self.model, weights, self.config.model)
+            lora.save_adapter(folder, self.model, weights, self.config.model, self.files.commit)
 
         self.world.on_rank0(write)
 
-    def _write_weights(self, folder: Path, weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype) -> None:
+    def _with_buffers(self, weights: Tensors, dtype: torch.dtype) -> Tensors:
         lm = self.model.lm
         persistent = lm.state_dict().keys()
-        buffers = [(name, buffer) for name, buffer in lm.named_buffers() if name in persistent]
-        write_shards(
-            folder, "model", chain(((name, weight.to(dtype)) for name, weight in weights), buffers), self.world
-        )
-        model_config = copy.deepcopy(lm.config)
-        model_config.dtype = dtype
-        self.world.on_rank0(writing(folder)(lambda: model_config.save_pretrained(folder)))
+        buffers = [(lora.stock_name(name), buffer) for name, buffer in lm.named_buffers() if name in persistent]
+        return chain(((name, weight.to(dtype)) for name, weight in weights), buffers)
 
     def _write_prompting(self, folder: Path, upcast_blocks: tuple[str, ...]) -> None:
         """The tokenizer, the stop tokens and the task."""
@@ -96,3 +110,11 @@ class ModelWriter:
             (folder / "task.json").write_text(to_json(task, indent=1), encoding="utf-8")
 
         self.world.on_rank0(write)
+
+
+def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+    """A stored config with a new dtype, under whichever of the two keys it uses, for the text model too."""
+    config = config | dict.fromkeys(config.keys() & {"dtype", "torch_dtype"} or ["dtype"], dtype)
+    if isinstance(text_config := config.get("text_config"), dict):
+        config["text_config"] = text_config | dict.fromkeys(text_config.keys() & {"dtype", "torch_dtype"}, dtype)
+    return config

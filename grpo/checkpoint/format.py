@@ -10,7 +10,7 @@ from typing import Any
 import xxhash
 
 from grpo.errors import InputError
-from grpo.files import remove, to_json
+from grpo.files import to_json
 from grpo.types import Cursor, NumericsState, ScaleState, TrainState
 
 FORMAT_VERSION = 1
@@ -25,6 +25,9 @@ class RunRecord:
     ds_config: dict[str, Any]
     data_fingerprint: str
     model_fingerprint: str
+    # The first release stored neither:
+    model_commit: str | None = None  # of a model from the hub
+    date: str | None = None  # the one that the chat template prints
 
 
 @dataclass(frozen=True)
@@ -114,18 +117,6 @@ def newest_whole(folder: Path) -> tuple[Checkpoint | None, list[str]]:
     if problems:
         raise InputError("\n".join([*problems, "No whole checkpoint is left. Start anew in another output_dir."]))
     return None, []
-
-
-def prune(folder: Path, limit: int, rewards: dict[int, float]) -> None:
-    """Keep the newest, then the best by held-out reward, then the next newest up to the limit."""
-    paths = list_checkpoints(folder)
-    evaluated = {path: rewards[key[1]] for path in paths if (key := position(path)) and key[0] and key[1] in rewards}
-    kept = {paths[-1], max(evaluated, key=evaluated.__getitem__, default=paths[-1])}
-    for path in reversed(paths):
-        if len(kept) < limit:
-            kept.add(path)
-        elif path not in kept:
-            remove(path)
 
 
 def _checksum(path: Path) -> str:

@@ -3,18 +3,15 @@
 from dataclasses import replace
 from pathlib import Path
 
-import yaml
-
 from grpo.checkpoint import format as checkpoint
 from grpo.checkpoint.format import Checkpoint, RunRecord
-from grpo.checkpoint.run_folder import RunFolder
+from grpo.checkpoint.run_folder import RunFolder, held_out_rewards
 from grpo.checkpoint.shards import read_shards
 from grpo.config.recipe import Config
 from grpo.config.resolve import Arguments, Settings, resolve
 from grpo.console import Console
 from grpo.engine.optimizer import OptimizerState
 from grpo.errors import InputError
-from grpo.files import to_json, write_text
 from grpo.model import lora
 from grpo.numerics.loss_scale import ScaleRule
 from grpo.types import NumericsState, TrainState
@@ -32,7 +29,9 @@ def output_folder(arguments: Arguments) -> Path:
             raise InputError(f"There is no checkpoint '{path}' to resume.")
         if "output_dir" not in arguments.flags:
             return (path if checkpoint.list_checkpoints(path) else path.absolute().parent).absolute()
-    name = arguments.explicit_settings(resuming=False)[0].get("output_dir", Config.model_fields["output_dir"].default)
+    name = arguments.explicit_settings(resuming=False)[0].get("output_dir")
+    if name is None:
+        name = Config.model_fields["output_dir"].default
     return Path(str(name)).expanduser().absolute()
 
 
@@ -51,6 +50,7 @@ def find_checkpoint(resume: str | None, folder: RunFolder, console: Console) -> 
             raise InputError(f"{source} holds no checkpoint to resume. Check the path, or use `--resume auto`.")
     if found is None or not found.path.parent.samefile(folder.path):
         folder.refuse_if_used(restartable=resume == "auto" or found is not None)
+    folder.refuse_foreign_logs()
     return found
 
 
@@ -81,7 +81,7 @@ def starting_state(resumed: Checkpoint | None, record: RunRecord, total_steps: i
     if changes.keys() & {"rewards", "reward_weights", "eval_data", "max_eval_rows"}:  # the old best is not comparable
         state = replace(state, best_eval_reward=None, evals_since_best=0)
     elif state.best_eval_reward is None and not state.evals_since_best:  # the first release did not store these
-        for step, reward in RunFolder(resumed.path.parent).held_out_rewards().items():
+        for step, reward in held_out_rewards(resumed.path.parent).items():
             if step <= state.evaluated_step:
                 state.count_evaluation(step, reward)
     if before.ds_config != record.ds_config:
@@ -120,14 +120,9 @@ def restore_tensors(path: Path, optimizer_state: OptimizerState, updates: int, *
     optimizer_state.updates = updates
 
 
-def prepare_folder(
-    folder: RunFolder, state: TrainState, resumed: Checkpoint | None, settings: Settings, console: Console
-) -> None:
+def prepare_folder(folder: RunFolder, state: TrainState, resumed: Checkpoint | None, settings: Settings) -> None:
     """Make the folder what it was when `state` was reached, with today's settings."""
+    folder.write_settings(settings.config.stored(), settings.resolved_ds_config())  # first: it marks a run's folder
     if resumed and not resumed.path.parent.samefile(folder.path):
         folder.adopt(resumed)
-    for note in folder.rewind(state):
-        console.say(note)
-    recipe = yaml.safe_dump(settings.config.stored(), allow_unicode=True, sort_keys=False)
-    write_text(folder.path / "recipe.yaml", recipe)
-    write_text(folder.path / "ds_config.json", to_json(settings.resolved_ds_config(), indent=2))
+    folder.rewind(state)

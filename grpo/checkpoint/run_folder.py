@@ -1,5 +1,7 @@
-"""The run folder: who may write to it, and its logs."""
+"""The run folder: who may write to it, what may be replaced in it, and its logs."""
 
+import json
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,19 +11,23 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from grpo.checkpoint.format import Checkpoint, checkpoint_name, list_checkpoints, position
+from grpo.checkpoint.authorship import has_run_recipe, holds_only_listed_files, is_ours, signed_recipe
+from grpo.checkpoint.format import CHECKSUMS, STATE, Checkpoint, checkpoint_name, list_checkpoints, position
+from grpo.console import Console
 from grpo.errors import InputError
 from grpo.files import UNFINISHED, read_log, remove, sync, to_json, write_text, writing
 from grpo.types import TrainState
 
 LOGS = ("metrics.jsonl", "samples.jsonl", "set_aside.jsonl", "eval.jsonl", "eval_samples.jsonl", "warm_start.jsonl")
+OUTPUTS = ("final", "adapter", "reference", "recipe.yaml", "ds_config.json", "report.html", "diagnosis.json", *LOGS)
 
 
 class RunFolder:
-    """Only rank 0 calls these methods."""
+    """Only rank 0 calls these methods. They remove or replace only what the trainer can show that it wrote."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, console: Console) -> None:
+        self.path, self.console = path, console
+        self._aside: Path | None = None
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -46,48 +52,84 @@ class RunFolder:
 
     def refuse_if_used(self, *, restartable: bool) -> None:
         """With `restartable`, a run that died before its first checkpoint does not count."""
-        names = ["final"] if restartable else ["final", "adapter", "reference", "recipe.yaml", "ds_config.json", *LOGS]
-        if list_checkpoints(self.path):
+        checkpoints = list_checkpoints(self.path)
+        if any((path / STATE).exists() or (path / CHECKSUMS).exists() for path in checkpoints):
             raise InputError(f"{self.path} holds a run. Go on with it with --resume, or choose another output_dir.")
-        if used := [name for name in names if (self.path / name).exists()]:
+        used = [name for name in OUTPUTS if os.path.lexists(self.path / name)]
+        if checkpoints or (used and not has_run_recipe(self.path)):
+            raise self._not_ours(checkpoints[0].name if checkpoints else used[0])
+        if "final" in used or (used and not restartable):
             restart = "" if "final" in used else ", or start it again with `--resume auto`"
             raise InputError(
                 f"{self.path} holds a run ({used[0]}) with nothing to --resume. Choose another output_dir{restart}."
             )
+
+    def make_room(self, name: str) -> Path:
+        """The path of an output, which may now be replaced. A user's file or folder there is moved aside."""
+        path = self.path / name
+        if os.path.lexists(path) and not is_ours(path):
+            self._move_aside(path, ", since the trainer cannot show that it wrote all of it")
+        return path
+
+    def write(self, name: str, text: str) -> None:
+        write_text(self.make_room(name), text)
+
+    def write_settings(self, recipe: dict[str, Any], ds_config: dict[str, Any]) -> None:
+        ds_text, ds_path = to_json(ds_config, indent=2), self.path / "ds_config.json"
+        if not ds_path.is_file() or ds_path.read_bytes() != ds_text.encode():
+            self.make_room(ds_path.name)  # first, since the old recipe holds its checksum
+        self.write("recipe.yaml", signed_recipe(recipe, ds_text))
+        write_text(ds_path, ds_text)
+
+    def refuse_foreign_logs(self) -> None:
+        """Such a file may be the user's data, which the run could not find again if it were moved."""
+        for name in LOGS:
+            if (self.path / name).exists() and not is_ours((self.path / name).resolve()):
+                raise self._not_ours(name)
 
     def adopt(self, checkpoint: Checkpoint) -> None:
         """Bring along the logs and the reference of a checkpoint that lies in another folder."""
         source = checkpoint.path.parent
         with writing(self.path):
             for name in LOGS:
-                if (source / name).exists():
+                if (source / name).exists() and is_ours(source / name):
                     shutil.copyfile(source / name, self.path / name)
-            if (source / "reference").exists():
-                shutil.copytree(source / "reference", self.path / "reference", dirs_exist_ok=True)
+            if checkpoint.state.warm_step and (source / "reference").exists():
+                draft = shutil.copytree(source / "reference", self.path / f"{UNFINISHED}reference")
+                remove(self.make_room("reference"))
+                draft.rename(self.path / "reference")
 
-    def rewind(self, state: TrainState) -> list[str]:
-        """Undo what came after a checkpoint. Later checkpoints are moved aside, not deleted; returns their names."""
+    def rewind(self, state: TrainState) -> None:
+        """Undo what came after `state`. Later checkpoints, and the models made from them, are moved aside."""
         resumed = position(Path(checkpoint_name(state))) or (0, 0)
         later = [path for path in list_checkpoints(self.path) if (position(path) or resumed) > resumed]
+        outdated = ["final", "adapter", "reference"] if state.in_warm_start else ["final", "adapter"]
+        if later:
+            for path in [*(self.path / name for name in outdated), *reversed(later)]:
+                if path.exists():
+                    self._move_aside(path)
         last_steps = {
             "warm_start.jsonl": state.warm_step,
             "eval.jsonl": state.evaluated_step,
             "eval_samples.jsonl": state.evaluated_step,
         }
         with writing(self.path):
-            if later:
-                aside = next(path for n in count(1) if not (path := self.path / f"superseded-{n}").exists())
-                aside.mkdir()
-                for path in reversed(later):
-                    path.rename(aside / path.name)
-                if state.in_warm_start and (self.path / "reference").exists():  # it will be written anew
-                    (self.path / "reference").rename(aside / "reference")
             for name in LOGS:
-                last = last_steps.get(name, state.step)
-                if (path := self.path / name).exists():
-                    write_text(path, "".join(to_json(line) for line in read_log(path) if line["step"] <= last))
-            remove(self.path / "diagnosis.json")
-        return [f"{path.name} was moved to {aside.name}/." for path in later]
+                if (self.path / name).exists():
+                    _cut_log(self.path / name, last_steps.get(name, state.step), state.warm_step)
+            remove(self.make_room("diagnosis.json"))
+
+    def prune(self, limit: int) -> None:
+        """Keep the newest checkpoint, then the best by held-out reward, then the next newest up to the limit."""
+        paths = [path for path in list_checkpoints(self.path) if holds_only_listed_files(path)]
+        rewards = {f"checkpoint-{step}": reward for step, reward in held_out_rewards(self.path).items()}
+        evaluated = [path for path in paths if path.name in rewards]
+        kept = {paths[-1], max(evaluated, key=lambda path: rewards[path.name], default=paths[-1])}
+        for path in reversed(paths):
+            if len(kept) < limit:
+                kept.add(path)
+            elif path not in kept:
+                remove(path)
 
     def append(self, name: str, records: list[dict[str, Any]]) -> None:
         if not records:
@@ -100,7 +142,35 @@ class RunFolder:
             if (self.path / name).exists():
                 sync(self.path / name)
 
-    def held_out_rewards(self) -> dict[int, float]:
-        return {
-            line["step"]: line["reward"] for line in read_log(self.path / "eval.jsonl") if line["reward"] is not None
-        }
+    def _move_aside(self, path: Path, reason: str = "") -> None:
+        with writing(path):
+            if self._aside is None or os.path.lexists(self._aside / path.name):
+                self._aside = next(aside for n in count(1) if not (aside := self.path / f"superseded-{n}").exists())
+                self._aside.mkdir()
+            path.rename(self._aside / path.name)
+        self.console.say(f"{path.name} was moved to {self._aside.name}/{reason}.")
+
+    def _not_ours(self, name: str) -> InputError:
+        return InputError(
+            f"{self.path / name} was not written by this trainer, which needs that name. "
+            "Move it, or choose another output_dir."
+        )
+
+
+def held_out_rewards(folder: Path) -> dict[int, float]:
+    return {line["step"]: line["reward"] for line in read_log(folder / "eval.jsonl") if line.get("reward") is not None}
+
+
+def _cut_log(path: Path, last_step: int, last_warm_step: int) -> None:
+    """Cut before the first line of a later step, or before a last line that a crash left unfinished."""
+    with path.open("r+b") as file:
+        end = 0
+        for text in file:
+            try:
+                line = json.loads(text)
+            except ValueError:
+                line = {}
+            if line.get("step", -1) > last_step or line.get("warm_step", 0) > last_warm_step or text[-1:] != b"\n":
+                break
+            end += len(text)
+        file.truncate(end)

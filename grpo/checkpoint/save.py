@@ -1,14 +1,15 @@
 """Save a run's checkpoints, its reference and its final model."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 
 from grpo.checkpoint.export import ModelWriter
-from grpo.checkpoint.format import RunRecord, checkpoint_name, prune, seal, write_state
+from grpo.checkpoint.format import RunRecord, checkpoint_name, seal, write_state
 from grpo.checkpoint.run_folder import RunFolder
 from grpo.checkpoint.shards import new_folder, write_shards
 from grpo.config.recipe import Config
@@ -34,7 +35,7 @@ class Checkpointer:
 
     def can_save(self, state: TrainState) -> bool:
         """False between a step's first update and its end, when the weights belong to no finished step."""
-        return self.optimizer_state.updates == state.updates
+        return self.optimizer_state.updates == state.updates and not self.optimizer_state.is_stepping
 
     def save_if_due(self, state: TrainState, *, requested: bool) -> None:
         step = state.warm_step if state.in_warm_start else state.step
@@ -59,27 +60,34 @@ class Checkpointer:
             write_shards(draft, "optimizer", self.optimizer_state.moments(), world)
             world.on_rank0(finish)
         if limit := self.config.save_total_limit:
-            world.on_rank0(writing(path)(lambda: prune(self.folder.path, limit, self.folder.held_out_rewards())))
+            world.on_rank0(writing(path)(lambda: self.folder.prune(limit)))
         self.saved_at = time.monotonic()
         self.on_save(path)
         return path
 
     def save_reference(self, state: TrainState) -> None:
         """Stored once for the run, even with beta 0, since a resumed run may raise it."""
-        with new_folder(self.folder.path / "reference", self.world) as draft:
+        with self._output("reference") as draft:
             self.writer.write_trained(draft, DTYPES[self.config.precision], state.numerics.upcast_blocks)
-            self.world.on_rank0(writing(draft)(lambda: seal(draft)))
 
     def save_final(self, state: TrainState) -> Path:
         """In the run's precision; but a model that overflows fp16 is stored in fp32, so that it works anywhere."""
         upcast_blocks, final = state.numerics.upcast_blocks, self.folder.path / "final"
         overflows = self.config.precision == "fp16" and upcast_blocks
         if self.config.lora_rank:
-            with new_folder(self.folder.path / "adapter", self.world) as draft:
+            with self._output("adapter") as draft:
                 self.writer.write_trained(draft, torch.float32, upcast_blocks)
-        with new_folder(final, self.world) as draft:
-            self.writer.write_whole(draft, torch.float32 if overflows else DTYPES[self.config.precision], upcast_blocks)
+        with self._output("final") as draft:
+            self.writer.write_final(draft, torch.float32 if overflows else DTYPES[self.config.precision], upcast_blocks)
         return final
+
+    @contextmanager
+    def _output(self, name: str) -> Iterator[Path]:
+        """A draft that then replaces the folder. Its checksums show a later run that it may replace it in turn."""
+        with new_folder(self.folder.path / name, self.world) as draft:
+            yield draft
+            self.world.on_rank0(writing(draft)(lambda: seal(draft)))
+            self.world.on_rank0(lambda: self.folder.make_room(name))
 
     def _is_overdue(self) -> bool:
         """By rank 0's clock."""

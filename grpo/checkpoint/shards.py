@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from grpo.distributed.world import World
@@ -71,6 +71,23 @@ def write_shards(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]],
         if world.rank == 0:
             shard[name] = tensor.detach().to("cpu", copy=True).contiguous()
     world.on_rank0(flush)
+
+
+def use_standard_names(folder: Path) -> None:
+    """Rename a model's shards as transformers names them, which is what servers look for."""
+    index_path = folder / "model.safetensors.index.json"
+    weight_map = json.loads(index_path.read_text(encoding="utf-8"))["weight_map"]
+    files = sorted(set(weight_map.values()))
+    if len(files) == 1:
+        (folder / files[0]).rename(folder / "model.safetensors")
+        index_path.unlink()
+        return
+    names = {file: f"{Path(file).stem}-of-{len(files):05}.safetensors" for file in files}
+    for old, new in names.items():
+        (folder / old).rename(folder / new)
+    total_size = sum(tensor.nbytes for new in names.values() for tensor in load_file(folder / new).values())
+    index = {"metadata": {"total_size": total_size}, "weight_map": {key: names[old] for key, old in weight_map.items()}}
+    index_path.write_text(to_json(index, indent=1), encoding="utf-8")
 
 
 def read_shards(folder: Path, stem: str) -> Iterator[tuple[str, Tensor]]:

@@ -23,10 +23,10 @@ MEASURED_ROWS = 2000
 def check_command(arguments: Arguments, ranks: int | None) -> None:
     with joined_world() as world:
         console = Console(sys.stdout, silent=world.rank > 0)
-        folder = RunFolder(resume.output_folder(arguments))
+        folder = RunFolder(resume.output_folder(arguments), console)
         resumed = resume.find_checkpoint(arguments.resume, folder, console) if arguments.resume else None
         settings = resume.resolve_settings(arguments, native_precisions(world.device), resumed)
-        plan = make_plan(settings, world, ranks or world.size)
+        plan = make_plan(settings, world, ranks or world.size, resumed.record if resumed else None)
         console.say("\n".join([*settings.notes, *plan.describe()]))
         resume.starting_state(resumed, plan.record, plan.total_steps, console)
         prompt_tokens = _describe_lengths(plan.data, plan.prompts, console)

@@ -8,7 +8,7 @@ from typing import Any
 from grpo.config.commands import EvalOptions
 from grpo.config.files import find_config, read_settings
 from grpo.config.recipe import Config
-from grpo.config.trl_keys import translate
+from grpo.config.trl_keys import TURNED_OFF, translate
 from grpo.console import Console, number, printable
 from grpo.data.chat import PromptBuilder
 from grpo.data.dataset import Table, load_data
@@ -66,6 +66,7 @@ def _config(options: EvalOptions, folder: Path | None, console: Console) -> Conf
     """The recipe that was named; else the first model's run's, or what it remembers; else the quickstart."""
     settings = translate(read_settings(find_config(options.config or "quickstart.yaml")))[0]
     settings.pop("ds", None)
+    settings.pop(TURNED_OFF, None)
     given = options.given("prepare", "rewards", "metrics", "max_completion_length", "columns")
     if folder and not options.config and (folder / "task.json").exists():
         recipe = folder.parent / "recipe.yaml"
@@ -74,7 +75,7 @@ def _config(options: EvalOptions, folder: Path | None, console: Console) -> Conf
             if dropped := stored.get(f"dropped_{key}"):
                 console.warn(f"The run's {key} {', '.join(dropped)} are left out. Name all that you want with --{key}.")
         settings |= {key: value for key, value in stored.items() if key in Config.model_fields}
-    settings |= given | ({"reward_weights": None} if options.rewards else {})
+    settings |= given | ({"reward_weights": options.reward_weights or None} if options.rewards else {})
     if options.data or options.data_encoding:  # the recipe's is that of other files
         settings["data_encoding"] = options.data_encoding
     settings |= {"warm_start_steps": 0, "max_eval_rows": options.max_rows}

@@ -115,6 +115,8 @@ def _job_hash(generator: Generator, rows: Rows) -> str:
         [params.stop_ids, options.seed, options.precision, options.raw, options.best, options.rewards],
         sorted(options.columns.items()),
     ]
+    if options.reward_weights:
+        settings.append(options.reward_weights)
     digest = xxhash.xxh3_64(to_json(settings).encode(errors="replace"))
     for _, row in rows():
         digest.update(to_json(row).encode(errors="replace"))

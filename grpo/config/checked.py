@@ -4,16 +4,24 @@ import os
 from collections.abc import Mapping
 from typing import Annotated, Any, get_origin
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, field_validator
 
 from grpo.errors import InputError, suggest
 
 
 def _name_equals_value(value: Any) -> Any:
-    pairs = [value] if isinstance(value, str) else value or []
-    if isinstance(pairs, list) and all("=" in str(pair) for pair in pairs):
-        return dict(map(str.strip, str(pair).split("=", 1)) for pair in pairs)  # type: ignore[misc]
-    return value
+    """YAML reads `[syllables=7,7,5]` as three items, so one without `=` belongs to the one before it."""
+    items = [value] if isinstance(value, str) else value or []
+    if not isinstance(items, list) or (items and "=" not in str(items[0])):
+        return value
+    named: dict[str, str] = {}
+    for item in map(str, items):
+        if "=" in item:
+            name, text = map(str.strip, item.split("=", 1))
+            named[name] = text
+        else:
+            named[name] += f",{item}"
+    return named
 
 
 NamedValues = Annotated[dict[str, str], BeforeValidator(_name_equals_value)]  # a mapping, or a list of `name=value`
@@ -39,6 +47,7 @@ class Checked(BaseModel):
 
     def __init__(self, /, **settings: Any) -> None:
         fields = type(self).model_fields
+        settings = {key: value for key, value in settings.items() if not self.is_unset(key, value)}
         for key, value in settings.items():
             if isinstance(value, os.PathLike):
                 settings[key] = value = os.fspath(value)
@@ -50,6 +59,20 @@ class Checked(BaseModel):
         except ValidationError as error:
             first_by_key = {problem["loc"][:1]: problem for problem in reversed(error.errors())}
             raise InputError("\n".join(map(self._explain, reversed(first_by_key.values())))) from None
+
+    @classmethod
+    def is_unset(cls, key: str, value: Any) -> bool:
+        """Whether this is a `null` for a setting that always has a value, which then takes its default."""
+        field = cls.model_fields.get(key)
+        has_own_null = key == "scale_rewards"  # where it is one of the choices
+        return value is None and field is not None and isinstance(field.default, str | float | int) and not has_own_null
+
+    @field_validator("*")
+    @classmethod
+    def _fits_in_64_bits(cls, value: Any) -> Any:
+        if isinstance(value, int) and value >= 2**63:
+            raise ValueError("it must be below 2^63")
+        return value
 
     def given(self, *keys: str) -> dict[str, Any]:
         """The settings that were given and not defaulted, or those among `keys`."""

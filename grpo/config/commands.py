@@ -5,13 +5,14 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from grpo.config.checked import Checked, Encoding, NamedValues
+from grpo.config.recipe import MAX_COMPLETION_LENGTH, MAX_GENERATIONS
 from grpo.errors import InputError
 
 
 class UsesAModel(Checked):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto` is the precision that the model is stored in, where the hardware has it."""
-    max_completion_length: int | None = Field(None, ge=1)
+    max_completion_length: int | None = Field(None, ge=1, le=MAX_COMPLETION_LENGTH)
     """The most tokens in a completion; by default as in training, or else 256."""
     seed: int = Field(0, ge=0, lt=2**32)
     """Keys everything that is drawn at random."""
@@ -23,6 +24,14 @@ class UsesAModel(Checked):
     """The encoding of the text files that are read, such as `big5`. By default it is detected."""
     rewards: list[Any] = []
     """The rewards to judge by, in place of those that the model remembers."""
+    reward_weights: list[float] = []
+    """One weight for each of `rewards`; 1 each by default."""
+
+    @model_validator(mode="after")
+    def _a_weight_for_each_reward(self) -> Self:
+        if self.reward_weights and len(self.reward_weights) != len(self.rewards):
+            raise InputError("Give one of --reward_weights for each of --rewards, or none.")
+        return self
 
 
 class GenerateOptions(UsesAModel):
@@ -40,8 +49,8 @@ class GenerateOptions(UsesAModel):
     """Draw from the k likeliest tokens; 0 for all."""
     top_p: float = Field(1.0, gt=0, le=1)
     """Draw from the likeliest tokens that hold this much probability."""
-    num_generations: int = Field(1, ge=1)
-    """Completions for each prompt."""
+    num_generations: int = Field(1, ge=1, le=MAX_GENERATIONS)
+    """Completions for each prompt, up to 65,536."""
     best: bool = False
     """Keep only the best of each prompt's completions, by the rewards that need no reference."""
     full: bool = False
@@ -75,8 +84,8 @@ class EvalOptions(UsesAModel):
     """Evaluate on a random choice of at most this many rows."""
     temperature: float = Field(0.0, ge=0)
     """0 is greedy."""
-    resamples: int = Field(1000, ge=0)
-    """Bootstrap resamples."""
+    resamples: int = Field(1000, ge=0, le=10**5)
+    """Bootstrap resamples, up to 100,000."""
     output: str | None = None
     """Also write the figures here, as JSON."""
 

@@ -8,6 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from grpo.config.checked import Checked, Encoding, NamedValues
 from grpo.errors import InputError
 
+MAX_GENERATIONS, MAX_COMPLETION_LENGTH = 2**16, 2**20
 AutoTokens = Annotated[int, Field(ge=1)] | Literal["auto"]
 
 
@@ -31,8 +32,8 @@ class Config(Checked):
     """The share of `data` to hold out; 0 for none."""
     max_eval_rows: int | None = Field(None, ge=1)
     """Evaluate on at most this many of the held-out rows."""
-    num_generations_eval: int = Field(1, ge=1)
-    """Sampled completions for each held-out row."""
+    num_generations_eval: int = Field(1, ge=1, le=MAX_GENERATIONS)
+    """Sampled completions for each held-out row, up to 65,536."""
     prepare: Any = None
     """A function from a row to a row with `prompt`, or to `None` to leave it out: `lyrics` or `file.py:function`."""
     columns: NamedValues = {}
@@ -46,19 +47,21 @@ class Config(Checked):
     """Reward functions: built-in names or `file.py:function`. By default the task's: for lyrics, `lyric_quality`."""
     reward_weights: list[float] | None = None
     """One weight for each reward; 1 each by default."""
+    reward_timeout: float | None = Field(None, gt=0)
+    """Save and stop if one call of a reward or metric takes more than this many seconds."""
     metrics: list[Any] = []
     """Functions like rewards, measured on greedy held-out completions and never trained on."""
 
     prompts_per_step: int = Field(8, ge=1)
     """Prompts in one step, over all ranks."""
-    num_generations: int = 8
-    """Completions for each prompt."""
+    num_generations: int = Field(8, le=MAX_GENERATIONS)
+    """Completions for each prompt, from 2 to 65,536."""
     dynamic_sampling_rounds: int = Field(0, ge=0)
     """Replace a step's flat groups with new prompts, at most this many times."""
     max_prompt_length: int = Field(512, ge=1)
     """Rows whose prompt has more tokens are left out and counted."""
-    max_completion_length: int = Field(256, ge=1)
-    """The most tokens in a completion."""
+    max_completion_length: int = Field(256, ge=1, le=MAX_COMPLETION_LENGTH)
+    """The most tokens in a completion, up to 1,048,576."""
     temperature: float = 1.0
     """Divides the logits, in sampling and in the loss."""
     top_k: int = Field(0, ge=0)
@@ -112,8 +115,8 @@ class Config(Checked):
 
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto` obeys the DeepSpeed config; else bf16 where the hardware has it; else fp16 on a GPU, fp32 on a CPU."""
-    lora_rank: int = Field(0, ge=0)
-    """Train LoRA adapters of this rank on every linear layer of the blocks; 0 trains all weights."""
+    lora_rank: int = Field(0, ge=0, le=2**16)
+    """Train LoRA adapters of this rank, up to 65,536, on every linear layer of the blocks; 0 trains all weights."""
     lora_alpha: float | None = Field(None, gt=0)
     """The adapters are scaled by this over their rank; by default it equals the rank."""
     torch_compile: bool = False
@@ -127,8 +130,8 @@ class Config(Checked):
 
     max_steps: int | None = Field(None, ge=1)
     """The number of GRPO steps. Replaces `num_train_epochs`."""
-    num_train_epochs: float = Field(1.0, gt=0)
-    """Passes over the data."""
+    num_train_epochs: float = Field(1.0, gt=0, le=10**9)
+    """Passes over the data, up to 10^9."""
     logging_steps: int = Field(1, ge=1)
     """Show progress and store samples every so many steps."""
     eval_steps: int = Field(0, ge=0)
@@ -165,11 +168,6 @@ class Config(Checked):
     @classmethod
     def _minus_one_is_unset(cls, value: Any) -> Any:
         return None if str(value) == "-1" else value
-
-    @field_validator("top_k", mode="before")
-    @classmethod
-    def _no_top_k(cls, value: Any) -> Any:
-        return 0 if value is None else value
 
     @model_validator(mode="after")
     def _can_learn(self) -> Self:

@@ -8,7 +8,7 @@ from typing import Any
 from grpo.config.ds_config import DeepSpeedConfig, parse_ds_config
 from grpo.config.files import find_config, read_settings
 from grpo.config.recipe import Config, is_list_of_settings
-from grpo.config.trl_keys import translate
+from grpo.config.trl_keys import TURNED_OFF, translate
 from grpo.errors import InputError
 
 PATH_KEYS = ("model", "data", "eval_data", "output_dir")
@@ -38,6 +38,11 @@ class Arguments:
         for key, outdated in REPLACES.items():
             if flags.get(key) is not None:
                 settings.pop(outdated, None)
+        if settings.get("precision") in flags.get(TURNED_OFF, ()):
+            del settings["precision"]
+        recipe_turns_off = settings.pop(TURNED_OFF, set())
+        if "precision" not in flags:
+            flags[TURNED_OFF] = flags.get(TURNED_OFF, set()) | recipe_turns_off
         return settings | flags, [f"Recipe: {path}", *more_notes, *notes]
 
 
@@ -64,7 +69,7 @@ class Settings:
 def resolve(arguments: Arguments, native_precisions: list[str], stored: dict[str, Any] | None = None) -> Settings:
     """`stored` is the state of the checkpoint to resume: its settings hold unless the arguments set others."""
     explicit, notes = arguments.explicit_settings(resuming=stored is not None)
-    named_ds = explicit.pop("ds", None)
+    named_ds, turned_off = explicit.pop("ds", None), explicit.pop(TURNED_OFF, set())
     raw_ds = named_ds if arguments.ds is None else arguments.ds
     if raw_ds is None:
         raw_ds = stored["ds_config"] if stored else "ds_config.json"
@@ -76,11 +81,14 @@ def resolve(arguments: Arguments, native_precisions: list[str], stored: dict[str
     explicit = {key: value for key, value in explicit.items() if key not in AUTO_KEYS or value != "auto"}
     explicit |= {key: _absolute(explicit[key], key) for key in PATH_KEYS + FUNCTION_KEYS if key in explicit}
     earlier = dict(stored["recipe"]) if stored else {}
+    for key in [key for key, value in explicit.items() if Config.is_unset(key, value)]:
+        del explicit[key]
+        earlier.pop(key, None)
     for key, outdated in REPLACES.items():
         if stored and key in explicit:
             typed_value = Config(model="", data="", **{key: explicit[key]}).stored()[key]
-            if typed_value != earlier[key]:  # a setting that is merely repeated outdates nothing
-                earlier.pop(outdated)
+            if typed_value != earlier.get(key):  # a setting that is merely repeated outdates nothing
+                earlier.pop(outdated, None)
     from_ds = {key: value for key, (_, value) in ds.recipe.items()}
     config = Config(**earlier | from_ds | explicit)
     for key, (ds_key, value) in ds.recipe.items():
@@ -90,17 +98,30 @@ def resolve(arguments: Arguments, native_precisions: list[str], stored: dict[str
                 f'{value}. Make them agree, or set the DeepSpeed value to "auto".'
             )
 
-    usable = [precision for precision in native_precisions if precision not in ds.disabled]
-    if "precision" in explicit and config.precision in ds.disabled:
+    is_named = "precision" in explicit | from_ds
+    precision = _choose_precision(config.precision, is_named, turned_off, ds.disabled, native_precisions)
+    return Settings(config.model_copy(update={"precision": precision}), ds, notes + ds.notes)
+
+
+def _choose_precision(
+    asked: str, is_named: bool, turned_off: set[str], ds_disabled: set[str], native: list[str]
+) -> str:
+    """`asked` is `auto`, or named now, or else that of the checkpoint, which holds where it is still usable."""
+    if is_named and asked in ds_disabled:
         raise InputError(
-            f"precision is {config.precision} in the recipe or flags, but the DeepSpeed config's "
-            f'{config.precision}.enabled is false. Make them agree, or set the DeepSpeed value to "auto".'
+            f"precision is {asked} in the recipe or flags, but the DeepSpeed config's {asked}.enabled is false. "
+            'Make them agree, or set the DeepSpeed value to "auto".'
         )
-    inherited = "precision" not in explicit | from_ds
-    unusable = config.precision in ds.disabled or (config.precision == "bf16" and "fp16" in usable[:1])
-    if config.precision == "auto" or (inherited and unusable):
-        config = config.model_copy(update={"precision": usable[0]})
-    return Settings(config, ds, notes + ds.notes)
+    if is_named and asked in turned_off:
+        raise InputError(f"{asked} is false, but `precision` or the DeepSpeed config asks for it. Make them agree.")
+    if is_named:
+        return asked
+    excluded = ds_disabled | turned_off
+    if "bf16" in turned_off and asked != "fp16":
+        excluded.add("fp16")  # as in TRL, where fp16 is off unless it is asked for
+    best = next(precision for precision in native if precision not in excluded)
+    lacks_bf16 = asked == "bf16" and best == "fp16"
+    return best if asked == "auto" or asked in excluded or lacks_bf16 else asked
 
 
 def _absolute(value: Any, key: str) -> Any:

@@ -48,6 +48,7 @@ NO_EFFECT = (
     "dataloader_num_workers", "gradient_checkpointing_kwargs", "vllm_mode", "vllm_device",
     "vllm_gpu_memory_utilization",
 )  # fmt: skip
+TURNED_OFF = "precisions turned off"  # the key under which `translate` lists `bf16: false` and `fp16: false`
 TRL_KEYS = (*RENAMED, "fp16", "bf16", *EXPLAINED, *FIXED, *NO_EFFECT)
 
 
@@ -64,7 +65,9 @@ def translate(settings: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
             problems.append(f"TRL's {key} ({value}) is not taken. {EXPLAINED.get(key) or FIXED[key][1]}")
         elif key in ("fp16", "bf16") and word not in ("true", "false", "yes", "no", "1", "0", "none"):
             problems.append(f"{key} must be true or false, not {value!r}.")
-        elif key not in FIXED and not (key in ("fp16", "bf16") and word not in ("true", "yes", "1")):
+        elif key in ("fp16", "bf16") and word in ("false", "no", "0"):
+            result.setdefault(TURNED_OFF, set()).add(key)
+        elif key not in FIXED and not (key in ("fp16", "bf16") and word == "none"):
             key, value = ("precision", key) if key in ("fp16", "bf16") else (RENAMED.get(key, key), value)
             if key in result and result[key] != value:
                 problems.append(

@@ -1,8 +1,11 @@
 """Prompts to token ids, and the tokens that end a completion: the same in training, evaluation and generation."""
 
 import re
+from datetime import datetime
 from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 from grpo.errors import InputError, first_line
 from grpo.model.loading import ModelFiles
@@ -16,8 +19,13 @@ def last_text(prompt: Prompt) -> str:
 
 
 class PromptBuilder:
-    def __init__(self, files: ModelFiles) -> None:
+    def __init__(self, files: ModelFiles, date: datetime | None = None) -> None:
+        """A chat template that prints the date always prints `date`, so that prompts do not change at midnight."""
         self.tokenizer = tokenizer = files.tokenizer
+        self.date = date or datetime.now()
+        self._vocabulary_size = files.config.get_text_config().vocab_size
+        added = tokenizer.added_tokens_decoder
+        self._unembedded = [token.content for index, token in added.items() if index >= self._vocabulary_size]
         special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         self._special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)")
         with_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
@@ -47,6 +55,15 @@ class PromptBuilder:
             completion_ids = completion_ids[:-1]
         return self.tokenizer.decode(list(completion_ids), skip_special_tokens=True)
 
+    def check_tokens(self, prompt: Prompt, demonstration: Any) -> None:
+        """Refuses a token that was added to the tokenizer and not to the model. Other rows are not tokenized."""
+        if not self._unembedded:
+            return
+        texts = [prompt] if isinstance(prompt, str) else [message["content"] for message in prompt]
+        if any(token in text for token in self._unembedded for text in [*texts, str(demonstration)]):
+            self.encode(prompt)
+            self.encode_demonstration(prompt, str(demonstration))
+
     def fits(self, prompt: Prompt, limit: int) -> bool:
         """Tokenizing a million prompts takes minutes. A token holds at least a byte, which settles most at once."""
         frame = () if isinstance(prompt, str) else tuple((m["role"], m["content"]) for m in prompt[:-1])
@@ -64,7 +81,9 @@ class PromptBuilder:
         if not self.tokenizer.chat_template:
             raise InputError("The prompts are messages, but the model has no chat template. Use an instruct model.")
         try:
-            return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+            # A template takes only plain data, so its `strftime_now` cannot be replaced. Its clock is stopped instead.
+            with patch("transformers.utils.chat_template_utils.datetime", SimpleNamespace(now=lambda: self.date)):
+                return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
         except Exception as error:  # a template raises what it likes
             raise InputError(f"The model's chat template refuses the prompt: {first_line(error)}") from None
 
@@ -74,7 +93,14 @@ class PromptBuilder:
 
     def _tokenize(self, text: str) -> Ids:
         parts = (self.tokenizer.encode(part, add_special_tokens=False) for part in text.split(SEAM))
-        return tuple(token for part in parts for token in part)
+        token_ids = tuple(token for part in parts for token in part)
+        if (highest := max(token_ids, default=0)) >= self._vocabulary_size:
+            raise InputError(
+                f"The token {self.tokenizer.convert_ids_to_tokens(highest)!r} has the id {highest}, and the model has "
+                f"embeddings for {self._vocabulary_size} tokens. Call resize_token_embeddings on the model and save "
+                "it, or remove the token from the data."
+            )
+        return token_ids
 
     def _find_end_of_turn(self) -> int | None:
         if not self.tokenizer.chat_template:

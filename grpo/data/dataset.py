@@ -4,7 +4,7 @@ import json
 import pickle
 from array import array
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -40,30 +40,31 @@ class Table:
         digest = xxhash.xxh3_128()
         for location, raw in Reader(rename.known, config.data_encoding, say).rows(source):
             raw = rename(location, raw)
+            stored = pickle.dumps((location, raw))  # first, since `prepare` may edit the row's lists in place
             row = self.prepare(location, raw)
             if row is None:
                 self.left_out[task.why_left_out(raw)] += 1
             elif not row["prompt"]:
                 self.left_out["with an empty prompt"] += 1
-            elif not prompts.fits(row["prompt"], config.max_prompt_length):
+            elif not _fits(location, row, prompts, config):
                 self.left_out[f"over max_prompt_length ({config.max_prompt_length})"] += 1
             else:
-                self._keep(location, raw, row)
+                self._keep(location, stored, row)
                 digest.update(_as_json(raw).encode())
         self.fingerprint = digest.hexdigest()
         if not self._rows:
             name = source if isinstance(source, str) else "the data"
             raise InputError(f"No row of {name} can be used: {self.describe_left_out() or 'it is empty'}.")
 
-    def _keep(self, location: str, raw: Row, row: Row) -> None:
+    def _keep(self, location: str, stored: bytes, row: Row) -> None:
         if not row.keys() <= self.columns.keys():
             self.columns.update(dict.fromkeys(row))
         if not isinstance(row.get("demonstration"), str):
             self.without_demonstration = self.without_demonstration or location
-        for key in row.get("split_keys") or [last_text(row["prompt"])]:
+        for key in _split_keys(row):
             self.key_rows.append(len(self._rows))
             self.key_hashes.append(xxhash.xxh3_64_intdigest(str(key).encode()))
-        self._rows.append(pickle.dumps((location, raw)))  # in memory only; nothing is ever unpickled from a file
+        self._rows.append(stored)  # in memory only; nothing is ever unpickled from a file
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -77,6 +78,21 @@ class Table:
 
     def describe_left_out(self) -> str:
         return ", ".join(f"{count} {reason}" for reason, count in self.left_out.items())
+
+
+def _fits(location: str, row: Row, prompts: PromptBuilder, config: Config) -> bool:
+    try:
+        prompts.check_tokens(row["prompt"], row.get("demonstration", "") if config.warm_start_steps else "")
+        return prompts.fits(row["prompt"], config.max_prompt_length)
+    except InputError as error:
+        raise InputError(f"{location}: {error}") from None
+
+
+def _split_keys(row: Row) -> Collection[Any]:
+    keys = row.get("split_keys")
+    if keys is not None and keys != "" and (isinstance(keys, str) or not isinstance(keys, Collection)):
+        return [keys]
+    return keys or [last_text(row["prompt"])]
 
 
 @dataclass(frozen=True)

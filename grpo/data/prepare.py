@@ -36,6 +36,8 @@ class Preparer:
                     f"{location}: prepare '{self.function.name}' needs the column {error}, and the row has "
                     f"{list(row)}. Add it, or use the `columns` or `fill_columns` setting."
                 ) from None
+            except SystemExit:
+                raise InputError(f"{location}: prepare '{self.function.name}' called exit().") from None
             except Exception as error:
                 raise InputError(f"{location}: prepare '{self.function.name}' failed: {error}") from None
             if prepared is None:

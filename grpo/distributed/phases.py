@@ -1,6 +1,7 @@
 """The phases of a step: how long each takes, and which one ran out of memory."""
 
 import time
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -14,6 +15,7 @@ def phase(name: str) -> Iterator[None]:
         yield
     except (RuntimeError, MemoryError) as error:
         if is_out_of_memory(error):
+            traceback.clear_frames(error.__traceback__)  # they hold the tensors that filled the memory
             raise OutOfMemory(name) from None
         raise
 

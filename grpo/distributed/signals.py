@@ -43,9 +43,10 @@ class StopSignal:
             yield
         finally:
             signal.set_wakeup_fd(wakeup_before)
-            writer.close()
+            writer.shutdown(socket.SHUT_WR)  # closing would not do: a forked child may hold it open
             watcher.join()
             reader.close()
+            writer.close()
             for number, handler in before.items():
                 signal.signal(number, handler)
 

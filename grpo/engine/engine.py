@@ -11,6 +11,7 @@ from torch import Tensor
 
 from grpo.config.recipe import Config
 from grpo.distributed.hardware import DTYPES
+from grpo.distributed.phases import phase
 from grpo.distributed.world import World
 from grpo.engine.layout import Layout
 from grpo.engine.optimizer import OptimizerState, build_adamw
@@ -89,7 +90,10 @@ class Engine:
         if dry:  # `zero_grad` would not do: the gradient would leak into the next update
             self._adamw.step = lambda: None  # type: ignore[method-assign, assignment, misc]
         try:
-            self._engine.step()
+            self.optimizer_state.is_stepping = True
+            with phase("the optimizer's step"):
+                self._engine.step()
+            self.optimizer_state.is_stepping = False
         finally:
             vars(self._adamw).pop("step", None)
         return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else None

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from grpo.distributed.hardware import local_device, tune_cpu
 from grpo.distributed.world import World
+from grpo.errors import InputError
 
 # Ranks sample and score on their own, so one may wait long for another.
 TIMEOUT = timedelta(hours=2)
@@ -51,6 +52,15 @@ def join_world() -> World:
         torch.accelerator.set_device_index(device)
     # It refuses fp16 on most CPUs and on cards such as the P100, though torch runs it there.
     deepspeed.get_accelerator().is_fp16_supported = lambda: True
-    deepspeed.init_distributed(dist_backend="gloo" if device.type == "cpu" else None, timeout=TIMEOUT)
+    try:
+        deepspeed.init_distributed(dist_backend="gloo" if device.type == "cpu" else None, timeout=TIMEOUT)
+    except dist.DistNetworkError as error:
+        if "EADDRINUSE" not in str(error):
+            raise
+        port = int(os.environ["MASTER_PORT"])
+        raise InputError(
+            f"Port {port}, on which the ranks meet, is in use, perhaps by another run. Give the launcher another one, "
+            f"before the script's name: --master_port {port + 1}"
+        ) from None
     size = dist.get_world_size()
     return World(device, dist.get_rank(), size, dist.new_group(backend="gloo", timeout=TIMEOUT) if size > 1 else None)

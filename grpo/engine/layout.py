@@ -12,7 +12,13 @@ from grpo.config.resolve import Settings
 from grpo.errors import InputError
 
 OFFLOADS = {"offload_optimizer": DeepSpeedZeroOffloadOptimizerConfig, "offload_param": DeepSpeedZeroOffloadParamConfig}
-UNSUPPORTED = ("zenflow", "reflow", "zero_quantized_weights", "zero_quantized_gradients")
+UNSUPPORTED = (
+    "zenflow",
+    "reflow",
+    "zero_quantized_weights",
+    "zero_quantized_nontrainable_weights",
+    "zero_quantized_gradients",
+)
 
 
 @dataclass(frozen=True)
@@ -78,8 +84,10 @@ def _checked_stage(zero: dict[str, Any]) -> int:
         if zero.get(key):
             raise InputError(f"zero_optimization.{key} is not supported. Remove it.")
     try:
-        stage = int(DeepSpeedZeroConfig(**zero).stage)
+        parsed = DeepSpeedZeroConfig(**zero)
     except ValidationError as error:
         problem = error.errors()[0]
         raise InputError(f"zero_optimization.{'.'.join(map(str, problem['loc']))}: {problem['msg']}.") from None
-    return stage
+    if parsed.stage == 3 and parsed.zero_hpz_partition_size > 1:
+        raise InputError("zero_optimization.zero_hpz_partition_size above 1 (ZeRO++) is not supported. Remove it.")
+    return int(parsed.stage)

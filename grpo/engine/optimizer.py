@@ -31,6 +31,7 @@ class OptimizerState:
 
     def __init__(self, zero: Any, model: LanguageModel, world: World) -> None:
         self._weights, self._world = dict(model.lm.named_parameters()), world
+        self.is_stepping = False  # stays True if a step fails halfway, when some weights have moved and others not
         self._sharded = hasattr(zero, "fp32_partitioned_groups_flat")
         partitions = zero.fp32_partitioned_groups_flat if self._sharded else zero.single_partition_of_fp32_groups
         # AdamW would make its state in the first step. Made now, it can be saved and loaded before any, and on

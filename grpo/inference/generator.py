@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any
 
 from grpo.config.commands import GenerateOptions
@@ -77,9 +77,10 @@ class Generator:
         return {f"input_{key}" if key in taken else key: value for key, value in row.items()} | outputs
 
     def _best(self, group: Group) -> Rollout:
-        remembered = self.stored.get("rewards", [])
-        rewards = self.options.rewards or self.prompter.reference_free_rewards(remembered, group.example.row)
+        named = list(zip(self.options.rewards, self.options.reward_weights or repeat(1.0), strict=False))
+        rewards = named or self.prompter.reference_free_rewards(group.example.row)
         if not rewards:
             raise InputError("--best needs a reward that works without a reference. Name one with --rewards.")
-        [group] = Scorer(rewards, None, self.model.files.tokenizer).score([group], step=0)
+        specs, weights = zip(*rewards, strict=True)
+        [group] = Scorer(specs, weights, self.model.files.tokenizer).score([group], step=0)
         return max(group.rollouts, key=lambda rollout: (rollout.reward is not None, rollout.reward or 0))

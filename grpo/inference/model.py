@@ -2,6 +2,7 @@
 
 import json
 import os
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -65,9 +66,10 @@ class LoadedModel:
         self.world, self.console, self.precision, self.is_split = world, console, precision, tensor_parallel > 1
         name = world.on_rank0(lambda: _locate(name))
         self.files = world.together(lambda: open_model(name))
-        self.prompts = PromptBuilder(self.files)
         task_file = self.files.folder / "task.json"
         self.task: dict[str, Any] = json.loads(task_file.read_text(encoding="utf-8")) if task_file.exists() else {}
+        date = self.task.get("date") or world.gather(datetime.now().isoformat())[0]
+        self.prompts = PromptBuilder(self.files, datetime.fromisoformat(date))
 
     def complete(self, examples: dict[int, Example], spec: RolloutSpec) -> list[Group]:
         """`examples` are keyed by draw number. Every rank gets all the groups."""

@@ -37,6 +37,8 @@ class Prompter:
         self.uses_chat = has_chat_template and not raw and not stored.get("text_prompts")
         self.task = task = load_task(None if raw else stored.get("prepare"))
         self.columns = task_columns(task, columns, {})
+        rewards = stored.get("rewards", [])
+        self.rewards = list(zip(rewards, stored.get("reward_weights") or [1.0] * len(rewards), strict=True))
         system_prompt = None if raw else stored.get("system_prompt")
         if task.function and task.request:
             self.prepare_row = self.prepare_text = Preparer(Function(task.function.name, task.request), system_prompt)
@@ -59,8 +61,10 @@ class Prompter:
     def result(self, completion: str, *, unfinished: bool = False) -> str:
         return self.task.result(completion, unfinished)
 
-    def reference_free_rewards(self, rewards: list[Any], row: Row) -> list[Any]:
-        """The rewards that can judge a completion of this row."""
+    def reference_free_rewards(self, row: Row) -> list[tuple[Any, float]]:
+        """The rewards that can judge a completion of this row, with their weights."""
         if self.task.reference_free_rewards is not None:
-            return list(self.task.reference_free_rewards)
-        return [spec for spec in rewards if set(load_function(spec).required()) <= {*row, *KEYWORDS}]
+            return [(spec, 1.0) for spec in self.task.reference_free_rewards]
+        return [
+            (spec, weight) for spec, weight in self.rewards if set(load_function(spec).required()) <= {*row, *KEYWORDS}
+        ]

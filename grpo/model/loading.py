@@ -2,7 +2,8 @@
 
 import json
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 from grpo.errors import InputError, first_line
 from grpo.model.language_model import LanguageModel
 from grpo.model.lora import ADAPTER_CONFIG
+from grpo.model.weight_files import Shapes, stored_tensors
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,9 @@ class ModelFiles:
     tokenizer: Any
     generation_config: Any
     base_folder: Path | None = None  # of the model that an adapter belongs to
+    commit: str | None = None  # of a model from the hub
+    stored_config: dict[str, Any] = field(default_factory=dict)  # config.json as it is
+    shapes: Shapes = field(default_factory=dict)  # of the tensors in its files
 
     @property
     def weights_folder(self) -> Path:
@@ -54,21 +59,26 @@ class ModelFiles:
         return digest.hexdigest()
 
 
-def open_model(name: str) -> ModelFiles:
+def open_model(name: str, commit: str | None = None) -> ModelFiles:
+    """`commit` pins a model from the hub."""
     transformers.logging.set_verbosity_error()
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     try:
-        folder = _find(name)
+        folder = _find(name, commit)
         base = None
         if (folder / ADAPTER_CONFIG).is_file():
-            base = _find(json.loads((folder / ADAPTER_CONFIG).read_text(encoding="utf-8"))["base_model_name_or_path"])
+            adapter = json.loads((folder / ADAPTER_CONFIG).read_text(encoding="utf-8"))
+            base = _find(adapter["base_model_name_or_path"], adapter.get("revision"))
 
         def holder(file: str) -> Path:
             return folder if base is None or (folder / file).is_file() else base
 
         if not ((base or folder) / "config.json").is_file():
             raise FileNotFoundError("it holds no config.json")
+        stored_config = json.loads(((base or folder) / "config.json").read_text(encoding="utf-8"))
+        _refuse_quantized_config(name, stored_config)
+        shapes = _unquantized_shapes(name, base or folder)
         config = AutoConfig.from_pretrained(base or folder)
         tokenizer = AutoTokenizer.from_pretrained(holder("tokenizer_config.json"), config=config)
         if not tokenizer.encode("a 1", add_special_tokens=False):
@@ -76,23 +86,53 @@ def open_model(name: str) -> ModelFiles:
         generation = GenerationConfig.from_model_config(config)
         if (holder("generation_config.json") / "generation_config.json").is_file():
             generation = GenerationConfig.from_pretrained(holder("generation_config.json"))
+    except InputError:
+        raise
     except Exception as error:  # the hub's client and the parsers share no base class
         raise InputError(
             f"Cannot open the model '{name}': {first_line(error)}\nGive a model folder, or a hub name within reach."
         ) from None
-    return ModelFiles(name, folder, config, tokenizer, generation, base)
+    commit = None if Path(name).is_dir() else folder.name  # the hub's cache names a snapshot by its commit
+    return ModelFiles(name, folder, config, tokenizer, generation, base, commit, stored_config, shapes)
 
 
-def _find(name: str) -> Path:
+def _quantized(name: str, evidence: str) -> InputError:
+    return InputError(
+        f"The model '{name}' is quantized ({evidence}), and its weights would be wrong without their scales. Take its "
+        "bf16 or fp16 release, or dequantize it with transformers and save that."
+    )
+
+
+def _refuse_quantized_config(name: str, config: dict[str, Any]) -> None:
+    for part in (config, config.get("text_config") or {}):
+        for key in ("quantization_config", "compression_config", "quantization"):
+            if part.get(key):
+                raise _quantized(name, f"its config has {key}")
+
+
+def _unquantized_shapes(name: str, folder: Path) -> Shapes:
+    shapes = {}
+    for key, tensor in stored_tensors(folder):
+        if key.endswith("weight") and (tensor.itemsize < 2 or not tensor.is_floating_point()):
+            raise _quantized(name, f"{key} is {tensor.dtype}")
+        shapes[key] = tuple(tensor.shape)
+    return shapes
+
+
+def _find(name: str, commit: str | None) -> Path:
     if Path(name).is_dir():
         return Path(name)
     if name.startswith(("/", ".")) or name.count("/") > 1:
         raise FileNotFoundError(f"there is no folder {name}")
-    options: dict[str, Any] = {"ignore_patterns": ["*/*"]}
-    patterns = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
-    folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, **options))
-    if not any(folder.glob("*.safetensors")):
-        huggingface_hub.snapshot_download(name, allow_patterns=["pytorch_model*.bin"], **options)
+    download = partial(huggingface_hub.snapshot_download, name, revision=commit, ignore_patterns=["*/*"])
+    try:
+        folder = Path(download(allow_patterns=["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]))
+        if not any(folder.glob("*.safetensors")):
+            download(allow_patterns=["pytorch_model*.bin"])
+    except FileNotFoundError:  # offline. A cache that transformers filled lacks the files that it had no use for
+        if not isinstance(cached := huggingface_hub.try_to_load_from_cache(name, "config.json", revision=commit), str):
+            raise
+        folder = Path(cached).parent
     return folder
 
 

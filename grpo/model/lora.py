@@ -1,9 +1,11 @@
 """LoRA through peft, which is imported only when it is used."""
 
+import copy
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -21,11 +23,13 @@ def add_adapters(model: LanguageModel, rank: int, alpha: float, seed: int, *, wi
     """Freeze the model and give each linear layer of its blocks an adapter, and perhaps a second, frozen one."""
     from peft import LoraConfig, inject_adapter_in_model
 
+    config = LoraConfig(r=rank, lora_alpha=alpha, target_modules="all-linear")
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         for name in (POLICY, REFERENCE) if with_reference else (POLICY,):
-            targets = model.lm.peft_config[POLICY].target_modules if name == REFERENCE else "all-linear"
-            inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=alpha, target_modules=targets), model.lm, name)
+            inject_adapter_in_model(config, model.lm, name)
+            # peft has replaced "all-linear" with the layers that it found, a mixture's experts among them.
+            config = copy.deepcopy(model.lm.peft_config[POLICY])
     for name, weight in model.named_parameters():
         weight.requires_grad_(".lora_" in name and f".{POLICY}." in name)
     for layer in _layers(model).values():
@@ -47,10 +51,13 @@ def as_reference(model: LanguageModel) -> Iterator[None]:
             layer._active_adapter = [POLICY]
 
 
-def save_adapter(folder: Path, model: LanguageModel, weights: dict[str, Tensor], base_model: str) -> None:
+def save_adapter(
+    folder: Path, model: LanguageModel, weights: dict[str, Tensor], base_model: str, commit: str | None
+) -> None:
     """In peft's format."""
     settings = model.lm.peft_config[POLICY].to_dict() | {
         "base_model_name_or_path": base_model,
+        "revision": commit,
         "task_type": "CAUSAL_LM",
     }
     (folder / ADAPTER_CONFIG).write_text(json.dumps(settings, indent=1, default=sorted), encoding="utf-8")
@@ -63,19 +70,37 @@ def read_adapter(folder: Path, adapter: str) -> Iterator[tuple[str, Tensor]]:
         yield key.removeprefix(FILE_PREFIX).removesuffix("weight") + f"{adapter}.weight", weight
 
 
+def stock_name(name: str) -> str:
+    """The name that a tensor had before adapters wrapped its layer."""
+    return name.replace(".base_layer", "")
+
+
 def merged(
     model: LanguageModel, weights: Iterable[tuple[str, Tensor]], adapter: dict[str, Tensor]
 ) -> Iterator[tuple[str, Tensor]]:
     """The stock model's weights, with the adapter added in."""
     layers = _layers(model)
+    # An adapter of a mixture's experts wraps one named parameter, and several may wrap one module in turn.
+    owners = {
+        stock_name(f"{name}.{getattr(layer, 'parameter_name', 'weight')}"): name for name, layer in layers.items()
+    }
     for name, weight in weights:
-        owner = name.removesuffix(".base_layer.weight")
-        if owner in layers:
-            up, down = (adapter[f"{owner}.lora_{part}.{POLICY}.weight"] for part in "BA")
-            change = layers[owner].scaling[POLICY] * up @ down
-            weight = weight + (change.T if layers[owner].fan_in_fan_out else change)
-        if ".lora_" not in name:
-            yield name.replace(".base_layer.", "."), weight
+        if ".lora_" in name:
+            continue
+        if owner := owners.get(stock_name(name)):
+            factors = [adapter[f"{owner}.lora_{part}.{POLICY}.weight"] for part in "AB"]
+            weight = weight.float() + _delta_weight(layers[owner], *factors)
+        yield stock_name(name), weight
+
+
+def _delta_weight(layer: Any, down: Tensor, up: Tensor) -> Tensor:
+    """peft's own product, of the given whole factors: the layer's may be sharded, and in half precision."""
+    whole = copy.copy(layer)
+    whole._modules = layer._modules | {
+        "lora_A": {POLICY: SimpleNamespace(weight=down)},
+        "lora_B": {POLICY: SimpleNamespace(weight=up)},
+    }
+    return whole.get_delta_weight(POLICY).to("cpu", torch.float32)
 
 
 def _layers(model: LanguageModel) -> dict[str, Any]:

@@ -6,11 +6,12 @@ The standard decoder parses each row. ijson and json-stream give no line numbers
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, TextIO
 
 from grpo.errors import InputError
 from grpo.readers.limits import MAX_ROW_CHARACTERS, too_deep, too_large
+from grpo.readers.tables import count_known
 
 _BETWEEN_VALUES = re.compile(r"[\s,:\ufeff]*")  # files that were joined hold a byte-order mark each
 _LIST_OF_ROWS = re.compile(r"\[\s*\{")
@@ -27,8 +28,9 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 class JsonReader:
     """A cursor in a file, with at least one whole row's worth of text in memory ahead of it."""
 
-    def __init__(self, file: TextIO, name: str) -> None:
+    def __init__(self, file: TextIO, name: str, known: Collection[str]) -> None:
         self.file, self.name, self.text, self.index, self.line = file, name, "", 0, 1
+        self.known = known
         self.decode = json.JSONDecoder(object_pairs_hook=unique_keys).raw_decode
 
     def rows(self) -> Iterator[tuple[str, Any]]:
@@ -55,7 +57,13 @@ class JsonReader:
         except (ValueError, RecursionError) as error:
             return self._ran_past_limit(error)
         lists = [value for value in first.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
-        return not self.text[end:].strip() and "prompt" not in first and any("role" not in rows[0] for rows in lists)
+        lists = [rows for rows in lists if "role" not in rows[0]]
+        if not lists or "prompt" in first or self.text[end:].strip():
+            return False
+        # It may be one row with such a list in a field. The known names decide, or else the file's extension.
+        outer, inner = count_known(first, self.known), max(count_known(rows[0], self.known) for rows in lists)
+        is_one_row = len(first) > 1 and self.name.lower().endswith((".jsonl", ".ndjson"))
+        return inner > outer if inner != outer else not is_one_row
 
     def _wrapped(self) -> Iterator[tuple[str, Any]]:
         self.index += 1

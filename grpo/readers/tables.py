@@ -59,6 +59,7 @@ def read_delimited(path: Path, encoding: str, known: Collection[str]) -> Iterato
             sum(1 for _ in _records(path, encoding, options))
         except InputError:  # not quoted as a spreadsheet would, so its quotes are text
             options["quoting"] = csv.QUOTE_NONE
+        return _rows(_refuse_merged_rows(_records(path, encoding, options)), known)
     return _rows(_records(path, encoding, options), known)
 
 
@@ -120,8 +121,34 @@ def _head(path: Path, encoding: str, delimiter: str) -> list[list[str]]:
 
 def _find_header(head: list[list[str]], known: Collection[str]) -> int:
     """The first record with the most known names; without any, the first that is more than a title."""
-    ratings = [(count_known(cells, known), sum(bool(cell.strip()) for cell in cells) > 1) for cells in head]
-    return ratings.index(max(ratings)) if ratings else 0
+    filled = [[cell.strip() for cell in cells if cell.strip()] for cells in head]
+    ratings = [(count_known(cells, known), len(cells) > 1) for cells in filled]
+    best = ratings.index(max(ratings)) if ratings else 0
+    if ratings and ratings[best][0] == 1:  # one known word may be a cell of the data, below the real header
+        above = (
+            index for index in range(best) if len(filled[index]) >= len(filled[best]) and _are_names(filled[index])
+        )
+        return next(above, best)
+    return best
+
+
+def _are_names(cells: list[str]) -> bool:
+    """As against a title, such as `My songs`, or `Exported:` beside a date."""
+    if len(cells) == 1 and " " in cells[0]:
+        return False
+    return all(any(map(str.isalpha, cell)) and not cell.endswith((":", "：")) for cell in cells)
+
+
+def _refuse_merged_rows(records: Records) -> Records:
+    """Many programs write TSV without quoting. There, two quotes that are only text would merge the lines between."""
+    for location, cells in records:
+        lines = [line for line in "\t".join(cells).split("\n") if line]
+        if len(cells) > 1 and len(lines) > 1 and all(line.count("\t") == len(cells) - 1 for line in lines):
+            raise InputError(
+                f"{location}: a quote opens here and closes on a later line. That may be one cell of "
+                "several lines, or several rows whose quotes are text. Save the file as CSV or JSON Lines."
+            )
+        yield location, cells
 
 
 def _rows(records: Records, known: Collection[str], *, pad: bool = False) -> Iterator[tuple[str, Row]]:

@@ -58,7 +58,7 @@ def load_callback(spec: Any) -> Callback:
     if isinstance(callback, type) and issubclass(callback, Callback):
         try:
             return callback()
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise InputError(
                 f"Cannot make the callback {callback.__name__}. If it needs arguments, make an instance and name "
                 f"that.\n{user_traceback(error)}"

@@ -1,7 +1,6 @@
 """What a run shows on the screen."""
 
 from collections import defaultdict
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +43,7 @@ class ProgressPrinter(Callback):
         rewards = ", ".join(
             f"{name} {number(metrics[f'rewards/{name}'])}" for name in result.groups[0].rollouts[0].rewards
         )
-        left = timedelta(seconds=round(metrics["seconds"] * (self.total_steps - step)))
+        left = tqdm.format_interval(metrics["seconds"] * (self.total_steps - step))
         self.console.say(
             f"step {step}/{self.total_steps}: reward {number(metrics['reward'])} ({rewards})  "
             f"{self._format(metrics, STEP_METRICS)}  left {left}"

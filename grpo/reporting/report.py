@@ -3,14 +3,16 @@
 import math
 from dataclasses import dataclass
 from importlib import resources
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
+from grpo.checkpoint.run_folder import RunFolder
 from grpo.console import Console, number, printable
 from grpo.errors import InputError, first_line
-from grpo.files import read_log, write_text
+from grpo.files import read_log
 from grpo.reporting.callback import Callback
 from grpo.reporting.chart import Chart, Line
 
@@ -24,13 +26,13 @@ HEALTH = {
 class ReportWriter(Callback):
     """Writes the report however the run ends. Failing to must not hide why it ended."""
 
-    def __init__(self, folder: Path, console: Console) -> None:
+    def __init__(self, folder: RunFolder, console: Console) -> None:
         self.folder, self.console = folder, console
 
     def on_end(self, final: Path | None) -> None:
         try:
-            write_text(self.folder / "report.html", render_report([self.folder]))
-            self.console.say(f"Report: {self.folder / 'report.html'}")
+            self.folder.write("report.html", render_report([self.folder.path]))
+            self.console.say(f"Report: {self.folder.path / 'report.html'}")
         except Exception as error:
             self.console.warn(f"The report was not written: {first_line(error)}")
 
@@ -51,20 +53,27 @@ class RunLogs:
     def read(self, log: str) -> list[dict[str, Any]]:
         return list(read_log(self.folder / f"{log}.jsonl"))
 
+    def first_and_last_step(self, log: str) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+        """The lines of those two steps. A log of samples may be too large to hold."""
+        first: list[dict[str, Any]] = []
+        last = first
+        for _, lines in groupby(read_log(self.folder / f"{log}.jsonl"), key=lambda line: line["step"]):
+            last = list(lines)
+            first = first or last
+        return first, last
+
     def before_and_after(self) -> list[tuple[dict[str, Any], dict[str, Any]]]:
         """The same held-out rows at the first evaluation and at the last."""
-        lines = self.read("eval_samples")
-        first = {line["row"]: line for line in lines if line["step"] == lines[0]["step"]}
-        last = [line for line in lines if line["step"] == lines[-1]["step"]]
-        return [(first[line["row"]], line) for line in last if line["row"] in first]
+        first, last = self.first_and_last_step("eval_samples")
+        before = {line["row"]: line for line in first}
+        return [(before[line["row"]], line) for line in last if line["row"] in before]
 
     def groups(self) -> list[list[dict[str, Any]]]:
         """The stored groups of the last logged step and of the first, each with its best completion on top."""
-        lines, groups = self.read("samples"), dict[tuple[int, int], list[dict[str, Any]]]()
-        for line in sorted(lines, key=lambda line: (-line["step"], line["group"], -line["advantage"])):
-            if line["step"] in (lines[0]["step"], lines[-1]["step"]):
-                groups.setdefault((line["step"], line["group"]), []).append(line)
-        return list(groups.values())
+        first, last = self.first_and_last_step("samples")
+        lines = last if last is first else first + last
+        lines.sort(key=lambda line: (-line["step"], line["group"], -line["advantage"]))
+        return [list(group) for _, group in groupby(lines, key=lambda line: (line["step"], line["group"]))]
 
 
 def render_report(folders: list[Path]) -> str:

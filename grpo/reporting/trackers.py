@@ -30,13 +30,14 @@ class TensorBoard:
 
 
 class WeightsAndBiases:
-    """The key, the project and the mode come from its own environment variables."""
+    """The key, the project and the mode come from `wandb login` and its own environment variables."""
 
     def __init__(self, config: Config, step: int) -> None:
         import wandb
 
-        if not os.environ.get("WANDB_API_KEY") and os.environ.get("WANDB_MODE") not in ("offline", "disabled"):
-            raise LookupError("set WANDB_API_KEY, or WANDB_MODE=offline")  # it would stop and ask for a key
+        is_offline = wandb.setup().settings.mode in ("offline", "dryrun", "disabled")
+        if not is_offline and not wandb.login(prompt=False, verify=False):  # `init` would stop and ask for a key
+            raise LookupError("run `wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline")
         name, project = Path(config.output_dir).name, os.environ.get("WANDB_PROJECT", "grpo")
         settings = wandb.Settings(silent=True, console="off")
         self.run = wandb.init(

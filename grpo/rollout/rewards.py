@@ -1,23 +1,28 @@
 """Call reward functions as TRL does, and check what they return."""
 
-import asyncio
-import inspect
+import copy
 import math
+import os
+import signal
 import statistics
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
-from threading import Thread
+from functools import partial
 from typing import Any
 
-from grpo.errors import InputError, RewardError, user_traceback
+import numpy as np
+
+from grpo.errors import InputError, Interrupted, RewardError, user_traceback
 from grpo.functions import Function, load_function
+from grpo.rollout.watchdog import TimedOut, call_watched
 from grpo.types import Group, Rollout, Score
 
 
 class Scorer:
-    def __init__(self, specs: Sequence[Any], weights: Sequence[float] | None, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
+    def __init__(
+        self, specs: Sequence[Any], weights: Sequence[float] | None, tokenizer: Any, timeout: float | None = None
+    ) -> None:
+        self.tokenizer, self.timeout = tokenizer, timeout
         self.functions: dict[str, Function] = {}
         for function in map(load_function, specs):
             taken = function.name in self.functions
@@ -64,25 +69,33 @@ class Scorer:
 
     def _call(self, name: str, groups: list[Group], step: int) -> Any:
         try:
-            return self._invoke(self.functions[name], groups, step)
-        except InputError:
-            raise
-        except Exception as error:
+            return self._invoke(name, groups, step)
+        except TimedOut as error:
+            raise RewardError(
+                f"The function '{name}' did not return within reward_timeout ({self.timeout:g} s), on rank "
+                f"{os.environ.get('RANK', 0)} at step {step}, for {_rows_of(groups)}. Give its work a time limit of "
+                f"its own, or raise reward_timeout. It was here:\n{user_traceback(error)}"
+            ) from None
+        except BaseException as error:
+            if not _is_the_functions_fault(error):
+                raise
             trace = user_traceback(error)
-        raise RewardError(
-            f"The function '{name}' raised on {self._find_row(name, groups, step)}, at step {step}:\n{trace}"
-        )
+        location = self._find_row(name, groups, step)
+        raise RewardError(f"The function '{name}' raised on {location}, at step {step}:\n{trace}")
 
     def _find_row(self, name: str, groups: list[Group], step: int) -> str:
         """The failed call held many rows. This looks for one that fails alone."""
         for group in groups:
             try:
-                self._invoke(self.functions[name], [group], step)
-            except Exception:
+                self._invoke(name, [group], step)
+            except BaseException as error:
+                if not _is_the_functions_fault(error):
+                    raise
                 return group.example.location
-        return f"one of {', '.join(dict.fromkeys(group.example.location for group in groups))}"
+        return f"one of {_rows_of(groups)}"
 
-    def _invoke(self, function: Function, groups: list[Group], step: int) -> Any:
+    def _invoke(self, name: str, groups: list[Group], step: int) -> Any:
+        function = self.functions[name]
         rows = [group.example.row for group in groups for _ in group.rollouts]
         rollouts = [rollout for group in groups for rollout in group.rollouts]
         columns = list(dict.fromkeys(column for row in rows for column in row))
@@ -90,7 +103,7 @@ class Scorer:
         passed: dict[str, Any] = {
             "prompts": keywords["prompt"],
             "completions": [
-                rollout.text if isinstance(row["prompt"], str) else [dict(message) for message in rollout.messages]
+                rollout.text if isinstance(row["prompt"], str) else rollout.messages
                 for row, rollout in zip(rows, rollouts, strict=True)
             ],
             "completion_ids": [list(rollout.completion_ids) for rollout in rollouts],
@@ -100,15 +113,25 @@ class Scorer:
         if hidden := passed.keys() & keywords.keys():
             raise InputError(f"The column '{min(hidden)}' has the name of a keyword that rewards are given. Rename it.")
         keywords |= passed
-        if missing := [name for name in function.required() if name not in keywords]:
+        if missing := [column for column in function.required() if column not in keywords]:
             raise InputError(
                 f"The function '{function.name}' needs the column '{missing[0]}', which the data lacks. "
                 f"Its columns are {', '.join(columns)}."
             )
-        result = function.call(**{name: keywords[name] for name in function.accepted(keywords)})
-        if inspect.iscoroutine(result):
-            return asyncio.run_coroutine_threadsafe(result, _event_loop()).result()
-        return result
+        arguments = {keyword: _copied(keywords[keyword]) for keyword in function.accepted(keywords)}
+        return call_watched(name, partial(function.call, **arguments), self.timeout)
+
+
+def _is_the_functions_fault(error: BaseException) -> bool:
+    """Generated code that a grader runs may raise anything, `exit()` and KeyboardInterrupt included."""
+    if isinstance(error, KeyboardInterrupt):  # while the trainer listens for Ctrl-C, that arrives as `Interrupted`
+        return signal.getsignal(signal.SIGINT) is not signal.default_int_handler
+    return not isinstance(error, InputError | Interrupted)
+
+
+def _rows_of(groups: list[Group]) -> str:
+    locations = list(dict.fromkeys(group.example.location for group in groups))
+    return ", ".join(locations[:8]) + (f" and {len(locations) - 8} more" if locations[8:] else "")
 
 
 def mean(values: Sequence[Score]) -> Score:
@@ -138,9 +161,10 @@ def _one_each(name: str, result: Any, count: int) -> list[Score]:
     )
 
 
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One loop for the whole run, since clients that an async reward keeps are bound to it."""
-    loop = asyncio.new_event_loop()
-    Thread(target=loop.run_forever, daemon=True).start()
-    return loop
+def _copied(value: Any) -> Any:
+    """A copy that a function may edit. Only containers are copied: a row may hold an object that cannot be."""
+    if isinstance(value, dict):
+        return {key: _copied(item) for key, item in value.items()} if type(value) is dict else copy.copy(value)
+    if type(value) in (list, tuple, set):
+        return type(value)(map(_copied, value))
+    return value.copy() if isinstance(value, np.ndarray) else value

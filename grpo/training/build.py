@@ -49,12 +49,12 @@ def build_and_train(
         engine = _load_policy(plan, state, world, console)
         if resumed:
             resume.restore_tensors(resumed.path, engine.optimizer_state, state.updates, is_lora=config.lora_rank > 0)
-    world.on_rank0(lambda: resume.prepare_folder(folder, state, resumed, plan.settings, console))
+    world.on_rank0(lambda: resume.prepare_folder(folder, state, resumed, plan.settings))
 
     stop_signal = StopSignal(world)
     guard = ForwardGuard(engine.model, state.numerics.upcast_blocks, world, console, is_fp16=is_fp16)
     callbacks = Callbacks(_built_in_callbacks(plan, state, folder, console), plan.callbacks, stop_signal, console)
-    task = task_record(config, plan.data.example(0))
+    task = task_record(config, plan.data.example(0), plan.prompts.date)
     writer = ModelWriter(engine.model, engine.optimizer_state, plan.files, plan.prompts.stop_ids, task, config, world)
     checkpoints = Checkpointer(folder, writer, engine.optimizer_state, plan.record, config, world, callbacks.on_save)
 
@@ -77,7 +77,7 @@ def build_and_train(
     with (
         stop_signal.listening(),
         callbacks.ending_on_error(),
-        saving_on_stop(state, checkpoints, folder.path, world, console),
+        saving_on_stop(state, checkpoints, folder, world, console),
     ):
         callbacks.on_start(RunInfo(config, state.step, plan.total_steps))
         guard.check_weights()
@@ -129,7 +129,7 @@ def _built_in_callbacks(plan: Plan, state: TrainState, folder: RunFolder, consol
         LogWriter(folder, config, plan.total_steps),
         ProgressPrinter(console, state, config, plan.total_steps),
         Trackers(console),
-        ReportWriter(folder.path, console),
+        ReportWriter(folder, console),
         HealthWarnings(console, state, config),
     ]
     if config.early_stopping_patience:

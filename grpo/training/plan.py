@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from datetime import datetime
 
 import torch
 
@@ -91,15 +92,20 @@ def trial_group(example: Example, prompts: PromptBuilder, size: int) -> Group:
     return written_group(example, str(example.row.get("demonstration") or "trial"), prompts, size)
 
 
-def make_plan(settings: Settings, world: World, ranks: int) -> Plan:
+def make_plan(settings: Settings, world: World, ranks: int, resumed: RunRecord | None) -> Plan:
+    """A resumed run keeps the date and the model's commit that it began with."""
     config = world.together(lambda: with_default_rewards(settings.config))
-    files = world.together(lambda: open_model(config.model))
+    commit = resumed.model_commit if resumed and resumed.recipe["model"] == config.model else None
+    files = world.together(lambda: open_model(config.model, commit))
     if files.adapter:
         raise InputError(f"{config.model} is an adapter. Train from a merged model, such as a run's final/.")
     layout = plan_layout(settings, files.config.get_text_config().hidden_size)
-    prompts = PromptBuilder(files)
-    rewards = world.together(lambda: Scorer(config.rewards, config.reward_weights, files.tokenizer))
-    metrics = world.together(lambda: Scorer(config.metrics, None, files.tokenizer))
+    date = resumed.date if resumed and resumed.date else world.gather(datetime.now().isoformat())[0]
+    prompts = PromptBuilder(files, datetime.fromisoformat(date))
+    rewards = world.together(
+        lambda: Scorer(config.rewards, config.reward_weights, files.tokenizer, config.reward_timeout)
+    )
+    metrics = world.together(lambda: Scorer(config.metrics, None, files.tokenizer, config.reward_timeout))
     callbacks = world.together(lambda: list(map(load_callback, config.callbacks)) if world.rank == 0 else [])
     data = world.together(lambda: load_data(config, prompts))
     if len(set(world.gather(data.fingerprint))) > 1:
@@ -128,7 +134,9 @@ def make_plan(settings: Settings, world: World, ranks: int) -> Plan:
     return Plan(
         settings=Settings(config, settings.ds, settings.notes),
         files=files,
-        record=RunRecord(config.stored(), settings.stored_ds_config(), data.fingerprint, model_fingerprint),
+        record=RunRecord(
+            config.stored(), settings.stored_ds_config(), data.fingerprint, model_fingerprint, files.commit, date
+        ),
         prompts=prompts,
         data=data,
         rewards=rewards,

@@ -1,16 +1,18 @@
 """The ways in which a run ends before its last step."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
-from pathlib import Path
 
 from grpo.checkpoint.format import checkpoint_name
+from grpo.checkpoint.run_folder import RunFolder
 from grpo.checkpoint.save import Checkpointer
 from grpo.console import Console, number
+from grpo.distributed.lost_ranks import all_ranks_arrive
+from grpo.distributed.phases import phase
 from grpo.distributed.world import World
-from grpo.errors import CallbackError, Interrupted, NumericalStop, RewardError
-from grpo.files import to_json, write_text
+from grpo.errors import CallbackError, Interrupted, NumericalStop, OutOfMemory, RewardError
+from grpo.files import to_json
 from grpo.reporting.callback import Callback, RunInfo
 from grpo.types import StepResult, TrainState
 
@@ -42,9 +44,9 @@ class EarlyStopping(Callback):
 
 @contextmanager
 def saving_on_stop(
-    state: TrainState, checkpoints: Checkpointer, folder: Path, world: World, console: Console
+    state: TrainState, checkpoints: Checkpointer, folder: RunFolder, world: World, console: Console
 ) -> Iterator[None]:
-    """Each of these exceptions is raised on all ranks at once, so they can still save together."""
+    """Save the last finished step where that is possible. Only OutOfMemory may be raised on some ranks and not all."""
 
     def save() -> None:
         try:
@@ -57,15 +59,23 @@ def saving_on_stop(
     except (Interrupted, RewardError, CallbackError):
         console.say("Stopping. Saving the last finished step.")
         save()
-        console.say(f"Go on with: --resume {folder / checkpoint_name(state)}")
+        console.say(f"Go on with: --resume {folder.path / checkpoint_name(state)}")
+        raise
+    except OutOfMemory as error:
+        has_trained = state.step > 0 or state.warm_step > 0
+        if has_trained and all_ranks_arrive(world) and all(world.gather(checkpoints.can_save(state))):
+            console.say("Out of memory. Saving the last finished step.")
+            with suppress(OutOfMemory), phase("saving"):
+                save()
+                error.checkpoint = folder.path / checkpoint_name(state)
         raise
     except NumericalStop as stop:
-        diagnosis, path = stop.diagnosis, folder / "diagnosis.json"
+        diagnosis, path = stop.diagnosis, folder.path / "diagnosis.json"
         diagnosis.step = state.step + 1
         if state.in_warm_start:
             diagnosis.step = state.warm_step + 1
             diagnosis.advice = f"This is a step of the warm start. {diagnosis.advice}"
-        world.on_rank0(lambda: write_text(path, to_json(asdict(diagnosis), indent=1)))
+        world.on_rank0(lambda: folder.write(path.name, to_json(asdict(diagnosis), indent=1)))
         console.say(f"Stopping. Wrote {path}")
         if diagnosis.stage != "weights" and checkpoints.can_save(state):
             save()

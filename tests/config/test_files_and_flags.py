@@ -43,6 +43,19 @@ def test_flags(tmp_path):
     assert settle(tmp_path, "max_steps: 5", flags=["--num_train_epochs", "2"]).config.max_steps is None
 
 
+def test_a_filled_in_value_may_hold_commas(tmp_path):
+    expected = {"syllables": "7,7,5", "type": "en_to_zh"}
+    for words in (["syllables=7,7,5", "type=en_to_zh"], ["syllables=7,7,5,type=en_to_zh"]):
+        assert settle(tmp_path, flags=["--fill_columns", *words]).config.fill_columns == expected
+    assert settle(tmp_path, "fill_columns: [syllables=7,7,5, type=en_to_zh]").config.fill_columns == expected
+
+
+def test_null_gives_a_setting_back_to_its_default_or_to_the_deepspeed_config(tmp_path):
+    flags, ds = ["--learning_rate", "null"], '{"optimizer": {"type": "AdamW", "params": {"lr": 0.25}}}'
+    assert settle(tmp_path, "learning_rate: 0.5", flags=flags).config.learning_rate == 1e-6
+    assert settle(tmp_path, "learning_rate: 0.5", ds, flags).config.learning_rate == 0.25
+
+
 def test_trl_keys_with_one_meaning_are_taken(tmp_path):
     settings = settle(
         tmp_path, "fp16: true\nbf16: false\nuse_vllm: false\nlog_completions: true\nlora_r: 8\nmax_steps: -1"
@@ -66,6 +79,10 @@ def test_trl_keys_with_one_meaning_are_taken(tmp_path):
         ("beta: .nan", "{}", "beta"),
         ("per_device_train_batch_size: 4", "{}", "counted prompts in TRL 0.14.*prompts_per_step"),
         ("gradient_accumulation_steps: 2", "{}", "prompts_per_step"),
+        ("num_generations: 1000000000", "{}", "num_generations.*65536"),
+        ("num_train_epochs: 1e300", "{}", "num_train_epochs.*1000000000"),
+        ("max_completion_length: 1000000000", "{}", "max_completion_length.*1048576"),
+        ("top_k: 100000000000000000000", "{}", "top_k.*below 2"),
         ("use_vllm: true", "{}", "built-in sampler"),
         ("fp16: true\nbf16: true", "{}", "both set precision"),
     ],

@@ -105,3 +105,16 @@ def test_every_shipped_file_is_valid():
             settings = resolve(Arguments(recipe=recipe.name, ds=ds.name), ["fp32"])
             assert settings.notes == [f"Recipe: {recipe}", f"DeepSpeed config: {ds}"]
             assert plan_layout(settings, 10).notes == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [({"bf16": False, "fp16": False}, "fp32"), ({"bf16": False}, "fp32"), ({"fp16": False}, "bf16")],
+)
+def test_a_precision_that_is_turned_off_is_not_chosen(flags, expected):
+    assert settle(TRAINER_STYLE, **flags)[0].config.precision == expected
+
+
+def test_hierarchical_partitions_are_refused_before_the_model_loads():
+    with pytest.raises(InputError, match="zero_hpz_partition_size.*Remove it"):
+        settle({"zero_optimization": {"stage": 3, "zero_hpz_partition_size": 2}})

@@ -1,16 +1,24 @@
 import random
 
 import pytest
-from transformers import GenerationConfig
+from transformers import GenerationConfig, LlamaConfig
 
 from grpo.data.chat import PromptBuilder
 from grpo.model.loading import ModelFiles
 from grpo_rewards import lyrics
-from tests.tiny import CHARACTERS, TEMPLATE, make_tokenizer
+from tests.tiny import CHARACTERS, TEMPLATE, VOCABULARY, make_tokenizer
 
 
 def builder(eos=None, **options):
-    return PromptBuilder(ModelFiles("tiny", None, None, make_tokenizer(**options), GenerationConfig(eos_token_id=eos)))
+    return PromptBuilder(
+        ModelFiles(
+            "tiny",
+            None,
+            LlamaConfig(vocab_size=VOCABULARY),
+            make_tokenizer(**options),
+            GenerationConfig(eos_token_id=eos),
+        )
+    )
 
 
 def user(text):

@@ -55,3 +55,10 @@ def test_each_epoch_holds_every_row_once_and_keeps_its_short_last_step():
     assert [draw for step in steps for draw in step] == list(range(14))
     first, second = ([row for step in half for row in step.values()] for half in (steps[:3], steps[3:]))
     assert sorted(first) == sorted(second) == list(range(7)) and first != second
+
+
+@pytest.mark.parametrize("key_of", [lambda song: f"song {song}", lambda song: song, lambda song: [song]])
+def test_a_split_key_may_be_one_text_or_one_number(key_of):
+    rows = [{"prompt": f"line {n}", "song": n % 10, "split_keys": key_of(n % 10)} for n in range(50)]
+    held_out = load(rows, eval_fraction=0.2).held_out
+    assert len(held_out) == 10 and len({example.row["song"] for example in held_out}) == 2

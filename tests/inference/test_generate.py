@@ -147,6 +147,19 @@ def test_a_trained_model_remembers_its_task(translator):
     assert translator("--prompt", "月亮", "--num_generations", 3, "--best", faults=[candidates]).out == "moonlight\n"
 
 
+def test_best_weighs_the_rewards_as_training_did(tmp_path):
+    model = save_model(tmp_path / "model")
+    (tmp_path / "model" / "task.json").write_text(
+        json.dumps({"rewards": ["xmlcount", "soft_format"], "reward_weights": [0, 2]})
+    )
+    replies = partial(a_model_that_replies, {("a",): ["b", "c"]})
+    for flags, score in (([], 1), (["--rewards", "soft_format", "--reward_weights", 3], 1.5)):
+        output = tmp_path / f"{score}.jsonl"
+        command = ["--model", model, "--prompt", "a", "--num_generations", 2, "--best", "--output", output, *flags]
+        grpo(tmp_path, "generate", *command, faults=[replies])
+        assert lines_of(output)[0]["score"] == score
+
+
 def test_a_model_folder_cannot_make_generate_run_code(tmp_path):
     model = save_model(tmp_path / "model")
     (tmp_path / "task.py").write_text("raise SystemExit(9)")

@@ -248,3 +248,26 @@ def test_encodings_under_a_c_locale(tmp_path):
 def test_a_comma_in_the_last_row_is_not_taken_for_the_delimiter(tmp_path, delimiter):
     (tmp_path / "a.txt").write_text(f"q{delimiter}a\nsing{delimiter}now\nOh, my, love{delimiter}you\n")
     assert read(tmp_path / "a.txt") == [{"q": "sing", "a": "now"}, {"q": "Oh, my, love", "a": "you"}]
+
+
+def test_a_tsv_whose_quotes_may_be_text_or_one_long_cell_is_refused(tmp_path):
+    path = tmp_path / "a.tsv"
+    path.write_text('type\tlyric\ttarget_lyric\na\t"Stay\tb\na\twith me\tc\na\ttonight"\td\n')
+    with pytest.raises(InputError, match="a.tsv line 2: a quote opens here.*CSV or JSON Lines"):
+        read(path)
+    path.write_text('type\tlyric\ttarget_lyric\na\t"Stay\nwith me\ntonight"\td\n')
+    assert [row["lyric"] for row in read(path)] == ["Stay\nwith me\ntonight"]
+
+
+def test_a_known_word_in_the_data_does_not_become_the_header(tmp_path):
+    (tmp_path / "a.csv").write_text("English,Chinese\nmoon,月亮\nanswer,回答\nroad,路\n", encoding="utf-8")
+    rows = [row for _, row in Reader(["answer", "prompt"]).rows(tmp_path / "a.csv")]
+    assert [row["English"] for row in rows] == ["moon", "answer", "road"]
+
+
+@pytest.mark.parametrize(
+    "row", [{"lyric": "a", "notes": [{"by": "b"}]}, {"question": "a", "tests": [{"in": 1}, {"in": 2}]}]
+)
+def test_one_line_of_json_lines_with_a_list_of_objects_is_one_row(tmp_path, row):
+    (tmp_path / "a.jsonl").write_text(json.dumps(row) + "\n")
+    assert read(tmp_path / "a.jsonl") == [row]

@@ -1,7 +1,9 @@
 import io
 import os
+import tracemalloc
 from functools import partial
 from html.parser import HTMLParser
+from unittest.mock import Mock
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -9,9 +11,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from grpo.console import Console
 from grpo.data.chat import PromptBuilder
 from grpo.reporting import trackers
+from grpo.reporting.report import render_report
 from tests import faults
 from tests.launch import grpo
-from tests.tiny import save_model
+from tests.tiny import save_model, write_rows
 
 HOSTILE = "<script>alert(1)</script></answer>[bold red]x[/]\x1b[2J{{ 7 * 7 }}"
 SHOWN = HOSTILE.replace("\x1b", "\\x1b")
@@ -55,6 +58,30 @@ def test_the_report_overlays_runs_marks_cures_and_shows_text_as_text(toy, tmp_pa
     assert "not a run folder" in grpo(tmp_path, "report", tmp_path, code=2).err
 
 
+def test_the_reports_memory_does_not_grow_with_the_samples(tmp_path):
+    (tmp_path / "recipe.yaml").write_text("")
+    sample = {
+        "row": "a",
+        "prompt": "a",
+        "completion": "a" * 5000,
+        "reward": 0,
+        "rewards": {},
+        "group": 0,
+        "advantage": 0,
+    }
+
+    def peak_bytes(steps):
+        for name in ("samples.jsonl", "eval_samples.jsonl"):
+            write_rows(tmp_path / name, [sample | {"step": step} for step in range(steps)])
+        tracemalloc.start()
+        render_report([tmp_path])
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return peak
+
+    assert peak_bytes(2000) < 2 * peak_bytes(2)
+
+
 class Terminal(io.StringIO):
     def isatty(self):
         return True
@@ -88,7 +115,24 @@ def test_tensorboard_and_offline_wandb_get_the_logged_values(toy, tmp_path):
     assert not any(b"k" * 40 in path.read_bytes() for path in run.path.rglob("*") if path.is_file())
 
 
+def log_in_as_wandb_login_does(folder):
+    """Only the start of the run is replaced, since that would call the service."""
+    import wandb
+
+    offline_wandb(folder)
+    del os.environ["WANDB_API_KEY"], os.environ["WANDB_MODE"]
+    os.environ.update(NETRC=str(folder / "netrc"), WANDB_BASE_URL="http://127.0.0.1:9")
+    (folder / "netrc").write_text(f"machine 127.0.0.1:9\n  login user\n  password {'k' * 40}\n")
+    wandb.init = lambda **_: Mock(finish=(folder / "finished").touch)
+
+
+def test_a_key_that_wandb_login_has_stored_is_used(toy, tmp_path):
+    output = toy(report_to=["wandb"], max_steps=1).train(faults=[partial(log_in_as_wandb_login_does, tmp_path)]).out
+    assert "Warning" not in output and (tmp_path / "finished").exists()
+
+
 def break_trackers():
+    os.environ["NETRC"] = os.devnull
     os.environ.pop("WANDB_API_KEY", None)
     os.environ.pop("WANDB_MODE", None)
     trackers.TensorBoard.log = lambda *_: 1 / 0

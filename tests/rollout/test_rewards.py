@@ -1,4 +1,5 @@
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -65,3 +66,35 @@ def test_an_exception_names_the_row_and_keeps_its_traceback():
         RewardError, match=r"(?s)'judge' raised on row 2, at step 3.*1 / \(2 - own\).*ZeroDivisionError"
     ):
         score(judge)
+
+
+def test_a_chained_exception_keeps_its_cause():
+    def judge():
+        try:
+            return {}["verdict"]
+        except KeyError as error:
+            raise RuntimeError("the judge failed") from error
+
+    with pytest.raises(RewardError, match="(?s)KeyError: 'verdict'.*direct cause.*the judge failed"):
+        score(judge)
+
+
+def test_an_exit_is_an_error_like_any_other_in_an_async_function_too():
+    async def awaited():
+        sys.exit(0)
+
+    for function in (lambda: sys.exit(0), awaited):
+        with pytest.raises(RewardError, match="(?s)raised on row 1.*SystemExit: 0"):
+            score(function)
+
+
+def test_each_call_has_its_own_copies():
+    def edits(prompts, completions, completion_ids, n):
+        prompts[0][0]["content"] = completions[0][0]["content"] = "edited"
+        completion_ids[0].clear()
+        return [n.pop(), n.pop()]
+
+    groups, seen = [make_group(1), make_group(2)], {}
+    Scorer([edits, lambda **keywords: seen.update(keywords) or [0, 0]], None, None).score(groups, step=1)
+    assert "edited" not in str(seen) and (seen["completion_ids"][0], seen["n"]) == ([4], [1, 2])
+    assert groups == [make_group(1), make_group(2)]

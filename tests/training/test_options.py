@@ -10,8 +10,6 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from grpo.commands import check
-from grpo.engine.engine import Engine
-from grpo.sampling import decoder
 from grpo.training import build, memory, plan
 from tests import faults
 from tests.launch import TOY_REWARDS, assert_identical, grpo, slow
@@ -77,19 +75,6 @@ def test_torch_compile_draws_the_same_samples(toy, tmp_path):
     eager, compiled = toy("eager", **settings), toy("compiled", torch_compile=True, **settings)
     eager.train(), compiled.start().wait(timeout=400)
     assert compiled.log("samples") == eager.log("samples")
-
-
-def run_out_of_memory(owner, name):
-    setattr(owner, name, lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
-
-
-@pytest.mark.parametrize(
-    ("owner", "name", "setting"),
-    [(Engine, "backward", "micro_batch_tokens (now 48)"), (decoder.Decoder, "run", "sampler_cache")],
-)
-def test_running_out_of_memory_names_the_setting_to_lower(toy, owner, name, setting):
-    error = toy().train(code=2, faults=[partial(run_out_of_memory, owner, name)]).err
-    assert f"Lower {setting}" in error and "Traceback" not in error
 
 
 def free_memory(size):

@@ -1,0 +1,96 @@
+"""Whether the trainer wrote a file of a run folder, and nobody has changed it since. It may replace only those."""
+
+import json
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import xxhash
+import yaml
+
+from grpo.checkpoint.format import CHECKSUMS, Damaged, verify
+from grpo.errors import Diagnosis
+from grpo.files import read_log
+
+SIGNATURE = "# Written by grpo. Checksums of the lines above and of ds_config.json: "
+# The first release signed nothing. Its recipe.yaml names every setting, which a handwritten one does not.
+FIRST_RELEASE_KEYS = {"output_dir", "warm_start_rows_per_step", "sampler_cache_tokens", "num_generations_eval"}
+
+
+def signed_recipe(settings: dict[str, Any], ds_config_text: str) -> str:
+    text = _dump(settings)
+    return f"{text}{SIGNATURE}{_checksum(text)} {_checksum(ds_config_text)}\n"
+
+
+def has_run_recipe(folder: Path) -> bool:
+    """Whether a run has begun in this folder, even if its recipe was edited later."""
+    text = _text(folder / "recipe.yaml")
+    return SIGNATURE in text or _is_first_release_recipe(text)
+
+
+def is_ours(path: Path) -> bool:
+    if path.is_symlink():
+        return False
+    if path.is_dir():
+        return _is_sealed(path)
+    if path.suffix == ".jsonl":
+        return _is_log(path)
+    if path.name == "report.html":
+        return ": GRPO report</title>" in _text(path)
+    if path.name == "diagnosis.json":
+        return _keys(path) == {field.name for field in fields(Diagnosis)}
+    recipe, _, checksums = _text(path.parent / "recipe.yaml").partition(SIGNATURE)
+    if path.name == "recipe.yaml":
+        return checksums.count("\n") == 1 and checksums.startswith(_checksum(recipe))
+    return checksums.endswith(f" {_checksum(_text(path))}\n")
+
+
+def holds_only_listed_files(folder: Path) -> bool:
+    """A quick test for a checkpoint, which may be damaged: nobody has put anything of their own in it."""
+    listed = _keys(folder / CHECKSUMS)
+    return bool(listed) and not folder.is_symlink() and {path.name for path in folder.iterdir()} <= {*listed, CHECKSUMS}
+
+
+def _is_sealed(folder: Path) -> bool:
+    try:
+        verify(folder)
+    except Damaged:
+        return False
+    return holds_only_listed_files(folder)
+
+
+def _is_log(path: Path) -> bool:
+    """Every line has a step. A crash may have left a broken line, so those do not count either way."""
+    has_line = False
+    for line in read_log(path):
+        if not isinstance(line, dict) or type(line.get("step")) is not int:
+            return False
+        has_line = True
+    return has_line or '{"step": '.startswith(_text(path)[:9])
+
+
+def _is_first_release_recipe(text: str) -> bool:
+    try:
+        settings = yaml.safe_load(text)
+    except yaml.YAMLError:
+        return False
+    return isinstance(settings, dict) and settings.keys() >= FIRST_RELEASE_KEYS and _dump(settings) == text
+
+
+def _dump(settings: dict[str, Any]) -> str:
+    return yaml.safe_dump(settings, allow_unicode=True, sort_keys=False)
+
+
+def _checksum(text: str) -> str:
+    return xxhash.xxh3_64_hexdigest(text.encode(errors="backslashreplace"))
+
+
+def _text(path: Path) -> str:
+    return path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+
+
+def _keys(path: Path) -> set[str]:
+    try:
+        return set(json.loads(_text(path)).keys())
+    except (ValueError, AttributeError):
+        return set()

@@ -1,0 +1,84 @@
+"""Give trained weights the names and shapes that they had in the starting model's files.
+
+transformers renames and fuses some tensors as it loads them, and leaves out parts that a language model does not use.
+Servers read the files, so `final/` must undo that. For Mixtral with 8 experts:
+
+    in memory    layers.0.mlp.experts.gate_up_proj                      [8, 2 x inner, hidden]
+    in files     layers.0.block_sparse_moe.experts.{0..7}.{w1,w3}.weight   16 of [inner, hidden]
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from pathlib import Path
+
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from grpo.errors import ExportError
+from grpo.model.language_model import LanguageModel
+from grpo.model.lora import stock_name
+from grpo.model.weight_files import Shapes, stored_shapes, stored_tensors
+
+Tensors = Iterable[tuple[str, Tensor]]
+
+
+def in_original_layout(model: LanguageModel, tensors: Tensors, shapes: Shapes, source: Path) -> Tensors:
+    """`shapes` are those of the starting model. What training does not touch is copied from its folder, `source`."""
+    blocks, aliases, untrained = model.blocks(), _tied_names(model), _untrained_names(model)
+    missing, buffers = dict(shapes), dict(model.lm.named_buffers())
+
+    def block_or_none(entry: tuple[str, Tensor]) -> str | None:
+        return next((block for block in blocks if entry[0].startswith(f"{block}.")), None)
+
+    trained = ((name, tensor) for name, tensor in tensors if name not in untrained)
+    for _, entries in groupby(trained, block_or_none):  # tensors that are stored as one lie in one block
+        untied = dict(entries)
+        converted = []
+        for name in sorted(untied.keys() & aliases.keys()):
+            # The files hold a tied weight under one of its names, or under several.
+            tensor = untied.pop(name)
+            stored = list(_reverted(model, dict.fromkeys(aliases[name], tensor), shapes))
+            converted += [entry for entry in stored if entry[0] in shapes] or stored
+        for name, tensor in [*converted, *_reverted(model, untied, shapes)]:
+            if name not in shapes and name in buffers:
+                continue  # transformers made it up as it loaded the model, and will again
+            if missing.pop(name, None) != tuple(tensor.shape):
+                raise ExportError(f"the starting model has no tensor {name} of shape {list(tensor.shape)}")
+            yield name, tensor
+    if missing:
+        try:
+            yield from stored_tensors(source, missing)
+        except OSError:
+            raise ExportError(f"{min(missing)} must be copied from {source}, which is gone") from None
+
+
+def check_layout(folder: Path, shapes: Shapes) -> None:
+    written = stored_shapes(folder)
+    if differing := {name for name, _ in written.items() ^ shapes.items()}:
+        raise ExportError(f"{len(differing)} tensors differ from the starting model's, such as {min(differing)}")
+
+
+def _reverted(model: LanguageModel, tensors: dict[str, Tensor], shapes: Shapes) -> Iterator[tuple[str, Tensor]]:
+    prefix = f"{model.lm.base_model_prefix}."  # GPT-2's files, for one, lack it
+    for name, tensor in revert_weight_conversion(model.lm, tensors).items():
+        lacks_prefix = name not in shapes and name.removeprefix(prefix) in shapes
+        yield name.removeprefix(prefix) if lacks_prefix else name, tensor
+
+
+def _tied_names(model: LanguageModel) -> dict[str, list[str]]:
+    """All names of each weight that has several, under the first."""
+    names = defaultdict(list)
+    for name, weight in model.lm.named_parameters(remove_duplicate=False):
+        if ".lora_" not in name:
+            names[id(weight)].append(stock_name(name))
+    return {aliases[0]: aliases for aliases in names.values() if len(aliases) > 1}
+
+
+def _untrained_names(model: LanguageModel) -> set[str]:
+    """A multimodal model's weights that text never reaches. In memory, rounding and weight decay change them."""
+    lm = model.lm
+    if lm.config.get_text_config() is lm.config:
+        return set()
+    for_text = {id(weight) for module in (lm.get_decoder(), model.head) for weight in module.parameters()}
+    return {stock_name(name) for name, weight in lm.named_parameters() if id(weight) not in for_text}

@@ -1,0 +1,90 @@
+"""Processes and threads that a user's code starts: graders fork, keep pools, and leave work behind."""
+
+import ctypes
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+
+import psutil
+
+STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
+EXIT_GRACE_SECONDS = 10
+PR_SET_PDEATHSIG = 1
+
+_is_training = False
+_forking = threading.local()
+
+
+@contextmanager
+def clean_forks() -> Iterator[None]:
+    """A child that is forked inside this context takes signals as a plain process does, and ends with its parent.
+
+    It would otherwise inherit the trainer's handlers, and a signal to it would stop the run.
+    """
+    global _is_training
+    _register_hooks()
+    _is_training = True
+    try:
+        yield
+    finally:
+        _is_training = False
+
+
+@cache
+def _register_hooks() -> None:
+    os.register_at_fork(before=_before_fork, after_in_parent=_unblock_signals, after_in_child=_reset_child)
+
+
+def _before_fork() -> None:
+    """A child that is terminated at once must not take the signal before `_reset_child` has run."""
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS if _is_training else ())
+    _forking.is_main_thread = threading.current_thread() is threading.main_thread()
+
+
+def _unblock_signals() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _reset_child() -> None:
+    global _is_training
+    if _is_training:
+        _is_training = False
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        # An orphan would hold the rank's sockets open, and the other ranks would never learn that it has died.
+        # Linux sends this signal when the forking thread ends, so it is right only for the main one.
+        if sys.platform == "linux" and _forking.is_main_thread:
+            ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    _unblock_signals()
+
+
+def exit_without_waiting_for_ever(code: int) -> None:
+    """Python waits for every child and thread before it exits. End those that are still running after a while."""
+
+    def watch() -> None:
+        time.sleep(EXIT_GRACE_SECONDS)
+        children = [child for child in multiprocessing.active_children() if not child.daemon]
+        if not children and not _blocking_threads():
+            return
+        print("Warning: ending the processes and threads that were left running.", file=sys.stderr, flush=True)
+        for child in children:
+            with suppress(psutil.Error):
+                for process in [*psutil.Process(child.pid).children(recursive=True), child]:
+                    process.kill()
+        time.sleep(1)
+        if _blocking_threads():
+            sys.stdout.flush()
+            os._exit(code)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _blocking_threads() -> list[threading.Thread]:
+    return [thread for thread in threading.enumerate() if not thread.daemon and thread is not threading.main_thread()]

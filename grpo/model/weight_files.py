@@ -1,0 +1,40 @@
+"""The tensors in a model's files, under the names that they have there."""
+
+import json
+import zipfile
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files that transformers would load. Some repositories hold the weights a second time, in other files."""
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if (folder / name).is_file():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").is_file():
+            weight_map = json.loads(index.read_text(encoding="utf-8"))["weight_map"]
+            return [folder / file for file in sorted(set(weight_map.values()))]
+    raise FileNotFoundError("it holds no model.safetensors or pytorch_model.bin, whole or in shards")
+
+
+def stored_tensors(folder: Path, names: Collection[str] | None = None) -> Iterator[tuple[str, Tensor]]:
+    """All tensors, or those named. They are mapped from their files, so only what is used of them is read."""
+    for path in weight_files(folder):
+        if path.suffix == ".bin":
+            tensors = torch.load(path, "cpu", mmap=zipfile.is_zipfile(path), weights_only=True)
+            yield from ((name, tensor) for name, tensor in tensors.items() if names is None or name in names)
+            continue
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118
+                if names is None or name in names:
+                    yield name, file.get_tensor(name)
+
+
+def stored_shapes(folder: Path) -> Shapes:
+    return {name: tuple(tensor.shape) for name, tensor in stored_tensors(folder)}

@@ -1,9 +1,11 @@
 """Rewards that behave as graders of generated code do: they fork, exit, hang and edit what they are given."""
 
 import asyncio
+import ctypes
 import json
 import multiprocessing
 import os
+import re
 import signal
 import sys
 import threading
@@ -105,8 +107,10 @@ FATAL = {
     "cancelled": lambda _: _raise(asyncio.CancelledError()),
     "hang": _hang_and_catch_exceptions,
     "hang in a pool": _hang_in_a_pool,
+    "hang in a regex": lambda _: re.match("(a+)+$", "a" * 60 + "b"),
 }
 BEYOND_SAVING = {
+    "hang in native code": lambda _: ctypes.PyDLL(None).system(b"sleep 20"),  # keeps the interpreter's lock
     "hang for good": _hang_and_catch_everything,
     "killed": lambda _: os.kill(os.getpid(), signal.SIGKILL),
 }

@@ -26,7 +26,11 @@ from grpo.types import Example, Ids
 TASK_KEYS = (
     "prepare", "system_prompt", "rewards", "reward_weights", "metrics", "max_prompt_length", "max_completion_length",
 )  # fmt: skip
-PROCESSOR_FILES = ("*processor_config.json", "chat_template.json")  # how a multimodal model reads images
+# What a server may read, and transformers does not write back: how images are read, and the model's own code.
+COPIED_FILES = (
+    "*processor_config.json", "chat_template.json", "tokenizer.model", "configuration_*.py", "modeling_*.py",
+    "tokenization_*.py",
+)  # fmt: skip
 
 
 def task_record(config: Config, example: Example, date: datetime) -> dict[str, Any]:
@@ -72,7 +76,7 @@ class ModelWriter:
             check_layout(folder, files.shapes)
             model_config = _with_dtype(files.stored_config, str(dtype).removeprefix("torch."))
             (folder / "config.json").write_text(json.dumps(model_config, indent=2) + "\n", encoding="utf-8")
-            for path in chain.from_iterable(map(files.folder.glob, PROCESSOR_FILES)):
+            for path in chain.from_iterable(map(files.folder.glob, COPIED_FILES)):
                 shutil.copyfile(path, folder / path.name)
 
         self.world.on_rank0(finish)

@@ -26,6 +26,8 @@ from grpo.rollout.episodes import RolloutSpec, written_group
 from grpo.rollout.rewards import Scorer
 from grpo.types import Example, Group, SamplingParams
 
+TRANSLATION_COLUMNS = ("translation", "result")
+
 
 def eval_command(options: EvalOptions) -> None:
     world = inference_world()
@@ -37,9 +39,8 @@ def eval_command(options: EvalOptions) -> None:
     task, examples = load_task(config.prepare), _examples(options, config, prompts, console)
     rewards = Scorer(config.rewards, config.reward_weights, prompts.tokenizer)
     metrics = Scorer(config.metrics, None, prompts.tokenizer)
-    reader = Reader(
-        task_columns(task, config.columns, config.fill_columns).known, config.data_encoding, console.say_once
-    )
+    columns = task_columns(task, config.columns, config.fill_columns)
+    reader = Reader(columns.known, config.data_encoding, console.say_once, columns.needed)
 
     def finished(texts: list[str]) -> list[Group]:
         pairs = zip(examples, texts, strict=True)
@@ -100,7 +101,9 @@ def _translations(name: str, examples: list[Example], reader: Reader, data: Any)
     """One for each row of --data, in order: lines of text, or rows with a `translation` or `result`."""
     locations = [location for location, _ in reader.rows(data)]
     texts = []
-    for location, row in replace(reader, known=["translation", "result"]).prompts(name, keep_empty_lines=True):
+    for location, row in replace(reader, known=TRANSLATION_COLUMNS, needed=TRANSLATION_COLUMNS).prompts(
+        name, keep_empty_lines=True
+    ):
         column = next((key for key in ("translation", "result") if key in row), None)
         if column is None and row.keys() != {"prompt"}:
             raise InputError(f"{location} has no 'translation' column, only {list(row)}.")

@@ -28,7 +28,8 @@ def generate_command(options: GenerateOptions) -> None:
         return _converse(generator, console)
 
     if options.input is not None:
-        reader = Reader(generator.prompter.columns.known, options.data_encoding, console.say_once)
+        columns = generator.prompter.columns
+        reader = Reader(columns.known, options.data_encoding, console.say_once, {"prompt", *columns.needed})
         rows: Rows = partial(reader.prompts, options.input)
         separators = None
     else:

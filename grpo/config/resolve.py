@@ -81,7 +81,8 @@ def resolve(arguments: Arguments, native_precisions: list[str], stored: dict[str
     explicit = {key: value for key, value in explicit.items() if key not in AUTO_KEYS or value != "auto"}
     explicit |= {key: _absolute(explicit[key], key) for key in PATH_KEYS + FUNCTION_KEYS if key in explicit}
     earlier = dict(stored["recipe"]) if stored else {}
-    for key in [key for key, value in explicit.items() if Config.is_unset(key, value)]:
+    unset = [key for key, value in explicit.items() if Config.is_unset(key, value)]
+    for key in unset:
         del explicit[key]
         earlier.pop(key, None)
     for key, outdated in REPLACES.items():
@@ -91,6 +92,7 @@ def resolve(arguments: Arguments, native_precisions: list[str], stored: dict[str
                 earlier.pop(outdated, None)
     from_ds = {key: value for key, (_, value) in ds.recipe.items()}
     config = Config(**earlier | from_ds | explicit)
+    notes += [f"{key} is null, so it takes its default: {getattr(config, key)}." for key in unset]
     for key, (ds_key, value) in ds.recipe.items():
         if getattr(config, key) != value and (getattr(config, key), value) != ("constant", "constant_with_warmup"):
             raise InputError(

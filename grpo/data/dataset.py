@@ -38,7 +38,7 @@ class Table:
         self.key_rows, self.key_hashes = array("q"), array("Q")  # the texts that tie rows together in a split
         self._rows: list[bytes] = []
         digest = xxhash.xxh3_128()
-        for location, raw in Reader(rename.known, config.data_encoding, say).rows(source):
+        for location, raw in Reader(rename.known, config.data_encoding, say, rename.needed).rows(source):
             raw = rename(location, raw)
             stored = pickle.dumps((location, raw))  # first, since `prepare` may edit the row's lists in place
             row = self.prepare(location, raw)

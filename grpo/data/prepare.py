@@ -15,7 +15,7 @@ def task_columns(
 ) -> Columns:
     """The columns that the task and these reward functions ask for."""
     asked = {name for spec in functions for name in load_function(spec).required()} - set(KEYWORDS)
-    return Columns({*task.columns, *asked}, mapping, defaults)
+    return Columns({*task.columns, *asked}, mapping, defaults, needed=task.columns if task.function else ["prompt"])
 
 
 class Preparer:

@@ -82,14 +82,14 @@ class StopSignal:
                 if not (numbers := wakeups.recv(64)):
                     return
             except TimeoutError:
-                if launcher_has_died() or self._others_stop(store):
-                    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
-                continue
+                numbers = b""
             if signal.SIGINT in numbers or signal.SIGTERM in numbers:
                 with suppress(dist.DistError):  # the store dies with the process that hosts it
                     if store:
                         store.set(self._key, "1")
                 return
+            if launcher_has_died() or self._others_stop(store):
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
     def _others_stop(self, store: dist.Store | None) -> bool:
         try:

@@ -9,7 +9,7 @@ from grpo.errors import InputError, first_line, suggest
 from grpo.files import read_bytes
 from grpo.readers.json_rows import JsonReader
 from grpo.readers.limits import checked_row
-from grpo.readers.tables import has_known_header, read_delimited, read_excel
+from grpo.readers.tables import Expected, has_known_header, read_delimited, read_excel
 from grpo.readers.text import detect_encoding, open_text, read_lines
 from grpo.types import Row
 
@@ -24,6 +24,7 @@ class Reader:
     known: Collection[str] = ()  # the column names to expect. They show which line of a table is its header
     encoding: str | None = None
     say: Callable[[str], None] = lambda note: None
+    needed: Collection[str] = ()  # those of `known` from which the prompt is made
 
     def rows(self, source: Any) -> Rows:
         if isinstance(source, list | tuple) and all(isinstance(item, str | Path) for item in source):
@@ -62,7 +63,7 @@ class Reader:
         if start == b"PAR1":
             yield from _numbered(f"{path.name} ", _read_parquet(path))
         elif start == b"PK\x03\x04":
-            yield from read_excel(path, self.known)
+            yield from read_excel(path, Expected(self.known, self.needed), self.say)
         elif start.startswith((b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
             raise InputError(f"{path} is compressed, or an old or locked Excel file. Unpack it, or save it as .xlsx.")
         else:
@@ -78,7 +79,7 @@ class Reader:
             if path.suffix.lower() in JSON_SUFFIXES or start.startswith(('{"', "[{")):
                 yield from JsonReader(file, path.name, self.known).rows()
             else:
-                yield from read_delimited(path, encoding, self.known)
+                yield from read_delimited(path, encoding, Expected(self.known, self.needed), self.say)
 
 
 def _numbered(prefix: str, rows: Iterable[Any]) -> Rows:

@@ -4,11 +4,11 @@ import csv
 import datetime
 import re
 import zipfile
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import closing
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from grpo.errors import InputError, first_line
 from grpo.readers.limits import MAX_ROW_CHARACTERS, too_large
@@ -16,9 +16,17 @@ from grpo.readers.text import read_lines
 from grpo.types import Row
 
 Records = Iterator[tuple[str, list[str]]]  # each a location and its cells
+Say = Callable[[str], None]
 
 DELIMITERS = "\t,;|"
 HEADER_WITHIN = 20  # records from the top
+
+
+class Expected(NamedTuple):
+    """The column names that show which record is the header."""
+
+    known: Collection[str]
+    needed: Collection[str]  # those of them from which the prompt is made
 
 
 def canonical(name: str) -> str:
@@ -36,7 +44,7 @@ def has_known_header(path: Path, encoding: str, known: Collection[str]) -> bool:
     return any(len(row) > 1 and count_known(row, known) >= (2 if index else 1) for head in heads for index, row in head)
 
 
-def read_delimited(path: Path, encoding: str, known: Collection[str]) -> Iterator[tuple[str, Row]]:
+def read_delimited(path: Path, encoding: str, expected: Expected, say: Say) -> Iterator[tuple[str, Row]]:
     """The delimiter is the one that gives a known header, or else the most rows that fit their header.
 
     Lyrics are full of commas and semicolons, which mislead a sniffer that does not look at the header.
@@ -44,9 +52,10 @@ def read_delimited(path: Path, encoding: str, known: Collection[str]) -> Iterato
     ratings, headers = {}, {}
     for delimiter in DELIMITERS:
         head = _head(path, encoding, delimiter)
-        header, *body = head[_find_header(head, known) :] or [[]]
+        header, *body = head[_find_header(head, expected) :] or [[]]
         fits = len(header) > 1 and all(len(row) == len(header) for row in body)
-        ratings[delimiter], headers[delimiter] = (count_known(header, known), len(body) * fits, len(header)), header
+        ratings[delimiter] = count_known(header, expected.known), len(body) * fits, len(header)
+        headers[delimiter] = header
     delimiter = max(ratings, key=ratings.__getitem__)
     later_names = headers[delimiter][1:]
     if not later_names:
@@ -59,11 +68,11 @@ def read_delimited(path: Path, encoding: str, known: Collection[str]) -> Iterato
             sum(1 for _ in _records(path, encoding, options))
         except InputError:  # not quoted as a spreadsheet would, so its quotes are text
             options["quoting"] = csv.QUOTE_NONE
-        return _rows(_refuse_merged_rows(_records(path, encoding, options)), known)
-    return _rows(_records(path, encoding, options), known)
+        return _rows(_refuse_merged_rows(_records(path, encoding, options), say), expected, say)
+    return _rows(_records(path, encoding, options), expected, say)
 
 
-def read_excel(path: Path, known: Collection[str]) -> Iterator[tuple[str, Row]]:
+def read_excel(path: Path, expected: Expected, say: Say) -> Iterator[tuple[str, Row]]:
     try:
         import openpyxl
         from openpyxl.utils.escape import unescape
@@ -84,12 +93,14 @@ def read_excel(path: Path, known: Collection[str]) -> Iterator[tuple[str, Row]]:
             raise InputError(f"{path} is not an Excel workbook: {first_line(error)}") from None
         with closing(book):
             heads = {sheet.title: list(islice(records(sheet), HEADER_WITHIN)) for sheet in book.worksheets}
-            scores = {title: max(count_known(row, known) for _, row in head) for title, head in heads.items() if head}
+            scores = {
+                title: max(count_known(row, expected.known) for _, row in head) for title, head in heads.items() if head
+            }
             best = [title for title, score in scores.items() if score == max(scores.values())]
             if len(best) > 1:
                 raise InputError(f"{path} has rows on several sheets ({', '.join(best)}). Save each to its own file.")
             if best:
-                yield from _rows(records(book[best[0]]), known, pad=True)
+                yield from _rows(records(book[best[0]]), expected, say, pad=True)
 
 
 def _cell_text(value: Any) -> str:
@@ -119,16 +130,19 @@ def _head(path: Path, encoding: str, delimiter: str) -> list[list[str]]:
     return [cells for _, cells in islice(records, HEADER_WITHIN)]
 
 
-def _find_header(head: list[list[str]], known: Collection[str]) -> int:
+def _find_header(head: list[list[str]], expected: Expected) -> int:
     """The first record with the most known names; without any, the first that is more than a title."""
+    if not head:
+        return 0
     filled = [[cell.strip() for cell in cells if cell.strip()] for cells in head]
-    ratings = [(count_known(cells, known), len(cells) > 1) for cells in filled]
-    best = ratings.index(max(ratings)) if ratings else 0
-    if ratings and ratings[best][0] == 1:  # one known word may be a cell of the data, below the real header
-        above = (
-            index for index in range(best) if len(filled[index]) >= len(filled[best]) and _are_names(filled[index])
-        )
-        return next(above, best)
+    ratings = [(count_known(cells, expected.known), len(cells) > 1) for cells in filled]
+    best = ratings.index(max(ratings))
+    if ratings[best][0] != 1 or count_known(filled[best], expected.needed):
+        return best
+    # One optional name, such as `answer`, may be a cell of the data, below the real header.
+    above = [index for index in range(best) if len(filled[index]) >= len(filled[best])]
+    if len(above) > 1 or (above and _are_names(filled[above[0]])):
+        return above[0]
     return best
 
 
@@ -139,22 +153,30 @@ def _are_names(cells: list[str]) -> bool:
     return all(any(map(str.isalpha, cell)) and not cell.endswith((":", "：")) for cell in cells)
 
 
-def _refuse_merged_rows(records: Records) -> Records:
+def _refuse_merged_rows(records: Records, say: Say) -> Records:
     """Many programs write TSV without quoting. There, two quotes that are only text would merge the lines between."""
+    has_said = False
     for location, cells in records:
         lines = [line for line in "\t".join(cells).split("\n") if line]
-        if len(cells) > 1 and len(lines) > 1 and all(line.count("\t") == len(cells) - 1 for line in lines):
-            raise InputError(
-                f"{location}: a quote opens here and closes on a later line. That may be one cell of "
-                "several lines, or several rows whose quotes are text. Save the file as CSV or JSON Lines."
-            )
+        if len(lines) > 1 and lines[0].count("\t") == lines[-1].count("\t") == len(cells) - 1:
+            if len(cells) > 1:
+                raise InputError(
+                    f"{location}: a quote opens here and closes on a later line. That may be one cell of "
+                    "several lines, or several rows whose quotes are text. Save the file as CSV or JSON Lines."
+                )
+            if not has_said:  # a spreadsheet saves a single column of stanzas in just this way
+                say(f"{location}: the quoted lines are read as one cell. If each is a row, use JSON Lines.")
+                has_said = True
         yield location, cells
 
 
-def _rows(records: Records, known: Collection[str], *, pad: bool = False) -> Iterator[tuple[str, Row]]:
+def _rows(records: Records, expected: Expected, say: Say, *, pad: bool = False) -> Iterator[tuple[str, Row]]:
     if not (head := list(islice(records, HEADER_WITHIN))):
         return
-    (header_location, header), *body = head[_find_header([cells for _, cells in head], known) :]
+    skipped = _find_header([cells for _, cells in head], expected)
+    (header_location, header), *body = head[skipped:]
+    if skipped:
+        say(f"{header_location} is taken as the header, and what stands above it as a title.")
     while not header[-1].strip():
         header.pop()
     names = [cell.strip() or f"column_{number}" for number, cell in enumerate(header, 1)]

@@ -1,6 +1,7 @@
 """Call a user's function that may never return, or may try to end the process."""
 
 import asyncio
+import faulthandler
 import inspect
 import os
 import signal
@@ -8,8 +9,9 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import takewhile
 from types import FrameType
@@ -37,7 +39,8 @@ def call_watched(name: str, call: Callable[[], Any], timeout: float | None) -> A
     previous = signal.signal(TIMEOUT_SIGNAL, _raise_inside_function) if timeout else None
     watcher.start()
     try:
-        return _run(call)
+        with _despite_the_interpreter_lock(timeout):
+            return _run(call)
     except SystemExit as error:
         if os.getpid() != pid:  # a child that the function forked, which must not go on as a second trainer
             os._exit(error.code if isinstance(error.code, int) else int(error.code is not None))
@@ -49,6 +52,33 @@ def call_watched(name: str, call: Callable[[], Any], timeout: float | None) -> A
         watcher.join()
         if previous is not None:
             signal.signal(TIMEOUT_SIGNAL, previous)
+
+
+@contextmanager
+def _despite_the_interpreter_lock(timeout: float | None) -> Iterator[None]:
+    """A runaway regular expression keeps every other thread from running, the watcher too.
+
+    It does take signals, so a timer of CPU time calls an empty handler, in which Python switches threads. For code
+    that takes none, faulthandler's native thread prints the stack and ends the process.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    pid = os.getpid()
+    previous = signal.signal(signal.SIGVTALRM, lambda _number, _frame: None)
+    signal.siginterrupt(signal.SIGVTALRM, False)
+    signal.setitimer(signal.ITIMER_VIRTUAL, 1.0, 0.1)
+    if timeout:
+        faulthandler.dump_traceback_later(
+            min(timeout, threading.TIMEOUT_MAX / 2) + 1.5 * GIVE_UP_SECONDS, exit=True, file=2
+        )
+    try:
+        yield
+    finally:
+        if timeout and os.getpid() == pid:  # a forked child lacks the thread that this waits for
+            faulthandler.cancel_dump_traceback_later()
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, previous or signal.SIG_IGN)
 
 
 def _run(call: Callable[[], Any]) -> Any:
@@ -117,7 +147,8 @@ def _where(thread: int) -> str:
     """The line that the function itself has reached."""
     frames = [frame for frame, _ in traceback.walk_stack(sys._current_frames()[thread])]
     inside = takewhile(lambda frame: frame.f_code is not _run.__code__, frames)
-    outermost = list(inside)[-1:]
+    # An async function runs on another thread, and this one only waits for it.
+    outermost = [frame for frame in list(inside)[-1:] if frame.f_code is not Future.result.__code__]
     return "".join(f", at {frame.f_code.co_filename} line {frame.f_lineno}" for frame in outermost)
 
 

@@ -182,3 +182,14 @@ def test_a_starting_model_that_is_gone_is_named_where_final_needs_it(toy, tmp_pa
     )
     run.train("--resume", "--model", moved)
     assert stored_shapes(run.path / "final") == stored_shapes(moved)
+
+
+@pytest.mark.slow
+def test_a_local_models_own_code_and_sentencepiece_file_are_copied(toy, tmp_path):
+    model, names = save_model(tmp_path / "model"), ["modeling_own.py", "configuration_own.py", "tokenizer.model"]
+    for name in [*names, "notes.py"]:
+        (tmp_path / "model" / name).write_text(name)
+    run = toy(model=model, max_steps=1)
+    run.train()
+    assert [(run.path / "final" / name).read_text() for name in names] == names
+    assert not (run.path / "final" / "notes.py").exists()

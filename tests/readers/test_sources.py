@@ -271,3 +271,36 @@ def test_a_known_word_in_the_data_does_not_become_the_header(tmp_path):
 def test_one_line_of_json_lines_with_a_list_of_objects_is_one_row(tmp_path, row):
     (tmp_path / "a.jsonl").write_text(json.dumps(row) + "\n")
     assert read(tmp_path / "a.jsonl") == [row]
+
+
+@pytest.mark.parametrize(
+    ("text", "first_row", "is_title_skipped"),
+    [
+        ("Author,Jane Doe\nprompt,topic\nhi,a\nyo,b", {"prompt": "hi", "topic": "a"}, True),
+        ("Questions\nprompt\nhi\nyo", {"prompt": "hi"}, True),
+        ("Exported:,2026\nquestion,answer\nhi,a", {"question": "hi", "answer": "a"}, True),
+        ("my text\nhi there\nanswer\nzz", {"my text": "hi there"}, False),
+        ("text,2024\nhi,x\nyo,answer\nzz,b", {"text": "hi", "2024": "x"}, False),
+        ("English,Chinese\nanswer,huida\nroad,lu", {"English": "answer", "Chinese": "huida"}, False),
+    ],
+)
+def test_a_title_is_told_from_a_header_without_known_names(tmp_path, text, first_row, is_title_skipped):
+    (tmp_path / "a.csv").write_text(text)
+    notes = []
+    rows = Reader(["answer", "prompt"], say=notes.append, needed=["prompt"]).rows(tmp_path / "a.csv")
+    assert next(rows)[1] == first_row
+    assert any("line 2 is taken as the header" in note for note in notes) == is_title_skipped
+
+
+def test_training_data_may_have_a_title_that_looks_like_a_header(tmp_path):
+    (tmp_path / "a.csv").write_text("Author,Jane Doe\nprompt,topic\nhi,a\n")
+    assert load(str(tmp_path / "a.csv")).example(0).row == {"prompt": "hi", "topic": "a"}
+
+
+def test_quotes_in_a_tsv_never_merge_rows_silently(tmp_path):
+    (path := tmp_path / "a.tsv").write_text('type\tlyric\tnote\na\t"x\tn\nb\ty\nc\tz"\tn\n')
+    with pytest.raises(InputError, match="line 2: a quote opens here"):
+        read(path)
+    path.write_text('lyric\n"hello\nmiddle\nbye"\nlast\n')
+    notes = []
+    assert len(read(path, say=notes.append)) == 2 and "line 2: the quoted lines are read as one cell" in notes[-1]

@@ -58,13 +58,14 @@ def test_rewards_that_start_processes_or_edit_their_input_change_nothing(toy, un
         ("exit", "'scripted' raised on toy.jsonl line"),
         slow("keyboard interrupt", "KeyboardInterrupt"),
         ("hang", "did not return within reward_timeout (1 s), on rank 1 at step 2"),
+        slow("hang in a regex", "did not return within reward_timeout (1 s), on rank 1 at step 2"),
     ],
 )
 def test_a_reward_that_ends_or_hangs_on_one_rank_saves_and_stops(toy, action, message):
     run = toy(reward_timeout=1, **SETTINGS)
     result = start(run, [(2, 1, action)], ranks=2).wait(code=2, timeout=60)
     assert message in result.err and run.checkpoints() == ["1"]
-    if action == "hang":
+    if "hang" in action:
         assert "Rank 1 has been in the function 'scripted'" in result.read("1.err")
 
 
@@ -72,6 +73,12 @@ def test_a_reward_that_ends_or_hangs_on_one_rank_saves_and_stops(toy, action, me
 def test_a_reward_that_catches_even_the_time_limit_ends_the_run(toy):
     result = start(toy(reward_timeout=1, **SETTINGS), [(2, 0, "hang for good")], ranks=2).wait(code=2, timeout=60)
     assert "Rank 0 cannot leave the function 'scripted'" in result.err and "Traceback" not in result.read("*")
+
+
+@pytest.mark.slow
+def test_native_code_that_keeps_the_interpreter_lock_ends_the_run_with_its_stack(toy):
+    result = start(toy(reward_timeout=1, **SETTINGS), [(2, 0, "hang in native code")]).wait(code=1, timeout=18)
+    assert "Timeout" in result.err and "unruly_rewards.py" in result.err
 
 
 @pytest.mark.parametrize("seed", [0, *map(slow, range(1, 12))])

@@ -1,55 +1,79 @@
 #!/usr/bin/env python
-"""Completion tokens per second over whole steps, against TRL: the same model, prompts, dtype, threads and beta.
+"""Completion tokens per second over whole steps, beside TRL or an older commit of this trainer.
 
-Each measurement is a fresh process on one device, and its first step is left out. On the two long shapes TRL's first
-step is also cut to 4 tokens after short prompts, or the benchmark would take an hour longer on a CPU.
+Both sides get the same model, prompts, dtype, threads and beta. Each measurement is a fresh process on one device.
 """
 
 import argparse
 import json
+import os
 import random
 import resource
 import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NoReturn
 
-PROMPTS, GENERATIONS, BETA, LEARNING_RATE = 4, 8, 0.04, 1e-6
+ROOT = Path(__file__).resolve().parent.parent
+GENERATIONS, BETA, LEARNING_RATE = 8, 0.04, 1e-6
+SMALL_MODEL, RANDOM_MODELS = "HuggingFaceTB/SmolLM2-135M-Instruct", ("tiny", "qwen2.5-0.5b", "qwen2.5-3b")
 WORDS = (
     "river night moon train window letter summer rain garden road morning fire winter song harbor light dream stone "
     "bird mountain city door wind heart street snow ocean star field bridge"
 )
+REQUEST = ".\nA long story with these words:\nOnce upon a"  # it keeps a small model writing
+
+Step = dict[str, float]
 
 
 @dataclass(frozen=True)
 class Shape:
-    common_tokens: int
-    own_tokens: int
     completion_tokens: int
+    common_tokens: int = 0
+    own_tokens: int = 0  # 0 for the lyric task's own prompts
+    prompts: int = 4
+    model: str = SMALL_MODEL
+    warm_up_steps: int = 1  # they are left out. A step of minutes needs none
+    trl_micro_batch: int = 1
+    settings: dict[str, Any] = field(default_factory=dict)  # that both trainers take
 
 
-SHAPES = {"lyric": Shape(130, 20, 96), "long_prompt": Shape(0, 700, 64), "long_completion": Shape(0, 60, 384)}
-MEMORY_SHAPES = {"full_length": Shape(0, 768, 768), "short": Shape(0, 128, 32)}
-TRL_SHORT_FIRST_STEP = Shape(0, 16, 4)
-RANDOM_MODELS = {
-    "qwen2.5-0.5b": {"hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24, "num_attention_heads": 14},
-    "qwen2.5-3b": {"hidden_size": 2048, "intermediate_size": 11008, "num_hidden_layers": 36, "num_attention_heads": 16},
-}
+SHAPES = {
+    "quickstart": Shape(96, model="quickstart", trl_micro_batch=2),
+    "granite": Shape(96, model="ibm-granite/granite-4.0-350m", warm_up_steps=0),
+    "lyric": Shape(96, 130, 20),
+    "long_prompt": Shape(64, 0, 700, warm_up_steps=0, trl_micro_batch=4),
+    "long_completion": Shape(384, 0, 60, warm_up_steps=0),
+    # One rank's share of a step of lyrics-qwen2.5-3b.yaml. Random weights never stop early.
+    "recipe_3b": Shape(
+        768, 130, 70, prompts=8, model="qwen2.5-3b", trl_micro_batch=4,
+        settings={"temperature": 0.9, "top_k": 50, "gradient_checkpointing": True},
+    ),
+    # For memory.
+    "full_length": Shape(768, 0, 768, prompts=1, warm_up_steps=0),
+    "short": Shape(32, 0, 128, prompts=1, warm_up_steps=0),
+}  # fmt: skip
 
 
-def make_rows(shape: Shape, count: int) -> list[dict[str, str]]:
-    """Plain-text prompts of one-token words. They end in a request that keeps a small model writing."""
-    rng, request = random.Random(0), ".\nA long story with these words:\nOnce upon a"
+def make_rows(shape: Shape, count: int) -> list[dict[str, Any]]:
+    rng = random.Random(0)
+    if not shape.own_tokens:
+        from grpo_rewards import lyrics
+
+        lines = (ROOT / "data" / "lyrics.jsonl").read_text(encoding="utf-8").splitlines()
+        return [{"prompt": lyrics(json.loads(line))["prompt"]} for line in rng.sample(lines, count)]
 
     def words(length: int) -> str:
-        return " ".join(rng.choices(WORDS.split(), k=length))
+        return " ".join(rng.choices(WORDS.split(), k=length))  # of one token each
 
     common = words(shape.common_tokens)
-    return [{"prompt": f"{common} {words(shape.own_tokens - 12)}{request}".lstrip()} for _ in range(count)]
+    return [{"prompt": f"{common} {words(shape.own_tokens - 12)}{REQUEST}".lstrip()} for _ in range(count)]
 
 
 def variety(completion_ids: list[list[int]], **_: Any) -> list[float]:
@@ -57,199 +81,189 @@ def variety(completion_ids: list[list[int]], **_: Any) -> list[float]:
     return [len(set(ids)) / len(ids) + sum(ids) % 97 / 1000 for ids in completion_ids]
 
 
-def peak_gb() -> float:
+def finish(steps: list[Step]) -> NoReturn:
+    """Print the mean step, and end the process at once: saving is no part of a step, or of its memory."""
     import torch
 
+    totals: Counter[str] = Counter()
+    for step in steps:
+        totals.update({key: value for key, value in step.items() if key.startswith(("seconds", "completion_tokens"))})
+    result = {key: total / len(steps) for key, total in totals.items()}
+    result["tokens_per_second"] = totals["completion_tokens"] / totals["seconds"]
     if torch.accelerator.is_available():
-        return torch.accelerator.max_memory_allocated() / 1e9
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+        result["peak_gb"] = torch.accelerator.max_memory_allocated() / 1e9
+    else:
+        result["peak_gb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    print("RESULT", json.dumps(result), flush=True)
+    os._exit(0)
 
 
-def run_ours(job: argparse.Namespace, folder: str) -> list[dict[str, float]]:
-    from grpo import Callback, Config, train
+def run_grpo(job: argparse.Namespace) -> None:
+    """It reads the log, as every commit of the trainer allows."""
+    from grpo import Config, train
 
-    shape, steps = (SHAPES | MEMORY_SHAPES)[job.shape], list[dict[str, float]]()
+    shape, log = SHAPES[job.shape], Path(job.folder) / "metrics.jsonl"
+    steps, prompts = shape.warm_up_steps + job.steps, job.prompts or shape.prompts
 
-    class Stopwatch(Callback):
-        def on_step_end(self, result: Any) -> None:
-            wanted = ("seconds", "completion_tokens")
-            steps.append({key: value for key, value in result.metrics.items() if key.startswith(wanted)})
-            steps[-1]["peak_gb"] = peak_gb()  # now, since saving is no part of a step
+    def finish_after_last_step() -> None:
+        while not log.exists() or log.read_text().count("\n") < steps:
+            time.sleep(0.05)
+        finish([json.loads(line) for line in log.read_text().splitlines()[shape.warm_up_steps : steps]])
 
+    threading.Thread(target=finish_after_last_step, daemon=True).start()
     settings = {
-        "model": job.model, "output_dir": folder, "data": make_rows(shape, job.prompts * (job.steps + 1)),
-        "rewards": [variety], "prompts_per_step": job.prompts, "num_generations": GENERATIONS, "beta": BETA,
-        "max_prompt_length": 1024, "max_completion_length": shape.completion_tokens, "max_steps": job.steps + 1,
-        "learning_rate": LEARNING_RATE, "precision": job.precision, "seed": job.seed, "callbacks": [Stopwatch()],
+        "model": job.model, "output_dir": job.folder, "data": make_rows(shape, prompts * (steps + 1)),
+        "rewards": [variety], "prompts_per_step": prompts, "num_generations": GENERATIONS, "beta": BETA,
+        "max_prompt_length": 1024, "max_completion_length": shape.completion_tokens, "max_steps": steps + 1,
+        "learning_rate": LEARNING_RATE, "precision": job.precision, "seed": job.seed,
     }  # fmt: skip
-    train(Config(**settings | json.loads(job.settings)))
-    return steps[min(1, job.steps) :]
+    train(Config(**settings | shape.settings | json.loads(job.settings)))
+    threading.Event().wait()
 
 
-def run_trl(job: argparse.Namespace, folder: str) -> list[dict[str, float]]:
+def run_trl(job: argparse.Namespace) -> None:
     import datasets
     import torch
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
+    from grpo.data.split import shuffled
     from grpo.distributed.hardware import DTYPES, local_device
+    from grpo.types import TRAINING_STREAM
 
-    shape, steps = SHAPES[job.shape], list[dict[str, float]]()
-    first = shape if job.shape == "lyric" else TRL_SHORT_FIRST_STEP
-
-    def counting_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
-        steps[-1] |= {"completion_tokens": sum(map(len, completion_ids)), "seconds/sampling": elapsed()}
-        return variety(completion_ids)
+    shape, steps, starts = SHAPES[job.shape], list[Step](), list[float]()
+    count, prompts = shape.warm_up_steps + job.steps, job.prompts or shape.prompts
+    micro_batch = job.trl_micro_batch or shape.trl_micro_batch
 
     def elapsed() -> float:
         if torch.accelerator.is_available():
             torch.accelerator.synchronize()
-        return time.perf_counter() - steps[-1]["start"]
+        return time.perf_counter() - starts[-1]
+
+    def counting_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+        steps.append({"completion_tokens": sum(map(len, completion_ids)), "seconds/sampling": elapsed()})
+        return variety(completion_ids)
 
     class Stopwatch(TrainerCallback):
         def on_step_begin(self, *_: Any, **__: Any) -> None:
-            trainer.generation_config.max_new_tokens = (shape if steps else first).completion_tokens
-            steps.append({"start": time.perf_counter()})
+            starts.append(time.perf_counter())
 
         def on_step_end(self, *_: Any, **__: Any) -> None:
-            steps[-1] |= {"seconds": elapsed(), "peak_gb": peak_gb()}
-            del steps[-1]["start"]
+            steps[-1]["seconds"] = elapsed()
 
     config = GRPOConfig(
-        output_dir=folder, per_device_train_batch_size=job.micro_batch, num_generations=GENERATIONS, beta=BETA,
-        gradient_accumulation_steps=job.prompts * GENERATIONS // job.micro_batch, learning_rate=LEARNING_RATE,
-        max_completion_length=shape.completion_tokens, max_steps=job.steps + 1, seed=job.seed, shuffle_dataset=False,
-        model_init_kwargs={"dtype": torch.float32 if job.autocast else DTYPES[job.precision]},
-        bf16=job.autocast, use_cpu=local_device().type == "cpu", gradient_checkpointing=False,
-        save_strategy="no", report_to="none", disable_tqdm=True,
+        output_dir=job.folder, per_device_train_batch_size=micro_batch, num_generations=GENERATIONS, beta=BETA,
+        gradient_accumulation_steps=prompts * GENERATIONS // micro_batch, learning_rate=LEARNING_RATE,
+        max_completion_length=shape.completion_tokens, max_steps=count, seed=job.seed, shuffle_dataset=False,
+        model_init_kwargs={"dtype": DTYPES[job.precision]}, bf16=False, use_cpu=local_device().type == "cpu",
+        save_strategy="no", report_to="none", disable_tqdm=True, **{"gradient_checkpointing": False} | shape.settings,
     )  # fmt: skip
-    rows = make_rows(first, job.prompts) + make_rows(shape, job.prompts * (job.steps + 1))[job.prompts :]
-    data = datasets.Dataset.from_list(rows)
-    trainer = GRPOTrainer(job.model, counting_reward, config, train_dataset=data, callbacks=[Stopwatch()])
-    trainer.train()
-    return steps[1:]
+    rows = make_rows(shape, prompts * (count + 1))
+    in_our_order = [rows[index] for index in shuffled(len(rows), job.seed, TRAINING_STREAM, 0)]
+    data = datasets.Dataset.from_list(in_our_order)
+    GRPOTrainer(job.model, counting_reward, config, train_dataset=data, callbacks=[Stopwatch()]).train()
+    finish(steps[shape.warm_up_steps :])
 
 
-def machine_rates(job: argparse.Namespace) -> dict[str, Any]:
-    """The best matrix product rate, and the model's cost of a forward pass for one token."""
-    import torch
-    from torch.utils.benchmark import Timer
+def make_model(job: argparse.Namespace) -> None:
+    """Random weights in a real model's shape, or the quickstart's model after its warm start."""
+    from grpo.cli import main
+    from grpo.distributed.hardware import local_device
+    from grpo.selftest.random_model import save_random_model
 
-    from grpo.distributed.hardware import DTYPES, local_device
-    from grpo.model.loading import load_weights, open_model
-
-    device, rates = local_device(), []
-    for size in (512, 1024, 2048) if device.type == "cpu" else (4096, 8192):
-        matrix = torch.randn(size, size, device=device).to(DTYPES[job.precision])
-        timer = Timer("m @ m.T", globals={"m": matrix}, num_threads=torch.get_num_threads())
-        rates.append(2 * size**3 / timer.blocked_autorange(min_run_time=0.5).median)
-    layers = [m for m in load_weights(open_model(job.model).folder).modules() if isinstance(m, torch.nn.Linear)]
-    return {"flops": max(rates), "flops_per_token": sum(2 * m.weight.numel() for m in layers), "device": str(device)}
+    if job.model in RANDOM_MODELS:
+        save_random_model(Path(job.folder) / "reference", job.model, f"{WORDS} {WORDS}{REQUEST}", local_device())
+    else:
+        one_short_step = ["--max_steps", "1", "--prompts_per_step", "1", "--num_generations", "2"]
+        main(["train", "--output_dir", job.folder, "--max_eval_rows", "1", *one_short_step])
+    print("RESULT {}")
 
 
-def save_random_model(job: argparse.Namespace) -> None:
-    """Random weights in a real model's shape, with the tokenizer of `--model`."""
-    import torch
-    import transformers
-
-    name, folder = job.save_random_model
-    config = transformers.Qwen2Config(num_key_value_heads=2, tie_word_embeddings=True, **RANDOM_MODELS[name])
-    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    transformers.AutoTokenizer.from_pretrained(job.model).save_pretrained(folder)
-
-
-def work(job: argparse.Namespace) -> dict[str, Any]:
-    if job.worker == "machine":
-        return machine_rates(job)
-    totals: Counter[str] = Counter()
-    with tempfile.TemporaryDirectory() as folder:
-        steps = (run_ours if job.worker == "ours" else run_trl)(job, folder)
-    for step in steps:
-        totals.update(step)
-    per_step = {key: total / max(1, job.steps) for key, total in totals.items()}
-    return per_step | {
-        "tokens_per_second": totals["completion_tokens"] / totals["seconds"],
-        "peak_gb": steps[-1]["peak_gb"],
-    }
-
-
-def measure(worker: str, **options: Any) -> dict[str, Any] | None:
-    """One fresh process. None if it failed, as TRL does when a micro-batch does not fit."""
+def in_new_process(worker: str, source: Path, **options: Any) -> dict[str, float]:
+    """`source` is the checkout whose trainer it imports."""
+    command = [sys.executable, __file__, *sys.argv[1:], f"--worker={worker}"]
     flags = [f"--{key}={value}" for key, value in options.items()]
-    done = subprocess.run([sys.executable, __file__, *sys.argv[1:], f"--worker={worker}", *flags], capture_output=True)
-    lines = [line for line in done.stdout.splitlines() if line.startswith(b"RESULT ")]
-    result = json.loads(lines[0].removeprefix(b"RESULT ")) if lines else None
-    print(worker, *flags, result or done.stderr.decode()[-2000:], file=sys.stderr, flush=True)
-    return result
+    done = subprocess.run(command + flags, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": str(source)})
+    if "RESULT " not in done.stdout:
+        sys.exit(f"{worker} failed:\n{done.stderr[-3000:]}")
+    return json.loads(done.stdout.partition("RESULT ")[2])
 
 
-def best_micro_batch(shape: str, sizes: list[int]) -> int:
-    """TRL samples the whole step at once whatever its micro-batch, so the rest of a one-prompt step decides."""
-    if len(sizes) == 1:
-        return sizes[0]
-    runs = {size: measure("trl", shape=shape, micro_batch=size, prompts=1) for size in sizes}
-    seconds = {size: run["seconds"] - run["seconds/sampling"] for size, run in runs.items() if run}
-    return min(seconds, key=seconds.__getitem__, default=sizes[0])
+def model_for(shape: str, job: argparse.Namespace) -> str:
+    """A model that has to be made is kept in `--cache` for the next time."""
+    name = job.model or SHAPES[shape].model
+    if name not in ("quickstart", *RANDOM_MODELS):
+        return name
+    if not (job.cache / name / "reference").is_dir():
+        in_new_process("model", ROOT, model=name, folder=job.cache / name)
+    return str(job.cache / name / "reference")
 
 
-def compare(shape: str, job: argparse.Namespace, machine: dict[str, Any]) -> str:
+def compare(shape: str, job: argparse.Namespace, scratch: Path) -> str:
     """A row of the table."""
-    micro_batch, ours, theirs = best_micro_batch(shape, job.trl_micro_batches), [], []
+    model, ours, theirs = model_for(shape, job), list[Step](), list[Step]()
+    sides = [("trl", ROOT, theirs) if job.against == "trl" else ("grpo", scratch, theirs), ("grpo", ROOT, ours)]
     for seed in range(job.pairs):
-        theirs.append(measure("trl", shape=shape, seed=seed, micro_batch=micro_batch) or sys.exit("TRL failed."))
-        ours.append(measure("ours", shape=shape, seed=seed) or sys.exit("The trainer failed."))
+        for worker, source, runs in sides[1:] if job.against == "none" else sides:
+            options = {"shape": shape, "model": model, "seed": seed, "precision": job.precision}
+            runs.append(in_new_process(worker, source, folder=tempfile.mkdtemp(dir=scratch), **options))
+            print(shape, "ours" if runs is ours else job.against, runs[-1], file=sys.stderr, flush=True)
 
-    def median(runs: list[dict[str, Any]], key: str) -> float:
-        return statistics.median(run[key] for run in runs)
+    def medians(runs: list[Step], *keys: str) -> str:
+        return " / ".join(f"{statistics.median(run[key] for run in runs):.1f}" if runs else "-" for key in keys)
 
-    ratios = sorted(a["tokens_per_second"] / b["tokens_per_second"] for a, b in zip(ours, theirs, strict=True))
-    prompt_tokens = SHAPES[shape].common_tokens + job.prompts * SHAPES[shape].own_tokens
-    # Each distinct token is run forwards to sample, for the reference and for the update, and backwards at twice that.
-    needed = 5 * machine["flops_per_token"] * (prompt_tokens + median(ours, "completion_tokens"))
+    ratios = sorted(a["tokens_per_second"] / b["tokens_per_second"] for a, b in zip(ours, theirs, strict=False))
+    spread = f" ({ratios[0]:.2f} to {ratios[-1]:.2f})" if len(ratios) > 1 else ""
     cells = [
         shape,
-        f"{median(ours, 'tokens_per_second'):.0f}",
-        f"{median(theirs, 'tokens_per_second'):.1f} ({micro_batch})",
-        f"**{statistics.median(ratios):.2f}** ({ratios[0]:.2f} to {ratios[-1]:.2f})",
-        " / ".join(f"{median(ours, f'seconds/{phase}'):.1f}" for phase in ("sampling", "reference", "update")),
-        f"{median(theirs, 'seconds/sampling'):.0f} / {median(theirs, 'seconds'):.0f}",
-        f"{median(ours, 'peak_gb'):.1f} / {median(theirs, 'peak_gb'):.1f}",
-        f"{needed / median(ours, 'seconds') / machine['flops']:.0%}",
+        f"{medians(ours, 'tokens_per_second')} / {medians(theirs, 'tokens_per_second')}",
+        f"**{statistics.median(ratios):.2f}**{spread}" if ratios else "-",
+        medians(ours, "seconds/sampling", "seconds/reference", "seconds/update"),
+        medians(theirs, "seconds/sampling", "seconds"),
+        f"{medians(ours, 'peak_gb')} / {medians(theirs, 'peak_gb')}",
     ]
     return f"| {' | '.join(cells)} |"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--precision", choices=["bf16", "fp32"], default="bf16")
-    parser.add_argument("--pairs", type=int, default=3, help="paired runs for each shape")
-    parser.add_argument("--steps", type=int, default=1, help="measured steps in each run; 0 measures only the first")
-    parser.add_argument("--trl_micro_batches", nargs="+", type=int, default=[1, 2, 4])
-    single = parser.add_argument_group("one measurement, printed as JSON")
-    single.add_argument("--worker", choices=["ours", "trl", "machine"])
-    single.add_argument("--shape", choices=SHAPES | MEMORY_SHAPES, default="lyric")
-    single.add_argument("--seed", type=int, default=0)
-    single.add_argument("--prompts", type=int, default=PROMPTS, help="prompts in a step")
-    single.add_argument("--settings", default="{}", help="more settings of this trainer, as JSON")
-    single.add_argument("--micro_batch", type=int, default=2, help="TRL's")
-    single.add_argument("--autocast", action="store_true", help="TRL with fp32 weights and bf16 autocast")
-    single.add_argument("--save_random_model", nargs=2, metavar=("SHAPE", "FOLDER"), help=" or ".join(RANDOM_MODELS))
-    job = parser.parse_args()
-    if job.save_random_model:
-        return save_random_model(job)
-    if job.worker:
-        print("RESULT", json.dumps(work(job)))
-        return
-    machine = measure("machine") or sys.exit("Could not measure the machine; see above.")
-    print(f"{job.precision} on {machine['device']}: matrix products at {machine['flops'] / 1e9:.0f} GFLOP/s\n")
+def print_table(job: argparse.Namespace) -> None:
+    from grpo.distributed.hardware import local_device, native_precisions
+
+    device = local_device()
+    if job.precision == "auto":
+        job.precision = native_precisions(device)[0]
+    print(f"{job.precision} on {device}, against {job.against}\n")
     print(
-        "| Shape | Tokens/s | TRL's (micro-batch) | Ratio (range) | Seconds: sampling / reference / update "
-        "| TRL's: sampling / step | Peak GB: ours / TRL's | Share of matmul rate |\n" + "|---" * 8 + "|"
+        "| Shape | Tokens/s: ours / theirs | Ratio | Our seconds: sampling / reference / update "
+        "| Their seconds: sampling / step | Peak GB: ours / theirs |\n" + "|---" * 6 + "|"
     )
-    for shape in job.shapes:
-        print(compare(shape, job, machine), flush=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        if job.against not in ("trl", "none"):
+            archive = subprocess.run(["git", "archive", job.against], cwd=ROOT, stdout=subprocess.PIPE)
+            if archive.returncode:
+                sys.exit(f"--against takes trl, none or a commit of this clone, not '{job.against}'.")
+            subprocess.run(["tar", "-x", "-C", scratch], input=archive.stdout, check=True)
+        for shape in job.shapes or ["quickstart" if device.type == "cpu" else "recipe_3b"]:
+            print(compare(shape, job, Path(scratch)), flush=True)
+
+
+def main() -> None:
+    workers = {"grpo": run_grpo, "trl": run_trl, "model": make_model}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, help="default: quickstart on a CPU, recipe_3b on a GPU")
+    parser.add_argument("--against", default="trl", help="trl, a commit, or none")
+    parser.add_argument("--model", help=f"in place of the shape's; for random weights, {' or '.join(RANDOM_MODELS)}")
+    parser.add_argument("--precision", choices=["auto", "bf16", "fp16", "fp32"], default="auto")
+    parser.add_argument("--pairs", type=int, default=1, help="paired runs for each shape")
+    parser.add_argument("--steps", type=int, default=1, help="measured steps in each run")
+    parser.add_argument("--prompts", type=int, help="in a step, in place of the shape's")
+    parser.add_argument("--trl_micro_batch", type=int, help="in place of the shape's")
+    parser.add_argument("--settings", default="{}", help="more settings of this trainer, as JSON")
+    parser.add_argument("--cache", type=Path, default=Path("runs/benchmark"), help="for the models that it makes")
+    for name in ("--worker", "--shape", "--folder"):
+        parser.add_argument(name, help=argparse.SUPPRESS)
+    parser.add_argument("--seed", type=int, default=0, help=argparse.SUPPRESS)
+    job = parser.parse_args()
+    workers.get(job.worker, print_table)(job)
 
 
 if __name__ == "__main__":

@@ -84,6 +84,10 @@ def _run(command: str, flags: dict[str, Any]) -> None:
         from grpo.commands.evaluate import eval_command
 
         eval_command(eval_options)
+    elif command == "selftest":
+        from grpo.commands.selftest import selftest_command
+
+        selftest_command(flags["model"])
     else:
         recipe, ds, resume, ranks = (flags.pop(key, None) for key in ("config", "ds", "resume", "ranks"))
         arguments = Arguments(flags, recipe, "quickstart.yaml", ds, resume)
@@ -108,6 +112,8 @@ def _make_parser() -> tuple[Parser, Mapping[str, Parser]]:
     report = commands.add_parser("report", help="write an HTML page of one or more runs")
     report.add_argument("runs", nargs="+", type=Path, metavar="RUN")
     report.add_argument("--output", help="by default RUN/report.html, or report.html for several runs")
+    selftest = commands.add_parser("selftest", help="check that the trainer works on these devices")
+    selftest.add_argument("--model", help="check the fast paths on this model, and not on a random one")
     return parser, commands.choices
 
 

@@ -15,6 +15,10 @@ class GrpoError(Exception):
     exit_code = 2
 
 
+class SelftestFailed(GrpoError):
+    exit_code = 1
+
+
 class InputError(GrpoError):
     """Bad data or settings."""
 

@@ -117,6 +117,11 @@ class Sample:
     location: str = ""
 
     @property
+    def input_ids(self) -> Ids:
+        """What the model reads. The completion's last token predicts nothing."""
+        return self.prompt_ids + self.completion_ids[:-1]
+
+    @property
     def num_loss_tokens(self) -> int:
         return sum(self.loss_mask)
 

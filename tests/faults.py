@@ -13,6 +13,7 @@ from grpo.checkpoint import shards
 from grpo.engine.engine import Engine, FrozenEngine
 from grpo.model.language_model import LanguageModel
 from grpo.rollout.collector import Collector
+from grpo.sampling import runners
 from grpo.training.warm_start import Demonstrations
 from tests.tiny import make_lm, make_tokenizer
 
@@ -104,6 +105,18 @@ def before_step(step, action, rank=None):
         return batch
 
     Collector.next_batch = faulty
+
+
+def before_each_draw(action):
+    """Call `action(logits)` before the sampler draws, but not in the checks at start-up, which have no stop token."""
+    draw_tokens = runners.draw_tokens
+
+    def faulty(logits, uniform, params):
+        if params.stop_ids:
+            action(logits)
+        return draw_tokens(logits, uniform, params)
+
+    runners.draw_tokens = faulty
 
 
 def break_a_weight(engines):

@@ -1,5 +1,6 @@
 """Tiny random models, a tokenizer with one token for each character, and a toy task."""
 
+import copy
 import json
 import string
 
@@ -9,7 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from grpo.distributed.world import World
 from grpo.model.language_model import LanguageModel
-from grpo.model.probe import choose_path
+from grpo.paths.choose import PathChooser
+from grpo.sampling.settings import SamplerSettings
 from grpo.types import Sample
 
 SPECIAL = ["<|end|>", "<|im_start|>", "<|im_end|>", "<s>"]
@@ -24,6 +26,8 @@ COMMON = {
     "num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.15,
     "eos_token_id": 0, "pad_token_id": None, "bos_token_id": None,
 }  # fmt: skip
+MIXED_LAYERS = ["sliding_attention", "full_attention"]
+LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
 # name: (model type, settings, whether the shared-prefix path serves it)
 FAMILIES = {
     "qwen2": ("qwen2", {"tie_word_embeddings": True, "attention_dropout": 0.5}, True),
@@ -32,9 +36,13 @@ FAMILIES = {
     "learned positions": ("gpt2", {"resid_pdrop": 0.5, "embd_pdrop": 0.5, "attn_pdrop": 0.5}, True),
     "biased head": ("phi", {}, True),
     "wide window": ("mistral", {"sliding_window": 4096}, True),
-    "sliding window": ("mistral", {"sliding_window": 12}, False),
-    "soft-capping": ("gemma2", {"head_dim": 8, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0}, False),
-    "scaled logits": ("granite", {"logits_scaling": 0.5}, False),
+    "sliding window": ("mistral", {"sliding_window": 12}, True),
+    "soft-capping": ("gemma2", {"head_dim": 8, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0}, True),
+    "scaled logits": ("granite", {"logits_scaling": 0.5}, True),
+    "cohere": ("cohere", {"logit_scale": 3.0}, True),
+    "mixed windows": ("gemma3_text", {"head_dim": 8, "sliding_window": 7, "layer_types": MIXED_LAYERS}, True),
+    "longrope": ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 14}, True),
+    "hybrid": ("lfm2", {"layer_types": ["conv", "full_attention"]}, False),
     "recurrent": ("mamba", {"state_size": 4}, False),
     "alibi": ("bloom", {}, False),
 }
@@ -55,13 +63,22 @@ def make_tokenizer(bos=False, template=TEMPLATE):
 def make_lm(family="llama", seed=0, **settings):
     model_type, own, _ = FAMILIES[family]
     torch.manual_seed(seed)
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **COMMON | own | settings)).eval()
+    return AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(model_type, **copy.deepcopy(COMMON | own | settings))
+    ).eval()
 
 
 def wrap(lm):
     model = LanguageModel(lm)
-    choose_path(model, make_tokenizer(), max_length=128, world=World(torch.device("cpu")))
+    PathChooser(model, make_tokenizer(), World(torch.device("cpu"))).on_host(max_length=128)
     return model
+
+
+def choose_paths(model, cuda_graphs=True, compiled=False, **budgets):
+    """The sampler's settings, as a run would choose them, and the lines about what it does without."""
+    paths = PathChooser(model, make_tokenizer(), World(model.device))
+    settings = paths.on_device(SamplerSettings(**budgets), compiled=compiled, cuda_graphs=cuda_graphs, trains=True)
+    return settings, paths.fallbacks()
 
 
 def save_model(folder, lm=None, tokenizer=None):
@@ -72,7 +89,7 @@ def save_model(folder, lm=None, tokenizer=None):
 
 def plain_logprobs(lm, prompt, completion, temperature=1.0):
     """The oracle: one unpadded sequence through the stock model."""
-    logits = lm(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1].float() / temperature
+    logits = lm(torch.tensor([prompt + completion[:-1]])).logits[0, len(prompt) - 1 :].float() / temperature
     return logits.log_softmax(-1)[range(len(completion)), completion]
 
 

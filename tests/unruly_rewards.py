@@ -91,6 +91,11 @@ def _hang_and_catch_everything(_inputs):
             continue
 
 
+def _sleep_while_another_thread_takes_a_signal(_inputs):
+    threading.Timer(0.2, lambda: signal.pthread_kill(threading.get_ident(), signal.SIGTERM)).start()
+    time.sleep(600)
+
+
 HARMLESS = {
     "forked pool": _forked_pool,
     "spawned pool": _spawned_pool,
@@ -109,6 +114,7 @@ FATAL = {
     "hang in a pool": _hang_in_a_pool,
     "hang in a regex": lambda _: re.match("(a+)+$", "a" * 60 + "b"),
 }
+SIGNALLED = {"signal to another thread": _sleep_while_another_thread_takes_a_signal}
 BEYOND_SAVING = {
     "hang in native code": lambda _: ctypes.PyDLL(None).system(b"sleep 20"),  # keeps the interpreter's lock
     "hang for good": _hang_and_catch_everything,
@@ -121,5 +127,5 @@ def scripted(prompts, completions, completion_ids, step):
     scores = list(map(grade, completion_ids))
     for at_step, rank, action in json.loads(Path(os.environ["SCRIPT"]).read_text()):
         if (at_step, rank) == (step, int(os.environ["RANK"])):
-            (HARMLESS | FATAL | BEYOND_SAVING)[action]([prompts, completions, completion_ids])
+            (HARMLESS | FATAL | SIGNALLED | BEYOND_SAVING)[action]([prompts, completions, completion_ids])
     return scores

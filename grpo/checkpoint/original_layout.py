@@ -25,7 +25,7 @@ Tensors = Iterable[tuple[str, Tensor]]
 
 def in_original_layout(model: LanguageModel, tensors: Tensors, shapes: Shapes, source: Path) -> Tensors:
     """`shapes` are those of the starting model. What training does not touch is copied from its folder, `source`."""
-    blocks, aliases, untrained = model.blocks(), _tied_names(model), _untrained_names(model)
+    blocks, aliases, untrained = model.blocks, _tied_names(model), _untrained_names(model)
     missing, buffers = dict(shapes), dict(model.lm.named_buffers())
 
     def block_or_none(entry: tuple[str, Tensor]) -> str | None:

@@ -14,6 +14,7 @@ from grpo.data.split import shuffled
 from grpo.distributed.hardware import free_bytes, native_precisions
 from grpo.engine.launch import joined_world
 from grpo.rollout.rewards import Scorer
+from grpo.training.memory_warnings import memory_warnings
 from grpo.training.plan import make_plan, trial_group
 from grpo.types import Example
 
@@ -32,7 +33,9 @@ def check_command(arguments: Arguments, ranks: int | None) -> None:
         prompt_tokens = _describe_lengths(plan.data, plan.prompts, console)
         _describe_row(plan.data.example(0), plan.prompts, plan.rewards, plan.config.num_generations, console)
         _describe_memory(plan.memory.peak(plan.config, plan.ranks, prompt_tokens), free_bytes(world.device), console)
-        if warning := plan.memory_warning(prompt_tokens):
+        if plan.memory.host:
+            console.say(f"Offloaded to host memory by each rank: {plan.memory.host / 1e9:.1f} GB")
+        for warning in memory_warnings(plan, prompt_tokens):
             console.warn(warning)
 
 

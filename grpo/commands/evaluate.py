@@ -32,7 +32,7 @@ TRANSLATION_COLUMNS = ("translation", "result")
 def eval_command(options: EvalOptions) -> None:
     world = inference_world()
     console = Console(sys.stderr, silent=world.rank > 0)
-    models = {name: LoadedModel(name, world, console, options.precision) for name in options.model}
+    models = {name: LoadedModel(name, world, console, options) for name in options.model}
     files = models[options.model[0]].files if models else None
     config = _config(options, files.folder if files else None, console)
     prompts = PromptBuilder(files or open_model(config.model))
@@ -104,7 +104,7 @@ def _translations(name: str, examples: list[Example], reader: Reader, data: Any)
     for location, row in replace(reader, known=TRANSLATION_COLUMNS, needed=TRANSLATION_COLUMNS).prompts(
         name, keep_empty_lines=True
     ):
-        column = next((key for key in ("translation", "result") if key in row), None)
+        column = next((key for key in TRANSLATION_COLUMNS if key in row), None)
         if column is None and row.keys() != {"prompt"}:
             raise InputError(f"{location} has no 'translation' column, only {list(row)}.")
         texts.append(str(row[column or "prompt"] or ""))

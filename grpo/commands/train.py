@@ -20,6 +20,7 @@ from grpo.engine.launch import joined_world
 from grpo.errors import InputError, OutOfMemory
 from grpo.training import out_of_memory
 from grpo.training.build import build_and_train
+from grpo.training.memory_warnings import memory_warnings
 from grpo.training.plan import make_plan
 
 
@@ -37,7 +38,7 @@ def train_command(arguments: Arguments) -> Path:
         console.say("\n".join(settings.notes))
         plan = make_plan(settings, world, world.size, resumed.record if resumed else None)
         console.say("\n".join(plan.describe()))
-        if warning := plan.memory_warning(plan.first_prompt_tokens):
+        for warning in memory_warnings(plan, plan.first_prompt_tokens):
             console.warn(warning)
         state = world.on_rank0(lambda: resume.starting_state(resumed, plan.record, plan.total_steps, console))
         try:

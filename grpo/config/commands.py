@@ -14,6 +14,8 @@ class UsesAModel(Checked):
     """`auto` is the precision that the model is stored in, where the hardware has it."""
     max_completion_length: int | None = Field(None, ge=1, le=MAX_COMPLETION_LENGTH)
     """The most tokens in a completion; by default as in training, or else 256."""
+    cuda_graphs: bool = True
+    """On a GPU, the sampler replays each token step as a CUDA graph."""
     seed: int = Field(0, ge=0, lt=2**32)
     """Keys everything that is drawn at random."""
     prepare: Any = None

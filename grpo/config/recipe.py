@@ -120,7 +120,11 @@ class Config(Checked):
     lora_alpha: float | None = Field(None, gt=0)
     """The adapters are scaled by this over their rank; by default it equals the rank."""
     torch_compile: bool = False
-    """Compile the sampler's one-token step. On a CPU this needs a C++ compiler."""
+    """Compile one block of the sampler's token step, and run every layer with it. It is meant for GPUs."""
+    cuda_graphs: bool = True
+    """On a GPU, the sampler replays each token step as a CUDA graph."""
+    deterministic: bool = True
+    """Take only deterministic kernels in the update, which a resume on a GPU needs to be exact. False is faster."""
     gradient_checkpointing: bool = False
     """Recompute each block in the backward pass, to save memory."""
     micro_batch_tokens: AutoTokens = "auto"

@@ -1,14 +1,27 @@
-"""What the device offers: precisions and memory."""
+"""What the device offers: precisions, memory and kernels."""
 
 import ctypes
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 import torch
 
+from grpo.errors import InputError, first_line
+
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# A mean difference of log-probs that is far above what rounding gives in each precision, at temperature 1.
+ROUNDING_LIMITS = {"fp32": 1e-3, "fp16": 0.03, "bf16": 0.2}
+
+PCI_BUS = Path("/sys/bus/pci/devices")
+NVIDIA_GPU = ("0x10de", "0x03")  # its vendor and class there
+OTHER_BUILD = (
+    "Install a build of torch that suits the card and its driver. For older ones, such as a V100, add "
+    "--index-url https://download.pytorch.org/whl/cu126 to `pip install torch`."
+)
 
 
 def local_ranks() -> int:
@@ -36,6 +49,11 @@ def free_bytes(device: torch.device) -> int:
     if device.type != "cpu":
         cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
         return torch.accelerator.get_memory_info(device)[0] + cached
+    return free_host_bytes()
+
+
+def free_host_bytes() -> int:
+    """This rank's share of the machine's."""
     free = psutil.virtual_memory().available // local_ranks()
     container_limit = Path("/sys/fs/cgroup/memory.max")
     if container_limit.exists() and (limit := container_limit.read_text().strip()).isdigit():
@@ -49,7 +67,62 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(word in str(error) for word in words)
 
 
-def tune_cpu() -> None:
+@contextmanager
+def deterministic_algorithms(enabled: bool) -> Iterator[None]:
+    """They slow the sampler's indexed writes, and only a backward pass needs them."""
+    if not enabled or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    fills = torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    except RuntimeError as error:
+        if "deterministic implementation" not in str(error):
+            raise
+        operation = str(error).split()[0]
+        raise InputError(
+            f"torch has no deterministic {operation} on this device.\nSet deterministic to false."
+        ) from None
+    finally:
+        torch.use_deterministic_algorithms(False)
+        torch.utils.deterministic.fill_uninitialized_memory = fills  # type: ignore[attr-defined]
+
+
+def unused_gpu_warning(device: torch.device) -> str | None:
+    """torch falls back to the CPU without a word. The card shows on the PCI bus even if it has no driver."""
+    if device.type != "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    kinds = [(path.read_text().strip(), path.with_name("class").read_text()[:4]) for path in PCI_BUS.glob("*/vendor")]
+    if NVIDIA_GPU not in kinds:
+        return None
+    if torch.version.cuda:
+        cause = f"torch {torch.__version__} needs a driver for CUDA {torch.version.cuda}, and `nvidia-smi` shows yours"
+    else:
+        cause = f"torch {torch.__version__} is built without CUDA"
+    return (
+        f"THIS MACHINE HAS AN NVIDIA GPU THAT TORCH CANNOT USE, so this runs on the CPU, which is far slower: {cause}. "
+        f'{OTHER_BUILD} To use the CPU on purpose, set CUDA_VISIBLE_DEVICES="".'
+    )
+
+
+def prepare_device(device: torch.device) -> None:
+    if device.type == "cpu":
+        _tune_cpu()
+        return
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # deterministic matrix products, in older builds
+    # cuDNN's attention builds a plan for every new shape, and has a report of wrong results with few key heads.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        torch.accelerator.set_device_index(device)
+        torch.ones(1, device=device).add(1).item()
+    except RuntimeError as error:
+        advice = OTHER_BUILD if "no kernel image" in str(error) else "Check it with `nvidia-smi`."
+        raise InputError(f"torch {torch.__version__} cannot run on {device}: {first_line(error)}\n{advice}") from None
+
+
+def _tune_cpu() -> None:
     """Divide the cores among the ranks, and keep freed memory for the next step."""
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks()))

@@ -3,6 +3,7 @@
 import signal
 import socket
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -83,10 +84,14 @@ class StopSignal:
                     return
             except TimeoutError:
                 numbers = b""
-            if signal.SIGINT in numbers or signal.SIGTERM in numbers:
+            if stop_numbers := {signal.SIGINT, signal.SIGTERM} & set(numbers):
                 with suppress(dist.DistError):  # the store dies with the process that hosts it
                     if store:
                         store.set(self._key, "1")
+                # The system may hand a signal to any thread, and then a main thread that sleeps is not woken.
+                time.sleep(POLL_SECONDS)
+                if not self.received:
+                    signal.pthread_kill(threading.main_thread().ident or 0, min(stop_numbers))
                 return
             if launcher_has_died() or self._others_stop(store):
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)

@@ -1,5 +1,6 @@
 """Join the other ranks, under DeepSpeed's launcher, torchrun or plain Python."""
 
+import atexit
 import os
 import socket
 import warnings
@@ -9,10 +10,9 @@ from datetime import timedelta
 from functools import cache
 
 import deepspeed
-import torch
 import torch.distributed as dist
 
-from grpo.distributed.hardware import local_device, tune_cpu
+from grpo.distributed.hardware import local_device, prepare_device
 from grpo.distributed.world import World
 from grpo.errors import InputError
 
@@ -32,6 +32,9 @@ def joined_world() -> Iterator[World]:
     os.environ.update(added)
     try:
         yield join_world()
+    except BaseException:
+        atexit.unregister(_leave_world)  # another rank may never come
+        raise
     finally:
         for name in added:
             os.environ.pop(name, None)
@@ -44,12 +47,10 @@ def join_world() -> World:
     # DeepSpeed calls collectives by names that torch has deprecated, and every rank would say so.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     device = local_device()
+    prepare_device(device)
     if device.type == "cpu":
-        tune_cpu()
         # DeepSpeed would compile a shared-memory op: a minute, a compiler, and a stale lock if it is killed.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    else:
-        torch.accelerator.set_device_index(device)
     # It refuses fp16 on most CPUs and on cards such as the P100, though torch runs it there.
     deepspeed.get_accelerator().is_fp16_supported = lambda: True
     try:
@@ -62,5 +63,12 @@ def join_world() -> World:
             f"Port {port}, on which the ranks meet, is in use, perhaps by another run. Give the launcher another one, "
             f"before the script's name: --master_port {port + 1}"
         ) from None
+    atexit.register(_leave_world)
     size = dist.get_world_size()
     return World(device, dist.get_rank(), size, dist.new_group(backend="gloo", timeout=TIMEOUT) if size > 1 else None)
+
+
+def _leave_world() -> None:
+    """NCCL warns of a group that is still there when the process ends."""
+    if dist.is_initialized():
+        dist.destroy_process_group()

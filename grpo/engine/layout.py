@@ -34,6 +34,10 @@ class Layout:
     def offloads_optimizer(self) -> bool:
         return self.ds_config["zero_optimization"].get("offload_optimizer", {}).get("device") == "cpu"
 
+    @property
+    def offloads_weights(self) -> bool:
+        return self.stage == 3 and self.ds_config["zero_optimization"].get("offload_param", {}).get("device") == "cpu"
+
 
 def plan_layout(settings: Settings, hidden_size: int) -> Layout:
     precision, notes = settings.config.precision, []

@@ -24,7 +24,7 @@ CPU_BATCH, GPU_BATCH = 64, 512
 class Generator:
     def __init__(self, options: GenerateOptions, world: World, console: Console) -> None:
         self.options, self.world = options, world
-        self.model = LoadedModel(options.model, world, console, options.precision, options.tensor_parallel)
+        self.model = LoadedModel(options.model, world, console, options, options.tensor_parallel)
         self.stored = trusted(self.model.task, options.given("prepare", "system_prompt"), console)
         has_chat_template = bool(self.model.files.tokenizer.chat_template)
         self.prompter = Prompter(self.stored, options.columns, raw=options.raw, has_chat_template=has_chat_template)

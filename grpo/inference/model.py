@@ -2,26 +2,35 @@
 
 import json
 import os
+from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from grpo.checkpoint.format import CHECKSUMS, list_checkpoints, newest_whole, verify
+from grpo.config.commands import UsesAModel
 from grpo.console import Console
 from grpo.data.chat import PromptBuilder
-from grpo.distributed.hardware import DTYPES, free_bytes, local_device, native_precisions, tune_cpu
+from grpo.distributed.hardware import (
+    DTYPES,
+    free_bytes,
+    local_device,
+    native_precisions,
+    prepare_device,
+    unused_gpu_warning,
+)
 from grpo.distributed.phases import phase
 from grpo.distributed.world import World
 from grpo.errors import InputError, OutOfMemory
-from grpo.model.language_model import LanguageModel
 from grpo.model.loading import cast_weights, load_weights, open_model
-from grpo.model.probe import choose_path, ruled_out_by_config
 from grpo.numerics.guard import ForwardGuard
+from grpo.paths.checks import ruled_out_by_config
+from grpo.paths.choose import PathChooser
 from grpo.rollout.episodes import EpisodeRunner, RolloutSpec
 from grpo.sampling.builtin import BuiltinSampler
 from grpo.sampling.cache import bytes_per_token
-from grpo.sampling.rows import DecoderSettings
+from grpo.sampling.settings import SamplerSettings
 from grpo.types import Example, Group
 
 # Beyond these, a larger cache decodes no faster.
@@ -34,8 +43,7 @@ def inference_world() -> World:
         from grpo.engine.launch import join_world
 
         return join_world()
-    if (device := local_device()).type == "cpu":
-        tune_cpu()
+    prepare_device(device := local_device())
     return World(device)
 
 
@@ -56,14 +64,18 @@ class LoadedModel:
     """The files are opened at once and the weights on first use, so that bad input is found without waiting."""
 
     def __init__(
-        self, name: str, world: World, console: Console, precision: str = "auto", tensor_parallel: int = 1
+        self, name: str, world: World, console: Console, options: UsesAModel, tensor_parallel: int = 1
     ) -> None:
         if tensor_parallel not in (1, world.size):
             raise InputError(
                 f"--tensor_parallel {tensor_parallel} needs exactly as many ranks, and there are {world.size}. "
                 f"Start it with `deepspeed --num_gpus {tensor_parallel} bin/generate.py ...`."
             )
-        self.world, self.console, self.precision, self.is_split = world, console, precision, tensor_parallel > 1
+        self.world, self.console, self.is_split = world, console, tensor_parallel > 1
+        self.precision: str = options.precision
+        self.cuda_graphs = options.cuda_graphs
+        if warning := unused_gpu_warning(world.device):
+            console.warn(warning, once="unused GPU")
         name = world.on_rank0(lambda: _locate(name))
         self.files = world.together(lambda: open_model(name))
         task_file = self.files.folder / "task.json"
@@ -76,8 +88,8 @@ class LoadedModel:
         longest = max(self._checked_length(example, spec.max_tokens) for example in examples.values())
         try:
             with phase("sampling"):
-                if self.model.packed and ruled_out_by_config(self.model, longest):
-                    self.model.use_packs(False)
+                if self._sampler.settings.paged and ruled_out_by_config(self._sampler.model, longest):
+                    self._sampler.settings = replace(self._sampler.settings, paged=False)
                 if self.is_split:
                     return self._episodes.run(list(examples.items()), spec, policy_version=0)
                 groups = self._episodes.run(self.world.shard(list(examples.items())), spec, policy_version=0)
@@ -89,9 +101,10 @@ class LoadedModel:
         return list(map(Group, examples.values(), self.world.merge([group.rollouts for group in groups])))
 
     @cached_property
-    def model(self) -> LanguageModel:
+    def _sampler(self) -> BuiltinSampler:
         model = self.world.together(lambda: load_weights(self.files.weights_folder, self.files.adapter))
-        choose_path(model, self.files.tokenizer, max_length=0, world=self.world)
+        paths = PathChooser(model, self.files.tokenizer, self.world)
+        paths.on_host(max_length=0)  # `complete` knows the lengths
         if self.precision == "auto":
             native = native_precisions(self.world.device)
             stored = next((name for name, dtype in DTYPES.items() if dtype == model.head.weight.dtype), None)
@@ -102,19 +115,23 @@ class LoadedModel:
             split_over_ranks(model, DTYPES[self.precision], self.world)
         else:
             cast_weights(model, DTYPES[self.precision], self.world.device)
-        return model
+        cuda_graphs = self.cuda_graphs and not self.is_split  # a split model's layers hold collectives
+        budgets = SamplerSettings(self._cache_tokens())
+        settings = paths.on_device(budgets, compiled=False, cuda_graphs=cuda_graphs, trains=False)
+        for line in paths.fallbacks():
+            self.console.say(line)
+        return BuiltinSampler(model, settings)
 
     @cached_property
     def _episodes(self) -> EpisodeRunner:
-        model, upcast_blocks = self.model, self.task.get("widened", [])
+        model, upcast_blocks = self._sampler.model, self.task.get("widened", [])
         guard = ForwardGuard(model, upcast_blocks, self.world, self.console, is_fp16=self.precision == "fp16")
-        sampler = BuiltinSampler(model, DecoderSettings(self._cache_tokens()))
-        return EpisodeRunner(sampler, self.prompts, guard, self.world)
+        return EpisodeRunner(self._sampler, self.prompts, guard, self.world)
 
     def _cache_tokens(self) -> int:
         """At most a third of the free memory. It is a power of two, so that it is the same from run to run."""
         free = min(self.world.gather(free_bytes(self.world.device)))
-        fitting = max(1, free // 3 // bytes_per_token(self.files.config.get_text_config()))
+        fitting = max(1, free // 3 // bytes_per_token(self.files.config.get_text_config(), DTYPES[self.precision]))
         most = CPU_CACHE_TOKENS if self.world.device.type == "cpu" else GPU_CACHE_TOKENS
         return min(most, 2 ** (fitting.bit_length() - 1))
 

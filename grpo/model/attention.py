@@ -1,73 +1,75 @@
-"""Attention over a pack, plugged into transformers' models through `AttentionInterface`."""
+"""Attention by tiles, plugged into transformers' models through `AttentionInterface`.
+
+A tile is a few queries, a list of the keys that any of them sees, and a mask. Packs and the sampler's cache both
+attend this way, with the one fused kernel that every device has.
+"""
 
 from collections.abc import Callable
-from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention.bias import causal_lower_right
 
-from grpo.model.packing import Pack
+# A GPU's kernel would copy a mask, in every layer, whose rows are not a multiple of this.
+KEYS_MULTIPLE = 16
 
-# (layer, queries [B, heads, T, D], keys and values [B, kv_heads, T, D], scale) -> [B, T, heads, D]
-Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
+
+class Scoring(NamedTuple):
+    """How a product of a query and a key becomes a score."""
+
+    scale: float
+    softcap: float | None
+
+
+# One layer's attention: (queries [T, heads, D], keys and values [T, kv_heads, D], scoring) -> [T, heads, D]
+Attend = Callable[[Tensor, Tensor, Tensor, Scoring], Tensor]
 
 
 def delegated_attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: None, *, attend: Attend, **options: Any
 ) -> tuple[Tensor, None]:
-    """Hand attention to the `attend` that was passed to the model's forward."""
-    for feature in ("softcap", "s_aux", "position_bias"):
+    """Hand attention to the `attend` that was passed to the block's forward. Its inputs are [B, heads, T, D]."""
+    for feature in ("s_aux", "position_bias"):
         if options.get(feature) is not None:
             raise NotImplementedError(f"its attention uses {feature}")
-    layer: Any = module.layer_idx
-    return attend(layer, query, key, value, options.get("scaling") or query.shape[-1] ** -0.5), None
+    scoring = Scoring(options.get("scaling") or query.shape[-1] ** -0.5, options.get("softcap"))
+    queries, keys, values = (states.transpose(1, 2).flatten(0, 1) for states in (query, key, value))
+    return attend(queries, keys, values, scoring).unflatten(0, (query.shape[0], query.shape[2])), None
 
 
-def _prefix_mask(queries: int, keys: int, device: torch.device) -> Tensor:
-    """Causal, for queries that are the last of the keys. A GPU's kernels need only be told so.
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
 
-    For the segment `x y` below the prompt `A B C`, [2 queries, 5 keys]:
 
-             A  B  C  x    y
-        x    0  0  0  0  -inf
-        y    0  0  0  0    0
+def score_bias(visible: Tensor, group_size: int, dtype: torch.dtype) -> Tensor:
+    """A mask [B, Q, K], as `attend_tiles` takes it for `group_size` query heads to each key head."""
+    bias = torch.full(visible.shape, -torch.inf, dtype=_compute_dtype(dtype, visible.device), device=visible.device)
+    bias.masked_fill_(visible, 0)
+    if visible.shape[1] > 1:  # a single query's row is broadcast
+        bias = bias.repeat_interleave(group_size, dim=1)
+    return bias[:, None]
+
+
+def attend_tiles(queries: Tensor, states: Tensor, bias: Tensor, scoring: Scoring) -> Tensor:
+    """B tiles in one call. `queries` is [B * Q, heads, D], and `states` [B, K, kv_heads, 2 * D] holds keys and values.
+
+    The G query heads of one key head become more queries, [B, kv_heads, Q * G, D], so no key is repeated for them.
+    The kernels compute scores in fp32, so those cannot overflow fp16.
     """
-    if device.type != "cpu":
-        return causal_lower_right(queries, keys)
-    return torch.full((queries, keys), -torch.inf, dtype=torch.float32).triu_(keys - queries + 1)
+    tiles, _, kv_heads, _ = states.shape
+    count, heads, width = queries.shape
+    dtype = _compute_dtype(queries.dtype, queries.device)
+    grouped = queries.to(dtype).reshape(tiles, -1, kv_heads, heads // kv_heads, width).transpose(1, 2).flatten(2, 3)
+    keys, values = states.to(dtype).transpose(1, 2).split([width, states.shape[3] - width], dim=3)
+    if scoring.softcap:  # no fused kernel has it
+        scores = torch.tanh(grouped.float() @ keys.float().mT * (scoring.scale / scoring.softcap)) * scoring.softcap
+        output = (scores + bias).softmax(-1).to(dtype) @ values
+    else:
+        output = F.scaled_dot_product_attention(grouped, keys, values, attn_mask=bias, scale=scoring.scale)
+    return output.unflatten(2, (-1, heads // kv_heads)).transpose(1, 2).reshape(count, heads, -1).to(queries.dtype)
 
 
-def pack_attention(pack: Pack, keep: Callable[[int, Tensor, Tensor], None] | None = None) -> Attend:
-    """One fused attention call for each segment, so that no work goes to padding or to other branches.
-
-    `keep` is handed each layer's keys and values, [kv_heads, T, D].
-    """
-    lengths = [len(segment) for segment in pack.segments]
-    mask_of = cache(_prefix_mask)  # for all layers, and all segments of one shape
-
-    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        if keep:
-            keep(layer, key[0], value[0])
-        dtype = query.dtype
-        if query.device.type == "cpu":  # its fused backward pass is a third faster in fp32
-            query, key, value = query.float(), key.float(), value.float()
-        queries = query[0].unflatten(0, (key.shape[1], -1))  # [kv_heads, heads / kv_heads, T, D]
-        # One split has one backward pass; a slice for each segment would build a whole-pack gradient each.
-        keys, values = (states.transpose(0, 1).split(lengths, dim=2) for states in (key, value))
-        outputs = []
-        for segment_queries, path in zip(queries.split(lengths, dim=2), pack.paths, strict=True):
-            seen_keys, seen_values = (
-                torch.cat([states[segment] for segment in path], dim=2).expand(-1, queries.shape[1], -1, -1)
-                for states in (keys, values)
-            )
-            mask = mask_of(segment_queries.shape[2], seen_keys.shape[2], query.device) if len(path) > 1 else None
-            output = F.scaled_dot_product_attention(
-                segment_queries, seen_keys, seen_values, attn_mask=mask, is_causal=mask is None, scale=scale
-            )
-            outputs.append(output.permute(2, 0, 1, 3))
-        return torch.cat(outputs).flatten(1, 2)[None].to(dtype)
-
-    return attend
+def _compute_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """A CPU's kernel is faster in fp32."""
+    return torch.float32 if device.type == "cpu" else dtype

@@ -1,38 +1,48 @@
 """The output layer and its softmax, a slice of the vocabulary at a time, forwards and backwards."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from grpo.model.architecture import LogitTransform
+
 # Logits held at once: what fits a CPU's cache, or what keeps a GPU busy.
-CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS = 2**20, 2**25
+CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS = 2**20, 2**26
 
 
-def head_forward(head: nn.Linear, hidden: Tensor, targets: Tensor | None = None, temperature: float = 1.0) -> Any:
-    """Replaces the head's forward: logits, or with `targets` their log-probs and the entropies.
+class Targets(NamedTuple):
+    """T tokens whose log-probs are wanted. Samples that begin alike ask for several from one hidden state."""
+
+    rows: Tensor  # [T] of the hidden states
+    token_ids: Tensor  # [T]
+    transform: LogitTransform
+
+
+def head_forward(head: nn.Linear, hidden: Tensor, targets: Targets | None = None) -> Any:
+    """Replaces the head's forward: its usual result, or with `targets` their log-probs and entropies.
 
     It is called as the module, so that ZeRO-3 gathers the weight as it does for any other layer.
     """
     if targets is None:
         return F.linear(hidden, head.weight, head.bias)
-    return ChunkedLogProbs.apply(hidden, head.weight, head.bias, targets, temperature)
+    return ChunkedLogProbs.apply(hidden, head.weight, head.bias, targets)
 
 
 def _chunks(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, temperature: float
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets
 ) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
-    """A slice of the vocabulary, its fp32 logits [T, width], each target's column [T, 1], and whether it is in it."""
+    """A slice of the vocabulary, its fp32 logits [N, width], each target's column [T], and whether it is in it."""
     budget = CPU_CHUNK_LOGITS if hidden.device.type == "cpu" else GPU_CHUNK_LOGITS
     width = max(1, budget // len(hidden) // 256) * 256
     for start in range(0, len(weight), width):
         words = slice(start, start + width)
         logits = F.linear(hidden, weight[words], None if bias is None else bias[words]).float()
-        offsets = targets[:, None] - start
+        offsets = targets.token_ids - start
         columns = offsets.clamp(0, logits.shape[1] - 1)
-        yield words, logits if temperature == 1 else logits.div_(temperature), columns, columns == offsets
+        yield words, targets.transform.apply_(logits), columns, columns == offsets
 
 
 class ChunkedLogProbs(torch.autograd.Function):
@@ -40,38 +50,41 @@ class ChunkedLogProbs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, temperature: float
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets
     ) -> tuple[Tensor, Tensor]:
-        chosen = hidden.new_zeros(len(hidden), 1, dtype=torch.float32)
+        chosen = hidden.new_zeros(len(targets.rows), dtype=torch.float32)
         log_masses, mean_logits = [], []  # of each slice
-        for _, logits, columns, inside in _chunks(hidden, weight, bias, targets, temperature):
-            chosen = torch.where(inside, logits.gather(1, columns), chosen)
+        for _, logits, columns, inside in _chunks(hidden, weight, bias, targets):
+            chosen = torch.where(inside, logits[targets.rows, columns], chosen)
             peak = logits.amax(1, keepdim=True)
             probs = logits.sub_(peak).exp()
             mass = probs.sum(1, keepdim=True)
             log_masses.append(peak + mass.log())
             mean_logits.append(peak + probs.mul_(logits).sum(1, keepdim=True) / mass)
-        log_mass = torch.cat(log_masses, 1)  # [T, slices]
-        normaliser = log_mass.logsumexp(1, keepdim=True)  # [T, 1]
-        entropy = ((log_mass - normaliser).exp() * (normaliser - torch.cat(mean_logits, 1))).sum(1)
-        ctx.save_for_backward(hidden, weight, bias, targets, normaliser)
-        ctx.temperature = temperature
+        log_mass = torch.cat(log_masses, 1)  # [N, slices]
+        normaliser = log_mass.logsumexp(1, keepdim=True)  # [N, 1]
+        entropy = ((log_mass - normaliser).exp() * (normaliser - torch.cat(mean_logits, 1))).sum(1)[targets.rows]
+        ctx.save_for_backward(hidden, weight, bias, normaliser)
+        ctx.targets = targets
         ctx.mark_non_differentiable(entropy)
-        return (chosen - normaliser)[:, 0], entropy
+        return chosen - normaliser[targets.rows, 0], entropy
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, normaliser = ctx.saved_tensors
-        grad = grad[:, None] / ctx.temperature
+        hidden, weight, bias, normaliser = ctx.saved_tensors
+        targets = ctx.targets
+        normaliser_grad = grad.new_zeros(len(hidden)).index_add_(0, targets.rows, -grad)[:, None]
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
         weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         bias_grad = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
-        for words, logits, columns, inside in _chunks(hidden, weight, bias, targets, ctx.temperature):
-            excess = logits.sub_(normaliser).exp_().scatter_add_(1, columns, -inside.float())  # softmax - one-hot
-            logits_grad = excess.mul_(-grad).to(weight.dtype)
+        for words, logits, columns, inside in _chunks(hidden, weight, bias, targets):
+            slope = targets.transform.slope(logits)
+            logits_grad = logits.sub_(normaliser).exp_().mul_(normaliser_grad)
+            logits_grad.index_put_((targets.rows, columns), grad * inside, accumulate=True)
+            logits_grad = logits_grad.mul_(slope).to(weight.dtype)
             hidden_grad += logits_grad @ weight[words]
             if weight_grad is not None:
                 torch.mm(logits_grad.T, hidden, out=weight_grad[words])
             if bias_grad is not None:
                 bias_grad[words] = logits_grad.sum(0)
-        return hidden_grad.to(hidden.dtype), weight_grad, bias_grad, None, None
+        return hidden_grad.to(hidden.dtype), weight_grad, bias_grad, None

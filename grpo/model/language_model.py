@@ -1,7 +1,8 @@
 """A transformers model behind the one call that training needs: samples in, log-probs out."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
 from itertools import compress
 from typing import Any
 
@@ -10,9 +11,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, PreTrainedModel
 
-from grpo.model.attention import Attend, delegated_attention, pack_attention
-from grpo.model.head import head_forward
-from grpo.model.packing import Pack, pack_samples
+from grpo.model.architecture import layer_windows, logit_transform, short_rope_length
+from grpo.model.attention import Attend, delegated_attention
+from grpo.model.head import Targets, head_forward
+from grpo.model.pack_attention import PackAttention
+from grpo.model.packing import Pack, logit_indices, pack_sequences, split_packed, split_padded
 from grpo.types import Sample
 
 ATTENTION_NAME = "grpo_shared_prefix"
@@ -24,9 +27,14 @@ class LanguageModel(nn.Module):
     def __init__(self, lm: PreTrainedModel) -> None:
         super().__init__()
         self.lm = lm
-        self.packed = False
+        self.config = lm.config.get_text_config()
         self.stock_attention = lm.config._attn_implementation
+        self.packed = False
+        self.is_checkpointed = False
+        self.is_watched = False  # hooks are looking for an overflow, so every module must really be called
         self.upcast_blocks: list[str] = []
+        for layer, block in enumerate(self.blocks.values()):
+            block.register_forward_pre_hook(partial(_take_own_attention, layer), with_kwargs=True)
         self.eval()
 
     @property
@@ -37,19 +45,35 @@ class LanguageModel(nn.Module):
     def device(self) -> torch.device:
         return self.head.weight.device
 
+    @cached_property
+    def blocks(self) -> dict[str, nn.Module]:
+        """The transformer blocks that read text, by name."""
+        of_text = set(self.lm.get_decoder().modules())
+        stacks = [(name, stack) for name, stack in self.lm.named_modules() if isinstance(stack, nn.ModuleList)]
+        stacks = [(name, stack) for name, stack in stacks if stack in of_text] or stacks
+        name, stack = max(stacks, key=lambda entry: len(list(entry[1].parameters())), default=("", nn.ModuleList()))
+        return {f"{name}.{index}": block for index, block in enumerate(stack)}
+
+    @property
+    def windows(self) -> list[int | None]:
+        return layer_windows(self.config, len(self.blocks))
+
     def use_packs(self, packed: bool) -> None:
-        """Switch between the shared-prefix path and the plain one."""
+        """Switch between the shared-prefix path, with our attention, and the plain one."""
         self.packed = packed
         AttentionInterface.register(ATTENTION_NAME, delegated_attention)
         self.lm.config._attn_implementation = ATTENTION_NAME if packed else self.stock_attention
-        if packed:
+        if packed and "forward" not in vars(self.head):
             self.head.forward = partial(head_forward, self.head)  # type: ignore[method-assign, assignment]
 
-    def blocks(self) -> dict[str, nn.Module]:
-        """The transformer blocks, by name."""
-        stacks = [(name, stack) for name, stack in self.lm.named_modules() if isinstance(stack, nn.ModuleList)]
-        name, stack = max(stacks, key=lambda entry: len(list(entry[1].parameters())), default=("", nn.ModuleList()))
-        return {f"{name}.{index}": block for index, block in enumerate(stack)}
+    @contextmanager
+    def using_packs(self, packed: bool) -> Iterator[None]:
+        was_packed = self.packed
+        self.use_packs(packed)
+        try:
+            yield
+        finally:
+            self.use_packs(was_packed)
 
     def non_finite_weight(self) -> str | None:
         """The first weight of which this rank's part is not finite. Under ZeRO-3, that part is `ds_tensor`."""
@@ -58,35 +82,62 @@ class LanguageModel(nn.Module):
 
     def checkpoint_blocks(self) -> None:
         """Gradient checkpointing. transformers' own needs train mode, and with it dropout."""
-        for block in self.blocks().values():
+        self.is_checkpointed = True
+        for block in self.blocks.values():
             block.forward = partial(_recomputed, block.forward)
 
-    def hidden_states(self, token_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        return self.lm.base_model(input_ids=token_ids, position_ids=positions, use_cache=False, attend=attend)[0]
-
-    def run_pack(self, pack: Pack, keep: Callable[[int, Tensor, Tensor], None] | None = None) -> Tensor:
-        token_ids, positions = torch.tensor([[pack.token_ids], [pack.positions]], device=self.device)
-        return self.hidden_states(token_ids, positions, pack_attention(pack, keep))[0]  # [T, hidden]
+    def split(self, samples: Sequence[Sample], max_tokens: int) -> list[list[Sample]]:
+        """Batches for `forward`, in which no sample changes another's result."""
+        parts = [list(samples)]
+        if limit := short_rope_length(self.config):
+            short = [sample for sample in samples if len(sample.input_ids) <= limit]
+            parts = [short, [sample for sample in samples if len(sample.input_ids) > limit]]
+        split = split_packed if self.packed else split_padded
+        return [[part[index] for index in indices] for part in parts for indices in split(part, max_tokens)]
 
     def forward(self, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]:
         """The fp32 log-prob and entropy of each token that the loss masks keep, one sample after another."""
-        target_ids = [token for sample in samples for token in compress(sample.completion_ids, sample.loss_mask)]
-        targets = torch.tensor(target_ids, device=self.device)
-        if self.packed:
-            pack = pack_samples(samples)
-            logit_indices = torch.tensor(pack.logit_indices, device=self.device)
-            return self.head(self.run_pack(pack).index_select(0, logit_indices), targets, temperature)
+        return self.packed_logprobs(samples, temperature) if self.packed else self.plain_logprobs(samples, temperature)
 
+    def packed_logprobs(self, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]:
+        pack = pack_sequences([sample.input_ids for sample in samples])
+        indices = [index for indices in map(logit_indices, samples, pack.paths) for index in indices]
+        distinct, rows = (part.to(self.device) for part in torch.tensor(indices).unique(return_inverse=True))
+        targets = Targets(rows, self._target_ids(samples), logit_transform(self.config).at_temperature(temperature))
+        return self.head(self.run_pack(pack, self.pack_attention(pack)).index_select(0, distinct), targets)
+
+    def plain_logprobs(self, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]:
         # Padding on the right needs no mask, and is exact for any causal model, recurrent ones included.
-        rows = [torch.tensor(sample.prompt_ids + sample.completion_ids[:-1], device=self.device) for sample in samples]
-        logits = self.lm(input_ids=nn.utils.rnn.pad_sequence(rows, batch_first=True), use_cache=False).logits
-        kept = []
-        for row_logits, sample, row in zip(logits, samples, rows, strict=True):
-            logit_indices_of_row = compress(range(len(sample.prompt_ids) - 1, len(row)), sample.loss_mask)
-            kept.append(row_logits[list(logit_indices_of_row)])
-        logprobs = (torch.cat(kept).float() / temperature).log_softmax(-1)
+        rows = nn.utils.rnn.pad_sequence([torch.tensor(sample.input_ids) for sample in samples], batch_first=True)
+        logits = self.lm(input_ids=rows.to(self.device), use_cache=False).logits.flatten(0, 1)
+        paths = torch.arange(rows.numel()).view(rows.shape).tolist()
+        indices = [index for indices in map(logit_indices, samples, paths) for index in indices]
+        kept = logits.index_select(0, torch.tensor(indices, device=self.device))
+        logprobs = (kept.float() / temperature).log_softmax(-1)
         entropy = torch.special.entr(logprobs.detach().exp()).sum(-1)
-        return logprobs.gather(1, targets[:, None])[:, 0], entropy
+        return logprobs.gather(1, self._target_ids(samples)[:, None])[:, 0], entropy
+
+    def pack_attention(self, pack: Pack) -> list[Attend]:
+        """For each layer."""
+        recompute, windows = not self.is_checkpointed, self.windows
+        by_window = {window: PackAttention(pack, window, self.device, recompute=recompute) for window in set(windows)}
+        return [by_window[window] for window in windows]
+
+    def run_pack(self, pack: Pack, attention: Sequence[Attend]) -> Tensor:
+        token_ids, positions = torch.tensor([[pack.token_ids], [pack.positions]], device=self.device)
+        return self._hidden_states(token_ids, positions, attention)[0]  # [T, hidden]
+
+    def next_logits(self, token_ids: Tensor, positions: Tensor, attention: Sequence[Attend]) -> Tensor:
+        """fp32 logits [R, vocabulary] after one more token of each of R rows."""
+        hidden = self._hidden_states(token_ids[:, None], positions[:, None], attention)[:, 0]
+        return logit_transform(self.config).apply_(self.head(hidden).float())
+
+    def _hidden_states(self, token_ids: Tensor, positions: Tensor, attention: Sequence[Attend]) -> Tensor:
+        return self.lm.base_model(input_ids=token_ids, position_ids=positions, use_cache=False, attend=attention)[0]
+
+    def _target_ids(self, samples: Sequence[Sample]) -> Tensor:
+        token_ids = [token for sample in samples for token in compress(sample.completion_ids, sample.loss_mask)]
+        return torch.tensor(token_ids, device=self.device)
 
 
 def is_finite(tensor: Tensor) -> bool:
@@ -98,3 +149,10 @@ def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)
+
+
+def _take_own_attention(layer: int, _block: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The model hands each block all layers' attention. Choosing here lets one compiled block serve every layer."""
+    if "attend" in kwargs:
+        kwargs = kwargs | {"attend": kwargs["attend"][layer]}
+    return args, kwargs

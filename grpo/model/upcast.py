@@ -30,12 +30,21 @@ def watch(model: LanguageModel) -> Iterator[list[str]]:
     with ExitStack() as hooks:
         for name, module in model.lm.named_modules():
             hooks.enter_context(module.register_forward_hook(partial(after_forward, name)))
-        yield found
+        model.is_watched = True
+        try:
+            yield found
+        finally:
+            model.is_watched = False
+
+
+def is_cast(layer: nn.Module) -> bool:
+    """Whether `upcast` or `all_in_fp32` has wrapped this layer's forward."""
+    return getattr(layer.forward, "func", None) is _cast_forward
 
 
 def block_of(model: LanguageModel, module_name: str) -> str:
     """The transformer block that holds a module; outside the blocks, the module itself."""
-    return next((block for block in model.blocks() if _within(module_name, block)), module_name)
+    return next((block for block in model.blocks if _within(module_name, block)), module_name)
 
 
 def upcast(model: LanguageModel, blocks: Sequence[str]) -> None:

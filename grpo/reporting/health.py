@@ -2,14 +2,13 @@
 
 from grpo.config.recipe import Config
 from grpo.console import Console
+from grpo.distributed.hardware import ROUNDING_LIMITS
 from grpo.objective.advantages import is_flat
 from grpo.reporting.callback import Callback
 from grpo.types import Group, StepResult, TrainState
 
 FLAT_STEPS_TO_WARN = 3
 STEPS_BETWEEN_WARNINGS = 100
-# Far above what rounding gives in each precision, at temperature 1.
-SAMPLER_GAP_LIMITS = {"fp32": 1e-3, "fp16": 0.03, "bf16": 0.2}
 
 
 class HealthWarnings(Callback):
@@ -32,7 +31,7 @@ class HealthWarnings(Callback):
 
     def _check_sampler_gap(self, result: StepResult) -> None:
         gap, precision = result.metrics["sampler_gap"], self.config.precision
-        limit = SAMPLER_GAP_LIMITS[precision] / min(self.config.temperature, 1)  # it divides the logits' errors too
+        limit = ROUNDING_LIMITS[precision] / min(self.config.temperature, 1)  # it divides the logits' errors too
         if gap is not None and gap > limit:
             self.console.warn(
                 f"sampler_gap is {gap:.2g} at step {result.step}, and rounding in {precision} stays below {limit:.2g}. "

@@ -1,21 +1,17 @@
 """The built-in sampler, which runs the policy's own modules."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
-from torch import Tensor, nn
 
-from grpo.distributed.hardware import free_bytes, native_precisions
+from grpo.model.architecture import short_rope_length
 from grpo.model.language_model import LanguageModel
-from grpo.model.upcast import replaced_forward
-from grpo.sampling.decoder import Decoder
-from grpo.sampling.padded import PaddedDecoder
-from grpo.sampling.rows import DecoderSettings
+from grpo.sampling.padded import decode_padded
+from grpo.sampling.paged import decode_paged
+from grpo.sampling.rows import Row
+from grpo.sampling.settings import SamplerSettings
 from grpo.types import Completion, Request, SamplingParams
-
-MAX_PREPACKED_BYTES = 2**31
 
 
 class BuiltinSampler:
@@ -24,7 +20,7 @@ class BuiltinSampler:
     def __init__(
         self,
         model: LanguageModel,
-        settings: DecoderSettings,
+        settings: SamplerSettings,
         gather_weights: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> None:
         self.model, self.settings, self.gather_weights = model, settings, gather_weights
@@ -36,30 +32,22 @@ class BuiltinSampler:
         with self.gather_weights():
             yield
 
-    @torch.no_grad()
     def generate(self, requests: Sequence[Request], params: SamplingParams) -> list[Completion]:
-        if not requests:
-            return []
-        if not self.model.packed:
-            return PaddedDecoder(self.model, requests, params, self.settings, self.policy_version).run()
-        with nullcontext() if self.settings.compiled else _prepacked(self.model):
-            return Decoder(self.model, requests, params, self.settings, self.policy_version).run()
+        rows = decode(self.model, requests, params, self.settings)
+        return [row.completion(self.policy_version) for row in rows]
 
 
-@contextmanager
-def _prepacked(model: LanguageModel) -> Iterator[None]:
-    """On a CPU, oneDNN would otherwise reorder every weight for every token. The copy is made only if it is cheap."""
-    layers = [layer for layer in model.modules() if type(layer) is nn.Linear]
-    dtype, size = model.head.weight.dtype, sum(layer.weight.nbytes for layer in layers)
-    usable = model.device.type == "cpu" and torch.backends.mkldnn.is_available()
-    native = dtype == torch.float32 or (dtype == torch.bfloat16 and "bf16" in native_precisions(model.device))
-    with ExitStack() as stack:
-        if usable and native and size < min(MAX_PREPACKED_BYTES, free_bytes(model.device) / 2):
-            for layer in layers:
-                weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 32)
-                stack.enter_context(replaced_forward(layer, partial(_packed_linear, weight, layer.bias)))
-        yield
-
-
-def _packed_linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+@torch.no_grad()
+def decode(
+    model: LanguageModel, requests: Sequence[Request], params: SamplingParams, settings: SamplerSettings
+) -> list[Row]:
+    rows = [Row(index, request) for index, request in enumerate(requests)]
+    decode_rows = decode_paged if settings.paged else decode_padded
+    # Under longrope, short rows run first, up to its limit. Those that pass it are read again with the long ones.
+    limit = short_rope_length(model.config)
+    for max_length in [limit, None] if limit else [None]:
+        for row in rows:
+            row.max_length = max_length
+        if unfinished := [row for row in rows if not row.is_done]:
+            decode_rows(model, unfinished, params, settings)
+    return rows

@@ -1,119 +1,139 @@
-"""Keys and values for decoding, in three parts: common to all prompts, each prompt's rest, and each row's own."""
+"""The keys and values in the scheduler's slots, and attention over them."""
 
-from functools import partial
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from grpo.model.attention import Attend
+from grpo.model.architecture import key_width
+from grpo.model.attention import KEYS_MULTIPLE, Attend, Scoring, attend_tiles, round_up, score_bias
 from grpo.model.language_model import LanguageModel
-from grpo.model.packing import pack_prompts, shared_length
-from grpo.sampling.rows import MAX_ROWS
-from grpo.types import Ids
+from grpo.model.packing import pack_sequences, split_packed
+from grpo.sampling.rows import Row
+from grpo.sampling.scheduler import GATHERED_PER_SLOT
+from grpo.types import Sample
 
 
-def key_width(config: Any) -> int:
-    """The numbers in one token's keys, in one layer."""
-    heads = getattr(config, "num_attention_heads", 1)
-    head_width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return (getattr(config, "num_key_value_heads", None) or heads) * head_width
+def bytes_per_token(config: Any, dtype: torch.dtype) -> int:
+    """Of the cache's budget, with what attention may gather from it."""
+    return 2 * dtype.itemsize * key_width(config) * (config.num_hidden_layers + GATHERED_PER_SLOT)
 
 
-def bytes_per_token(config: Any) -> int:
-    return 2 * torch.float32.itemsize * config.num_hidden_layers * key_width(config)
+class Tiles(NamedTuple):
+    """B tiles of Q rows each."""
+
+    slots: Tensor  # [B, K]
+    visible: Tensor  # [B, Q, K]
 
 
-class PrefixCache:
-    """`slots` prompts with `group_size` rows each. A row's cell is `slot * group_size + its index in the group`.
+class PagedCache:
+    """Each layer has a tensor [slots, kv_heads, 2 * D] in the dtype that it computes in, so fp32 if it is upcast.
 
-    Two slots of two rows, for the prompts ABCD and ABE. Cell 0 has finished, and cell 3 has moved into its row:
-
-        common   A B        rest   slot 0   C D        drawn   row 0   p q      cells            3 1 2
-                                   slot 1   E .                row 1   r s      rows_of_cells    0 1 2 0
-                                                               row 2   t u      prefix_lengths   3 4 3
-
-    Row 0 scores its query against A B, E . and p q, and a bias of -inf hides the padding (.). To read each slot's keys
-    once, `rows_of_cells` orders the queries by slot, and `cells` orders the results by row again.
-
-    It is fp32 whatever the model's precision: scores are computed from it by plain matrix products, and in half
-    precision they would overflow or lose their small differences.
+    A token step writes row r's new key and value to the staging slot `staging + r`, and `commit` then moves those of
+    all layers at once. Nothing is cleared: attention never reads a slot that its rows have not written.
     """
 
-    def __init__(
-        self, model: LanguageModel, prefixes: list[Ids], group_size: int, max_tokens: int, budget: int
-    ) -> None:
-        self.model, self.group_size, self.max_tokens = model, group_size, max_tokens
-        self.common_length = shared_length(min(prefixes), max(prefixes))
-        self.rest_length = max(1, max(map(len, prefixes)) - self.common_length)
-        fitting = (budget - self.common_length) // (self.rest_length + group_size * max_tokens)
-        self.slots = max(1, min(len(prefixes), fitting, MAX_ROWS // group_size))
-        # Keys, then values. Allocated when the first layer shows their shapes.
-        self.common: list[Tensor] = []  # [layers, kv_heads, common_length, D]
-        self.rest: list[Tensor] = []  # [layers, slots, kv_heads, rest_length, D]
-        self.drawn: list[Tensor] = []  # [layers, rows, kv_heads, max_tokens, D]
+    def __init__(self, model: LanguageModel, slots: int, max_rows: int) -> None:
+        self.model, self.max_rows = model, max_rows
+        self.unused_slot, self.staging = slots, slots + 1
+        self.pools: list[Tensor] = []  # layers of one dtype and shape lie in one tensor
+        self.layers: dict[int, Tensor] = {}
+        self.group_sizes: dict[int, int] = {}  # query heads to a key head
 
-    def prefill(self, prefixes: dict[int, Ids]) -> None:
-        """Run prefixes as one pack, and store each in its slot."""
-        pack = pack_prompts(prefixes.values())
-        if not pack.token_ids:
-            return
-        indices = {slot: torch.tensor(pack.indices(ids), dtype=torch.long) for slot, ids in prefixes.items()}
-        rests = {slot: whole[self.common_length :].to(self.model.device) for slot, whole in indices.items()}
+    def prefill(self, stored_tokens: Mapping[Row, int], max_tokens: int) -> None:
+        """Run each row's tokens, and store all but the last and those that are stored already."""
+        rows = list(stored_tokens)
+        for batch in split_packed([Sample(row.token_ids, (), ()) for row in rows], max_tokens):
+            self._prefill_pack({rows[index]: stored_tokens[rows[index]] for index in batch})
 
-        def keep(layer: int, keys: Tensor, values: Tensor) -> None:
-            self._allocate(keys, values)
-            for states, common, rest in zip((keys, values), self.common, self.rest, strict=True):
-                common[layer] = states[:, : self.common_length]  # the pack starts with what all share
-                for slot, in_pack in rests.items():
-                    rest[layer, slot, :, : len(in_pack)] = states[:, in_pack]
+    def _prefill_pack(self, stored_tokens: Mapping[Row, int]) -> None:
+        pack = pack_sequences([row.token_ids for row in stored_tokens])
+        new: list[list[int]] = [[], []]
+        for (row, start), path in zip(stored_tokens.items(), pack.paths, strict=True):
+            new[0] += path[start : row.position]
+            new[1] += row.slots[start : row.position].tolist()
+        indices, slots = torch.tensor(new, dtype=torch.long, device=self.model.device)
+        states: dict[int, Tensor] = {}
 
-        self.model.run_pack(pack, keep)
+        def keeping(layer: int, attend: Attend, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+            states[layer] = torch.cat([key, value], dim=2).index_select(0, indices)
+            self.group_sizes[layer] = query.shape[1] // key.shape[1]
+            return attend(query, key, value, scoring)
 
-    def _allocate(self, keys: Tensor, values: Tensor) -> None:
-        if self.drawn:
-            return
-        zeros = partial(torch.zeros, len(self.model.blocks()), device=keys.device, dtype=torch.float32)
-        for heads, _, width in (keys.shape, values.shape):
-            self.common.append(zeros(heads, self.common_length, width))
-            self.rest.append(zeros(self.slots, heads, self.rest_length, width))
-            self.drawn.append(zeros(self.slots * self.group_size, heads, self.max_tokens, width))
-        self.drawn[0] = (
-            self.drawn[0].view(self.drawn[0].mT.shape).mT
-        )  # keys lie transposed, as their product reads them
+        self.model.run_pack(pack, [partial(keeping, *entry) for entry in enumerate(self.model.pack_attention(pack))])
+        if not self.layers:
+            self._allocate(states)
+        for layer, layer_states in states.items():
+            self.layers[layer].index_copy_(0, slots, layer_states)
 
-    def move_row(self, source: int, target: int, length: int) -> None:
-        for drawn in self.drawn:
-            drawn[:, target, :, :length] = drawn[:, source, :, :length]
+    def _allocate(self, states: Mapping[int, Tensor]) -> None:
+        kinds = defaultdict(list)
+        for layer, layer_states in states.items():
+            kinds[layer_states.dtype, layer_states.shape[1:]].append(layer)
+        for (dtype, shape), layers in kinds.items():
+            pool = torch.empty(len(layers), self.staging + self.max_rows, *shape, dtype=dtype, device=self.model.device)
+            self.pools.append(pool)
+            self.layers |= dict(zip(layers, pool, strict=True))
 
-    def attention(
-        self, cells: Tensor, rows_of_cells: Tensor, prefix_lengths: Tensor, ages: Tensor, kv_len: int
-    ) -> Attend:
-        """Attention for one token of each of the first R rows. `ages` [R] counts their drawn tokens, below `kv_len`."""
-        arange = partial(torch.arange, device=cells.device)
-        rows, widths = arange(len(cells)), [self.common_length, self.rest_length, kv_len]
-        seen = torch.cat([arange(sum(widths[:2])) < prefix_lengths[:, None], arange(kv_len) <= ages[:, None]], dim=1)
-        bias = torch.where(seen, 0.0, -torch.inf)[:, None, None]  # [R, 1, 1, all keys]
+    def row_tiles(self, table: Tensor, positions: Tensor, window: int | None) -> Tiles:
+        """A tile for each row, from its slots by position, `table` [R, L]. Keys stand from the newest back.
 
-        def times_rest(per_row: Tensor, per_slot: Tensor) -> Tensor:
-            """[R, kv_heads, G, a] by [slots, kv_heads, a, b], reading each prompt once for all its rows."""
-            by_slot = per_row.index_select(0, rows_of_cells).unflatten(0, (self.slots, self.group_size))
-            return torch.einsum("srhga,shab->srhgb", by_slot, per_slot).flatten(0, 1).index_select(0, cells)
+        For a row at position 2, with the slots 4 5 6 7 and the staging slot s:
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            self._allocate(key[0], value[0])
-            for drawn, states in zip(self.drawn, (key, value), strict=True):
-                drawn[layer, rows, :, ages] = states[:, :, 0].float()
-            drawn_keys, drawn_values = (drawn[layer, : len(rows), :, :kv_len] for drawn in self.drawn)
-            queries = (query.float() * scale).reshape(len(rows), key.shape[1], -1, key.shape[3])  # [R, kv_heads, G, D]
-            scores = [
-                torch.einsum("rhgd,htd->rhgt", queries, self.common[0][layer]),
-                times_rest(queries, self.rest[0][layer].mT),
-                queries @ drawn_keys.mT,
+            distance   0 1 2 3
+            slots      s 5 4 s      What is hidden reads s too. Slots 6 and 7 may hold another row's old NaN.
+            visible    1 1 1 .
+        """
+        length = min(table.shape[1], round_up(window or table.shape[1], KEYS_MULTIPLE))
+        distances = torch.arange(length, device=table.device)
+        key_positions = positions[:, None] - distances
+        visible = key_positions >= 0
+        if window:
+            visible &= distances < window
+        staging = torch.arange(self.staging, self.staging + len(table), device=table.device)
+        slots = torch.where(visible, table.gather(1, key_positions.clamp(min=0)), staging[:, None])
+        slots[:, 0] = staging
+        return Tiles(slots, visible[:, None])
+
+    def attention(self, tiles_for: Callable[[int | None], list[Tiles]]) -> list[Attend]:
+        """Each layer's attention for one token step. `tiles_for(window)` covers the rows, in order."""
+        tiles_for = cache(tiles_for)
+
+        @cache
+        def calls(window: int | None, group_size: int, dtype: torch.dtype) -> list[tuple[Tensor, int, Tensor]]:
+            return [
+                (slots, visible.shape[0] * visible.shape[1], score_bias(visible, group_size, dtype))
+                for slots, visible in tiles_for(window)
             ]
-            common_probs, rest_probs, drawn_probs = torch.cat(scores, -1).add_(bias).softmax(-1).split(widths, -1)
-            output = drawn_probs @ drawn_values + times_rest(rest_probs, self.rest[1][layer])
-            output += torch.einsum("rhgt,htd->rhgd", common_probs, self.common[1][layer])
-            return output.flatten(1, 2)[:, None].to(query.dtype)
 
-        return attend
+        attention: list[Attend] = []
+        for layer, window in enumerate(self.model.windows):
+            states = self.layers[layer]
+            layer_calls = calls(window, self.group_sizes[layer], states.dtype)
+            attention.append(partial(_attend, states, self.staging, layer_calls))
+        return attention
+
+    def commit(self, slots: Tensor, staged_rows: Tensor) -> None:
+        for pool in self.pools:
+            pool.index_copy_(1, slots, pool[:, self.staging :].index_select(1, staged_rows))
+
+
+def _attend(
+    states: Tensor,
+    staging: int,
+    calls: list[tuple[Tensor, int, Tensor]],
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    scoring: Scoring,
+) -> Tensor:
+    torch.cat([keys, values], dim=2, out=states[staging : staging + len(keys)])
+    outputs, start = [], 0
+    for slots, rows, bias in calls:
+        gathered = states.index_select(0, slots.flatten()).unflatten(0, slots.shape)
+        outputs.append(attend_tiles(queries[start : start + rows], gathered, bias, scoring))
+        start += rows
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)

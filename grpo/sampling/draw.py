@@ -1,20 +1,11 @@
 """Logits to tokens, by inverting the cumulative distribution at each completion's own random numbers."""
 
-from collections.abc import Sequence
-
-import numpy as np
 import torch
 from torch import Tensor
 
-from grpo.types import Request, SamplingParams
+from grpo.types import SamplingParams
 
 NUCLEUS_CANDIDATES = 1024
-
-
-def random_numbers(requests: Sequence[Request], count: int) -> Tensor:
-    """[requests, count] in [0, 1), whatever the rank or batch. NumPy keeps RandomState's stream fixed."""
-    streams = [np.random.RandomState(list(request.rng_key)) for request in requests]
-    return torch.from_numpy(np.stack([stream.random_sample(count) for stream in streams]))
 
 
 def draw_tokens(logits: Tensor, uniform: Tensor, params: SamplingParams) -> tuple[Tensor, Tensor]:

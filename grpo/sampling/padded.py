@@ -1,75 +1,76 @@
-"""The decoder for models that the shared-prefix one cannot serve exactly. It runs the stock forward pass."""
+"""The decoder for models that the paged one cannot serve exactly. It runs the stock forward pass."""
 
-from collections import defaultdict
+import inspect
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from transformers import Cache
 
+from grpo.model.architecture import recurrent_layers
 from grpo.model.language_model import LanguageModel
-from grpo.sampling.draw import draw_tokens, random_numbers
-from grpo.sampling.protocol import NonFiniteLogits
-from grpo.sampling.rows import MAX_ROWS, DecoderSettings, group_size, to_completion
-from grpo.types import Completion, Request, SamplingParams
+from grpo.sampling.draw import draw_tokens
+from grpo.sampling.rows import Row
+from grpo.sampling.settings import MAX_ROWS, SamplerSettings
+from grpo.types import SamplingParams
+
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by the model, and by transformers' version
 
 
-class PaddedDecoder:
-    def __init__(
-        self,
-        model: LanguageModel,
-        requests: Sequence[Request],
-        params: SamplingParams,
-        settings: DecoderSettings,
-        policy_version: int,
-    ) -> None:
-        self.model, self.requests, self.params = model, requests, params
-        self.settings, self.policy_version = settings, policy_version
-        self.max_tokens = max(request.max_tokens for request in requests)
+def decode_padded(model: LanguageModel, rows: Sequence[Row], params: SamplingParams, settings: SamplerSettings) -> None:
+    with model.using_packs(False):
+        for batch in _batches(rows, settings):
+            _decode(model, batch, params)
 
-    def run(self) -> list[Completion]:
-        """Only prompts of one length share a batch: some models cannot ignore padding on the left."""
-        by_length = defaultdict(list)
-        for index, request in enumerate(self.requests):
-            by_length[len(request.prompt_ids)].append(index)
-        group = group_size(self.requests)
-        completions: dict[int, Completion] = {}
-        for length, indices in by_length.items():
-            fitting_rows = min(MAX_ROWS, self.settings.cache_tokens // (length + self.max_tokens))
-            batch_size = max(1, fitting_rows // group) * group
-            for start in range(0, len(indices), batch_size):
-                completions |= self._decode(indices[start : start + batch_size])
-        return [completions[index] for index in range(len(self.requests))]
 
-    def _decode(self, indices: list[int]) -> dict[int, Completion]:
-        requests, params = [self.requests[index] for index in indices], self.params
-        uniform = random_numbers(requests, self.max_tokens).to(self.model.device)
-        token_ids, logprobs = torch.zeros_like(uniform, dtype=torch.long), torch.zeros_like(uniform)
-        with self.model.device:
-            inputs = torch.tensor([request.prompt_ids for request in requests])
-            limits = torch.tensor([request.max_tokens for request in requests])
-            stop_ids = torch.tensor(params.stop_ids, dtype=torch.long)
-            live = torch.arange(len(requests))
-        cache: dict[str, Cache] = {}
-        for age in range(self.max_tokens):
-            output = self.model.lm(input_ids=inputs, use_cache=True, logits_to_keep=1, **cache)
-            tokens, token_logprobs = draw_tokens(output.logits[:, -1], uniform[live, age], params)
-            if not token_logprobs.isfinite().all():
-                raise NonFiniteLogits(indices[int(live[~token_logprobs.isfinite()][0])])
-            token_ids[live, age], logprobs[live, age] = tokens, token_logprobs.double()
-            if params.on_tokens:
-                params.on_tokens(tuple(token_ids[live[0], : age + 1].tolist()))
-            unfinished = (~torch.isin(tokens, stop_ids) & (age + 1 < limits[live])).nonzero()[:, 0]
-            if not len(unfinished):
-                break
-            if isinstance(output.get("cache"), Cache):
-                inputs, cache = tokens[:, None], {"cache": output.cache}
-                if len(unfinished) < len(live):
-                    output.cache.reorder_cache(unfinished)
-            else:  # a model without a standard cache reads its whole text again
-                inputs = torch.cat([inputs, tokens[:, None]], dim=1)
-            inputs, live = inputs[unfinished], live[unfinished]
-        rows = zip(indices, limits.tolist(), token_ids.tolist(), logprobs.tolist(), strict=True)
-        return {
-            index: to_completion(row_ids[:limit], row_logprobs[:limit], params.stop_ids, self.policy_version)
-            for index, limit, row_ids, row_logprobs in rows
-        }
+def _batches(rows: Sequence[Row], settings: SamplerSettings) -> list[list[Row]]:
+    max_tokens = max(row.remaining for row in rows)
+    batches: list[list[Row]] = []
+    for row in sorted(rows, key=lambda row: row.position):
+        fitting_rows = min(MAX_ROWS, settings.cache_tokens // (len(row.token_ids) + max_tokens))
+        has_room = batches and len(batches[-1]) < fitting_rows
+        if has_room and (settings.left_padding or batches[-1][0].position == row.position):
+            batches[-1].append(row)
+        else:
+            batches.append([row])
+    return batches
+
+
+def _decode(model: LanguageModel, rows: list[Row], params: SamplingParams) -> None:
+    cache: dict[str, Cache] = {}
+    width = max(len(row.token_ids) for row in rows)
+    while rows:
+        output = model.lm(
+            **_inputs(model, rows, width, is_cached=bool(cache)), use_cache=True, logits_to_keep=1, **cache
+        )
+        uniform = torch.from_numpy(np.concatenate([row.uniform(1) for row in rows])).to(model.device)
+        tokens, logprobs = draw_tokens(output.logits[:, -1], uniform, params)
+        for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
+            row.extend([token], [logprob], params.stop_ids)
+        if params.on_tokens:
+            params.on_tokens(rows[0].drawn)
+        unfinished = [index for index, row in enumerate(rows) if not row.is_done]
+        # A model without a standard cache reads its whole text again.
+        if name := next((name for name in CACHE_NAMES if isinstance(dict(output).get(name), Cache)), None):
+            cache = {name: output[name]}
+            if 0 < len(unfinished) < len(rows):
+                cache[name].reorder_cache(torch.tensor(unfinished, device=model.device))
+        rows, width = [rows[index] for index in unfinished], width + 1
+
+
+def _inputs(model: LanguageModel, rows: Sequence[Row], width: int, *, is_cached: bool) -> dict[str, Any]:
+    """The rows' tokens, padded on the left to `width`; or with a cache, only the last."""
+    paddings = [width - len(row.token_ids) for row in rows]
+    if is_cached:
+        token_ids = [row.token_ids[-1:] for row in rows]
+    else:
+        token_ids = [row.token_ids[:1] * padding + row.token_ids for row, padding in zip(rows, paddings, strict=True)]
+    inputs = {"input_ids": torch.tensor(token_ids, device=model.device)}
+    has_attention = set(recurrent_layers(model.config)) != {True}
+    if any(paddings) and (has_attention or not is_cached):  # a recurrent state holds no padding to mask
+        positions = torch.arange(width, device=model.device) - torch.tensor(paddings, device=model.device)[:, None]
+        inputs["attention_mask"] = (positions >= 0).long()
+        if "position_ids" in inspect.signature(model.lm.forward).parameters:
+            inputs["position_ids"] = positions[:, -len(token_ids[0]) :].clamp(min=0)
+    return inputs

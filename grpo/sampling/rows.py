@@ -1,31 +1,58 @@
-"""What both decoders share: how requests become rows of a batch, and how a row becomes a completion."""
+"""A request while it is decoded."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import groupby
 
+import numpy as np
+
+from grpo.sampling.protocol import NonFiniteLogits
 from grpo.types import Completion, Ids, Request
 
-MAX_ROWS = 512  # decoded at once, whatever the cache allows: each holds several copies of its logits
 
+class Row:
+    def __init__(self, index: int, request: Request) -> None:
+        self.index, self.request = index, request
+        self.token_ids = request.prompt_ids  # and then those that were drawn
+        self.logprobs: list[float] = []
+        self.has_stopped = False
+        self.max_length: int | None = None  # the most tokens that the model may read, for now
+        self.slots = np.empty(0, dtype=np.int64)  # where the paged cache holds each position, or will
+        self._uniform = np.empty(0)
 
-@dataclass(frozen=True)
-class DecoderSettings:
-    cache_tokens: int = 16384
-    prefill_tokens: int = 2048
-    compiled: bool = False
+    @property
+    def drawn(self) -> Ids:
+        return self.token_ids[len(self.request.prompt_ids) :]
 
+    @property
+    def position(self) -> int:
+        """Of the last token, which the model reads next."""
+        return len(self.token_ids) - 1
 
-def group_size(requests: Sequence[Request]) -> int:
-    """The largest n such that each n requests in a row belong to one draw of one prompt."""
-    runs = groupby(requests, key=lambda request: (request.prompt_ids, request.rng_key[:-1]))
-    return math.gcd(*(len(list(run)) for _, run in runs))
+    @property
+    def remaining(self) -> int:
+        remaining = self.request.max_tokens - len(self.logprobs)
+        return min(remaining, self.max_length - self.position) if self.max_length else remaining
 
+    @property
+    def is_done(self) -> bool:
+        return self.has_stopped or self.remaining <= 0
 
-def to_completion(token_ids: list[int], logprobs: list[float], stop_ids: Ids, policy_version: int) -> Completion:
-    """The row may have run on past its stop token."""
-    for length, token in enumerate(token_ids, 1):
-        if token in stop_ids:
-            return Completion(tuple(token_ids[:length]), tuple(logprobs[:length]), "stop", policy_version)
-    return Completion(tuple(token_ids), tuple(logprobs), "length", policy_version)
+    def uniform(self, count: int) -> np.ndarray:
+        """The next draws' numbers in [0, 1), whatever the rank or batch. NumPy keeps RandomState's stream fixed."""
+        if not len(self._uniform):
+            self._uniform = np.random.RandomState(list(self.request.rng_key)).random_sample(self.request.max_tokens)
+        return self._uniform[len(self.logprobs) : len(self.logprobs) + count]
+
+    def extend(self, token_ids: Sequence[int], logprobs: Sequence[float], stop_ids: Ids) -> None:
+        """Whatever was drawn after a stop token is dropped."""
+        for token, logprob in zip(token_ids, logprobs, strict=True):
+            if not math.isfinite(logprob):
+                raise NonFiniteLogits(self.index)
+            self.token_ids += (token,)
+            self.logprobs.append(logprob)
+            if token in stop_ids:
+                self.has_stopped = True
+                return
+
+    def completion(self, policy_version: int) -> Completion:
+        return Completion(self.drawn, tuple(self.logprobs), "stop" if self.has_stopped else "length", policy_version)

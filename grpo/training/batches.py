@@ -10,7 +10,6 @@ from torch import Tensor
 
 from grpo.config.recipe import Config
 from grpo.distributed.world import World
-from grpo.model.packing import split_packed, split_padded
 from grpo.objective.loss import Loss, LossInputs, policy_loss, supervised_loss, token_weights
 from grpo.types import Group, Sample
 
@@ -101,17 +100,15 @@ class Batch:
         return replace(self, samples=[sample for sample in self.samples if sample.group not in groups])
 
     def micro_batches(
-        self, groups: Collection[int], max_tokens: int, world: World, *, packed: bool
+        self, groups: Collection[int], split: Callable[[list[Sample]], list[list[Sample]]], world: World
     ) -> list[list[Sample]]:
         """This rank's micro-batches of these groups. ZeRO needs as many on every rank, so some may be empty."""
         shares: list[list[Sample]] = [[] for _ in range(world.size)]
         for sample in self.trained:
             if sample.group in groups:
                 shares[self.group_ranks[sample.group]].append(sample)
-        split = split_packed if packed else split_padded
-        splits = [split(share, max_tokens) for share in shares]
-        micro_batches = [[shares[world.rank][index] for index in indices] for indices in splits[world.rank]]
-        count = max(1, *map(len, splits))
+        splits = [split(share) for share in shares]
+        micro_batches, count = splits[world.rank], max(1, *map(len, splits))
         return micro_batches + [[] for _ in range(count - len(micro_batches))]
 
     def loss_inputs(self, samples: list[Sample], logprobs: Tensor) -> LossInputs:

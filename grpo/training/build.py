@@ -17,6 +17,7 @@ from grpo.model.loading import load_weights
 from grpo.model.patches import patch_for_training
 from grpo.numerics.guard import ForwardGuard
 from grpo.numerics.loss_scale import LossScaler, ScaleRule
+from grpo.paths.choose import PathChooser
 from grpo.reporting.callback import Callback, RunInfo
 from grpo.reporting.dispatch import Callbacks
 from grpo.reporting.health import HealthWarnings
@@ -27,7 +28,7 @@ from grpo.reporting.trackers import Trackers
 from grpo.rollout.collector import Collector
 from grpo.rollout.episodes import EpisodeRunner
 from grpo.sampling.builtin import BuiltinSampler
-from grpo.sampling.rows import DecoderSettings
+from grpo.sampling.settings import SamplerSettings
 from grpo.training import loop
 from grpo.training.batches import Objective, grpo_objective
 from grpo.training.evaluation import Evaluator
@@ -46,7 +47,7 @@ def build_and_train(
     """Returns the folder of the trained model."""
     config, is_fp16 = plan.config, plan.config.precision == "fp16"
     with phase("loading the model"):
-        engine = _load_policy(plan, state, world, console)
+        engine, sampling, deterministic = _load_policy(plan, state, world, console)
         if resumed:
             resume.restore_tensors(resumed.path, engine.optimizer_state, state.updates, is_lora=config.lora_rank > 0)
     world.on_rank0(lambda: resume.prepare_folder(folder, state, resumed, plan.settings))
@@ -58,8 +59,7 @@ def build_and_train(
     writer = ModelWriter(engine.model, engine.optimizer_state, plan.files, plan.prompts.stop_ids, task, config, world)
     checkpoints = Checkpointer(folder, writer, engine.optimizer_state, plan.record, config, world, callbacks.on_save)
 
-    decoding = DecoderSettings(int(config.sampler_cache_tokens), int(config.micro_batch_tokens), config.torch_compile)
-    sampler = BuiltinSampler(engine.model, decoding, gather_weights=engine.gathered)
+    sampler = BuiltinSampler(engine.model, sampling, gather_weights=engine.gathered)
     episodes = EpisodeRunner(sampler, plan.prompts, guard, world, stop_signal.interruptible)
     collector = Collector(plan.data, episodes, plan.rewards, config, world, console)
     evaluator = Evaluator(
@@ -70,7 +70,7 @@ def build_and_train(
         if checkpoints.can_save(state):  # a step that has made its first update is finished first
             stop_signal.check()
 
-    passes = Passes(engine, world, int(config.micro_batch_tokens), plan.filler, check_stop)
+    passes = Passes(engine, world, int(config.micro_batch_tokens), plan.filler, check_stop, deterministic)
     scaler = LossScaler(ScaleRule(**plan.settings.ds.loss_scale), state.numerics.loss_scale, console, is_fp16=is_fp16)
     recovery = Recovery(passes, scaler, guard, plan.prompts.decode, console, state.numerics.failed_steps)
 
@@ -96,12 +96,24 @@ def build_and_train(
     return final
 
 
-def _load_policy(plan: Plan, state: TrainState, world: World, console: Console) -> Engine:
+def _load_policy(plan: Plan, state: TrainState, world: World, console: Console) -> tuple[Engine, SamplerSettings, bool]:
+    """The engine, the sampler's fast paths, and whether updates are deterministic.
+
+    Paths are tried on the starting weights, so that a resumed run takes the same ones.
+    """
+    config = plan.config
     model = world.together(lambda: load_weights(plan.files.folder))
-    has_warm_start = state.in_warm_start or state.warm_step > 0
-    if reason := patch_for_training(model, plan.files.tokenizer, plan.config, world, has_warm_start=has_warm_start):
-        console.say(f"This model takes the plain padded path, which is slower: {reason}.")
-    return Engine(model, plan.layout, plan.config, world)
+    paths = PathChooser(model, plan.files.tokenizer, world)
+    paths.on_host(config.max_prompt_length + config.max_completion_length)
+    patch_for_training(model, config, has_warm_start=state.in_warm_start or state.warm_step > 0)
+    engine = Engine(model, plan.layout, config, world)
+    budgets = SamplerSettings(int(config.sampler_cache_tokens), int(config.micro_batch_tokens))
+    with engine.gathered():
+        sampling = paths.on_device(budgets, compiled=config.torch_compile, cuda_graphs=config.cuda_graphs, trains=True)
+        deterministic = config.deterministic and paths.can_be_deterministic()
+    for line in paths.fallbacks():
+        console.say(line)
+    return engine, sampling, deterministic
 
 
 def _load_reference(

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -11,10 +12,11 @@ from grpo.distributed.hardware import DTYPES, free_bytes
 from grpo.distributed.world import World
 from grpo.engine.layout import Layout
 from grpo.errors import InputError, first_line
+from grpo.model.architecture import key_width
 from grpo.model.language_model import LanguageModel
 from grpo.model.loading import ModelFiles
-from grpo.model.probe import ruled_out_by_config
-from grpo.sampling.cache import bytes_per_token, key_width
+from grpo.paths.checks import ruled_out_by_config
+from grpo.sampling.cache import bytes_per_token
 
 LIBRARY_BYTES = 1e9  # Python's modules on a CPU; the CUDA context on a GPU
 # The smallest budget worth running, and the one beyond which a CPU or a GPU gets no faster.
@@ -22,13 +24,42 @@ BUDGET_RANGES = {"micro_batch_tokens": (256, 2048, 16384), "sampler_cache_tokens
 
 
 @dataclass(frozen=True)
+class ModelSize:
+    """What the estimate needs to know of a model."""
+
+    text_config: Any
+    weights: int
+    largest_weight: int
+    adapter_weights_per_rank: int
+    is_packed: bool
+
+
+def model_size(files: ModelFiles, max_length: int) -> ModelSize:
+    try:
+        with torch.device("meta"):
+            skeleton = AutoModelForCausalLM.from_config(files.config)
+    except ValueError as error:
+        raise InputError(f"{files.name} is not a causal language model: {first_line(error)}") from None
+    sizes = [weight.numel() for weight in skeleton.parameters()]
+    linear = [layer for layer in skeleton.base_model.modules() if isinstance(layer, torch.nn.Linear)]
+    return ModelSize(
+        text_config=files.config.get_text_config(),
+        weights=sum(sizes),
+        largest_weight=max(sizes),
+        adapter_weights_per_rank=sum(layer.in_features + layer.out_features for layer in linear),
+        is_packed=not ruled_out_by_config(LanguageModel(skeleton), max_length),
+    )
+
+
+@dataclass(frozen=True)
 class MemoryModel:
-    """Bytes on one device."""
+    """One rank's bytes: on its device, but for `host`."""
 
     states: dict[str, float]  # held all the time
     gathered: float  # added while sampling
     optimizer_step: float  # added while the optimizer steps
     per_token: dict[str, float]  # for each token of each budget
+    host: float  # what a GPU offloads
 
     def peak(self, config: Config, ranks: int, prompt_tokens: int) -> dict[str, float]:
         """The parts of the peak, for a step whose completions all reach their limit."""
@@ -44,36 +75,38 @@ class MemoryModel:
         return self.states | {f"{largest}, the largest phase": phases[largest], "libraries": LIBRARY_BYTES}
 
 
-def memory_model(config: Config, files: ModelFiles, layout: Layout, device: torch.device, ranks: int) -> MemoryModel:
-    try:
-        with torch.device("meta"):
-            skeleton = AutoModelForCausalLM.from_config(files.config)
-    except ValueError as error:
-        raise InputError(f"{files.name} is not a causal language model: {first_line(error)}") from None
-    weights = trained = sum(weight.numel() for weight in skeleton.parameters())
-    if config.lora_rank:
-        linear = [layer for layer in skeleton.base_model.modules() if isinstance(layer, torch.nn.Linear)]
-        trained = config.lora_rank * sum(layer.in_features + layer.out_features for layer in linear)
-    text, width = files.config.get_text_config(), DTYPES[config.precision].itemsize
-    hidden, layers = text.hidden_size, text.num_hidden_layers
-    kv_width = key_width(text)
-    block = 8 * hidden + width * (8 * hidden + 4 * (getattr(text, "intermediate_size", 0) or 4 * hidden) + 8 * kv_width)
-    activations = layers * hidden * width + 2 * block if config.gradient_checkpointing else (layers + 1) * block
-    scales_logits = any(getattr(text, key, None) not in (None, 1) for key in ("logits_scaling", "logit_scale"))
-    longest = config.max_prompt_length + config.max_completion_length
-    if scales_logits or ruled_out_by_config(LanguageModel(skeleton), longest):
-        activations += 20 * text.vocab_size  # the plain path holds whole logits, in several copies
-
-    copy = weights * width / (ranks if layout.stage == 3 else 1)
-    on_device = 0 if layout.offloads_optimizer and device.type != "cpu" else trained / ranks
+def memory_model(config: Config, size: ModelSize, layout: Layout, device: torch.device, ranks: int) -> MemoryModel:
+    width, on_gpu = DTYPES[config.precision].itemsize, device.type != "cpu"
+    trained = config.lora_rank * size.adapter_weights_per_rank if config.lora_rank else size.weights
+    copy = size.weights * width / (ranks if layout.stage == 3 else 1)
     states = {
         "weights": copy,
         "reference": copy if config.beta and not config.lora_rank else 0,
         "gradients": trained * width / (ranks if layout.stage >= 2 else 1),
-        "master weights and AdamW": 12 * on_device,
+        "master weights and AdamW": 12 * trained / ranks,
     }
-    per_token = {"micro_batch_tokens": activations, "sampler_cache_tokens": bytes_per_token(text)}
-    return MemoryModel(states, weights * width if layout.stage == 3 else 0, 4 * on_device, per_token)
+    optimizer_step, host = 4 * trained / ranks, 0.0  # the gradient in fp32
+    if layout.offloads_optimizer and on_gpu:
+        host += states.pop("master weights and AdamW") + optimizer_step + states["gradients"]
+        optimizer_step = 0
+        if layout.stage >= 2:  # each one leaves the device once it is reduced. A tied weight's comes in two parts
+            states["gradients"] = min(states["gradients"], 2 * width * size.largest_weight)
+    if layout.offloads_weights and on_gpu:
+        host += states.pop("weights") + states.pop("reference")
+    per_token = {
+        "micro_batch_tokens": _activation_bytes(config, size),
+        "sampler_cache_tokens": bytes_per_token(size.text_config, DTYPES[config.precision]),
+    }
+    return MemoryModel(states, size.weights * width if layout.stage == 3 else 0, optimizer_step, per_token, host)
+
+
+def _activation_bytes(config: Config, size: ModelSize) -> int:
+    text, width = size.text_config, DTYPES[config.precision].itemsize
+    hidden, layers = text.hidden_size, text.num_hidden_layers
+    inner = getattr(text, "intermediate_size", 0) or 4 * hidden
+    block = 8 * hidden + width * (8 * hidden + 4 * inner + 8 * key_width(text))
+    activations = layers * hidden * width + 2 * block if config.gradient_checkpointing else (layers + 1) * block
+    return activations if size.is_packed else activations + 20 * text.vocab_size  # whole logits, in several copies
 
 
 def choose_budgets(config: Config, memory: MemoryModel, world: World) -> dict[str, int]:

@@ -9,10 +9,10 @@ def advice(phase: str, config: Config, layout: Layout, *, prompt_tokens: int, on
     sequence_tokens = prompt_tokens + config.max_completion_length
     group_tokens = prompt_tokens + config.num_generations * config.max_completion_length
     micro_batch_tokens, cache_tokens = int(config.micro_batch_tokens), int(config.sampler_cache_tokens)
-    # A budget is halved from what a step can use of it. One sequence, or one group, is held whatever the budget.
+    # A budget is halved from what a step can use of it. One sequence is held whatever the budget.
     step_tokens = config.prompts_per_step * group_tokens
-    if phase == "sampling" and min(cache_tokens, step_tokens) > group_tokens:
-        return f"--sampler_cache_tokens {max(group_tokens, min(cache_tokens, step_tokens) // 2)}"
+    if phase == "sampling" and min(cache_tokens, step_tokens) > sequence_tokens:
+        return f"--sampler_cache_tokens {max(sequence_tokens, min(cache_tokens, step_tokens) // 2)}"
     if phase == "update" and not config.gradient_checkpointing:
         return "--gradient_checkpointing true"
     if phase in ("reference", "update") and min(micro_batch_tokens, step_tokens) > sequence_tokens:
@@ -22,8 +22,6 @@ def advice(phase: str, config: Config, layout: Layout, *, prompt_tokens: int, on
         return "--ds ds_zero3_offload.json" if layout.stage == 3 else "--ds ds_zero2_offload.json"
     if not has_begun and not config.lora_rank:
         return "--lora_rank 16"
-    if phase == "sampling" and config.num_generations > 2:
-        return f"--num_generations {max(2, config.num_generations // 2)}"
     if phase in ("sampling", "reference", "update") and config.max_completion_length > 1:
         return f"--max_completion_length {config.max_completion_length // 2}"
     if config.beta and not config.lora_rank:

@@ -3,12 +3,14 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import compress
 from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
 
+from grpo.distributed.hardware import deterministic_algorithms
 from grpo.distributed.world import World
 from grpo.model.language_model import LanguageModel
 from grpo.training.batches import Batch, SampleLogprobs
@@ -58,6 +60,7 @@ class Passes:
     micro_batch_tokens: int
     filler: Sample  # a rank with nothing to do runs this, at weight 0
     check_stop: Callable[[], None] = lambda: None  # before each micro-batch
+    deterministic: bool = False
 
     @torch.no_grad()
     def logprobs(self, engine: LogprobEngine, batch: Batch) -> SampleLogprobs:
@@ -77,7 +80,9 @@ class Passes:
         return self._gradient_pass(batch, groups, loss_scale, dry=True)
 
     def _micro_batches(self, batch: Batch, groups: Collection[int]) -> list[list[Sample]]:
-        return batch.micro_batches(groups, self.micro_batch_tokens, self.world, packed=self.engine.model.packed)
+        return batch.micro_batches(
+            groups, partial(self.engine.model.split, max_tokens=self.micro_batch_tokens), self.world
+        )
 
     def _gradient_pass(self, batch: Batch, groups: Collection[int], loss_scale: float, *, dry: bool) -> Update:
         micro_batches = self._micro_batches(batch, groups)
@@ -87,7 +92,8 @@ class Passes:
         for index, samples in enumerate(micro_batches):
             self.check_stop()
             self.engine.begin_micro_batch(is_last=index == len(micro_batches) - 1)
-            logprobs, new_sums = self._forward_backward(batch, samples)
+            with deterministic_algorithms(self.deterministic):
+                logprobs, new_sums = self._forward_backward(batch, samples)
             by_sample |= _by_sample(samples, logprobs)
             for key, value in new_sums.items():
                 sums[key] = sums.get(key, 0) + value.double()

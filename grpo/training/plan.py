@@ -12,7 +12,7 @@ from grpo.config.resolve import Settings
 from grpo.data.chat import PromptBuilder
 from grpo.data.dataset import Data, load_data
 from grpo.data.task import with_default_rewards
-from grpo.distributed.hardware import free_bytes
+from grpo.distributed.hardware import unused_gpu_warning
 from grpo.distributed.world import World
 from grpo.engine.layout import Layout, plan_layout
 from grpo.errors import InputError
@@ -21,7 +21,7 @@ from grpo.objective.schedule import total_steps
 from grpo.reporting.callback import Callback, load_callback
 from grpo.rollout.episodes import written_group
 from grpo.rollout.rewards import Scorer
-from grpo.training.memory import MemoryModel, choose_budgets, memory_model
+from grpo.training.memory import MemoryModel, ModelSize, choose_budgets, memory_model, model_size
 from grpo.types import Example, Group, Sample
 
 
@@ -38,7 +38,9 @@ class Plan:
     layout: Layout
     device: torch.device
     ranks: int
+    launched_ranks: int  # `grpo check` may plan for more
     total_steps: int
+    size: ModelSize
     memory: MemoryModel
     first_prompt_tokens: int
     filler: Sample  # the shortest real input, for a rank with nothing to do
@@ -64,27 +66,9 @@ class Plan:
         ]
         if config.precision == "fp16" and self.device.type == "cpu":
             lines.append("Warning: fp16 is very slow on a CPU. It is here to reproduce failures, with small models.")
+        if warning := unused_gpu_warning(self.device):
+            lines.append(f"Warning: {warning}")
         return lines + self.layout.notes + self.data.notes
-
-    def memory_warning(self, prompt_tokens: int) -> str | None:
-        """Said before the model loads: when host memory runs out, the system ends the run without a word."""
-        config = self.config
-        needed, free = sum(self.memory.peak(config, self.ranks, prompt_tokens).values()), free_bytes(self.device)
-        if needed <= free:
-            return None
-        is_spent = {
-            "gradient_checkpointing": config.gradient_checkpointing,
-            "a lower micro_batch_tokens and sampler_cache_tokens": int(config.micro_batch_tokens) <= 256,
-            "ZeRO stage 3 on more ranks (ds_zero3.json)": self.device.type == "cpu",  # where ranks share one memory
-            "optimizer offload (ds_zero3_offload.json)": self.layout.offloads_optimizer or self.device.type == "cpu",
-            "lora_rank 16": config.lora_rank,
-            "beta 0": config.lora_rank or not config.beta,
-            "a smaller model": False,
-        }
-        return (
-            f"This will not fit: each rank needs about {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free. "
-            f"Try {'; '.join(remedy for remedy, spent in is_spent.items() if not spent)}."
-        )
 
 
 def trial_group(example: Example, prompts: PromptBuilder, size: int) -> Group:
@@ -127,7 +111,8 @@ def make_plan(settings: Settings, world: World, ranks: int, resumed: RunRecord |
             metrics.measure([trial_group(data.held_out[0], prompts, 2)], step=0)
 
     world.together(try_functions)
-    memory = memory_model(config, files, layout, world.device, ranks)
+    size = model_size(files, config.max_prompt_length + config.max_completion_length)
+    memory = memory_model(config, size, layout, world.device, ranks)
     config = config.model_copy(update=choose_budgets(config, memory, world))
     first = prompts.encode(data.example(0).row["prompt"])
     model_fingerprint = world.on_rank0(files.fingerprint)  # now: the files may be replaced while the run goes on
@@ -145,8 +130,10 @@ def make_plan(settings: Settings, world: World, ranks: int, resumed: RunRecord |
         layout=layout,
         device=world.device,
         ranks=ranks,
+        launched_ranks=world.size,
         total_steps=steps,
         first_prompt_tokens=len(first),
         filler=Sample(first[:1], first[-1:], (True,)),
+        size=size,
         memory=memory,
     )

@@ -128,7 +128,7 @@ def test_a_config_as_written_for_the_trainer_of_transformers(toy, tiny_model):
     assert run.column("applied") == [True] * 3 and run.column("kl")[1] > 0
 
 
-@pytest.mark.parametrize(("stage", "family"), [(2, "llama"), (3, "llama"), (3, "soft-capping")])
+@pytest.mark.parametrize(("stage", "family"), [(2, "llama"), (3, "llama"), (3, "soft-capping"), (3, "alibi")])
 def test_a_rank_with_nothing_to_do(toy, tmp_path, stage, family):
     model = save_model(tmp_path / "model", make_lm(family))
     groups, gradient = first_step(toy(model=model, prompts_per_step=1, micro_batch_tokens=20), stage=stage, ranks=2)
@@ -143,16 +143,13 @@ def test_flat_rewards_on_one_rank_and_no_work_for_them(toy, tiny_model):
 
 
 def stop_at_2_or_50():
-    from grpo.sampling import decoder
+    calls = itertools.count(1)
 
-    draw_tokens, calls = decoder.draw_tokens, itertools.count(1)
-
-    def steered(logits, uniform, options):
+    def steer(logits):
         logits[:, :3] = -100
         logits[:, 0] = 100 if next(calls) % (2 if faults.on_rank(0) else 50) == 0 else -100
-        return draw_tokens(logits, uniform, options)
 
-    decoder.draw_tokens = steered
+    faults.before_each_draw(steer)
 
 
 def test_ranks_finish_sampling_independently_on_zero_3(toy):

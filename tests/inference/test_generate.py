@@ -181,18 +181,17 @@ def decode_with_escapes():
 
 def wait_for_a_go(folder):
     """Holds the decoder after its third token, until the test has seen those."""
-    from grpo.sampling import decoder
+    from tests.faults import before_each_draw
     from tests.launch import wait_until
 
-    draw_tokens, calls = decoder.draw_tokens, []
+    calls = []
 
-    def holding(logits, *args):
+    def hold(logits):
         calls.append(None)
         wait_until(lambda: len(calls) <= 3 or (folder / "go").exists())
         logits[:, :3] = -100
-        return draw_tokens(logits, *args)
 
-    decoder.draw_tokens = holding
+    before_each_draw(hold)
 
 
 def test_a_terminal_is_interactive_streams_and_shows_escapes_as_text(tmp_path, tiny_model):

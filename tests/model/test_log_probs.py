@@ -3,8 +3,9 @@ import random
 import pytest
 import torch
 
-from grpo.model import head
-from grpo.model.packing import pack_samples, split_packed, split_padded
+from grpo.model import head, pack_attention
+from grpo.model.architecture import LogitTransform
+from grpo.model.packing import logit_indices, pack_sequences, split_packed
 from tests.tiny import FAMILIES, VOCABULARY, make_lm, make_sample, plain_logprobs, wrap
 
 
@@ -22,6 +23,7 @@ def random_samples(seed, holes=False):
     common = ids(8, 8)
     prompts = [common, common + ids(1, 6), common + ids(1, 6), common[:3] + ids(1, 4), ids(1, 1)]
     pairs = [(prompt, ids(1, 1) if index == 0 else ids(1, 12)) for prompt in prompts for index in range(3)]
+    pairs += [(prompt, completion[:3] + ids(0, 4)) for prompt, completion in pairs[1::3]]  # they begin alike
     return [make_sample(prompt, completion, mask(len(completion))) for prompt, completion in pairs]
 
 
@@ -30,16 +32,17 @@ def random_samples(seed, holes=False):
     ("max_tokens", "checkpointing", "holes"),
     [(1, False, False), (40, True, False), (10_000, False, False), (60, False, True)],
 )
-def test_log_probs_and_gradients_equal_a_plain_forward_pass(family, max_tokens, checkpointing, holes):
+def test_log_probs_and_gradients_equal_a_plain_forward_pass(family, max_tokens, checkpointing, holes, monkeypatch):
+    monkeypatch.setattr(pack_attention, "CPU_TILE_TOKENS", 16)
     samples, oracle, model = random_samples(0, holes), make_lm(family), wrap(make_lm(family))
     assert model.packed == FAMILIES[family][2]
     if checkpointing:
         model.checkpoint_blocks()
     expected = [plain_logprobs(oracle, s.prompt_ids, s.completion_ids, 0.7)[torch.tensor(s.loss_mask)] for s in samples]
     torch.cat(expected).sin().mean().backward()
-    for batch in (split_packed if model.packed else split_padded)(samples, max_tokens):
-        logprobs, _ = model([samples[index] for index in batch], 0.7)
-        torch.testing.assert_close(logprobs, torch.cat([expected[index] for index in batch]), atol=1e-4, rtol=0)
+    for batch in model.split(samples, max_tokens):
+        logprobs, _ = model(batch, 0.7)
+        torch.testing.assert_close(logprobs, torch.cat([expected[samples.index(s)] for s in batch]), atol=1e-4, rtol=0)
         (logprobs.sin().sum() / sum(map(len, expected))).backward()
     for (name, weight), own in zip(oracle.named_parameters(), model.lm.parameters(), strict=True):
         torch.testing.assert_close(own.grad, weight.grad, atol=1e-5, rtol=1e-4, msg=name)
@@ -57,7 +60,9 @@ def test_the_chunked_head_equals_a_whole_softmax_and_saves_no_logits(monkeypatch
     layer, hidden = torch.nn.Linear(8, 1000), torch.randn(40, 8, requires_grad=True)
     targets, saved = torch.tensor([0, 255, 256, 999] * 10), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t, lambda t: t):
-        logprobs, entropy = head.head_forward(layer, hidden, targets, 0.7)
+        logprobs, entropy = head.head_forward(
+            layer, hidden, head.Targets(torch.arange(40), targets, LogitTransform(1 / 0.7))
+        )
     whole = torch.distributions.Categorical(logits=layer(hidden) / 0.7)
     torch.testing.assert_close((logprobs, entropy), (whole.log_prob(targets), whole.entropy()))
     inputs = (hidden, layer.weight, layer.bias)
@@ -69,25 +74,41 @@ def test_the_chunked_head_equals_a_whole_softmax_and_saves_no_logits(monkeypatch
 @pytest.mark.parametrize("seed", range(20))
 def test_a_pack_holds_each_shared_token_once_and_batches_keep_their_budget(seed):
     samples = random_samples(seed)
-    trie_nodes = {sample.prompt_ids[: end + 1] for sample in samples for end in range(len(sample.prompt_ids))}
-    assert len(pack_samples(samples).token_ids) == len(trie_nodes) + sum(
-        len(sample.completion_ids) - 1 for sample in samples
-    )
+    trie_nodes = {sample.input_ids[: end + 1] for sample in samples for end in range(len(sample.input_ids))}
+    assert len(pack(samples).token_ids) == len(trie_nodes)
     batches = split_packed(samples, budget := 5 + 4 * seed)
     assert sorted(index for batch in batches for index in batch) == list(range(len(samples)))
-    assert all(
-        len(batch) == 1 or len(pack_samples([samples[i] for i in batch]).token_ids) <= budget for batch in batches
-    )
+    assert all(len(batch) == 1 or len(pack([samples[i] for i in batch]).token_ids) <= budget for batch in batches)
+
+
+def pack(samples):
+    return pack_sequences([sample.input_ids for sample in samples])
 
 
 def test_the_worked_example_of_packing():
-    a, b, c, d, u, v, w, x, y, z = range(10)
-    pack = pack_samples(
-        [
-            make_sample((a, b, c), (x, y, z), (True, False, True)),
-            make_sample((a, b, c), (u, v)),
-            make_sample((a, d), (w,)),
-        ]
-    )
-    assert (pack.token_ids, pack.positions) == ([a, d, b, c, x, y, u], [0, 1, 1, 2, 3, 4, 3])
-    assert pack.paths == [(0,), (0, 1), (0, 2), (0, 2, 3), (0, 2, 4)] and pack.logit_indices == [3, 5, 3, 6, 1]
+    a, b, d, u, v, w, x, y, z = range(9)
+    samples = [
+        make_sample((a, b), (x, y, z), (True, False, True)),
+        make_sample((a, b), (x, u, v)),
+        make_sample((a, d), (w,)),
+    ]
+    packed = pack(samples)
+    assert (packed.token_ids, packed.positions) == ([a, b, x, u, y, d], [0, 1, 2, 3, 3, 1])
+    assert (packed.subtree_ends, packed.paths) == ([6, 5, 5, 4, 5, 6], [[0, 1, 2, 4], [0, 1, 2, 3], [0, 5]])
+    assert list(map(logit_indices, samples, packed.paths)) == [[1, 4], [1, 2, 3], [5]]
+
+
+def test_a_prompts_keys_are_not_saved_again_for_each_completion():
+    def saved_bytes(prompt_tokens, completions):
+        prompt, storages = tuple(5 + index % 40 for index in range(prompt_tokens)), {}
+        samples = [make_sample(prompt, (index % 50, index // 50, *range(5, 13))) for index in range(completions)]
+
+        def count(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+            logprobs = wrap(make_lm())(samples, 1.0)
+        return sum(storages.values()) / len(pack(samples).token_ids), logprobs
+
+    assert saved_bytes(500, 48)[0] < 1.05 * saved_bytes(8, 48)[0]

@@ -76,6 +76,13 @@ def test_a_reward_that_catches_even_the_time_limit_ends_the_run(toy):
 
 
 @pytest.mark.slow
+def test_a_stop_signal_wakes_a_sleeping_reward_whichever_thread_takes_it(toy):
+    run = toy(**SETTINGS)
+    start(run, [(2, 0, "signal to another thread")]).wait(code=143, timeout=20)
+    assert run.checkpoints() == ["1"]
+
+
+@pytest.mark.slow
 def test_native_code_that_keeps_the_interpreter_lock_ends_the_run_with_its_stack(toy):
     result = start(toy(reward_timeout=1, **SETTINGS), [(2, 0, "hang in native code")]).wait(code=1, timeout=18)
     assert "Timeout" in result.err and "unruly_rewards.py" in result.err

@@ -5,12 +5,13 @@ import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from grpo.sampling import decoder, draw
+from grpo.sampling import draw, layers, paged, runners
 from grpo.sampling.builtin import BuiltinSampler
+from grpo.sampling.pages import PAGE_TOKENS, Pages
 from grpo.sampling.protocol import NonFiniteLogits
-from grpo.sampling.rows import DecoderSettings
+from grpo.sampling.settings import SamplerSettings
 from grpo.types import Request, SamplingParams
-from tests.tiny import FAMILIES, VOCABULARY, make_lm, plain_logprobs, wrap
+from tests.tiny import FAMILIES, VOCABULARY, choose_paths, make_lm, plain_logprobs, wrap
 
 PROMPTS = [(5, 6, 7, 8, 9), (5, 6, 7), (5, 6, 7, 8, 9), (5, 6, 11, 12, 13, 14, 15, 16), (5, 6, 20), (5, 6, 7, 8, 9, 10)]
 PARAMS = SamplingParams(stop_ids=(0, 2), temperature=0.7)
@@ -22,7 +23,9 @@ def make_requests(prompts=PROMPTS, group_size=3, max_tokens=40):
 
 
 def generate(model, requests, settings=None, **params):
-    return BuiltinSampler(model, settings or DecoderSettings()).generate(requests, replace(PARAMS, **params))
+    return BuiltinSampler(model, settings or SamplerSettings(paged=model.packed)).generate(
+        requests, replace(PARAMS, **params)
+    )
 
 
 def token_ids(completions):
@@ -32,13 +35,23 @@ def token_ids(completions):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_text_equals_transformers(family):
     oracle, requests = make_lm(family), make_requests([*PROMPTS, (9,)], 1, 20)
-    for request, completion in zip(requests, generate(wrap(make_lm(family)), requests, temperature=0), strict=True):
+    model = wrap(make_lm(family))
+    settings, fallbacks = choose_paths(model)
+    assert not fallbacks and (settings.paged or settings.left_padding)
+    for request, completion in zip(requests, generate(model, requests, settings, temperature=0), strict=True):
         prompt = torch.tensor([request.prompt_ids])
-        output = oracle.generate(prompt, do_sample=False, max_new_tokens=20, eos_token_id=[0, 2], pad_token_id=0)
+        output = oracle.generate(
+            prompt,
+            do_sample=False,
+            max_new_tokens=20,
+            eos_token_id=[0, 2],
+            pad_token_id=0,
+            use_cache=family != "longrope",
+        )
         assert completion.token_ids == tuple(output[0, prompt.shape[1] :].tolist())
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "longrope"])
 def test_sampling_log_probs_equal_recomputed_ones_at_the_same_temperature(family):
     oracle, requests = make_lm(family), make_requests(PROMPTS[:4], max_tokens=20)
     for request, completion in zip(requests, generate(wrap(make_lm(family)), requests), strict=True):
@@ -46,7 +59,7 @@ def test_sampling_log_probs_equal_recomputed_ones_at_the_same_temperature(family
         torch.testing.assert_close(torch.tensor(completion.logprobs), expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("family", ["llama", "soft-capping"])
+@pytest.mark.parametrize("family", ["llama", "alibi"])
 @pytest.mark.parametrize(("top_k", "top_p"), [(0, 1.0), (5, 1.0), (0, 0.6), (8, 0.7)])
 def test_tokens_follow_the_distribution(family, top_k, top_p):
     logits = make_lm(family)(torch.tensor([PROMPTS[0]])).logits[:, -1].detach() / 0.7
@@ -66,24 +79,54 @@ def test_a_nucleus_longer_than_the_short_list_is_not_cut(monkeypatch):
     assert token_ids(generate(model, make_requests(), top_p=0.9)) == expected
 
 
-def test_batching_and_the_cache_budget_do_not_change_what_is_drawn():
-    model, requests = wrap(make_lm()), make_requests()
+def run_as_on_a_gpu(monkeypatch):
+    """A GPU's runner, and its habit of admitting more rows than are sure to fit."""
+    monkeypatch.setattr(layers, "compiled_blocks", lambda model: {})
+    monkeypatch.setattr(paged, "CPU_RESERVE", paged.GPU_RESERVE)
+    return SamplerSettings(paged=True, compiled=True)
+
+
+@pytest.mark.parametrize("family", ["llama", "mixed windows", "longrope"])
+def test_batching_and_the_cache_budget_do_not_change_what_is_drawn(family, monkeypatch):
+    model, requests = wrap(make_lm(family)), make_requests()
     together = token_ids(generate(model, requests))
     assert together == [generate(model, [request])[0].token_ids for request in requests]
-    assert together == token_ids(generate(model, requests, DecoderSettings(cache_tokens=300, prefill_tokens=4)))
-    with torch.no_grad():
-        as_on_a_gpu = decoder.Decoder(model, requests, PARAMS, DecoderSettings(cache_tokens=300), 0)
-        as_on_a_gpu.tokens_per_sync = decoder.GPU_TOKENS_PER_SYNC
-        assert as_on_a_gpu.cache.slots == 2
-        assert token_ids(as_on_a_gpu.run()) == together
-    model.use_packs(False)
-    assert token_ids(generate(model, requests)) == together
     assert together[:3] != together[6:9], "the same prompt twice makes two different groups"
+    assert together == token_ids(generate(model, requests, SamplerSettings(300, prefill_tokens=4, paged=True)))
+    for left_padding in (False, True):
+        assert together == token_ids(generate(model, requests, SamplerSettings(left_padding=left_padding)))
+    settings = run_as_on_a_gpu(monkeypatch)
+    for cache_tokens in (1, 100, 300, 10_000):
+        assert together == token_ids(generate(model, requests, replace(settings, cache_tokens=cache_tokens)))
 
 
-@pytest.mark.parametrize("family", ["llama", "sliding window"])
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_what_the_cache_held_before_never_reaches_a_row(monkeypatch, as_on_a_gpu):
+    model, requests = wrap(make_lm("mixed windows")), make_requests()
+    expected = token_ids(generate(model, requests))
+    settings = run_as_on_a_gpu(monkeypatch) if as_on_a_gpu else SamplerSettings(paged=True)
+    empty, release, caches = torch.empty, Pages.release, []
+
+    def poisoned(*args, **options):
+        caches.append(empty(*args, **options).fill_(torch.nan))
+        return caches[-1]
+
+    def release_and_poison(pages, slots):
+        release(pages, slots)
+        for page in pages.free:
+            caches[-1][:, page * PAGE_TOKENS : (page + 1) * PAGE_TOKENS] = torch.nan
+
+    monkeypatch.setattr(torch, "empty", poisoned)
+    monkeypatch.setattr(Pages, "release", release_and_poison)
+    assert token_ids(generate(model, requests, replace(settings, cache_tokens=200))) == expected
+
+
+@pytest.mark.parametrize("family", ["llama", "alibi"])
 def test_each_request_has_its_own_limit_and_carries_the_policy_version(family):
-    sampler, whole = BuiltinSampler(wrap(make_lm(family)), DecoderSettings()), make_requests()[1:]
+    sampler, whole = (
+        BuiltinSampler(wrap(make_lm(family)), SamplerSettings(paged=FAMILIES[family][2])),
+        make_requests()[1:],
+    )
     requests = [replace(request, max_tokens=1 + 7 * index % 13) for index, request in enumerate(whole)]
     with sampler.sync_weights(policy_version=5):
         uncut, completions = sampler.generate(whole, PARAMS), sampler.generate(requests, PARAMS)
@@ -100,10 +143,11 @@ def test_either_stop_token_ends_a_completion_and_finished_rows_leave():
         assert not {0, 2} & set(completion.token_ids[:-1])
         assert (completion.finish_reason == "length") == (completion.token_ids[-1] not in (0, 2))
         assert completion.finish_reason == "stop" or len(completion.token_ids) == 40
-    assert rows_run[0] == 48 and rows_run[-1] <= 24
+    assert rows_run[0] == 5, "rows with one history run once"
+    assert max(rows_run) > 40 and rows_run[-1] <= 24
 
 
-@pytest.mark.parametrize("family", ["llama", "sliding window"])
+@pytest.mark.parametrize("family", ["llama", "alibi"])
 @pytest.mark.parametrize("params", WAYS_TO_DRAW)
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_nothing_is_drawn_from_a_row_with_one_broken_logit(family, params, poison):
@@ -114,7 +158,7 @@ def test_nothing_is_drawn_from_a_row_with_one_broken_logit(family, params, poiso
 
     model.head.register_forward_hook(break_row)
     with pytest.raises(NonFiniteLogits) as raised:
-        generate(model, make_requests(PROMPTS[:1]), **params)
+        generate(model, make_requests([(5, 6), (5, 7), (5, 8)], 1), **params)
     assert raised.value.request_index == 1
 
 
@@ -125,19 +169,21 @@ def test_several_tokens_are_decoded_before_the_first_host_sync(params):
     model.head.register_forward_hook(lambda *_: tokens_run.append(None))
     with pytest.raises(NotImplementedError, match="meta tensor"):
         generate(model, make_requests(), **params)
-    assert len(tokens_run) == decoder.GPU_TOKENS_PER_SYNC
+    assert len(tokens_run) == runners.FixedShapeRunner.tokens_per_sync
 
 
 @pytest.mark.slow
-def test_the_decode_step_is_one_graph(monkeypatch):
-    model, graphs = wrap(make_lm()), []
+def test_one_compiled_block_serves_all_layers(monkeypatch):
+    model, graphs = wrap(make_lm(num_hidden_layers=12)), []
     expected = generate(model, make_requests())
 
     def keep(graph, _inputs):
         graphs.append(graph)
         return graph.forward
 
-    compiled = torch.compile(decoder.next_logits, backend=keep, fullgraph=True, dynamic=True)
-    monkeypatch.setattr(decoder, "_compiled_next_logits", lambda: compiled)
-    assert token_ids(generate(model, make_requests(), DecoderSettings(compiled=True))) == token_ids(expected)
-    assert 1 <= len(graphs) <= 6
+    compiled = torch.compile(layers.run_block, backend=keep, fullgraph=True, dynamic=True)
+    monkeypatch.setattr(layers, "_compiled_block", lambda: compiled)
+    assert token_ids(generate(model, make_requests(), SamplerSettings(paged=True, compiled=True))) == token_ids(
+        expected
+    )
+    assert 1 <= len(graphs) <= 2

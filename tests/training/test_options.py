@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from grpo.commands import check
-from grpo.training import build, memory, plan
+from grpo.training import build, memory, memory_warnings
 from tests import faults
 from tests.launch import TOY_REWARDS, assert_identical, grpo, slow
 from tests.tiny import make_lm, save_model
@@ -78,7 +78,7 @@ def test_torch_compile_draws_the_same_samples(toy, tmp_path):
 
 
 def free_memory(size):
-    memory.free_bytes = check.free_bytes = plan.free_bytes = lambda device: size
+    memory.free_bytes = check.free_bytes = memory_warnings.free_bytes = lambda device: size
 
 
 def test_the_automatic_budget_follows_free_memory_and_is_kept_on_resume(toy):

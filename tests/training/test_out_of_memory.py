@@ -69,7 +69,7 @@ def test_where_nothing_can_be_saved_the_message_says_so(toy, phase, step, ranks,
     ("phase", "settings", "expected"),
     [
         ("sampling", {"sampler_cache_tokens": 2**18}, "--sampler_cache_tokens 8592"),  # half of what a step can fill
-        ("sampling", {"sampler_cache_tokens": 1024}, "--ds ds_zero3_offload.json"),  # one group is held anyway
+        ("sampling", {"sampler_cache_tokens": 256}, "--ds ds_zero3_offload.json"),  # one sequence is held anyway
         ("reference", {}, "--micro_batch_tokens 2048"),
         ("update", {"gradient_checkpointing": True, "micro_batch_tokens": 256}, "--ds ds_zero3_offload.json"),
         (

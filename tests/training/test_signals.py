@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from grpo.engine.engine import Engine
-from grpo.sampling import decoder
+from grpo.sampling import runners
 from tests import faults
 from tests.launch import TOY_REWARDS, assert_identical, free_port, slow, start_program, wait_until
 
@@ -14,7 +14,7 @@ STALLING = [f"{TOY_REWARDS}:stalls_in_step_3"]
 
 
 def signal_in(phase, _engines):
-    owner, name = {"sampling": (decoder, "draw_tokens"), "backward": (Engine, "backward"), "update": (Engine, "step")}[
+    owner, name = {"sampling": (runners, "draw_tokens"), "backward": (Engine, "backward"), "update": (Engine, "step")}[
         phase
     ]
     faults.signal_at_call(owner, name, 2 if phase != "backward" else 1, signal.SIGTERM)

@@ -1,0 +1,64 @@
+"""`grpo selftest`: does the trainer work on these devices? It prints a table for a bug report."""
+
+import platform
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from grpo.commands.train import train_command
+from grpo.console import Console, number
+from grpo.distributed.hardware import native_precisions, unused_gpu_warning
+from grpo.distributed.world import World
+from grpo.engine.launch import joined_world
+from grpo.errors import SelftestFailed
+from grpo.model.loading import open_model
+from grpo.selftest.paths import check_paths
+from grpo.selftest.random_model import save_random_model
+from grpo.selftest.result import Result
+from grpo.selftest.runs import Runs
+
+
+def selftest_command(model: str | None) -> None:
+    with joined_world() as world, ExitStack() as stack:
+        console = Console(sys.stdout, silent=world.rank > 0)
+        folder = Path(world.on_rank0(lambda: stack.enter_context(tempfile.TemporaryDirectory(prefix="grpo-selftest-"))))
+        console.say(_describe_machine(world))
+        if warning := unused_gpu_warning(world.device):
+            console.warn(warning)
+        failures = 0
+        for index, result in enumerate(_results(model, folder, world)):
+            if index == 0:
+                console.say("\n| Check | Precision | Result | Tokens/s | Note |\n|---|---|---|---|---|")
+            speed, note = number(result.tokens_per_second, ".0f"), result.note.replace("|", "/")
+            console.say(f"| {result.check} | {result.precision} | {result.outcome} | {speed} | {note} |")
+            failures += result.outcome == "FAILED"
+    if failures:
+        raise SelftestFailed(f"{failures} check(s) failed. Please report that, with all of the output above.")
+    console.say("\nNo check failed.")
+
+
+def _results(model: str | None, folder: Path, world: World) -> Iterator[Result]:
+    """The user's model takes the fast paths' checks, in the precision of a run. The runs train a random one."""
+    precisions = native_precisions(world.device)
+    shape = "tiny" if world.device.type == "cpu" else "small"
+    files = world.together(lambda: open_model(model)) if model else None
+    world.on_rank0(lambda: save_random_model(folder / "model", shape))
+    files = files or world.together(lambda: open_model(str(folder / "model")))
+    for precision in precisions[:1] if model else precisions:
+        yield from check_paths(files, precision, world)
+    yield from Runs(train_command, folder / "model", folder, world).check(precisions[0])
+
+
+def _describe_machine(world: World) -> str:
+    device = world.device.type
+    if device == "cuda":
+        major, minor = torch.cuda.get_device_capability(world.device)
+        device = f"{torch.cuda.get_device_name(world.device)} (sm_{major}{minor}, CUDA {torch.version.cuda})"
+    packages = ", ".join(f"{name} {version(name)}" for name in ("grpo", "torch", "transformers", "deepspeed"))
+    devices = ", ".join(dict.fromkeys(world.gather(device)))
+    return f"{world.size} rank(s) on {devices}, {platform.machine()}\nPython {platform.python_version()}, {packages}"

@@ -1,0 +1,174 @@
+"""Compare one fast path with the stock forward pass, on a short input. A check raises if they differ."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import cycle, islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from grpo.distributed.hardware import DTYPES, ROUNDING_LIMITS, deterministic_algorithms
+from grpo.model.architecture import recurrent_layers
+from grpo.model.language_model import LanguageModel
+from grpo.model.upcast import all_in_fp32
+from grpo.sampling.builtin import decode
+from grpo.sampling.protocol import NonFiniteLogits
+from grpo.sampling.runners import FixedShapeRunner
+from grpo.sampling.settings import SamplerSettings
+from grpo.types import Ids, Request, Sample, SamplingParams
+
+# Ordinary text: on tokens that a model never saw in training, rounding alone moves a log-prob by 0.01.
+PROBE_TEXT = "The rain came down all night, and in the morning we walked 12 miles to the sea."
+PROBE_TOKENS, PROBE_WINDOW = 12, 4
+EXACT_TOLERANCE = 2e-3  # of any one log-prob, in fp32
+
+
+class Mismatch(Exception):
+    """Its text is the reason, for the log."""
+
+
+def probe_ids(tokenizer: Any) -> Ids:
+    return tuple(islice(cycle(tokenizer.encode(PROBE_TEXT)), PROBE_TOKENS))
+
+
+def ruled_out_by_config(model: LanguageModel, max_length: int) -> str | None:
+    """Why packs cannot serve a model, where a short input would not show it."""
+    kinds = set(getattr(model.config, "layer_types", None) or ["chunked_attention"])
+    chunk = getattr(model.config, "attention_chunk_size", None)
+    if "chunked_attention" in kinds and chunk and chunk < max_length:
+        return f"its attention_chunk_size of {chunk} is shorter than the run's {max_length} tokens"
+    if any(recurrent_layers(model.config)):
+        return "some of its layers are recurrent"
+    if not model.lm._supports_attention_backend:
+        return "it does not use transformers' attention interface"
+    if type(model.head) is not nn.Linear:
+        return "its output layer is not a plain linear one"
+    return None
+
+
+@torch.no_grad()
+def check_architecture(model: LanguageModel, ids: Ids, max_length: int) -> None:
+    """Whether packs compute this model at all. It runs in fp32: half precision's noise would hide a difference."""
+    if reason := ruled_out_by_config(model, max_length):
+        raise Mismatch(reason)
+    samples = _branching_samples(ids)
+    with _short_windows(model):
+        with model.using_packs(False), all_in_fp32(model):
+            plain = model.plain_logprobs(samples, 1.0)[0]
+        with model.using_packs(True), all_in_fp32(model):
+            packed = model.packed_logprobs(samples, 1.0)[0]
+    if not torch.allclose(packed, plain, rtol=1e-5, atol=EXACT_TOLERANCE, equal_nan=True):
+        raise Mismatch(f"its log-probs differ by {(packed - plain).abs().max():.2g} on a short input")
+
+
+def check_left_padding(model: LanguageModel, ids: Ids) -> None:
+    """Some models let padding into their state or their positions. In fp32, as above."""
+    with _short_windows(model), all_in_fp32(model):
+        sampled, plain = _sampled_and_plain(model, ids, SamplerSettings(left_padding=True), tokens=3)
+    if not torch.allclose(sampled, plain, rtol=1e-5, atol=EXACT_TOLERANCE):
+        raise Mismatch(f"padding moves its log-probs by {(sampled - plain).abs().max():.2g}")
+
+
+def check_packs(model: LanguageModel, ids: Ids, *, backward: bool) -> None:
+    """The device's own kernels, in the model's precision, on enough tokens to fill several of a GPU's tiles."""
+    samples = _branching_samples(ids)
+    if model.device.type != "cpu":
+        samples += [_sample(ids[:first] + ids[second:], ids) for first in range(1, 5) for second in range(5, 12)]
+    plain, plain_gradient = _logprobs_and_gradient(model, samples, packed=False, backward=backward)
+    packed, packed_gradient = _logprobs_and_gradient(model, samples, packed=True, backward=backward)
+    if not plain.isfinite().all():  # the model overflows fp16 on any path, and the guard will upcast it
+        with all_in_fp32(model):
+            plain, plain_gradient = _logprobs_and_gradient(model, samples, packed=False, backward=backward)
+            packed, packed_gradient = _logprobs_and_gradient(model, samples, packed=True, backward=backward)
+    if plain.isfinite().all():  # broken weights are the guard's to report
+        _compare("log-probs", float((packed - plain).abs().mean()), _rounding_limit(model))
+    if plain_gradient.isfinite().all() and plain_gradient.any():
+        error = (packed_gradient - plain_gradient).norm() / plain_gradient.norm()
+        _compare("gradients", float(error), 2 * _rounding_limit(model))
+
+
+def check_deterministic(model: LanguageModel, ids: Ids) -> None:
+    """torch raises at an operation that has no deterministic kernel."""
+    with deterministic_algorithms(True):
+        _logprobs_and_gradient(model, _branching_samples(ids), packed=model.packed, backward=True)
+
+
+def check_sampler(model: LanguageModel, ids: Ids, settings: SamplerSettings) -> None:
+    tokens = 3 if model.device.type == "cpu" else FixedShapeRunner.tokens_per_sync + 2
+    try:
+        sampled, plain = _sampled_and_plain(model, ids, settings, tokens)
+    except NonFiniteLogits:
+        if _samples_finitely(model, ids, tokens):
+            raise Mismatch("its logits are not finite") from None
+        if model.non_finite_weight():
+            return  # the guard reports it
+        with all_in_fp32(model):
+            sampled, plain = _sampled_and_plain(model, ids, settings, tokens)
+    _compare("log-probs", float((sampled - plain).abs().mean()), _rounding_limit(model))
+
+
+def _sample(prompt_ids: Ids, completion_ids: Ids) -> Sample:
+    return Sample(prompt_ids, completion_ids, (True,) * len(completion_ids))
+
+
+def _branching_samples(ids: Ids) -> list[Sample]:
+    """A model that lets one branch leak into another cannot pass."""
+    return [_sample(ids[:5], ids[5:8]), _sample(ids[:5], ids[8:10]), _sample(ids[:3] + ids[6:8], ids[8:])]
+
+
+def _logprobs_and_gradient(
+    model: LanguageModel, samples: Sequence[Sample], *, packed: bool, backward: bool
+) -> tuple[Tensor, Tensor]:
+    """The gradient is that of a scale on the embeddings. It passes every layer, and no weight receives one."""
+    embeddings: Any = model.lm.get_input_embeddings()
+    scale = torch.ones(embeddings.weight.shape[1], device=model.device, requires_grad=True)
+    with (
+        embeddings.register_forward_hook(lambda _module, _inputs, output: (output * scale).to(output.dtype)),
+        torch.set_grad_enabled(backward),
+        model.using_packs(packed),
+    ):
+        logprobs = (model.packed_logprobs if packed else model.plain_logprobs)(samples, 1.0)[0]
+        gradient = torch.autograd.grad(logprobs.sum(), scale)[0] if backward else torch.zeros_like(scale)
+    return logprobs.detach(), gradient
+
+
+@torch.no_grad()
+def _sampled_and_plain(model: LanguageModel, ids: Ids, settings: SamplerSettings, tokens: int) -> tuple[Tensor, Tensor]:
+    """The log-probs of what the sampler draws: its own, and those of the stock forward pass."""
+    prompts = [ids[:7], ids[:7], ids[:3] + ids[7:], ids[:2]]
+    requests = [Request(prompt, tokens, rng_key=(index,)) for index, prompt in enumerate(prompts)]
+    rows = decode(model, requests, SamplingParams(stop_ids=()), settings)
+    with model.using_packs(False):
+        plain = model.plain_logprobs([_sample(row.request.prompt_ids, row.drawn) for row in rows], 1.0)[0]
+    return torch.tensor([logprob for row in rows for logprob in row.logprobs]), plain.cpu()
+
+
+def _samples_finitely(model: LanguageModel, ids: Ids, tokens: int) -> bool:
+    try:
+        _sampled_and_plain(model, ids, SamplerSettings(), tokens)
+    except NonFiniteLogits:
+        return False
+    return True
+
+
+@contextmanager
+def _short_windows(model: LanguageModel) -> Iterator[None]:
+    """Shrink a sliding window until the probe reaches past it. Both paths read it from the config."""
+    window = getattr(model.config, "sliding_window", None)
+    if window:
+        model.config.sliding_window = PROBE_WINDOW
+    try:
+        yield
+    finally:
+        if window:
+            model.config.sliding_window = window
+
+
+def _rounding_limit(model: LanguageModel) -> float:
+    return next(ROUNDING_LIMITS[name] for name, dtype in DTYPES.items() if dtype == model.head.weight.dtype)
+
+
+def _compare(what: str, error: float, limit: float) -> None:
+    if not error <= limit:  # NaN too
+        raise Mismatch(f"its {what} differ from the plain path's by {error:.2g}, where rounding explains {limit:g}")

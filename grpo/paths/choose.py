@@ -1,0 +1,86 @@
+"""The one place that turns fast paths on. All ranks take the same ones."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from grpo.distributed.world import World
+from grpo.errors import first_line
+from grpo.model.language_model import LanguageModel
+from grpo.paths import checks
+from grpo.sampling.settings import SamplerSettings
+
+# The paths, and what a run does without each.
+FALLBACKS = {
+    "packs": "This model takes the plain padded path, which is slower",
+    "left_padding": "Only prompts of equal length are sampled together",
+    "paged": "This model takes the padded sampler, which is slower",
+    "fused_norms": "The sampler keeps the model's own norms",
+    "compiled": "The sampler is not compiled",
+    "cuda_graphs": "The sampler runs without CUDA graphs, which is slower",
+    "deterministic": "Updates are not deterministic, so a resumed run may differ by rounding",
+}
+
+
+class Trial(NamedTuple):
+    path: str
+    failure: str | None  # why it is not taken
+
+
+class PathChooser:
+    """Call `on_host` before the model is changed or moved, and then `on_device`. `trials` holds what was found."""
+
+    def __init__(self, model: LanguageModel, tokenizer: Any, world: World) -> None:
+        self.model, self.ids, self.world = model, checks.probe_ids(tokenizer), world
+        self.trials: list[Trial] = []
+
+    def on_host(self, max_length: int) -> None:
+        self.model.use_packs(self._passes("packs", checks.check_architecture, max_length))
+
+    def on_device(
+        self, settings: SamplerSettings, *, compiled: bool, cuda_graphs: bool, trains: bool
+    ) -> SamplerSettings:
+        """The model must be whole, in the run's precision. Each path is tried on top of those that passed."""
+        model, on_gpu = self.model, self.model.device.type != "cpu"
+        if model.packed:
+            self.check_packs(trains=trains)
+        if model.packed:
+            settings = self.with_path("paged", settings)
+        if not settings.paged:
+            return self.with_left_padding(settings)
+        for path, is_wanted in {
+            "fused_norms": on_gpu,
+            "compiled": compiled,
+            "cuda_graphs": cuda_graphs and on_gpu,
+        }.items():
+            if is_wanted:
+                settings = self.with_path(path, settings)
+        return settings
+
+    def check_packs(self, *, trains: bool) -> None:
+        self.model.use_packs(self._passes("packs", partial(checks.check_packs, backward=trains)))
+
+    def with_left_padding(self, settings: SamplerSettings) -> SamplerSettings:
+        return replace(settings, left_padding=self._passes("left_padding", checks.check_left_padding))
+
+    def with_path(self, path: str, settings: SamplerSettings) -> SamplerSettings:
+        """`settings` with one more of the sampler's paths on, if it passes."""
+        faster = replace(settings, **{path: True})
+        return faster if self._passes(path, checks.check_sampler, faster) else settings
+
+    def can_be_deterministic(self) -> bool:
+        return self.model.device.type == "cpu" or self._passes("deterministic", checks.check_deterministic)
+
+    def fallbacks(self) -> list[str]:
+        """A line for the log about each path that is not taken."""
+        return [f"{FALLBACKS[trial.path]}: {trial.failure}." for trial in self.trials if trial.failure]
+
+    def _passes(self, path: str, check: Callable[..., None], *arguments: Any) -> bool:
+        failure = None
+        try:
+            check(self.model, self.ids, *arguments)
+        except Exception as error:  # model code and kernels may fail in any way on what they were not written for
+            failure = first_line(error).rstrip(".") or type(error).__name__
+        self.trials.append(Trial(path, self.world.first(failure)))
+        return self.trials[-1].failure is None

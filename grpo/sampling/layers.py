@@ -1,0 +1,69 @@
+"""Faster forwards that some of the model's modules get while it samples."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from grpo.distributed.hardware import free_bytes, native_precisions
+from grpo.model.language_model import LanguageModel
+from grpo.model.upcast import replaced_forward
+
+MAX_PREPACKED_BYTES = 2**31
+
+Forwards = dict[nn.Module, Callable[..., Any]]
+
+
+@contextmanager
+def replaced(forwards: Forwards) -> Iterator[None]:
+    with ExitStack() as stack:
+        for module, forward in forwards.items():
+            stack.enter_context(replaced_forward(module, forward))
+        yield
+
+
+def prepacked_linears(model: LanguageModel) -> Forwards:
+    """On a CPU, oneDNN would otherwise reorder every weight for every token. The copy is made only if it is cheap."""
+    layers = [layer for layer in model.modules() if type(layer) is nn.Linear]
+    dtype, size = model.head.weight.dtype, sum(layer.weight.nbytes for layer in layers)
+    if model.device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return {}
+    is_native = dtype == torch.float32 or (dtype == torch.bfloat16 and "bf16" in native_precisions(model.device))
+    if not is_native or size >= min(MAX_PREPACKED_BYTES, free_bytes(model.device) / 2):
+        return {}
+    return {
+        layer: partial(_packed_linear, torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 32), layer.bias)
+        for layer in layers
+    }
+
+
+def _packed_linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+
+def fused_norms(model: LanguageModel) -> Forwards:
+    """transformers spells Llama's RMSNorm, which most families copy, as eight operations. A GPU has one for it."""
+    norms: list[Any] = [module for module in model.modules() if type(module).__name__.endswith("RMSNorm")]
+    return {
+        norm: partial(F.rms_norm, normalized_shape=norm.weight.shape, weight=norm.weight, eps=norm.variance_epsilon)
+        for norm in norms
+        if hasattr(norm, "variance_epsilon") and hasattr(norm, "weight")
+    }
+
+
+def compiled_blocks(model: LanguageModel) -> Forwards:
+    """A block's weights and cache are arguments of the compiled code, so one compilation serves all blocks."""
+    return {block: partial(_compiled_block(), block) for block in model.blocks.values()}
+
+
+@cache
+def _compiled_block() -> Callable[..., Any]:
+    return torch.compile(run_block, dynamic=True)
+
+
+def run_block(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return type(block).forward(block, *args, **kwargs)

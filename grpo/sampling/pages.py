@@ -1,0 +1,32 @@
+"""Which pages of the cache are in use. A slot holds one token; page p is the PAGE_TOKENS slots from p * PAGE_TOKENS."""
+
+import numpy as np
+
+PAGE_TOKENS = 16
+
+
+def pages_for(tokens: int) -> int:
+    return max(0, -(-tokens // PAGE_TOKENS))
+
+
+class Pages:
+    """A page is free once no row holds a slot in it."""
+
+    def __init__(self, count: int) -> None:
+        self.holders = np.zeros(count, dtype=np.int64)
+        self.free = list(reversed(range(count)))  # the lowest go first, so a CPU never touches memory it does not need
+
+    def take(self, count: int) -> np.ndarray:
+        """The slots of `count` free pages."""
+        pages = np.array([self.free.pop() for _ in range(count)], dtype=np.int64)
+        self.holders[pages] = 1
+        return (pages[:, None] * PAGE_TOKENS + np.arange(PAGE_TOKENS)).ravel()
+
+    def share(self, slots: np.ndarray) -> np.ndarray:
+        self.holders[np.unique(slots // PAGE_TOKENS)] += 1
+        return slots
+
+    def release(self, slots: np.ndarray) -> None:
+        pages = np.unique(slots // PAGE_TOKENS)
+        self.holders[pages] -= 1
+        self.free += pages[self.holders[pages] == 0].tolist()

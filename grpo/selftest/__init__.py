@@ -1,0 +1,1 @@
+"""What `grpo selftest` runs on the user's own devices."""

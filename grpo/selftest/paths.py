@@ -1,0 +1,83 @@
+"""Each fast path against the simple one, by the checks that every run makes at its start, and with its speed."""
+
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+
+from grpo.distributed.hardware import DTYPES
+from grpo.distributed.world import World
+from grpo.errors import first_line
+from grpo.model.language_model import LanguageModel
+from grpo.model.loading import ModelFiles, cast_weights, load_weights
+from grpo.paths.choose import PathChooser, Trial
+from grpo.sampling.builtin import decode
+from grpo.sampling.settings import SamplerSettings
+from grpo.selftest.result import Result
+from grpo.types import Ids, Request, Sample, SamplingParams
+
+GROUPS, GROUP_SIZE, CPU_TOKENS, GPU_TOKENS = 4, 8, 16, 128
+
+
+def check_paths(files: ModelFiles, precision: str, world: World) -> Iterator[Result]:
+    model = world.together(lambda: load_weights(files.weights_folder, files.adapter))
+    paths, on_gpu = PathChooser(model, files.tokenizer, world), world.device.type != "cpu"
+    paths.on_host(max_length=0)
+    cast_weights(model, DTYPES[precision], world.device)
+    prompts = [paths.ids * 4 + paths.ids[:length] for length in range(1, GROUPS + 1)]
+
+    def timed(check: str, trial: Trial | None, work: Callable[[], int]) -> Result:
+        """`work` returns how many tokens it ran. Its first call is a warm-up."""
+        if trial and trial.failure:
+            return Result(check, precision, "FAILED", note=trial.failure)
+        speed, failure = None, None
+        try:
+            work()
+            start = time.perf_counter()
+            speed = work() / (time.perf_counter() - start)
+        except Exception as error:  # the table is for a bug report, so it goes on
+            failure = first_line(error) or type(error).__name__
+        failure = world.first(failure)
+        return Result(check, precision, "FAILED" if failure else "passed", speed, failure or "")
+
+    yield timed("log-probs: plain", None, partial(_score, model, prompts, packed=False))
+    if model.packed:
+        paths.check_packs(trains=True)
+        yield timed("log-probs: packs", paths.trials[-1], partial(_score, model, prompts, packed=True))
+    else:  # the model is of a kind that packs do not serve
+        yield Result("log-probs: packs", precision, "skipped", note=paths.trials[-1].failure or "")
+
+    settings = SamplerSettings()
+    yield timed("sampler: padded", None, partial(_sample, model, prompts, settings))
+    padded = paths.with_left_padding(settings)
+    if padded.left_padding or model.packed:
+        yield timed("sampler: left_padding", paths.trials[-1], partial(_sample, model, prompts, padded))
+    else:  # some recurrent models read their padding
+        yield Result("sampler: left_padding", precision, "skipped", note=paths.trials[-1].failure or "")
+    for path in ("paged", "fused_norms", "cuda_graphs", "compiled"):  # each on top of those that passed
+        if not (model.packed if path == "paged" else settings.paged):
+            yield Result(f"sampler: {path}", precision, "skipped", note="it builds on a path that is not taken")
+        elif path != "paged" and not on_gpu:
+            yield Result(f"sampler: {path}", precision, "skipped", note="it is for GPUs")
+        else:
+            settings = paths.with_path(path, settings)
+            yield timed(f"sampler: {path}", paths.trials[-1], partial(_sample, model, prompts, settings))
+    if on_gpu:
+        passed = paths.can_be_deterministic()
+        note = paths.trials[-1].failure or ""
+        yield Result("deterministic update", precision, "passed" if passed else "FAILED", note=note)
+
+
+@torch.no_grad()
+def _score(model: LanguageModel, prompts: list[Ids], *, packed: bool) -> int:
+    completions = [prompts[0][start : start + CPU_TOKENS] for start in range(GROUP_SIZE)]
+    samples = [Sample(prompt, ids, (True,) * len(ids)) for prompt in prompts for ids in completions]
+    with model.using_packs(packed):
+        return len(model(samples, 1.0)[0].tolist())
+
+
+def _sample(model: LanguageModel, prompts: list[Ids], settings: SamplerSettings) -> int:
+    tokens = CPU_TOKENS if model.device.type == "cpu" else GPU_TOKENS
+    requests = [Request(ids, tokens, (len(ids), index)) for ids in prompts for index in range(GROUP_SIZE)]
+    return sum(len(row.drawn) for row in decode(model, requests, SamplingParams(stop_ids=()), settings))

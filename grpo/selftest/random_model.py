@@ -1,0 +1,39 @@
+"""A model with random weights, so that nothing is downloaded."""
+
+import sys
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import ByteLevelBPETokenizer
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Config
+
+END = "<|endoftext|>"
+
+
+def _qwen2(hidden: int, inner: int, layers: int, heads: int, vocabulary: int = 151936) -> dict[str, int]:
+    return {
+        "hidden_size": hidden, "intermediate_size": inner, "num_hidden_layers": layers, "num_attention_heads": heads,
+        "num_key_value_heads": 2, "vocab_size": vocabulary,
+    }  # fmt: skip
+
+
+SHAPES = {
+    "tiny": _qwen2(64, 128, 2, 4, vocabulary=512),
+    "small": _qwen2(512, 1024, 4, 4, vocabulary=4096),  # its heads are as wide as real ones, and take the same kernels
+    "qwen2.5-0.5b": _qwen2(896, 4864, 24, 14),
+    "qwen2.5-3b": _qwen2(2048, 11008, 36, 16),
+}
+
+
+def save_random_model(folder: Path, shape: str, text: str = "", device: torch.device | None = None) -> None:
+    """Its tokenizer has a token for each byte, and for each word of `text`."""
+    core = ByteLevelBPETokenizer()
+    core.train_from_iterator([text], vocab_size=512, min_frequency=1, show_progress=False, special_tokens=[END])
+    PreTrainedTokenizerFast(tokenizer_object=core._tokenizer, eos_token=END, pad_token=END).save_pretrained(folder)
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    config = Qwen2Config(tie_word_embeddings=True, eos_token_id=0, **SHAPES[shape])
+    torch.manual_seed(0)
+    with device or torch.device("cpu"):
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)

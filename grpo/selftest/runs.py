@@ -1,0 +1,79 @@
+"""Short runs of the whole trainer on ZeRO-3: an fp16 replay, and a resume."""
+
+import io
+from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from grpo.checkpoint.shards import read_shards
+from grpo.config.resolve import Arguments
+from grpo.distributed.world import World
+from grpo.errors import RankLost, first_line
+from grpo.files import read_log
+from grpo.paths.checks import Mismatch
+from grpo.selftest.result import Result
+
+STEPS = 3
+ZERO_3 = {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}
+
+
+def scatter(completion_ids: list[list[int]]) -> list[float]:
+    """A reward that differs between almost any two completions."""
+    return [sum(ids) % 101 / 100 for ids in completion_ids]
+
+
+@dataclass(frozen=True)
+class Runs:
+    train: Callable[[Arguments], Path]
+    model: Path
+    folder: Path
+    world: World
+
+    def check(self, precision: str) -> Iterator[Result]:
+        for name, check, dtype in (("replay", self._replay, "fp16"), ("resume", self._resume, precision)):
+            try:
+                steps = check(dtype)
+            except RankLost:
+                raise
+            except Exception as error:  # the table is for a bug report, so it goes on
+                yield Result(f"training: {name}", dtype, "FAILED", note=first_line(error) or type(error).__name__)
+            else:
+                speed = steps[-1]["completion_tokens"] / steps[-1]["seconds"]
+                yield Result(f"training: {name}", dtype, "passed", speed)
+
+    def _replay(self, precision: str) -> list[dict[str, Any]]:
+        """The loss scale starts so high that the first gradient must overflow."""
+        steps = self._run("replay", precision, ZERO_3 | {"fp16": {"initial_scale_power": 30}})
+        if not steps[0]["replays"]:
+            raise Mismatch("the overflow was not noticed")
+        if not all(step["applied"] and not step["set_aside"] for step in steps):
+            raise Mismatch("an update was lost")
+        return steps
+
+    def _resume(self, precision: str) -> list[dict[str, Any]]:
+        steps = self._run("unbroken", precision, ZERO_3)
+        self._run("resumed", precision, ZERO_3, resume=str(self.folder / "unbroken" / "checkpoint-1"))
+        if name := self.world.on_rank0(self._first_differing_weight):
+            raise Mismatch(f"{name} differs from the unbroken run's")
+        return steps
+
+    def _first_differing_weight(self) -> str | None:
+        unbroken, resumed = (
+            dict(read_shards(self.folder / run / f"checkpoint-{STEPS}", "model")) for run in ("unbroken", "resumed")
+        )
+        return next((name for name in unbroken if not torch.equal(unbroken[name], resumed[name])), None)
+
+    def _run(self, name: str, precision: str, ds: dict[str, Any], resume: str | None = None) -> list[dict[str, Any]]:
+        settings = {
+            "model": str(self.model), "output_dir": str(self.folder / name), "precision": precision,
+            "data": [{"prompt": f"Count from {start} to {3 * start}:"} for start in range(1, 9)], "rewards": [scatter],
+            "prompts_per_step": 4, "num_generations": 4, "max_completion_length": 24, "max_steps": STEPS,
+            "learning_rate": 1e-4, "save_steps": 1, "gradient_checkpointing": True,
+        }  # fmt: skip
+        with redirect_stdout(io.StringIO()):
+            self.train(Arguments(settings, ds=ds, resume=resume))
+        return self.world.on_rank0(lambda: list(read_log(self.folder / name / "metrics.jsonl")))

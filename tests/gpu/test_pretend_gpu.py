@@ -1,0 +1,211 @@
+"""The code that only a GPU takes, on a pretend one. Each test runs in processes of its own."""
+
+import json
+import random
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from grpo.commands import selftest
+from grpo.data.split import shuffled
+from grpo.model import pack_attention
+from grpo.model.loading import cast_weights
+from grpo.sampling import layers
+from grpo.sampling.builtin import BuiltinSampler
+from grpo.selftest import paths, random_model
+from grpo.training.learner import Learner
+from grpo.types import TRAINING_STREAM, Completion
+from tests import faults, pretend_gpu
+from tests.launch import Ranks, assert_identical, grpo, slow
+from tests.model.test_log_probs import random_samples
+from tests.sampling.test_sampler import WAYS_TO_DRAW, generate, make_requests, token_ids
+from tests.tiny import FAMILIES, choose_paths, make_lm, save_model, wrap, write_rows
+
+# Qwen2.5-3B's layers and heads. The count of operations does not depend on the widths.
+DEEP = {"num_hidden_layers": 36, "num_attention_heads": 16, "head_dim": 2, "initializer_range": 0.02}
+
+
+def on_gpu(gpu, lm, dtype=torch.float32):
+    model = wrap(lm)
+    cast_weights(model, dtype, gpu.device)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("layout", "settings"),
+    [
+        ({"stage": 3}, {"gradient_checkpointing": True, "warm_start_steps": 1, "eval_fraction": 0.3}),
+        slow({"stage": 1}, {"num_iterations": 2, "top_p": 0.9}),
+        slow({"stage": 2, "offload": True}, {"lora_rank": 4, "top_k": 5}),
+    ],
+)
+def test_the_whole_trainer_on_two_ranks_gives_the_cpus_result(toy, layout, settings):
+    cpu, gpu = (toy(name, max_steps=2, **settings) for name in ("cpu", "gpu"))
+    cpu.train(ranks=2, **layout)
+    output = gpu.train(ranks=2, faults=[pretend_gpu.install], **layout).out
+    assert "2 rank(s) on gpu" in output and "slower" not in output and "not deterministic" not in output
+    assert gpu.log("samples") == cpu.log("samples")
+    assert gpu.column("grad_norm") == pytest.approx(cpu.column("grad_norm"), rel=1e-3)
+    torch.testing.assert_close(gpu.tensors(2, ["optimizer"]), cpu.tensors(2, ["optimizer"]), atol=1e-5, rtol=1e-3)
+
+
+def compare_every_family():
+    pack_attention.GPU_TILE_TOKENS = 16
+    requests, samples, cpu_models = make_requests(max_tokens=12), random_samples(0), {}
+    for family in FAMILIES:
+        cpu_models[family] = wrap(make_lm(family))
+    gpu = pretend_gpu.install()
+    for family, cpu_model in cpu_models.items():
+        model = on_gpu(gpu, make_lm(family))
+        settings, fallbacks = choose_paths(model)
+        # longrope reads the positions on the host.
+        assert settings.cuda_graphs == (FAMILIES[family][2] and family != "longrope"), (family, fallbacks)
+        assert token_ids(generate(model, requests, settings)) == token_ids(generate(cpu_model, requests)), family
+        for batch in model.split(samples, 1000):
+            torch.testing.assert_close(model(batch, 0.7)[0].cpu(), cpu_model(batch, 0.7)[0], atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+def test_every_family_gives_the_cpus_tokens_and_log_probs(tmp_path):
+    Ranks(compare_every_family, tmp_path).wait(timeout=240)
+
+
+def count_calls_for_a_token():
+    gpu = pretend_gpu.install()
+    model = on_gpu(gpu, make_lm("qwen2", **DEEP), torch.bfloat16)
+    chosen, fallbacks = choose_paths(model)
+    assert not fallbacks
+    counts = {}
+    for cuda_graphs in (False, True):
+        totals = []
+        for tokens in (8, 16):
+            gpu.calls.clear()
+            requests, settings = make_requests(max_tokens=tokens), replace(chosen, cuda_graphs=cuda_graphs)
+            generate(model, requests, settings, stop_ids=(), top_k=50, top_p=0.9)
+            totals.append(gpu.calls.copy())
+        counts[cuda_graphs] = totals[1] - totals[0]
+    print(json.dumps([{name: count / 8 for name, count in calls.items()} for calls in counts.values()]))
+
+
+def test_the_calls_for_one_token_at_36_layers(tmp_path):
+    plain, captured = json.loads(Ranks(count_calls_for_a_token, tmp_path).wait().out)
+    print(f"A token takes {sum(plain.values())} calls, and {sum(captured.values())} with graphs.", plain)
+    assert plain["_scaled_dot_product_flash_attention_for_cpu"] == 36 and sum(plain.values()) <= 1500
+    assert captured["replay"] == 1 and sum(captured.values()) <= 20
+
+
+def compare_ways_to_draw():
+    cpu_model, gpu = wrap(make_lm()), pretend_gpu.install()
+    model, requests = on_gpu(gpu, make_lm()), make_requests()
+    settings = choose_paths(model, cache_tokens=300)[0]
+    for params in WAYS_TO_DRAW:
+        gpu.calls.clear()
+        drawn = token_ids(generate(model, requests, settings, **params))
+        assert drawn == token_ids(generate(cpu_model, requests, **params)) and gpu.calls["replay"] > 20
+
+
+@pytest.mark.slow
+def test_graphs_draw_the_same_tokens_while_rows_come_and_go(tmp_path):
+    Ranks(compare_ways_to_draw, tmp_path).wait()
+
+
+def report_replays():
+    """After each call of the sampler, prints how many graphs it replayed."""
+    gpu, real_generate = pretend_gpu.install(), BuiltinSampler.generate
+
+    def counting(*args):
+        gpu.calls.clear()
+        completions = real_generate(*args)
+        print("replays", gpu.calls["replay"])
+        return completions
+
+    BuiltinSampler.generate = counting
+
+
+@pytest.mark.slow
+def test_graphs_stay_right_after_zero_3_gathers_anew_and_after_an_upcast(toy, tmp_path):
+    """The third step's prompt overflows, after two steps have run with graphs."""
+    model = save_model(tmp_path / "model", faults.lm_that_overflows_on_one_token())
+    prompts = dict(zip(shuffled(3, 0, TRAINING_STREAM, 0), ["cd", "ef", "a<|im_end|>b"], strict=True))
+    data = write_rows(tmp_path / "rows.jsonl", [{"prompt": prompts[index]} for index in range(3)])
+    settings = {"model": model, "data": data, "precision": "fp16", "prompts_per_step": 1, "learning_rate": 0.01}
+    plain, captured = toy("plain", cuda_graphs=False, **settings), toy("captured", **settings)
+    outputs = [run.train(stage=3, ranks=2, faults=[report_replays]).out for run in (plain, captured)]
+    replays = [[int(line[8:]) for line in output.splitlines() if line.startswith("replays")] for output in outputs]
+    assert not any(replays[0]) and all(replays[1]) and len(replays[1]) >= 3
+    assert captured.column("widened_blocks") == [0, 0, 1]
+    assert captured.log("samples") == plain.log("samples") and captured.log() == plain.log()
+    assert_identical(captured.tensors(3), plain.tensors(3))
+
+
+def random_completions(_sampler, requests, _params):
+    rng = random.Random(0)
+    lengths = [rng.randint(50, request.max_tokens) for request in requests]
+    return [Completion(tuple(rng.choices(range(4, 40), k=n)), (0.0,) * n, "length", 0) for n in lengths]
+
+
+def report_learner_calls():
+    gpu, step = pretend_gpu.install(), Learner.step
+
+    def counting(*args):
+        gpu.calls.clear()
+        stats = step(*args)
+        print("calls", json.dumps(gpu.calls))
+        return stats
+
+    Learner.step = counting
+    # Random weights would take long to write 8 groups, and the learner does not mind who wrote them.
+    BuiltinSampler.generate = random_completions
+
+
+@pytest.mark.slow
+def test_the_calls_for_the_reference_and_the_update_of_8_groups_of_8(toy, tmp_path):
+    model = save_model(tmp_path / "model", make_lm("qwen2", **DEEP))
+    data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "say " * 33 + f"{n} " * 20} for n in range(8)])
+    run = toy(
+        model=model, data=data, prompts_per_step=8, num_generations=8, max_prompt_length=200, max_completion_length=250,
+        max_steps=1, micro_batch_tokens=16384, gradient_checkpointing=True,
+    )  # fmt: skip
+    output = run.start(stage=3, faults=[report_learner_calls]).wait(timeout=240).out
+    calls = json.loads(output.partition("calls ")[2].partition("\n")[0])
+    print(f"The reference and the update take {sum(calls.values())} calls.")
+    assert run.column("completion_tokens")[0] > 8000
+    assert calls["_scaled_dot_product_flash_attention_for_cpu_backward"] == 36 and sum(calls.values()) <= 20_000
+
+
+def break_graphs(how):
+    def replay_nothing(_graph):
+        pass
+
+    def raise_in_capture(*_, **__):
+        raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
+
+    if faults.on_rank(0):
+        return
+    if how == "differs":
+        pretend_gpu.Graph.replay = replay_nothing
+    else:
+        torch.cuda.graph = raise_in_capture
+
+
+@pytest.mark.parametrize(("how", "reason"), [("differs", "differ from the plain path's"), slow("raises", "capturing")])
+def test_graphs_that_fail_on_one_rank_are_left_out_on_all_with_the_reason(toy, how, reason):
+    run = toy(max_steps=1)
+    output = run.train(ranks=2, faults=[pretend_gpu.install, partial(break_graphs, how)]).out
+    [line] = [line for line in output.splitlines() if "without CUDA graphs" in line]
+    assert reason in line and run.column("sampler_gap")[0] < 1e-5
+
+
+def shrink_selftest():
+    random_model.SHAPES["small"], paths.GPU_TOKENS = random_model.SHAPES["tiny"], 4
+    selftest.native_precisions = lambda device: ["bf16"]
+    layers._compiled_block = lambda: layers.run_block  # the compiler does not know this device
+
+
+@pytest.mark.slow
+def test_selftest_on_two_ranks(tmp_path):
+    output = grpo(tmp_path, "selftest", ranks=2, faults=[pretend_gpu.install, shrink_selftest]).out
+    for check in ("sampler: cuda_graphs | bf16", "sampler: fused_norms | bf16", "training: replay | fp16"):
+        assert f"| {check} | passed |" in output

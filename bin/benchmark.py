@@ -117,7 +117,7 @@ def run_grpo(job: argparse.Namespace) -> None:
         "max_prompt_length": 1024, "max_completion_length": shape.completion_tokens, "max_steps": steps + 1,
         "learning_rate": LEARNING_RATE, "precision": job.precision, "seed": job.seed,
     }  # fmt: skip
-    train(Config(**settings | shape.settings | json.loads(job.settings)))
+    train(Config(**settings | shape.settings | json.loads(job.settings)), ds=job.ds)
     threading.Event().wait()
 
 
@@ -183,7 +183,9 @@ def in_new_process(worker: str, source: Path, **options: Any) -> dict[str, float
     """`source` is the checkout whose trainer it imports."""
     command = [sys.executable, __file__, *sys.argv[1:], f"--worker={worker}"]
     flags = [f"--{key}={value}" for key, value in options.items()]
-    done = subprocess.run(command + flags, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": str(source)})
+    first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]  # TRL would spread over all
+    environment = os.environ | {"PYTHONPATH": str(source), "CUDA_VISIBLE_DEVICES": first_gpu}
+    done = subprocess.run(command + flags, capture_output=True, text=True, env=environment)
     if "RESULT " not in done.stdout:
         sys.exit(f"{worker} failed:\n{done.stderr[-3000:]}")
     return json.loads(done.stdout.partition("RESULT ")[2])
@@ -257,6 +259,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=1, help="measured steps in each run")
     parser.add_argument("--prompts", type=int, help="in a step, in place of the shape's")
     parser.add_argument("--trl_micro_batch", type=int, help="in place of the shape's")
+    parser.add_argument("--ds", help="this trainer's DeepSpeed config, such as one with offload for a smaller card")
     parser.add_argument("--settings", default="{}", help="more settings of this trainer, as JSON")
     parser.add_argument("--cache", type=Path, default=Path("runs/benchmark"), help="for the models that it makes")
     for name in ("--worker", "--shape", "--folder"):

@@ -2,8 +2,13 @@ from functools import partial
 
 import pytest
 
-from tests.launch import ToyRun
+from tests.launch import GPUS, ToyRun
 from tests.tiny import make_lm, save_model, toy_rows, write_rows
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not GPUS:
+        pytest.skip("there is no NVIDIA GPU")
 
 
 @pytest.fixture(scope="session")

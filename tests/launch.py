@@ -9,6 +9,7 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -21,6 +22,10 @@ ROOT = Path(__file__).parent.parent
 TOY_REWARDS = ROOT / "tests" / "toy_rewards.py"
 TOY_CALLBACKS = ROOT / "tests" / "toy_callbacks.py"
 RECORD_GROUPS = ["--callbacks", f"{TOY_CALLBACKS}:RecordGroups"]
+# The tests' oracles are the CPU's, so a machine's GPUs are hidden from all ranks that do not ask for them.
+GPUS = (os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(64)))).split(",")[: torch.cuda.device_count()]
+if "KEEP_GPUS" not in os.environ:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(["tests.preload"])
 
@@ -55,13 +60,15 @@ class Command:
 
 
 class Ranks:
-    def __init__(self, work, folder, size=1, faults=()):
+    def __init__(self, work, folder, size=1, faults=(), on_gpu=False):
         self.log, port = Path(folder) / f"log-{time.monotonic_ns()}", free_port()
+        context = multiprocessing.get_context("spawn") if on_gpu else SERVER  # its imports have seen no GPU
         self.processes = [
-            SERVER.Process(target=_rank_main, args=(work, faults, rank, size, port, self.log)) for rank in range(size)
+            context.Process(target=_rank_main, args=(work, faults, rank, size, port, self.log)) for rank in range(size)
         ]
-        for process in self.processes:
-            process.start()
+        with mock.patch.dict(os.environ, {"CUDA_VISIBLE_DEVICES": ",".join(GPUS), "KEEP_GPUS": "1"} if on_gpu else {}):
+            for process in self.processes:
+                process.start()
 
     def wait(self, code=0, timeout=120):
         """Fails if a rank hangs, or ends with another exit code than `code`. None accepts any."""

@@ -23,9 +23,9 @@ from grpo.distributed.hardware import (
 from grpo.distributed.phases import phase
 from grpo.distributed.world import World
 from grpo.errors import InputError, OutOfMemory
+from grpo.model.architecture import attention_chunk
 from grpo.model.loading import cast_weights, load_weights, open_model
 from grpo.numerics.guard import ForwardGuard
-from grpo.paths.checks import ruled_out_by_config
 from grpo.paths.choose import PathChooser
 from grpo.rollout.episodes import EpisodeRunner, RolloutSpec
 from grpo.sampling.builtin import BuiltinSampler
@@ -88,7 +88,7 @@ class LoadedModel:
         longest = max(self._checked_length(example, spec.max_tokens) for example in examples.values())
         try:
             with phase("sampling"):
-                if self._sampler.settings.paged and ruled_out_by_config(self._sampler.model, longest):
+                if (chunk := attention_chunk(self._sampler.model.config)) and chunk < longest:
                     self._sampler.settings = replace(self._sampler.settings, paged=False)
                 if self.is_split:
                     return self._episodes.run(list(examples.items()), spec, policy_version=0)

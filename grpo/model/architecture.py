@@ -35,6 +35,12 @@ def layer_windows(config: Any, layers: int) -> list[int | None]:
     return [getattr(config, "sliding_window", None) if kind == "sliding_attention" else None for kind in kinds]
 
 
+def attention_chunk(config: Any) -> int | None:
+    """Llama 4's queries see only their own chunk of this many tokens. The fast paths do not compute that."""
+    kinds = getattr(config, "layer_types", None) or ["chunked_attention"]
+    return getattr(config, "attention_chunk_size", None) if "chunked_attention" in kinds else None
+
+
 def recurrent_layers(config: Any) -> list[bool]:
     """For each layer that the config names, whether it keeps a state in place of keys and values."""
     return ["attention" not in kind or "linear" in kind for kind in getattr(config, "layer_types", None) or []]

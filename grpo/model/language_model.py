@@ -63,7 +63,7 @@ class LanguageModel(nn.Module):
         self.packed = packed
         AttentionInterface.register(ATTENTION_NAME, delegated_attention)
         self.lm.config._attn_implementation = ATTENTION_NAME if packed else self.stock_attention
-        if packed and "forward" not in vars(self.head):
+        if packed and type(self.head) is nn.Linear and "forward" not in vars(self.head):  # not one split over ranks
             self.head.forward = partial(head_forward, self.head)  # type: ignore[method-assign, assignment]
 
     @contextmanager

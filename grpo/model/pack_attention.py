@@ -21,72 +21,101 @@ from grpo.model.attention import KEYS_MULTIPLE, Scoring, attend_tiles, round_up,
 from grpo.model.packing import Pack
 
 CPU_TILE_TOKENS, GPU_TILE_TOKENS = 128, 256
+# Pairs of a query and a key whose mask is held at once. They grow with the square of a sequence's length.
+CPU_MASK_PAIRS, GPU_MASK_PAIRS = 2**22, 2**25
 
 
 class PackAttention:
     """The `Attend` of all layers that have this `window`.
 
-    A GPU takes all tiles in one call, each padded to the most keys. A CPU takes one at a time, with no padding.
     With `recompute`, the tiles' copies of their keys are made again in the backward pass, and not kept for it.
+    A pack with too many pairs is taken a stretch of tiles at a time, and then no mask is kept either.
     """
 
     def __init__(self, pack: Pack, window: int | None, device: torch.device, *, recompute: bool) -> None:
-        self.recompute = recompute
-        length = len(pack.token_ids)
-        size = CPU_TILE_TOKENS if device.type == "cpu" else min(GPU_TILE_TOKENS, round_up(length, KEYS_MULTIPLE))
-        positions, ends = torch.tensor(pack.positions), torch.tensor(pack.subtree_ends)
-        queries = list(torch.arange(length).split(size))
-        keys = [_keys_of(tile, positions, ends, window) for tile in queries]
-        if device.type == "cpu":
-            self.padding = 0
-            calls = [_Call(tile[None], seen[None]) for tile, seen in zip(queries, keys, strict=True)]
-        else:
-            self.padding = size - len(queries[-1])
-            queries[-1] = F.pad(queries[-1], (0, self.padding), value=length - 1)
-            padded_keys = nn.utils.rnn.pad_sequence(keys, batch_first=True, padding_value=-1)
-            padded_keys = F.pad(padded_keys, (0, -padded_keys.shape[1] % KEYS_MULTIPLE), value=-1)
-            calls = [_Call(torch.stack(queries).to(device), padded_keys.to(device))]
-        self.calls = calls
-        self.key_indices = torch.cat([call.keys.flatten() for call in calls]).clamp(min=0)
-        masks = [call.visible(positions.to(device), ends.to(device), window) for call in calls]
-        self.biases = cache(lambda group_size, dtype: [score_bias(mask, group_size, dtype) for mask in masks])
+        length, on_cpu = len(pack.token_ids), device.type == "cpu"
+        size = CPU_TILE_TOKENS if on_cpu else min(GPU_TILE_TOKENS, round_up(length, KEYS_MULTIPLE))
+        tree = _Tree(torch.tensor(pack.positions), torch.tensor(pack.subtree_ends), window)
+        tiles = [_Call(queries, tree.keys_of(queries)) for queries in torch.arange(length).split(size)]
+        pairs_per_tile = size * max(len(tile.keys) for tile in tiles)
+        count = max(1, (CPU_MASK_PAIRS if on_cpu else GPU_MASK_PAIRS) // pairs_per_tile)
+        tree = _Tree(tree.positions.to(device), tree.subtree_ends.to(device), window)
+        self.stretches = [
+            _Stretch(tiles[start : start + count], size, tree, keeps_masks=count >= len(tiles))
+            for start in range(0, len(tiles), count)
+        ]
+        self.recompute = recompute or len(self.stretches) > 1
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        attend = partial(self._attend, scoring=scoring)
-        if self.recompute and torch.is_grad_enabled():
-            return checkpoint(attend, queries, keys, values, use_reentrant=False, preserve_rng_state=False)
-        return attend(queries, keys, values)
+        outputs = []
+        for stretch in self.stretches:
+            attend = partial(stretch.attend, scoring=scoring)
+            if self.recompute and torch.is_grad_enabled():
+                attend = partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=False)
+            outputs.append(attend(queries[stretch.tokens], keys, values))
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
-    def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        biases = self.biases(queries.shape[1] // keys.shape[1], queries.dtype)
+
+class _Call(NamedTuple):
+    """One tile, or the B tiles of one call of the kernel, as indices in the pack."""
+
+    queries: Tensor  # [Q] or [B, Q]
+    keys: Tensor  # [K], or [B, K] padded with -1
+
+
+class _Tree(NamedTuple):
+    positions: Tensor
+    subtree_ends: Tensor
+    window: int | None
+
+    def keys_of(self, tile: Tensor) -> Tensor:
+        start = int(tile[0])
+        is_ancestor = self.subtree_ends[:start] > start
+        if self.window:
+            is_ancestor &= self.positions[:start] > self.positions[tile].min() - self.window
+        return torch.cat([is_ancestor.nonzero()[:, 0], tile])
+
+    def visible(self, call: _Call) -> Tensor:
+        queries, keys = call.queries[:, :, None], call.keys[:, None, :]
+        visible = (keys >= 0) & (keys <= queries) & (queries < self.subtree_ends[keys])
+        if self.window:
+            visible &= self.positions[keys] > self.positions[queries] - self.window
+        return visible
+
+
+class _Stretch:
+    """Tiles in a row. A GPU takes them in one call, each padded to the most keys. A CPU takes one at a time."""
+
+    def __init__(self, tiles: list[_Call], size: int, tree: _Tree, *, keeps_masks: bool) -> None:
+        device, last = tree.positions.device, tiles[-1].queries
+        self.tokens = slice(int(tiles[0].queries[0]), int(last[-1]) + 1)
+        if device.type == "cpu":
+            self.padding = 0
+            self.calls = [_Call(tile.queries[None], tile.keys[None]) for tile in tiles]
+        else:
+            self.padding = size - len(last)
+            queries = [*(tile.queries for tile in tiles[:-1]), F.pad(last, (0, self.padding), value=int(last[-1]))]
+            keys = nn.utils.rnn.pad_sequence([tile.keys for tile in tiles], batch_first=True, padding_value=-1)
+            keys = F.pad(keys, (0, -keys.shape[1] % KEYS_MULTIPLE), value=-1)
+            self.calls = [_Call(torch.stack(queries).to(device), keys.to(device))]
+        # Padding reads tokens from all over the pack: a deterministic backward pass adds to each token in turn.
+        indices = torch.cat([call.keys.flatten() for call in self.calls])
+        spread = torch.arange(len(indices), device=device) % len(tree.positions)
+        self.key_indices = torch.where(indices >= 0, indices, spread)
+
+        def biases(group_size: int, dtype: torch.dtype) -> list[Tensor]:
+            return [score_bias(tree.visible(call), group_size, dtype) for call in self.calls]
+
+        self.biases = cache(biases) if keeps_masks else biases
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        count, biases = len(queries), self.biases(queries.shape[1] // keys.shape[1], queries.dtype)
         # One gather and one split have one backward pass. A gather for each call would make a whole gradient each.
         states = torch.cat([keys, values], dim=2).index_select(0, self.key_indices)
         if self.padding:
             queries = F.pad(queries, (0, 0, 0, 0, 0, self.padding))
         if len(self.calls) == 1:
-            return attend_tiles(queries, states.unflatten(0, self.calls[0].keys.shape), biases[0], scoring)[: len(keys)]
+            return attend_tiles(queries, states.unflatten(0, self.calls[0].keys.shape), biases[0], scoring)[:count]
         tile_queries = queries.split([call.queries.numel() for call in self.calls])
         tile_states = states[None].split([call.keys.numel() for call in self.calls], dim=1)
         return torch.cat([attend_tiles(*tile, scoring) for tile in zip(tile_queries, tile_states, biases, strict=True)])
-
-
-class _Call(NamedTuple):
-    """The tiles of one call of the kernel, as indices in the pack."""
-
-    queries: Tensor  # [B, Q]
-    keys: Tensor  # [B, K], padded with -1
-
-    def visible(self, positions: Tensor, subtree_ends: Tensor, window: int | None) -> Tensor:
-        queries, keys = self.queries[:, :, None], self.keys[:, None, :]
-        visible = (keys >= 0) & (keys <= queries) & (queries < subtree_ends[keys])
-        if window:
-            visible &= positions[keys] > positions[queries] - window
-        return visible
-
-
-def _keys_of(tile: Tensor, positions: Tensor, subtree_ends: Tensor, window: int | None) -> Tensor:
-    start = int(tile[0])
-    is_ancestor = subtree_ends[:start] > start
-    if window:
-        is_ancestor &= positions[:start] > positions[tile].min() - window
-    return torch.cat([is_ancestor.nonzero()[:, 0], tile])

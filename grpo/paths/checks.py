@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import cycle, islice
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from grpo.distributed.hardware import DTYPES, ROUNDING_LIMITS, deterministic_algorithms
-from grpo.model.architecture import recurrent_layers
+from grpo.model.architecture import attention_chunk, recurrent_layers
 from grpo.model.language_model import LanguageModel
 from grpo.model.upcast import all_in_fp32
 from grpo.sampling.builtin import decode
@@ -21,7 +22,10 @@ from grpo.types import Ids, Request, Sample, SamplingParams
 # Ordinary text: on tokens that a model never saw in training, rounding alone moves a log-prob by 0.01.
 PROBE_TEXT = "The rain came down all night, and in the morning we walked 12 miles to the sea."
 PROBE_TOKENS, PROBE_WINDOW = 12, 4
+PLAIN_BATCH_TOKENS = 320  # the plain path holds whole logits
 EXACT_TOLERANCE = 2e-3  # of any one log-prob, in fp32
+PLAIN_DRAW = SamplingParams(stop_ids=())
+WAYS_TO_DRAW = [PLAIN_DRAW, replace(PLAIN_DRAW, top_k=50), replace(PLAIN_DRAW, top_p=0.9)]
 
 
 class Mismatch(Exception):
@@ -34,9 +38,7 @@ def probe_ids(tokenizer: Any) -> Ids:
 
 def ruled_out_by_config(model: LanguageModel, max_length: int) -> str | None:
     """Why packs cannot serve a model, where a short input would not show it."""
-    kinds = set(getattr(model.config, "layer_types", None) or ["chunked_attention"])
-    chunk = getattr(model.config, "attention_chunk_size", None)
-    if "chunked_attention" in kinds and chunk and chunk < max_length:
+    if (chunk := attention_chunk(model.config)) and chunk < max_length:
         return f"its attention_chunk_size of {chunk} is shorter than the run's {max_length} tokens"
     if any(recurrent_layers(model.config)):
         return "some of its layers are recurrent"
@@ -65,22 +67,22 @@ def check_architecture(model: LanguageModel, ids: Ids, max_length: int) -> None:
 def check_left_padding(model: LanguageModel, ids: Ids) -> None:
     """Some models let padding into their state or their positions. In fp32, as above."""
     with _short_windows(model), all_in_fp32(model):
-        sampled, plain = _sampled_and_plain(model, ids, SamplerSettings(left_padding=True), tokens=3)
+        sampled, plain = _sampled_and_plain(model, _short_requests(ids), PLAIN_DRAW, SamplerSettings(left_padding=True))
     if not torch.allclose(sampled, plain, rtol=1e-5, atol=EXACT_TOLERANCE):
         raise Mismatch(f"padding moves its log-probs by {(sampled - plain).abs().max():.2g}")
 
 
-def check_packs(model: LanguageModel, ids: Ids, *, backward: bool) -> None:
+def check_packs(model: LanguageModel, ids: Ids) -> None:
     """The device's own kernels, in the model's precision, on enough tokens to fill several of a GPU's tiles."""
     samples = _branching_samples(ids)
     if model.device.type != "cpu":
         samples += [_sample(ids[:first] + ids[second:], ids) for first in range(1, 5) for second in range(5, 12)]
-    plain, plain_gradient = _logprobs_and_gradient(model, samples, packed=False, backward=backward)
-    packed, packed_gradient = _logprobs_and_gradient(model, samples, packed=True, backward=backward)
+    plain, plain_gradient = _logprobs_and_gradient(model, samples, packed=False)
+    packed, packed_gradient = _logprobs_and_gradient(model, samples, packed=True)
     if not plain.isfinite().all():  # the model overflows fp16 on any path, and the guard will upcast it
         with all_in_fp32(model):
-            plain, plain_gradient = _logprobs_and_gradient(model, samples, packed=False, backward=backward)
-            packed, packed_gradient = _logprobs_and_gradient(model, samples, packed=True, backward=backward)
+            plain, plain_gradient = _logprobs_and_gradient(model, samples, packed=False)
+            packed, packed_gradient = _logprobs_and_gradient(model, samples, packed=True)
     if plain.isfinite().all():  # broken weights are the guard's to report
         _compare("log-probs", float((packed - plain).abs().mean()), _rounding_limit(model))
     if plain_gradient.isfinite().all() and plain_gradient.any():
@@ -91,21 +93,34 @@ def check_packs(model: LanguageModel, ids: Ids, *, backward: bool) -> None:
 def check_deterministic(model: LanguageModel, ids: Ids) -> None:
     """torch raises at an operation that has no deterministic kernel."""
     with deterministic_algorithms(True):
-        _logprobs_and_gradient(model, _branching_samples(ids), packed=model.packed, backward=True)
+        _logprobs_and_gradient(model, _branching_samples(ids), packed=model.packed)
 
 
 def check_sampler(model: LanguageModel, ids: Ids, settings: SamplerSettings) -> None:
-    tokens = 3 if model.device.type == "cpu" else FixedShapeRunner.tokens_per_sync + 2
-    try:
-        sampled, plain = _sampled_and_plain(model, ids, settings, tokens)
-    except NonFiniteLogits:
-        if _samples_finitely(model, ids, tokens):
-            raise Mismatch("its logits are not finite") from None
-        if model.non_finite_weight():
-            return  # the guard reports it
-        with all_in_fp32(model):
-            sampled, plain = _sampled_and_plain(model, ids, settings, tokens)
-    _compare("log-probs", float((sampled - plain).abs().mean()), _rounding_limit(model))
+    requests = _short_requests(ids) if model.device.type == "cpu" else _long_requests(ids)
+    for params in WAYS_TO_DRAW if settings.cuda_graphs else [PLAIN_DRAW]:  # a graph holds the draw too
+        try:
+            sampled, plain = _sampled_and_plain(model, requests, params, settings)
+        except NonFiniteLogits:
+            if _samples_finitely(model, requests, params):
+                raise Mismatch("its logits are not finite") from None
+            if model.non_finite_weight():
+                return  # the guard reports it
+            with all_in_fp32(model):  # the model overflows fp16 on any path, and the guard will upcast it
+                sampled, plain = _sampled_and_plain(model, requests, params, settings)
+        _compare("log-probs", float((sampled - plain).abs().mean()), _rounding_limit(model))
+
+
+def _short_requests(ids: Ids) -> list[Request]:
+    prompts = [ids[:7], ids[:7], ids[:3] + ids[7:], ids[:2]]
+    return [Request(prompt, 3, rng_key=(index,)) for index, prompt in enumerate(prompts)]
+
+
+def _long_requests(ids: Ids) -> list[Request]:
+    """For a GPU: several blocks of keys, several tiles, rows that finish early, filler rows, and a second graph."""
+    prompts = [ids * 12, ids[1:] * 12, *(ids[:length] for length in range(2, 9)), ids[:8]]
+    tokens = FixedShapeRunner.tokens_per_sync + 2
+    return [Request(prompt, 2 if index % 3 == 2 else tokens, rng_key=(index,)) for index, prompt in enumerate(prompts)]
 
 
 def _sample(prompt_ids: Ids, completion_ids: Ids) -> Sample:
@@ -117,36 +132,36 @@ def _branching_samples(ids: Ids) -> list[Sample]:
     return [_sample(ids[:5], ids[5:8]), _sample(ids[:5], ids[8:10]), _sample(ids[:3] + ids[6:8], ids[8:])]
 
 
-def _logprobs_and_gradient(
-    model: LanguageModel, samples: Sequence[Sample], *, packed: bool, backward: bool
-) -> tuple[Tensor, Tensor]:
+def _logprobs_and_gradient(model: LanguageModel, samples: Sequence[Sample], *, packed: bool) -> tuple[Tensor, Tensor]:
     """The gradient is that of a scale on the embeddings. It passes every layer, and no weight receives one."""
     embeddings: Any = model.lm.get_input_embeddings()
     scale = torch.ones(embeddings.weight.shape[1], device=model.device, requires_grad=True)
     with (
         embeddings.register_forward_hook(lambda _module, _inputs, output: (output * scale).to(output.dtype)),
-        torch.set_grad_enabled(backward),
+        torch.enable_grad(),
         model.using_packs(packed),
     ):
         logprobs = (model.packed_logprobs if packed else model.plain_logprobs)(samples, 1.0)[0]
-        gradient = torch.autograd.grad(logprobs.sum(), scale)[0] if backward else torch.zeros_like(scale)
+        gradient = torch.autograd.grad(logprobs.sum(), scale)[0]
     return logprobs.detach(), gradient
 
 
 @torch.no_grad()
-def _sampled_and_plain(model: LanguageModel, ids: Ids, settings: SamplerSettings, tokens: int) -> tuple[Tensor, Tensor]:
+def _sampled_and_plain(
+    model: LanguageModel, requests: Sequence[Request], params: SamplingParams, settings: SamplerSettings
+) -> tuple[Tensor, Tensor]:
     """The log-probs of what the sampler draws: its own, and those of the stock forward pass."""
-    prompts = [ids[:7], ids[:7], ids[:3] + ids[7:], ids[:2]]
-    requests = [Request(prompt, tokens, rng_key=(index,)) for index, prompt in enumerate(prompts)]
-    rows = decode(model, requests, SamplingParams(stop_ids=()), settings)
+    rows = decode(model, requests, params, settings)
+    logprobs = {_sample(row.request.prompt_ids, row.drawn): row.logprobs for row in rows}
     with model.using_packs(False):
-        plain = model.plain_logprobs([_sample(row.request.prompt_ids, row.drawn) for row in rows], 1.0)[0]
-    return torch.tensor([logprob for row in rows for logprob in row.logprobs]), plain.cpu()
+        batches = model.split(list(logprobs), PLAIN_BATCH_TOKENS)
+        plain = torch.cat([model.plain_logprobs(batch, 1.0)[0] for batch in batches])
+    return torch.tensor([value for batch in batches for sample in batch for value in logprobs[sample]]), plain.cpu()
 
 
-def _samples_finitely(model: LanguageModel, ids: Ids, tokens: int) -> bool:
+def _samples_finitely(model: LanguageModel, requests: Sequence[Request], params: SamplingParams) -> bool:
     try:
-        _sampled_and_plain(model, ids, SamplerSettings(), tokens)
+        decode(model, requests, params, SamplerSettings())
     except NonFiniteLogits:
         return False
     return True

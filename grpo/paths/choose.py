@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 from grpo.distributed.world import World
@@ -43,8 +42,8 @@ class PathChooser:
     ) -> SamplerSettings:
         """The model must be whole, in the run's precision. Each path is tried on top of those that passed."""
         model, on_gpu = self.model, self.model.device.type != "cpu"
-        if model.packed:
-            self.check_packs(trains=trains)
+        if model.packed and trains:  # the sampler's check covers the packs that it reads prompts in
+            self.check_packs()
         if model.packed:
             settings = self.with_path("paged", settings)
         if not settings.paged:
@@ -58,8 +57,8 @@ class PathChooser:
                 settings = self.with_path(path, settings)
         return settings
 
-    def check_packs(self, *, trains: bool) -> None:
-        self.model.use_packs(self._passes("packs", partial(checks.check_packs, backward=trains)))
+    def check_packs(self) -> None:
+        self.model.use_packs(self._passes("packs", checks.check_packs))
 
     def with_left_padding(self, settings: SamplerSettings) -> SamplerSettings:
         return replace(settings, left_padding=self._passes("left_padding", checks.check_left_padding))

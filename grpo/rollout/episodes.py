@@ -80,21 +80,30 @@ class EpisodeRunner:
     def _generate(self, requests: list[Request], locations: list[str], params: SamplingParams) -> list[Completion]:
         """If any rank's logits are broken, all ranks upcast the block at fault and sample again."""
 
-        def attempt(batch: list[Request]) -> tuple[list[Completion], dict[str, Any] | None]:
+        def attempt() -> tuple[list[Completion], dict[str, Any] | None]:
             try:
                 with self.interruptible():
-                    return self.sampler.generate(batch, params), None
+                    return self.sampler.generate(requests, params), None
             except NonFiniteLogits as error:
                 index = error.request_index
                 return [], {"row": locations[index], "prompt_ids": requests[index].prompt_ids}
 
+        completions: list[Completion]
+        failure: dict[str, Any] | None
+
+        def watched_attempt() -> None:
+            nonlocal completions, failure
+            if failure:
+                completions, failure = attempt()
+
         while True:
-            completions, failure = self.world.together(partial(attempt, requests))
+            completions, failure = self.world.together(attempt)
             failures = list(filter(None, self.world.gather(failure)))
             if not failures:
                 return completions
-            rerun = partial(attempt, requests if failure else [])
-            modules = self.guard.locate(self.guard.policy, partial(self.world.together, rerun))
+            modules = self.guard.locate(self.guard.policy, partial(self.world.together, watched_attempt))
+            if not any(self.world.gather(failure)):  # watched blocks are not compiled, so they may draw other tokens
+                return completions
             if not self.guard.upcast_blocks_of(modules):
                 advice = "The weights are finite and fp32 does not help. Remove these rows, or check the model."
                 raise NumericalStop(Diagnosis("logits", next(iter(modules), None), advice, failures))

@@ -43,11 +43,15 @@ def decode(
 ) -> list[Row]:
     rows = [Row(index, request) for index, request in enumerate(requests)]
     decode_rows = decode_paged if settings.paged else decode_padded
-    # Under longrope, short rows run first, up to its limit. Those that pass it are read again with the long ones.
-    limit = short_rope_length(model.config)
-    for max_length in [limit, None] if limit else [None]:
+
+    def decode_up_to(max_length: int | None) -> None:
         for row in rows:
             row.max_length = max_length
         if unfinished := [row for row in rows if not row.is_done]:
             decode_rows(model, unfinished, params, settings)
+
+    # Under longrope, short rows run first, up to its limit. Those that pass it are read again with the long ones.
+    if limit := short_rope_length(model.config):
+        decode_up_to(limit)
+    decode_up_to(None)
     return rows

@@ -51,11 +51,11 @@ class PagedCache:
 
     def _prefill_pack(self, stored_tokens: Mapping[Row, int]) -> None:
         pack = pack_sequences([row.token_ids for row in stored_tokens])
-        new: list[list[int]] = [[], []]
+        new_indices, new_slots = list[int](), list[int]()
         for (row, start), path in zip(stored_tokens.items(), pack.paths, strict=True):
-            new[0] += path[start : row.position]
-            new[1] += row.slots[start : row.position].tolist()
-        indices, slots = torch.tensor(new, dtype=torch.long, device=self.model.device)
+            new_indices += path[start : row.position]
+            new_slots += row.slots[start : row.position].tolist()
+        indices, slots = torch.tensor([new_indices, new_slots], dtype=torch.long, device=self.model.device)
         states: dict[int, Tensor] = {}
 
         def keeping(layer: int, attend: Attend, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:

@@ -39,7 +39,10 @@ def _batches(rows: Sequence[Row], settings: SamplerSettings) -> list[list[Row]]:
 
 def _decode(model: LanguageModel, rows: list[Row], params: SamplingParams) -> None:
     cache: dict[str, Cache] = {}
-    width = max(len(row.token_ids) for row in rows)
+    lengths = {len(row.token_ids) for row in rows}
+    width = max(lengths)
+    if len(lengths) > 1 and width % 32 == 1:
+        width += 1  # a GPU's kernel misreads the mask of a last block of one query (pytorch issue 191937)
     while rows:
         output = model.lm(
             **_inputs(model, rows, width, is_cached=bool(cache)), use_cache=True, logits_to_keep=1, **cache

@@ -25,12 +25,14 @@ def decode_paged(model: LanguageModel, rows: Sequence[Row], params: SamplingPara
     if settings.compiled or not on_cpu:
         runner = FixedShapeRunner(model, cache, params, scheduler, graphs=settings.cuda_graphs and not model.is_watched)
 
-    # Upcasting wraps the forward of each layer, and watching needs each to be called.
-    is_stock = not is_cast(model.head) and not model.is_watched
+    # Upcasting wraps the forward of each layer. Watching needs each to be called, but must not change what is drawn.
+    is_stock = not is_cast(model.head)
     forwards = layers.prepacked_linears(model) if is_stock and not settings.compiled else {}
     if settings.fused_norms and is_stock:
         forwards |= layers.fused_norms(model)
-    token_step_forwards = layers.compiled_blocks(model) if settings.compiled and is_stock else {}
+    token_step_forwards = (
+        layers.compiled_blocks(model) if settings.compiled and is_stock and not model.is_watched else {}
+    )
 
     with layers.replaced(forwards):
         while scheduler.waiting or scheduler.running:

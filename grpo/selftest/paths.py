@@ -1,5 +1,6 @@
 """Each fast path against the simple one, by the checks that every run makes at its start, and with its speed."""
 
+import re
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -43,7 +44,7 @@ def check_paths(files: ModelFiles, precision: str, world: World) -> Iterator[Res
 
     yield timed("log-probs: plain", None, partial(_score, model, prompts, packed=False))
     if model.packed:
-        paths.check_packs(trains=True)
+        paths.check_packs()
         yield timed("log-probs: packs", paths.trials[-1], partial(_score, model, prompts, packed=True))
     else:  # the model is of a kind that packs do not serve
         yield Result("log-probs: packs", precision, "skipped", note=paths.trials[-1].failure or "")
@@ -62,7 +63,11 @@ def check_paths(files: ModelFiles, precision: str, world: World) -> Iterator[Res
             yield Result(f"sampler: {path}", precision, "skipped", note="it is for GPUs")
         else:
             settings = paths.with_path(path, settings)
-            yield timed(f"sampler: {path}", paths.trials[-1], partial(_sample, model, prompts, settings))
+            result = timed(f"sampler: {path}", paths.trials[-1], partial(_sample, model, prompts, settings))
+            lacks_compiler = path == "compiled" and re.search(
+                r"C(\+\+)? compiler|[Tt]riton install|too old", result.note
+            )
+            yield result._replace(outcome="skipped") if lacks_compiler else result
     if on_gpu:
         passed = paths.can_be_deterministic()
         note = paths.trials[-1].failure or ""

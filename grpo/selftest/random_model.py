@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Con
 END = "<|endoftext|>"
 
 
-def _qwen2(hidden: int, inner: int, layers: int, heads: int, vocabulary: int = 151936) -> dict[str, int]:
+def _qwen2(hidden: int, inner: int, layers: int, heads: int, vocabulary: int = 151936) -> dict[str, float]:
     return {
         "hidden_size": hidden, "intermediate_size": inner, "num_hidden_layers": layers, "num_attention_heads": heads,
         "num_key_value_heads": 2, "vocab_size": vocabulary,
@@ -19,8 +19,10 @@ def _qwen2(hidden: int, inner: int, layers: int, heads: int, vocabulary: int = 1
 
 
 SHAPES = {
-    "tiny": _qwen2(64, 128, 2, 4, vocabulary=512),
-    "small": _qwen2(512, 1024, 4, 4, vocabulary=4096),  # its heads are as wide as real ones, and take the same kernels
+    # Larger weights than usual make their logits as uneven as a trained model's, so that a fault shows.
+    "tiny": _qwen2(64, 128, 2, 4, vocabulary=512) | {"initializer_range": 0.12},
+    # Its heads are as wide as real ones, and take the same kernels.
+    "small": _qwen2(512, 1024, 4, 4, vocabulary=4096) | {"initializer_range": 0.06},
     "qwen2.5-0.5b": _qwen2(896, 4864, 24, 14),
     "qwen2.5-3b": _qwen2(2048, 11008, 36, 16),
 }

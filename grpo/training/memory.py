@@ -17,6 +17,7 @@ from grpo.model.language_model import LanguageModel
 from grpo.model.loading import ModelFiles
 from grpo.paths.checks import ruled_out_by_config
 from grpo.sampling.cache import bytes_per_token
+from grpo.sampling.settings import MAX_ROWS
 
 LIBRARY_BYTES = 1e9  # Python's modules on a CPU; the CUDA context on a GPU
 # The smallest budget worth running, and the one beyond which a CPU or a GPU gets no faster.
@@ -57,8 +58,10 @@ class MemoryModel:
 
     states: dict[str, float]  # held all the time
     gathered: float  # added while sampling
+    backward: float  # added in the backward pass, by gradients on their way to the host
     optimizer_step: float  # added while the optimizer steps
     per_token: dict[str, float]  # for each token of each budget
+    per_row: float  # for each row that is decoded at once
     host: float  # what a GPU offloads
 
     def peak(self, config: Config, ranks: int, prompt_tokens: int) -> dict[str, float]:
@@ -66,9 +69,10 @@ class MemoryModel:
         group_tokens = prompt_tokens + config.num_generations * config.max_completion_length
         step_tokens = math.ceil(config.prompts_per_step / ranks) * group_tokens
         held = {key: size * min(step_tokens, getattr(config, key)) for key, size in self.per_token.items()}
+        rows = min(MAX_ROWS, math.ceil(config.prompts_per_step / ranks) * config.num_generations)
         phases = {
-            "sampling": self.gathered + held["sampler_cache_tokens"],
-            "activations": held["micro_batch_tokens"],
+            "sampling": self.gathered + held["sampler_cache_tokens"] + self.per_row * rows,
+            "activations": self.backward + held["micro_batch_tokens"],
             "the optimizer's step": self.optimizer_step,
         }
         largest = max(phases, key=phases.__getitem__)
@@ -85,19 +89,24 @@ def memory_model(config: Config, size: ModelSize, layout: Layout, device: torch.
         "gradients": trained * width / (ranks if layout.stage >= 2 else 1),
         "master weights and AdamW": 12 * trained / ranks,
     }
-    optimizer_step, host = 4 * trained / ranks, 0.0  # the gradient in fp32
+    optimizer_step = 4 * trained / ranks  # the gradient in fp32
+    backward = host = 0.0
     if layout.offloads_optimizer and on_gpu:
         host += states.pop("master weights and AdamW") + optimizer_step + states["gradients"]
         optimizer_step = 0
-        if layout.stage >= 2:  # each one leaves the device once it is reduced. A tied weight's comes in two parts
-            states["gradients"] = min(states["gradients"], 2 * width * size.largest_weight)
+        if layout.stage < 3:  # the stepped weights pass through a buffer on their way back
+            host += trained * width / ranks
+        if layout.stage >= 2:  # each leaves the device through a buffer. A tied weight's comes in two parts
+            backward = min(states.pop("gradients"), 3 * width * size.largest_weight)
     if layout.offloads_weights and on_gpu:
         host += states.pop("weights") + states.pop("reference")
-    per_token = {
+    per_token: dict[str, float] = {
         "micro_batch_tokens": _activation_bytes(config, size),
         "sampler_cache_tokens": bytes_per_token(size.text_config, DTYPES[config.precision]),
     }
-    return MemoryModel(states, size.weights * width if layout.stage == 3 else 0, optimizer_step, per_token, host)
+    gathered = size.weights * width if layout.stage == 3 else 0
+    per_row = 24 * size.text_config.vocab_size  # its logits, in the draw's several forms
+    return MemoryModel(states, gathered, backward, optimizer_step, per_token, per_row, host)
 
 
 def _activation_bytes(config: Config, size: ModelSize) -> int:

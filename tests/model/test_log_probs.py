@@ -1,4 +1,5 @@
 import random
+import weakref
 
 import pytest
 import torch
@@ -34,6 +35,8 @@ def random_samples(seed, holes=False):
 )
 def test_log_probs_and_gradients_equal_a_plain_forward_pass(family, max_tokens, checkpointing, holes, monkeypatch):
     monkeypatch.setattr(pack_attention, "CPU_TILE_TOKENS", 16)
+    if max_tokens < 100:  # two tiles, or one, at a time
+        monkeypatch.setattr(pack_attention, "CPU_MASK_PAIRS", 700)
     samples, oracle, model = random_samples(0, holes), make_lm(family), wrap(make_lm(family))
     assert model.packed == FAMILIES[family][2]
     if checkpointing:
@@ -112,3 +115,19 @@ def test_a_prompts_keys_are_not_saved_again_for_each_completion():
         return sum(storages.values()) / len(pack(samples).token_ids), logprobs
 
     assert saved_bytes(500, 48)[0] < 1.05 * saved_bytes(8, 48)[0]
+
+
+def test_no_mask_grows_with_the_square_of_a_long_prompt(monkeypatch):
+    model, score_bias, held = wrap(make_lm()), pack_attention.score_bias, weakref.WeakValueDictionary()
+    monkeypatch.setattr(pack_attention, "CPU_MASK_PAIRS", 2**18)
+
+    def counting(*args):
+        held[object()] = bias = score_bias(*args)
+        assert sum(map(torch.numel, held.values())) <= 2 * 2**18  # two query heads to a key head
+        return bias
+
+    monkeypatch.setattr(pack_attention, "score_bias", counting)
+    sample = make_sample(tuple(5 + index % 40 for index in range(2000)), (6, 7))
+    logprobs = model([sample], 1.0)[0]
+    logprobs.sum().backward()
+    torch.testing.assert_close(logprobs, plain_logprobs(make_lm(), sample.prompt_ids, (6, 7)), atol=1e-4, rtol=0)

@@ -42,15 +42,13 @@ def test_the_warm_start_teaches_the_demonstration_and_becomes_the_reference(toy)
     assert run.column("learning_rate") == pytest.approx([1e-3 * (6 - step) / 6 for step in range(6)])
 
 
-@pytest.mark.parametrize(
-    ("family", "checkpointing"), [("learned positions", True), ("qwen2", False), ("soft-capping", True)]
-)
+@pytest.mark.parametrize(("family", "checkpointing"), [("learned positions", True), ("qwen2", False), ("alibi", True)])
 def test_dropout_and_temperature_leave_kl_0_and_the_ratio_1(toy, tmp_path, family, checkpointing):
     model = save_model(tmp_path / "model", make_lm(family))
     run = toy(model=model, gradient_checkpointing=checkpointing, temperature=0.7, learning_rate=0, num_iterations=2)
     output = run.train("--epsilon", "1e-6", "--max_steps", "1").out
     assert run.column("kl") == [0] and run.column("clipped") == [0]
-    assert ("plain padded path" in output) == (family == "soft-capping")
+    assert ("plain padded path" in output) == (family == "alibi")
 
 
 def test_the_generation_config_does_not_change_the_samples(toy, tmp_path):

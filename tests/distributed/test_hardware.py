@@ -1,0 +1,88 @@
+import atexit
+import os
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from grpo.distributed import hardware
+from grpo.engine.engine import Engine
+from grpo.engine.launch import joined_world
+from grpo.errors import InputError
+from grpo.sampling.builtin import BuiltinSampler
+from tests import pretend_gpu
+from tests.launch import Ranks, grpo
+
+CPU = torch.device("cpu")
+
+
+def plug_in(bus, vendor, kind):
+    (card := bus / f"{vendor}-{kind}").mkdir(parents=True)
+    (card / "vendor").write_text(f"{vendor}\n")
+    (card / "class").write_text(f"{kind}\n")
+
+
+def test_only_an_nvidia_gpu_that_is_not_hidden_gives_the_warning(tmp_path, monkeypatch):
+    monkeypatch.setattr(hardware, "PCI_BUS", tmp_path)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    plug_in(tmp_path, "0x1a03", "0x030000"), plug_in(tmp_path, "0x10de", "0x040300")  # a console's chip; audio
+    assert hardware.unused_gpu_warning(CPU) is None
+    plug_in(tmp_path, "0x10de", "0x030200")
+    assert "GPU THAT TORCH CANNOT USE" in hardware.unused_gpu_warning(CPU)
+    assert hardware.unused_gpu_warning(torch.device("cuda")) is None
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert hardware.unused_gpu_warning(CPU) is None
+
+
+def use_bus(path):
+    hardware.PCI_BUS = path
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+
+
+@pytest.mark.slow
+def test_the_commands_show_the_warning(toy, tiny_model, tmp_path):
+    plug_in(tmp_path / "bus", "0x10de", "0x030200")
+    run, faults = toy(max_steps=1), [partial(use_bus, tmp_path / "bus")]
+    assert "CANNOT USE" in run.train(faults=faults).out
+    assert "CANNOT USE" in grpo(tmp_path, "generate", "--model", tiny_model, "--prompt", "a", faults=faults).err
+
+
+def test_an_operation_with_no_deterministic_kernel_names_the_setting():
+    message = "no deterministic put_.*\nSet deterministic to false"
+    with pytest.raises(InputError, match=message), hardware.deterministic_algorithms(True):
+        torch.zeros(2).put_(torch.tensor([0]), torch.ones(1))
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
+def report_switches():
+    def reporting(name, method):
+        def call(*args):
+            print(name, torch.are_deterministic_algorithms_enabled(), torch.backends.cuda.cudnn_sdp_enabled())
+            return method(*args)
+
+        return call
+
+    pretend_gpu.install()
+    Engine.backward = reporting("backward:", Engine.backward)
+    BuiltinSampler.generate = reporting("sampler:", BuiltinSampler.generate)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("deterministic", [True, False])
+def test_only_the_update_is_deterministic_and_cudnn_attention_is_off(toy, deterministic):
+    lines = toy(max_steps=2, deterministic=deterministic).train(faults=[report_switches]).out.splitlines()
+    reports = {line for line in lines if line.startswith(("backward:", "sampler:"))}
+    assert reports == {f"backward: {deterministic} False", "sampler: False False"}
+
+
+def join_and_exit():
+    with joined_world():
+        pass
+    assert dist.is_initialized(), "a script may train again"
+    atexit._run_exitfuncs()
+    assert not dist.is_initialized()
+
+
+def test_the_process_group_is_destroyed_at_exit(tmp_path):
+    Ranks(join_and_exit, tmp_path, size=2).wait()

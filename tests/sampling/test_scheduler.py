@@ -1,0 +1,66 @@
+import random
+
+import pytest
+
+from grpo.sampling import paged, pages, scheduler
+from grpo.sampling.rows import Row
+from grpo.sampling.runners import FixedShapeRunner
+from grpo.sampling.scheduler import Scheduler
+from grpo.types import Request
+from tests.training.test_memory import plan_3b
+
+
+def run_to_the_end(requests, lengths, cache_tokens, reserve, before_decoding=lambda schedule, admitted: None):
+    """As the paged decoder does, with no model. Row i stops after `lengths[i]` tokens. Returns the decode steps."""
+    rows, steps = [Row(index, request) for index, request in enumerate(requests)], 0
+    schedule = Scheduler(rows, cache_tokens, reserve)
+    while schedule.waiting or schedule.running:
+        admitted = schedule.admit()
+        before_decoding(schedule, admitted)
+        count = min(FixedShapeRunner.tokens_per_sync, *(row.remaining for row in schedule.running))
+        schedule.make_room(count)
+        for row in schedule.running:
+            drawn = range(len(row.drawn) + 1, len(row.drawn) + count + 1)
+            row.extend([0 if n == lengths[row.index] else 9 + row.index for n in drawn], [0.0] * count, stop_ids=(0,))
+        steps += count
+        schedule.retire()
+    assert [len(row.drawn) for row in rows] == lengths and not schedule.pages.holders.any()
+    assert sorted(schedule.pages.free) == list(range(len(schedule.pages.holders)))
+    return steps
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_slot_is_shared_only_by_rows_with_the_same_past_and_every_page_comes_back(seed):
+    rng = random.Random(seed)
+    prompts = [(1,) * rng.randint(1, 40) + (2,) * rng.randint(0, 20) for _ in range(5)]
+    requests = [Request(prompt, rng.randint(1, 80), (0,)) for prompt in prompts for _ in range(rng.randint(1, 5))]
+
+    def check(schedule, _admitted):
+        pasts = {}
+        for row in schedule.running:
+            for position, slot in enumerate(row.slots.tolist()):
+                past = row.token_ids[: position + 1] if position < row.position else (row.index, "to be written")
+                assert pasts.setdefault(slot, past) == past and slot // pages.PAGE_TOKENS not in schedule.pages.free
+
+    lengths = [rng.randint(1, request.max_tokens) for request in requests]
+    run_to_the_end(requests, lengths, rng.choice([1, 100, 200, 400]), rng.choice([0.05, 0.25, 1]), check)
+
+
+def test_the_worked_example(monkeypatch):
+    for module in (pages, scheduler):
+        monkeypatch.setattr(module, "PAGE_TOKENS", 4)
+    rows = [Row(index, Request(tuple(text), 2, (0,))) for index, text in enumerate([b"ABCDEF", b"ABCDEF", b"ABG"])]
+    schedule = Scheduler(rows, 16, reserve=1)
+    assert list(schedule.admit().values()) == [0, 5, 2]
+    assert [row.slots.tolist() for row in rows] == [[*range(8)], [*range(5), 8, 9, 10, 11], [0, 1, 12, 13, 14, 15]]
+
+
+@pytest.mark.parametrize("shortest", [100, 768])
+def test_the_3b_recipe_on_a_16_gb_card_needs_few_decode_steps(monkeypatch, shortest):
+    """A rank's 8 groups of 8, down to the worst case, in which every completion reaches its limit."""
+    budget = plan_3b(monkeypatch, "ds_zero3_offload.json", card_gib=16).config.sampler_cache_tokens
+    requests = [Request((1,) * 130 + (2 + group,) * 70, 768, (0,)) for group in range(8) for _ in range(8)]
+    rng = random.Random(0)
+    steps = run_to_the_end(requests, [rng.randint(shortest, 768) for _ in requests], budget, paged.GPU_RESERVE)
+    print(f"{steps} decode steps with a cache of {budget} tokens")
+    assert steps <= 3350 // 2

@@ -1,0 +1,64 @@
+"""The estimate, for a model and for cards that the tests cannot have."""
+
+import re
+from types import SimpleNamespace
+
+import torch
+from transformers import Qwen2Config
+
+from grpo.config.resolve import Arguments, resolve
+from grpo.distributed.world import World
+from grpo.engine.layout import plan_layout
+from grpo.selftest.random_model import SHAPES
+from grpo.training import memory, memory_warnings
+from tests.launch import ROOT
+
+PROMPT_TOKENS = 200
+USABLE_SHARE = 0.92  # of a card's stated GiB. A T4's 16 are 15.8 GB
+
+
+def plan_3b(monkeypatch, ds, card_gib, host_gb=1000, **flags):
+    """The parts of a plan that the estimate reads, for `grpo check --ranks 2`."""
+    for module in (memory, memory_warnings):
+        monkeypatch.setattr(module, "free_bytes", lambda device: USABLE_SHARE * card_gib * 2**30)
+    monkeypatch.setattr(memory_warnings, "free_host_bytes", lambda: host_gb * 1e9)
+    settings = resolve(Arguments(flags, "lyrics-qwen2.5-3b.yaml", ds=ds), ["fp16", "fp32"])
+    files = SimpleNamespace(config=Qwen2Config(tie_word_embeddings=True, **SHAPES["qwen2.5-3b"]))
+    size, layout, device = memory.model_size(files, 1536), plan_layout(settings, 2048), torch.device("cuda")
+    model = memory.memory_model(settings.config, size, layout, device, ranks=2)
+    config = settings.config.model_copy(update=memory.choose_budgets(settings.config, model, World(device)))
+    return SimpleNamespace(
+        config=config, size=size, layout=layout, device=device, ranks=2, launched_ranks=1, memory=model
+    )
+
+
+def warnings_of(plan):
+    return memory_warnings.memory_warnings(plan, PROMPT_TOKENS)
+
+
+def test_each_command_of_the_3b_page_fits_its_cards_with_the_figures_that_it_gives(monkeypatch):
+    page = (ROOT / "docs" / "lyrics-3b.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^\| 2 x (\d+) GB \| `deepspeed .*--ds (\S+) .*` \| (\d+) GB \| (\d+) GB \|", page, re.M)
+    assert {"16", "24", "32", "80"} <= {row[0] for row in rows} and "--num_gpus" not in page
+    for card, ds, device_gb, host_gb in rows:
+        plan = plan_3b(monkeypatch, ds, int(card))
+        peak = sum(plan.memory.peak(plan.config, 2, PROMPT_TOKENS).values())
+        assert not warnings_of(plan), card
+        assert (round(peak / 1e9), round(2 * plan.memory.host / 1e9)) == (int(device_gb), int(host_gb)), card
+
+
+def test_only_settings_that_help_are_advised(monkeypatch):
+    """On a 32 GB card the optimizer's step is the peak, which no token budget changes."""
+    [warning] = warnings_of(plan_3b(monkeypatch, "ds_zero3_fp16.json", 32))
+    assert "--ds ds_zero3_offload.json" in warning and "--lora_rank" in warning
+    assert "micro_batch_tokens" not in warning and "gradient_checkpointing" not in warning
+    [warning] = warnings_of(plan_3b(monkeypatch, "ds_zero3_offload.json", 8))
+    assert "No single setting is enough" in warning and "--beta 0 (" in warning and "--ds" not in warning
+
+
+def test_offload_takes_the_gradients_off_the_device_and_needs_host_memory(monkeypatch):
+    plan = plan_3b(monkeypatch, "ds_zero2_offload.json", 24, host_gb=48)
+    assert "gradients" not in plan.memory.states and 1e9 < plan.memory.backward < 2e9
+    [warning] = warnings_of(plan)
+    assert "host memory: offload needs about 61.7 GB" in warning
+    assert not warnings_of(plan_3b(monkeypatch, "ds_zero2_offload.json", 24, host_gb=64))

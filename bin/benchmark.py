@@ -61,6 +61,10 @@ SHAPES = {
 }  # fmt: skip
 
 
+def warm_up_steps(job: argparse.Namespace) -> int:
+    return SHAPES[job.shape].warm_up_steps if job.warm_up_steps is None else job.warm_up_steps
+
+
 def make_rows(shape: Shape, count: int) -> list[dict[str, Any]]:
     rng = random.Random(0)
     if not shape.own_tokens:
@@ -103,12 +107,12 @@ def run_grpo(job: argparse.Namespace) -> None:
     from grpo import Config, train
 
     shape, log = SHAPES[job.shape], Path(job.folder) / "metrics.jsonl"
-    steps, prompts = shape.warm_up_steps + job.steps, job.prompts or shape.prompts
+    steps, prompts = warm_up_steps(job) + job.steps, job.prompts or shape.prompts
 
     def finish_after_last_step() -> None:
         while not log.exists() or log.read_text().count("\n") < steps:
             time.sleep(0.05)
-        finish([json.loads(line) for line in log.read_text().splitlines()[shape.warm_up_steps : steps]])
+        finish([json.loads(line) for line in log.read_text().splitlines()[warm_up_steps(job) : steps]])
 
     threading.Thread(target=finish_after_last_step, daemon=True).start()
     settings = {
@@ -132,7 +136,7 @@ def run_trl(job: argparse.Namespace) -> None:
     from grpo.types import TRAINING_STREAM
 
     shape, steps, starts = SHAPES[job.shape], list[Step](), list[float]()
-    count, prompts = shape.warm_up_steps + job.steps, job.prompts or shape.prompts
+    count, prompts = warm_up_steps(job) + job.steps, job.prompts or shape.prompts
     micro_batch = job.trl_micro_batch or shape.trl_micro_batch
 
     def elapsed() -> float:
@@ -162,7 +166,7 @@ def run_trl(job: argparse.Namespace) -> None:
     in_our_order = [rows[index] for index in shuffled(len(rows), job.seed, TRAINING_STREAM, 0)]
     data = datasets.Dataset.from_list(in_our_order)
     GRPOTrainer(job.model, counting_reward, config, train_dataset=data, callbacks=[Stopwatch()]).train()
-    finish(steps[shape.warm_up_steps :])
+    finish(steps[warm_up_steps(job) :])
 
 
 def make_model(job: argparse.Namespace) -> None:
@@ -257,6 +261,7 @@ def main() -> None:
     parser.add_argument("--precision", choices=["auto", "bf16", "fp16", "fp32"], default="auto")
     parser.add_argument("--pairs", type=int, default=1, help="paired runs for each shape")
     parser.add_argument("--steps", type=int, default=1, help="measured steps in each run")
+    parser.add_argument("--warm_up_steps", type=int, help="steps before those, in place of the shape's")
     parser.add_argument("--prompts", type=int, help="in a step, in place of the shape's")
     parser.add_argument("--trl_micro_batch", type=int, help="in place of the shape's")
     parser.add_argument("--ds", help="this trainer's DeepSpeed config, such as one with offload for a smaller card")

@@ -44,7 +44,7 @@ def round_up(count: int, multiple: int) -> int:
 
 def score_bias(visible: Tensor, group_size: int, dtype: torch.dtype) -> Tensor:
     """A mask [B, Q, K], as `attend_tiles` takes it for `group_size` query heads to each key head."""
-    bias = torch.full(visible.shape, -torch.inf, dtype=_compute_dtype(dtype, visible.device), device=visible.device)
+    bias = torch.full(visible.shape, -torch.inf, dtype=dtype, device=visible.device)
     bias.masked_fill_(visible, 0)
     if visible.shape[1] > 1:  # a single query's row is broadcast
         bias = bias.repeat_interleave(group_size, dim=1)
@@ -59,17 +59,11 @@ def attend_tiles(queries: Tensor, states: Tensor, bias: Tensor, scoring: Scoring
     """
     tiles, _, kv_heads, _ = states.shape
     count, heads, width = queries.shape
-    dtype = _compute_dtype(queries.dtype, queries.device)
-    grouped = queries.to(dtype).reshape(tiles, -1, kv_heads, heads // kv_heads, width).transpose(1, 2).flatten(2, 3)
-    keys, values = states.to(dtype).transpose(1, 2).split([width, states.shape[3] - width], dim=3)
+    grouped = queries.reshape(tiles, -1, kv_heads, heads // kv_heads, width).transpose(1, 2).flatten(2, 3)
+    keys, values = states.transpose(1, 2).split([width, states.shape[3] - width], dim=3)
     if scoring.softcap:  # no fused kernel has it
         scores = torch.tanh(grouped.float() @ keys.float().mT * (scoring.scale / scoring.softcap)) * scoring.softcap
-        output = (scores + bias).softmax(-1).to(dtype) @ values
+        output = (scores + bias).softmax(-1).to(values.dtype) @ values
     else:
         output = F.scaled_dot_product_attention(grouped, keys, values, attn_mask=bias, scale=scoring.scale)
-    return output.unflatten(2, (-1, heads // kv_heads)).transpose(1, 2).reshape(count, heads, -1).to(queries.dtype)
-
-
-def _compute_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    """A CPU's kernel is faster in fp32."""
-    return torch.float32 if device.type == "cpu" else dtype
+    return output.unflatten(2, (-1, heads // kv_heads)).transpose(1, 2).reshape(count, heads, -1)

@@ -129,8 +129,8 @@ class LanguageModel(nn.Module):
 
     def next_logits(self, token_ids: Tensor, positions: Tensor, attention: Sequence[Attend]) -> Tensor:
         """fp32 logits [R, vocabulary] after one more token of each of R rows."""
-        hidden = self._hidden_states(token_ids[:, None], positions[:, None], attention)[:, 0]
-        return logit_transform(self.config).apply_(self.head(hidden).float())
+        hidden = self._hidden_states(token_ids[:, None], positions[:, None], attention)
+        return logit_transform(self.config).apply_(self.head(hidden)[:, 0].float())
 
     def _hidden_states(self, token_ids: Tensor, positions: Tensor, attention: Sequence[Attend]) -> Tensor:
         return self.lm.base_model(input_ids=token_ids, position_ids=positions, use_cache=False, attend=attention)[0]

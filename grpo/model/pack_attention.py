@@ -109,9 +109,15 @@ class _Stretch:
         self.biases = cache(biases) if keeps_masks else biases
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-        count, biases = len(queries), self.biases(queries.shape[1] // keys.shape[1], queries.dtype)
+        # A CPU's kernel is faster in fp32.
+        dtype = torch.float32 if queries.device.type == "cpu" else queries.dtype
+        states = torch.cat([keys, values], dim=2).to(dtype)
+        return self._attend(queries.to(dtype), states, scoring).to(queries.dtype)
+
+    def _attend(self, queries: Tensor, states: Tensor, scoring: Scoring) -> Tensor:
+        count, biases = len(queries), self.biases(queries.shape[1] // states.shape[1], queries.dtype)
         # One gather and one split have one backward pass. A gather for each call would make a whole gradient each.
-        states = torch.cat([keys, values], dim=2).index_select(0, self.key_indices)
+        states = states.index_select(0, self.key_indices)
         if self.padding:
             queries = F.pad(queries, (0, 0, 0, 0, 0, self.padding))
         if len(self.calls) == 1:

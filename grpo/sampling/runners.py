@@ -19,7 +19,7 @@ from grpo.types import SamplingParams
 Draws = tuple[list[list[int]], list[list[float]]]  # each row's tokens, and their log-probs
 
 ROWS_PER_TILE = 8
-LEAST_SHARING = 2  # rows are joined if that divides the keys to read by this much
+LEAST_SHARING = 3  # rows are joined if that divides the keys to read by this much
 FEWEST_ROWS, SHORTEST_TABLE = 8, 256
 
 

@@ -26,6 +26,7 @@ COMMON = {
     "num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.15,
     "eos_token_id": 0, "pad_token_id": None, "bos_token_id": None,
 }  # fmt: skip
+SOFT_CAPS = {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0}
 MIXED_LAYERS = ["sliding_attention", "full_attention"]
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
 # name: (model type, settings, whether the shared-prefix path serves it)
@@ -37,7 +38,7 @@ FAMILIES = {
     "biased head": ("phi", {}, True),
     "wide window": ("mistral", {"sliding_window": 4096}, True),
     "sliding window": ("mistral", {"sliding_window": 12}, True),
-    "soft-capping": ("gemma2", {"head_dim": 8, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0}, True),
+    "soft-capping": ("gemma2", {"head_dim": 8, **SOFT_CAPS, "attn_implementation": "eager"}, True),
     "scaled logits": ("granite", {"logits_scaling": 0.5}, True),
     "cohere": ("cohere", {"logit_scale": 3.0}, True),
     "mixed windows": ("gemma3_text", {"head_dim": 8, "sliding_window": 7, "layer_types": MIXED_LAYERS}, True),

@@ -28,6 +28,8 @@ class LanguageModel(nn.Module):
         super().__init__()
         self.lm = lm
         self.config = lm.config.get_text_config()
+        if getattr(self.config, "attn_logit_softcapping", None):  # older transformers take SDPA, which drops the cap
+            lm.config._attn_implementation = "eager"
         self.stock_attention = lm.config._attn_implementation
         self.packed = False
         self.is_checkpointed = False

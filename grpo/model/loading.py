@@ -129,7 +129,10 @@ def _find(name: str, commit: str | None) -> Path:
         folder = Path(download(allow_patterns=["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]))
         if not any(folder.glob("*.safetensors")):
             download(allow_patterns=["pytorch_model*.bin"])
-    except FileNotFoundError:  # offline. A cache that transformers filled lacks the files that it had no use for
+    except (
+        FileNotFoundError,
+        ConnectionError,
+    ):  # offline. A cache that transformers filled lacks the files that it had no use for
         if not isinstance(cached := huggingface_hub.try_to_load_from_cache(name, "config.json", revision=commit), str):
             raise
         folder = Path(cached).parent

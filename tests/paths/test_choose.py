@@ -64,3 +64,9 @@ def test_the_padded_sampler_batches_unequal_prompts_only_where_that_changes_noth
     )
     settings, [line] = choose_paths(model)
     assert not settings.left_padding and "Only prompts of equal length" in line
+
+
+def test_soft_capped_scores_stay_capped_where_transformers_would_drop_the_cap():
+    lm = make_lm("soft-capping")
+    lm.config._attn_implementation = "sdpa"
+    assert wrap(lm).packed

@@ -16,9 +16,9 @@ class LogitTransform(NamedTuple):
             return logits.mul_(self.scale / self.softcap).tanh_().mul_(self.softcap)
         return logits if self.scale == 1 else logits.mul_(self.scale)
 
-    def slope(self, transformed: Tensor) -> Tensor | float:
-        """The derivative, from the result of `apply_`."""
-        return self.scale * (1 - (transformed / self.softcap) ** 2) if self.softcap else self.scale
+    def softcap_slope(self, transformed: Tensor) -> Tensor | None:
+        """The cap's derivative, from the result of `apply_`."""
+        return 1 - (transformed / self.softcap) ** 2 if self.softcap else None
 
     def at_temperature(self, temperature: float) -> "LogitTransform":
         return LogitTransform(self.scale / temperature, self.softcap and self.softcap / temperature)

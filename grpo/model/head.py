@@ -73,15 +73,16 @@ class ChunkedLogProbs(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, normaliser = ctx.saved_tensors
         targets = ctx.targets
+        grad = grad * targets.transform.scale
         normaliser_grad = grad.new_zeros(len(hidden)).index_add_(0, targets.rows, -grad)[:, None]
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
         weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         bias_grad = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         for words, logits, columns, inside in _chunks(hidden, weight, bias, targets):
-            slope = targets.transform.slope(logits)
+            slope = targets.transform.softcap_slope(logits)
             logits_grad = logits.sub_(normaliser).exp_().mul_(normaliser_grad)
             logits_grad.index_put_((targets.rows, columns), grad * inside, accumulate=True)
-            logits_grad = logits_grad.mul_(slope).to(weight.dtype)
+            logits_grad = (logits_grad if slope is None else logits_grad.mul_(slope)).to(weight.dtype)
             hidden_grad += logits_grad @ weight[words]
             if weight_grad is not None:
                 torch.mm(logits_grad.T, hidden, out=weight_grad[words])

@@ -45,7 +45,7 @@ class Shape:
 
 
 SHAPES = {
-    "quickstart": Shape(96, model="quickstart", trl_micro_batch=2),
+    "quickstart": Shape(96, model="quickstart"),
     "granite": Shape(96, model="ibm-granite/granite-4.0-350m", warm_up_steps=0),
     "lyric": Shape(96, 130, 20),
     "long_prompt": Shape(64, 0, 700, warm_up_steps=0, trl_micro_batch=4),

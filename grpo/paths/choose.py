@@ -48,13 +48,12 @@ class PathChooser:
             settings = self.with_path("paged", settings)
         if not settings.paged:
             return self.with_left_padding(settings)
-        for path, is_wanted in {
-            "fused_norms": on_gpu,
-            "compiled": compiled,
-            "cuda_graphs": cuda_graphs and on_gpu,
-        }.items():
-            if is_wanted:
-                settings = self.with_path(path, settings)
+        if on_gpu:
+            settings = self.with_path("fused_norms", settings)
+        if compiled:
+            settings = self.with_path("compiled", settings)
+        if cuda_graphs and on_gpu:
+            settings = self.with_path("cuda_graphs", settings)
         return settings
 
     def check_packs(self) -> None:

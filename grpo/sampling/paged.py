@@ -21,8 +21,10 @@ def decode_paged(model: LanguageModel, rows: Sequence[Row], params: SamplingPara
     on_cpu = model.device.type == "cpu"
     scheduler = Scheduler(rows, settings.cache_tokens, CPU_RESERVE if on_cpu else GPU_RESERVE)
     cache = PagedCache(model, scheduler.slots, scheduler.max_rows)
-    runner: Runner = SharingRunner(model, cache, params)
-    if settings.compiled or not on_cpu:
+    runner: Runner
+    if on_cpu and not settings.compiled:
+        runner = SharingRunner(model, cache, params)
+    else:
         runner = FixedShapeRunner(model, cache, params, scheduler, graphs=settings.cuda_graphs and not model.is_watched)
 
     # Upcasting wraps the forward of each layer. Watching needs each to be called, but must not change what is drawn.

@@ -79,6 +79,6 @@ class PathChooser:
         try:
             check(self.model, self.ids, *arguments)
         except Exception as error:  # model code and kernels may fail in any way on what they were not written for
-            failure = first_line(error).rstrip(".") or type(error).__name__
+            failure = first_line(error).rstrip(".")
         self.trials.append(Trial(path, self.world.first(failure)))
         return self.trials[-1].failure is None

@@ -38,7 +38,7 @@ def check_paths(files: ModelFiles, precision: str, world: World) -> Iterator[Res
             start = time.perf_counter()
             speed = work() / (time.perf_counter() - start)
         except Exception as error:  # the table is for a bug report, so it goes on
-            failure = first_line(error) or type(error).__name__
+            failure = first_line(error)
         failure = world.first(failure)
         return Result(check, precision, "FAILED" if failure else "passed", speed, failure or "")
 

@@ -40,7 +40,7 @@ class Runs:
             except RankLost:
                 raise
             except Exception as error:  # the table is for a bug report, so it goes on
-                yield Result(f"training: {name}", dtype, "FAILED", note=first_line(error) or type(error).__name__)
+                yield Result(f"training: {name}", dtype, "FAILED", note=first_line(error))
             else:
                 speed = steps[-1]["completion_tokens"] / steps[-1]["seconds"]
                 yield Result(f"training: {name}", dtype, "passed", speed)

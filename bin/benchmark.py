@@ -209,8 +209,11 @@ def compare(shape: str, job: argparse.Namespace, scratch: Path) -> str:
     """A row of the table."""
     model, ours, theirs = model_for(shape, job), list[Step](), list[Step]()
     sides = [("trl", ROOT, theirs) if job.against == "trl" else ("grpo", scratch, theirs), ("grpo", ROOT, ours)]
+    if job.against == "none":
+        del sides[0]
     for seed in range(job.pairs):
-        for worker, source, runs in sides[1:] if job.against == "none" else sides:
+        sides.reverse()  # so that a host that drifts favours neither
+        for worker, source, runs in sides:
             options = {"shape": shape, "model": model, "seed": seed, "precision": job.precision}
             runs.append(in_new_process(worker, source, folder=tempfile.mkdtemp(dir=scratch), **options))
             print(shape, "ours" if runs is ours else job.against, runs[-1], file=sys.stderr, flush=True)

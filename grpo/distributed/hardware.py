@@ -13,6 +13,7 @@ import torch
 from grpo.errors import InputError, first_line
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+PRECISIONS = {dtype: name for name, dtype in DTYPES.items()}
 # A mean difference of log-probs that is far above what rounding gives in each precision, at temperature 1.
 ROUNDING_LIMITS = {"fp32": 1e-3, "fp16": 0.03, "bf16": 0.2}
 

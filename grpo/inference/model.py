@@ -14,6 +14,7 @@ from grpo.console import Console
 from grpo.data.chat import PromptBuilder
 from grpo.distributed.hardware import (
     DTYPES,
+    PRECISIONS,
     free_bytes,
     local_device,
     native_precisions,
@@ -107,7 +108,7 @@ class LoadedModel:
         paths.on_host(max_length=0)  # `complete` knows the lengths
         if self.precision == "auto":
             native = native_precisions(self.world.device)
-            stored = next((name for name, dtype in DTYPES.items() if dtype == model.head.weight.dtype), None)
+            stored = PRECISIONS.get(model.head.weight.dtype)
             self.precision = stored if stored and stored in native else native[0]
         if self.is_split:
             from grpo.engine.tensor_parallel import split_over_ranks

@@ -23,12 +23,13 @@ from grpo.model.packing import Pack
 CPU_TILE_TOKENS, GPU_TILE_TOKENS = 128, 256
 # Pairs of a query and a key whose mask is held at once. They grow with the square of a sequence's length.
 CPU_MASK_PAIRS, GPU_MASK_PAIRS = 2**22, 2**25
+MAX_KEPT_COPIES = 3  # of each key, on average, that are kept for the backward pass
 
 
 class PackAttention:
     """The `Attend` of all layers that have this `window`.
 
-    With `recompute`, the tiles' copies of their keys are made again in the backward pass, and not kept for it.
+    Each tile has a copy of its keys. With `recompute`, many such copies are made again in the backward pass.
     A pack with too many pairs is taken a stretch of tiles at a time, and then no mask is kept either.
     """
 
@@ -44,7 +45,8 @@ class PackAttention:
             _Stretch(tiles[start : start + count], size, tree, keeps_masks=count >= len(tiles))
             for start in range(0, len(tiles), count)
         ]
-        self.recompute = recompute or len(self.stretches) > 1
+        copies = sum(len(stretch.key_indices) for stretch in self.stretches) / length
+        self.recompute = (recompute and copies > MAX_KEPT_COPIES) or len(self.stretches) > 1
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         outputs = []

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from grpo.distributed.hardware import DTYPES, ROUNDING_LIMITS, deterministic_algorithms
+from grpo.distributed.hardware import PRECISIONS, ROUNDING_LIMITS, deterministic_algorithms
 from grpo.model.architecture import attention_chunk, recurrent_layers
 from grpo.model.language_model import LanguageModel
 from grpo.model.upcast import all_in_fp32
@@ -181,7 +181,7 @@ def _short_windows(model: LanguageModel) -> Iterator[None]:
 
 
 def _rounding_limit(model: LanguageModel) -> float:
-    return next(ROUNDING_LIMITS[name] for name, dtype in DTYPES.items() if dtype == model.head.weight.dtype)
+    return ROUNDING_LIMITS[PRECISIONS[model.head.weight.dtype]]
 
 
 def _compare(what: str, error: float, limit: float) -> None:

@@ -2,10 +2,10 @@
 
 import inspect
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from transformers import Cache
 
 from grpo.model.architecture import recurrent_layers
@@ -13,7 +13,7 @@ from grpo.model.language_model import LanguageModel
 from grpo.sampling.draw import draw_tokens
 from grpo.sampling.rows import Row
 from grpo.sampling.settings import MAX_ROWS, SamplerSettings
-from grpo.types import SamplingParams
+from grpo.types import Ids, SamplingParams
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")  # by the model, and by transformers' version
 
@@ -43,10 +43,14 @@ def _decode(model: LanguageModel, rows: list[Row], params: SamplingParams) -> No
     width = max(lengths)
     if len(lengths) > 1 and width % 32 == 1:
         width += 1  # a GPU's kernel misreads the mask of a last block of one query (pytorch issue 191937)
+    takes_positions = "position_ids" in inspect.signature(model.lm.forward).parameters
+    has_attention = set(recurrent_layers(model.config)) != {True}
     while rows:
-        output = model.lm(
-            **_inputs(model, rows, width, is_cached=bool(cache)), use_cache=True, logits_to_keep=1, **cache
-        )
+        token_ids = [row.token_ids[-1:] if cache else _left_padded(row, width) for row in rows]
+        inputs = {"input_ids": torch.tensor(token_ids, device=model.device)}
+        if has_attention or not cache:  # a recurrent state holds no padding to mask
+            inputs |= _padding(rows, width, inputs["input_ids"], takes_positions=takes_positions)
+        output = model.lm(**inputs, use_cache=True, logits_to_keep=1, **cache)
         uniform = torch.from_numpy(np.concatenate([row.uniform(1) for row in rows])).to(model.device)
         tokens, logprobs = draw_tokens(output.logits[:, -1], uniform, params)
         for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
@@ -62,18 +66,17 @@ def _decode(model: LanguageModel, rows: list[Row], params: SamplingParams) -> No
         rows, width = [rows[index] for index in unfinished], width + 1
 
 
-def _inputs(model: LanguageModel, rows: Sequence[Row], width: int, *, is_cached: bool) -> dict[str, Any]:
-    """The rows' tokens, padded on the left to `width`; or with a cache, only the last."""
-    paddings = [width - len(row.token_ids) for row in rows]
-    if is_cached:
-        token_ids = [row.token_ids[-1:] for row in rows]
-    else:
-        token_ids = [row.token_ids[:1] * padding + row.token_ids for row, padding in zip(rows, paddings, strict=True)]
-    inputs = {"input_ids": torch.tensor(token_ids, device=model.device)}
-    has_attention = set(recurrent_layers(model.config)) != {True}
-    if any(paddings) and (has_attention or not is_cached):  # a recurrent state holds no padding to mask
-        positions = torch.arange(width, device=model.device) - torch.tensor(paddings, device=model.device)[:, None]
-        inputs["attention_mask"] = (positions >= 0).long()
-        if "position_ids" in inspect.signature(model.lm.forward).parameters:
-            inputs["position_ids"] = positions[:, -len(token_ids[0]) :].clamp(min=0)
+def _left_padded(row: Row, width: int) -> Ids:
+    return row.token_ids[:1] * (width - len(row.token_ids)) + row.token_ids
+
+
+def _padding(rows: Sequence[Row], width: int, input_ids: Tensor, *, takes_positions: bool) -> dict[str, Tensor]:
+    """The inputs that tell the model about the padding, if there is any."""
+    paddings, device = [width - len(row.token_ids) for row in rows], input_ids.device
+    if not any(paddings):
+        return {}
+    positions = torch.arange(width, device=device) - torch.tensor(paddings, device=device)[:, None]
+    inputs = {"attention_mask": (positions >= 0).long()}
+    if takes_positions:
+        inputs["position_ids"] = positions[:, -input_ids.shape[1] :].clamp(min=0)
     return inputs

@@ -131,3 +131,13 @@ def test_no_mask_grows_with_the_square_of_a_long_prompt(monkeypatch):
     logprobs = model([sample], 1.0)[0]
     logprobs.sum().backward()
     torch.testing.assert_close(logprobs, plain_logprobs(make_lm(), sample.prompt_ids, (6, 7)), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("prompt_tokens", "calls_in_backward"), [(8, 0), (500, 16)])
+def test_attention_is_computed_again_only_where_keys_have_many_copies(monkeypatch, prompt_tokens, calls_in_backward):
+    model, attend_tiles, calls = wrap(make_lm()), pack_attention.attend_tiles, []
+    prompt = tuple(5 + index % 40 for index in range(prompt_tokens))
+    logprobs = model([make_sample(prompt, (index, *range(5, 15))) for index in range(48)], 1.0)[0]
+    monkeypatch.setattr(pack_attention, "attend_tiles", lambda *args: calls.append(None) or attend_tiles(*args))
+    logprobs.sum().backward()
+    assert len(calls) == calls_in_backward  # 8 tiles in each of 2 layers

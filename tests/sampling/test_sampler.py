@@ -187,3 +187,12 @@ def test_one_compiled_block_serves_all_layers(monkeypatch):
         expected
     )
     assert 1 <= len(graphs) <= 2
+
+
+def test_a_padded_batch_never_ends_in_a_block_of_one_query():
+    model, widths = wrap(make_lm("hybrid")), []
+    requests = make_requests([tuple(range(5, 38)), (5, 6)], 1, 4)
+    expected = token_ids(generate(model, requests, SamplerSettings()))
+    model.lm.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[1]))
+    assert token_ids(generate(model, requests, SamplerSettings(left_padding=True))) == expected
+    assert widths[0] == 34

@@ -129,6 +129,7 @@ def _tune_cpu() -> None:
         torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks()))
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
         # By default glibc hands each large tensor back to the kernel, and the next one pays a fault for every page.
-        trim_threshold, most_mappings = -1, -4
+        # The very largest still go back: they fit no hole in the heap, and would enlarge it from step to step.
+        trim_threshold, mmap_threshold = -1, -3
         libc.mallopt(trim_threshold, -1)
-        libc.mallopt(most_mappings, 0)
+        libc.mallopt(mmap_threshold, 2**25)

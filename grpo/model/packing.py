@@ -13,9 +13,11 @@ Three samples, with capitals for prompt tokens and a loss mask of 0 on the first
     logit_indices  1 4         1 2 3       5       B predicts x, and y z; B predicts x, x u, and u v; D predicts w.
 """
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import compress, groupby
+from typing import NamedTuple
 
 from grpo.types import Ids, Sample
 
@@ -59,25 +61,57 @@ def logit_indices(sample: Sample, path: Sequence[int]) -> list[int]:
 
 
 def split_packed(samples: Sequence[Sample], max_tokens: int) -> list[list[int]]:
-    """Indices of `samples`, in packs of at most `max_tokens`. A longer sample has a pack to itself."""
-    batches: list[list[int]] = []
-    used, previous = max_tokens, Ids()
+    """Indices of `samples`, in packs of at most `max_tokens`. A longer sample has a pack to itself.
+
+    The packs are about equally long, since the longest sets the peak memory. It comes first, so that the others fit
+    in the blocks of memory that it frees.
+    """
+    entries = _entries(samples)
+    count = len(_fill(entries, max_tokens))
+    least = bisect_left(range(max_tokens), True, key=lambda budget: len(_fill(entries, budget)) <= count)
+    packs = sorted(_fill(entries, least), key=lambda pack: pack[0].shared + _added_tokens(pack), reverse=True)
+    return [[entry.sample_index for entry in pack] for pack in packs]
+
+
+class _Entry(NamedTuple):
+    sample_index: int
+    tokens: int
+    shared: int  # with the entry before it
+    new_prompt_tokens: int
+
+
+def _entries(samples: Sequence[Sample]) -> list[list[_Entry]]:
+    """For each prompt, its samples, in the order of a pack."""
     order = sorted(range(len(samples)), key=lambda index: (samples[index].prompt_ids, samples[index].completion_ids))
+    groups, previous = list[list[_Entry]](), Ids()
     for prompt, members in groupby(order, key=lambda index: samples[index].prompt_ids):
-        inputs = {index: samples[index].input_ids for index in members}
-        group_tokens = len(pack_sequences(list(inputs.values())).token_ids)
-        shared = shared_length(prompt, previous)
-        fits_here = used + group_tokens - shared <= max_tokens
-        is_long_prompt = len(prompt) - shared > max_tokens // 8
-        if not fits_here and group_tokens <= max_tokens and is_long_prompt:
-            used = max_tokens  # splitting this group would run its prompt twice, so it starts the next pack
-        for index, input_ids in inputs.items():
-            used += len(input_ids) - shared_length(input_ids, previous)
-            if used > max_tokens or not batches:
-                batches.append([])
-                used = len(input_ids)
-            batches[-1].append(index)
+        groups.append([])
+        for index in members:
+            input_ids = samples[index].input_ids
+            shared = shared_length(input_ids, previous)
+            groups[-1].append(_Entry(index, len(input_ids), shared, max(0, len(prompt) - shared)))
             previous = input_ids
+    return groups
+
+
+def _added_tokens(entries: list[_Entry]) -> int:
+    return sum(entry.tokens - entry.shared for entry in entries)
+
+
+def _fill(groups: list[list[_Entry]], budget: int) -> list[list[_Entry]]:
+    batches: list[list[_Entry]] = []
+    used = budget
+    for group in groups:
+        added = _added_tokens(group)
+        fits_here, fits_alone = used + added <= budget, group[0].shared + added <= budget
+        if not fits_here and fits_alone and group[0].new_prompt_tokens > budget // 8:
+            used = budget  # splitting this group would run its long prompt twice, so it starts the next pack
+        for entry in group:
+            used += entry.tokens - entry.shared
+            if used > budget or not batches:
+                batches.append([])
+                used = entry.tokens
+            batches[-1].append(entry)
     return batches
 
 

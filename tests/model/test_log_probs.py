@@ -84,6 +84,14 @@ def test_a_pack_holds_each_shared_token_once_and_batches_keep_their_budget(seed)
     assert all(len(batch) == 1 or len(pack([samples[i] for i in batch]).token_ids) <= budget for batch in batches)
 
 
+def test_packs_are_about_equally_long_and_the_longest_comes_first():
+    samples = [make_sample((5, 6), (index, *range(9))) for index in range(12)]
+    assert split_packed([*samples[:11], make_sample((5, 6), (11, *range(12)))], 100) == [
+        [6, 7, 8, 9, 10, 11],
+        [0, 1, 2, 3, 4, 5],
+    ]
+
+
 def pack(samples):
     return pack_sequences([sample.input_ids for sample in samples])
 

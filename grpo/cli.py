@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn, get_origin
 
 from grpo.config.checked import Checked
-from grpo.config.commands import EvalOptions, GenerateOptions
+from grpo.config.commands import EvalOptions, GenerateOptions, ServeOptions
 from grpo.config.recipe import Config
 from grpo.config.resolve import Arguments
 from grpo.config.trl_keys import TRL_KEYS
@@ -22,7 +22,7 @@ from grpo.errors import GrpoError, InputError, Interrupted, RankLost, suggest
 
 PATH_LISTS = ("data", "eval_data", "input", "model", "translations")  # several words, and commas are part of a name
 NAMED_VALUES = ("columns", "fill_columns")  # a comma parts two only before the next `name=`
-FREE_TEXT = ("prompt", "system_prompt", "scale_rewards")  # "none" is a value like any other
+FREE_TEXT = ("prompt", "system_prompt", "scale_rewards", "stop_strings")  # "none" is a value like any other
 
 
 class Parser(argparse.ArgumentParser):
@@ -84,6 +84,12 @@ def _run(command: str, flags: dict[str, Any]) -> None:
         from grpo.commands.evaluate import eval_command
 
         eval_command(eval_options)
+    elif command == "serve":
+        vllm_flags = flags.pop("vllm_flags")
+        serve_options = ServeOptions(**flags)
+        from grpo.commands.serve import serve_command
+
+        serve_command(serve_options, vllm_flags)
     elif command == "selftest":
         from grpo.commands.selftest import selftest_command
 
@@ -112,6 +118,8 @@ def _make_parser() -> tuple[Parser, Mapping[str, Parser]]:
     report = commands.add_parser("report", help="write an HTML page of one or more runs")
     report.add_argument("runs", nargs="+", type=Path, metavar="RUN")
     report.add_argument("--output", help="by default RUN/report.html, or report.html for several runs")
+    serve = commands.add_parser("serve", help="start a vLLM server to sample from", epilog="Other flags go to vLLM.")
+    _add_settings(serve, ServeOptions)
     selftest = commands.add_parser("selftest", help="check that the trainer works on these devices")
     selftest.add_argument("--model", help="check the fast paths on this model, and not on a random one")
     return parser, commands.choices
@@ -122,10 +130,13 @@ def command_flags(command: str) -> list[str]:
 
 
 def _parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
-    argv = [re.sub(r"^--\w[\w-]*(?==|$)", lambda flag: "--" + flag[0][2:].replace("-", "_"), word) for word in argv]
+    if argv[:1] != ["serve"]:  # vLLM's flags keep their spelling
+        argv = [re.sub(r"^--\w[\w-]*(?==|$)", lambda flag: "--" + flag[0][2:].replace("-", "_"), word) for word in argv]
     namespace, unknown = _make_parser()[0].parse_known_args(argv)
     flags = {key: value for key, value in vars(namespace).items() if key not in ("command", "local_rank")}
-    if unknown:
+    if namespace.command == "serve":
+        flags["vllm_flags"] = unknown
+    elif unknown:
         name, known = unknown[0].partition("=")[0], command_flags(namespace.command)
         raise InputError(f"'{name}' is not a flag of `grpo {namespace.command}`.{suggest(name, known)}")
     return namespace.command, flags
@@ -167,6 +178,6 @@ class _Setting(argparse.Action):
             value = value if len(value) > 1 else value[0]
         elif isinstance(value, list) and self.dest in NAMED_VALUES:
             value = [item.strip(" '\"") for word in value for item in re.split(r",(?=[^,=]+=)", word.strip("[],"))]
-        elif isinstance(value, list):
+        elif isinstance(value, list) and self.dest not in FREE_TEXT:
             value = [item for word in value for part in word.strip("[]").split(",") if (item := part.strip(" '\""))]
         setattr(namespace, self.dest, value)

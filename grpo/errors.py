@@ -31,6 +31,16 @@ class CallbackError(GrpoError):
     """A user's callback raised."""
 
 
+class SamplerError(GrpoError):
+    """vLLM, or its server, cannot go on sampling."""
+
+
+class WrongWeights(SamplerError):
+    """vLLM does not hold the weights that it was sent."""
+
+    exit_code = 3
+
+
 class OutOfMemory(GrpoError):
     """The command that catches it adds the fix, since it knows the settings."""
 

@@ -33,12 +33,32 @@ class Request:
 
 
 @dataclass(frozen=True)
+class StopStrings:
+    """Texts that end a completion. The token that completes one stays in it."""
+
+    texts: tuple[str, ...]
+    decode: Callable[[Ids], str]
+
+    def are_in_tail(self, token_ids: Ids) -> bool:
+        # A token holds at least a byte. One more token keeps a leading space, which some tokenizers drop.
+        tail = self.decode(token_ids[-1 - max(len(text.encode()) for text in self.texts) :])
+        return any(text in tail for text in self.texts)
+
+
+@dataclass(frozen=True)
 class SamplingParams:
     stop_ids: Ids
     temperature: float = 1.0  # 0 is greedy
     top_k: int = 0
     top_p: float = 1.0
     on_tokens: Callable[[Ids], None] | None = None  # is shown the first unfinished completion as it grows
+    stop_strings: StopStrings | None = None
+
+    def stops(self, drawn: Ids) -> bool:
+        """Whether the last of these tokens ends a completion that the others had not ended."""
+        if drawn[-1] in self.stop_ids:
+            return True
+        return self.stop_strings is not None and self.stop_strings.are_in_tail(drawn)
 
 
 @dataclass(frozen=True)
@@ -90,6 +110,15 @@ class Cursor:
     epoch: int = 0
     offset: int = 0  # into the epoch's order
     draws: int = 0  # prompts drawn since the start
+
+
+@dataclass(frozen=True)
+class PendingBatch:
+    """The next step's scored rollouts. It holds no rows: the cursor finds them again by their draw numbers."""
+
+    rollouts: dict[int, list[Rollout]]  # by draw number
+    cursor: Cursor  # after these groups
+    seconds: dict[str, float]  # by phase
 
 
 @dataclass(frozen=True)
@@ -183,10 +212,11 @@ class TrainState:
     best_eval_reward: Score = None
     best_eval_step: int = 0
     evals_since_best: int = 0
+    pending: PendingBatch | None = None  # drawn at `cursor`, while the last step trained
 
-    def finish_step(self, batch: GroupBatch, stats: LearnerStats) -> None:
+    def finish_step(self, batch: GroupBatch, stats: LearnerStats, pending: PendingBatch | None = None) -> None:
         self.step += 1
-        self.cursor = batch.cursor
+        self.cursor, self.pending = batch.cursor, pending
         self.updates += stats.updates
         self.numerics = stats.numerics
         self.flat_steps = self.flat_steps + 1 if batch.flat_share > 0.5 else 0

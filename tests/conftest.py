@@ -1,4 +1,5 @@
 from functools import partial
+from importlib.util import find_spec
 
 import pytest
 
@@ -9,6 +10,8 @@ from tests.tiny import make_lm, save_model, toy_rows, write_rows
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not GPUS:
         pytest.skip("there is no NVIDIA GPU")
+    if item.get_closest_marker("vllm") and not find_spec("vllm"):
+        pytest.skip("vLLM is not installed")
 
 
 @pytest.fixture(scope="session")

@@ -33,9 +33,9 @@ def overflowing_lm(family="llama"):
     return lm
 
 
-def lm_that_overflows_on_one_token():
+def lm_that_overflows_on_one_token(**settings):
     """Only a prompt that holds the end-of-turn token overflows. That token is never fed back after being drawn."""
-    lm = make_lm()
+    lm = make_lm(**settings)
     block, embeddings = lm.model.layers[0], lm.model.embed_tokens.weight.data
     embeddings[:, 0], block.self_attn.o_proj.weight.data[0] = 0, 0
     embeddings[END_OF_TURN, 0] = 10

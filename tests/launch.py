@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import pytest
 import torch
 
@@ -22,6 +23,7 @@ ROOT = Path(__file__).parent.parent
 TOY_REWARDS = ROOT / "tests" / "toy_rewards.py"
 TOY_CALLBACKS = ROOT / "tests" / "toy_callbacks.py"
 RECORD_GROUPS = ["--callbacks", f"{TOY_CALLBACKS}:RecordGroups"]
+RECORD_EVERY_STEP = ["--callbacks", f"{TOY_CALLBACKS}:RecordEveryStep"]
 # The tests' oracles are the CPU's, so a machine's GPUs are hidden from all ranks that do not ask for them.
 GPUS = (os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(64)))).split(",")[: torch.cuda.device_count()]
 if "KEEP_GPUS" not in os.environ:
@@ -86,6 +88,12 @@ class Ranks:
             process.kill()
             process.join()
 
+    def is_paused(self, rank):
+        return psutil.Process(self.processes[rank].pid).status() == psutil.STATUS_STOPPED
+
+    def go_on(self, rank):
+        psutil.Process(self.processes[rank].pid).resume()
+
     def read(self, pattern):
         return "".join(path.read_text("utf-8") for path in sorted(self.log.parent.glob(f"{self.log.name}-{pattern}")))
 
@@ -121,8 +129,8 @@ class ToyRun:
     def start(self, *flags, ranks=1, faults=(), **layout):
         return Ranks(Command(["train", *self.arguments(*flags, **layout)]), self.folder, ranks, faults)
 
-    def train(self, *flags, code=0, **options):
-        return self.start(*flags, **options).wait(code)
+    def train(self, *flags, code=0, timeout=120, **options):
+        return self.start(*flags, **options).wait(code, timeout)
 
     def log(self, name="metrics"):
         """A log without its timings."""
@@ -135,9 +143,9 @@ class ToyRun:
     def tensors(self, step, stems=("model", "optimizer")):
         return {name: tensor for stem in stems for name, tensor in read_shards(self.path / f"checkpoint-{step}", stem)}
 
-    def groups(self):
-        """What RECORD_GROUPS wrote."""
-        return json.loads((self.path / "groups.json").read_text())
+    def groups(self, step=None):
+        """What RECORD_GROUPS wrote, or RECORD_EVERY_STEP of a step."""
+        return json.loads((self.path / (f"groups-{step}.json" if step else "groups.json")).read_text())
 
     def checkpoints(self):
         return sorted(path.name.removeprefix("checkpoint-") for path in self.path.glob("checkpoint-*"))

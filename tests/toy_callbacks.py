@@ -22,6 +22,14 @@ class RecordGroups(grpo.Callback):
         self.path.write_text(json.dumps(groups))
 
 
+class RecordEveryStep(RecordGroups):
+    """Writes each step's rollouts to groups-N.json."""
+
+    def on_step_end(self, result):
+        self.path = self.path.with_name(f"groups-{result.step}.json")
+        super().on_step_end(result)
+
+
 class Narrate(grpo.Callback):
     def say(self, *words):
         print("rank", os.environ["RANK"], *words, flush=True)

@@ -25,6 +25,7 @@ from grpo.types import Example, Ids
 
 TASK_KEYS = (
     "prepare", "system_prompt", "rewards", "reward_weights", "metrics", "max_prompt_length", "max_completion_length",
+    "stop_strings",
 )  # fmt: skip
 # What a server may read, and transformers does not write back: how images are read, and the model's own code.
 COPIED_FILES = (
@@ -56,7 +57,7 @@ class ModelWriter:
         if self.config.lora_rank:
             self._write_adapter(folder, dtype)
         else:
-            write_shards(folder, "model", self._with_buffers(self.optimizer_state.masters(), dtype), self.world)
+            write_shards(folder, "model", with_buffers(self.model, self.optimizer_state.masters(), dtype), self.world)
             model_config = copy.deepcopy(self.model.lm.config)
             model_config.dtype = dtype
             self.world.on_rank0(writing(folder)(lambda: model_config.save_pretrained(folder)))
@@ -66,8 +67,9 @@ class ModelWriter:
         """The whole model, with its adapter merged in, stored as the starting model was."""
         files, weights = self.files, self.optimizer_state.masters()
         if self.config.lora_rank:
-            weights = lora.merged(self.model, self.optimizer_state.working_weights(), self._adapter(torch.float32))
-        tensors = in_original_layout(self.model, self._with_buffers(weights, dtype), files.shapes, files.folder)
+            frozen = self.optimizer_state.working_weights(torch.device("cpu"))
+            weights = lora.merged(self.model, frozen, self._adapter(torch.float32))
+        tensors = in_original_layout(self.model, with_buffers(self.model, weights, dtype), files.shapes, files.folder)
         write_shards(folder, "model", tensors, self.world)
 
         @writing(folder)
@@ -95,12 +97,6 @@ class ModelWriter:
 
         self.world.on_rank0(write)
 
-    def _with_buffers(self, weights: Tensors, dtype: torch.dtype) -> Tensors:
-        lm = self.model.lm
-        persistent = lm.state_dict().keys()
-        buffers = [(lora.stock_name(name), buffer) for name, buffer in lm.named_buffers() if name in persistent]
-        return chain(((name, weight.to(dtype)) for name, weight in weights), buffers)
-
     def _write_prompting(self, folder: Path, upcast_blocks: tuple[str, ...]) -> None:
         """The tokenizer, the stop tokens and the task."""
 
@@ -114,6 +110,13 @@ class ModelWriter:
             (folder / "task.json").write_text(to_json(task, indent=1), encoding="utf-8")
 
         self.world.on_rank0(write)
+
+
+def with_buffers(model: LanguageModel, weights: Tensors, dtype: torch.dtype) -> Tensors:
+    """All that a model's files hold: its weights in this dtype, and its persistent buffers as they are."""
+    persistent = model.lm.state_dict().keys()
+    buffers = [(lora.stock_name(name), buffer) for name, buffer in model.lm.named_buffers() if name in persistent]
+    return chain(((name, weight.to(dtype)) for name, weight in weights), buffers)
 
 
 def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:

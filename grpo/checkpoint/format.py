@@ -11,10 +11,10 @@ import xxhash
 
 from grpo.errors import InputError
 from grpo.files import to_json
-from grpo.types import Cursor, NumericsState, ScaleState, TrainState
+from grpo.types import Cursor, NumericsState, PendingBatch, Rollout, ScaleState, TrainState
 
-FORMAT_VERSION = 1
-STATE, CHECKSUMS = "state.json", "checksums.json"
+FORMAT_VERSION = 2
+STATE, PENDING, CHECKSUMS = "state.json", "pending.json", "checksums.json"
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,8 @@ def checkpoint_name(state: TrainState) -> str:
 
 def write_state(folder: Path, state: TrainState, record: RunRecord) -> None:
     progress = asdict(state)
+    if pending := progress.pop("pending"):
+        (folder / PENDING).write_text(to_json(pending), encoding="utf-8")
     progress |= progress.pop("numerics")
     progress["warming"] = progress.pop("in_warm_start")
     progress["widened"] = progress.pop("upcast_blocks")
@@ -66,6 +68,16 @@ def _parse_state(progress: dict[str, Any]) -> TrainState:
         in_warm_start=rest.pop("warming"),
         **rest,
     )
+
+
+def _parse_pending(content: dict[str, Any]) -> PendingBatch:
+    def rollout(stored: dict[str, Any]) -> Rollout:
+        sequences = ("prompt_ids", "completion_ids", "loss_mask", "sampler_logprobs")
+        stored.update({key: tuple(stored[key]) for key in sequences})
+        return Rollout(**stored)
+
+    rollouts = {int(draw): list(map(rollout, group)) for draw, group in content["rollouts"].items()}
+    return PendingBatch(rollouts, Cursor(**content["cursor"]), content["seconds"])
 
 
 def position(path: Path) -> tuple[int, int] | None:
@@ -103,7 +115,10 @@ def open_checkpoint(path: Path) -> Checkpoint:
         )
     verify(path)
     record = RunRecord(**{field.name: content[field.name] for field in fields(RunRecord) if field.name in content})
-    return Checkpoint(path, _parse_state(content["progress"]), record)
+    state = _parse_state(content["progress"])
+    if (path / PENDING).exists():
+        state.pending = _parse_pending(_read(path, PENDING))
+    return Checkpoint(path, state, record)
 
 
 def newest_whole(folder: Path) -> tuple[Checkpoint | None, list[str]]:

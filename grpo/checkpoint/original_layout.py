@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
 
+import torch
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
@@ -51,6 +52,15 @@ def in_original_layout(model: LanguageModel, tensors: Tensors, shapes: Shapes, s
             yield from stored_tensors(source, missing)
         except OSError:
             raise ExportError(f"{min(missing)} must be copied from {source}, which is gone") from None
+
+
+def with_all_tied_names(model: LanguageModel, shapes: Shapes) -> Shapes:
+    """The starting model's shapes, as if its files held each tied weight under every one of its names."""
+    untied = dict(shapes)
+    for aliases in _tied_names(model).values():
+        names = [name for name, _ in _reverted(model, dict.fromkeys(aliases, torch.empty(0)), shapes)]
+        untied |= dict.fromkeys(names, next(shapes[name] for name in names if name in shapes))
+    return untied
 
 
 def check_layout(folder: Path, shapes: Shapes) -> None:

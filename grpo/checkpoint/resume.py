@@ -20,6 +20,11 @@ DATA_KEYS = (
     "data", "data_encoding", "prepare", "columns", "fill_columns", "eval_fraction", "eval_data", "max_prompt_length",
     "seed",
 )  # fmt: skip
+# A pending batch was sampled and scored under these.
+ROLLOUT_KEYS = (
+    "rewards", "reward_weights", "system_prompt", "prompts_per_step", "num_generations", "dynamic_sampling_rounds",
+    "max_completion_length", "temperature", "top_k", "top_p", "stop_strings", "overlap_rollouts",
+)  # fmt: skip
 
 
 def output_folder(arguments: Arguments) -> Path:
@@ -89,6 +94,9 @@ def starting_state(resumed: Checkpoint | None, record: RunRecord, total_steps: i
     if "warm_start_steps" in changes and not state.in_warm_start:
         changes["warm_start_steps"] += " (no effect: GRPO has begun)"
     console.say(f"Resuming {resumed.path}" + "".join(f"\nChanged: {change}" for change in changes.values()))
+    if state.pending and (outdating := [key for key in ROLLOUT_KEYS if key in changes]):
+        console.say(f"The pending batch is drawn again, from the same place in the data, since {outdating[0]} changed.")
+        state = replace(state, pending=None)
     return state
 
 

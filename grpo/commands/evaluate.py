@@ -24,7 +24,7 @@ from grpo.model.loading import open_model
 from grpo.readers.sources import Reader
 from grpo.rollout.episodes import RolloutSpec, written_group
 from grpo.rollout.rewards import Scorer
-from grpo.types import Example, Group, SamplingParams
+from grpo.types import Example, Group
 
 TRANSLATION_COLUMNS = ("translation", "result")
 
@@ -50,7 +50,7 @@ def eval_command(options: EvalOptions) -> None:
     for name in list(models):
         console.say(f"Generating with {name}")
         model = models.pop(name)  # so that its weights are freed before the next are loaded
-        params = SamplingParams(model.prompts.stop_ids, options.temperature, config.top_k, config.top_p)
+        params = model.prompts.sampling_params(options.temperature, config.top_k, config.top_p, config.stop_strings)
         spec = RolloutSpec(1, config.max_completion_length, (options.seed,), params)
         systems[name] = model.complete(dict(enumerate(examples)), spec)
     compared = list(systems)

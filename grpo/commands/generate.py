@@ -118,6 +118,8 @@ def _job_hash(generator: Generator, rows: Rows) -> str:
     ]
     if options.reward_weights:
         settings.append(options.reward_weights)
+    if params.stop_strings:
+        settings.append(params.stop_strings.texts)
     digest = xxhash.xxh3_64(to_json(settings).encode(errors="replace"))
     for _, row in rows():
         digest.update(to_json(row).encode(errors="replace"))

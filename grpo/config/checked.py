@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Mapping
-from typing import Annotated, Any, get_origin
+from typing import Annotated, Any, get_args, get_origin
+from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, field_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 
 from grpo.errors import InputError, suggest
 
@@ -36,6 +37,19 @@ def _text_encoding(name: str | None) -> str | None:
 
 
 Encoding = Annotated[str | None, AfterValidator(_text_encoding)]
+NonEmptyText = Annotated[str, Field(min_length=1)]
+
+
+def _server_url(url: str) -> str:
+    parts = urlsplit(url)
+    if "@" in url or parts.query:  # not a ValueError, whose message would repeat the secret
+        raise InputError("A server's address must hold no password or key: it is saved with the run. Set VLLM_API_KEY.")
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("give an address such as http://127.0.0.1:8000")
+    return url.rstrip("/").removesuffix("/v1")
+
+
+ServerUrl = Annotated[str, AfterValidator(_server_url)]
 
 
 class Checked(BaseModel):
@@ -64,8 +78,10 @@ class Checked(BaseModel):
     def is_unset(cls, key: str, value: Any) -> bool:
         """Whether this is a `null` for a setting that always has a value, which then takes its default."""
         field = cls.model_fields.get(key)
-        has_own_null = key == "scale_rewards"  # where it is one of the choices
-        return value is None and field is not None and isinstance(field.default, str | float | int) and not has_own_null
+        if value is not None or field is None:
+            return False
+        has_own_null = key == "scale_rewards" or type(None) in get_args(field.annotation)  # it is one of the choices
+        return isinstance(field.default, str | float | int) and not has_own_null
 
     @field_validator("*")
     @classmethod

@@ -1,10 +1,10 @@
-"""The settings of `grpo generate` and `grpo eval`."""
+"""The settings of `grpo generate`, `grpo eval` and `grpo serve`."""
 
 from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from grpo.config.checked import Checked, Encoding, NamedValues
+from grpo.config.checked import Checked, Encoding, NamedValues, NonEmptyText
 from grpo.config.recipe import MAX_COMPLETION_LENGTH, MAX_GENERATIONS
 from grpo.errors import InputError
 
@@ -51,6 +51,8 @@ class GenerateOptions(UsesAModel):
     """Draw from the k likeliest tokens; 0 for all."""
     top_p: float = Field(1.0, gt=0, le=1)
     """Draw from the likeliest tokens that hold this much probability."""
+    stop_strings: list[NonEmptyText] = []
+    """Texts that end a completion, in place of those that the model remembers."""
     num_generations: int = Field(1, ge=1, le=MAX_GENERATIONS)
     """Completions for each prompt, up to 65,536."""
     best: bool = False
@@ -96,3 +98,14 @@ class EvalOptions(UsesAModel):
         if not self.model and not self.translations:
             raise InputError("Give --model or --translations.")
         return self
+
+
+class ServeOptions(Checked):
+    model: str
+    """The model that is trained, as a hub name or folder. Its weights come from the trainer."""
+    port: int = Field(8000, ge=1, le=65535)
+    """The port to listen on."""
+    host: NonEmptyText = "127.0.0.1"
+    """The address to listen on. Anyone who can reach it can run code on this machine."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """The run's precision. `auto` is bf16 where the hardware has it; else fp16 on a GPU, fp32 on a CPU."""

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from grpo.config.checked import Checked, Encoding, NamedValues
+from grpo.config.checked import Checked, Encoding, NamedValues, NonEmptyText, ServerUrl
 from grpo.errors import InputError
 
 MAX_GENERATIONS, MAX_COMPLETION_LENGTH = 2**16, 2**20
@@ -68,6 +68,8 @@ class Config(Checked):
     """Draw from the k likeliest tokens; 0 for all."""
     top_p: float = Field(1.0, gt=0, le=1)
     """Draw from the likeliest tokens that hold this much probability."""
+    stop_strings: list[NonEmptyText] = []
+    """Texts that end a completion, such as `</answer>`. They stay in it."""
 
     loss_type: Literal["dapo", "grpo", "dr_grpo", "cispo"] = "dapo"
     """The policy term and its normaliser."""
@@ -132,6 +134,31 @@ class Config(Checked):
     sampler_cache_tokens: AutoTokens = "auto"
     """Tokens whose keys and values the sampler holds at once, on each rank. `auto` is chosen in the same way."""
 
+    use_vllm: bool = False
+    """Sample with vLLM, in place of the built-in sampler."""
+    vllm_mode: Literal["colocate", "server"] = "colocate"
+    """Whether each rank runs an engine of its own, or all use a server that `grpo serve` started."""
+    vllm_gpu_memory_utilization: float = Field(0.3, gt=0, le=1)
+    """The share of each device's memory that a colocated engine takes, for its weights and its cache."""
+    vllm_enable_sleep_mode: bool = False
+    """A colocated engine frees its memory whenever it is not sampling."""
+    vllm_server_base_url: ServerUrl = "http://127.0.0.1:8000"
+    """Where the server listens."""
+    vllm_server_timeout: float = Field(240.0, gt=0, le=10**6)
+    """Seconds to wait for a silent server, and then to retry one that fails, before the run saves and stops."""
+    overlap_rollouts: bool = False
+    """With a server, sample and score the next step while this one trains."""
+    vllm_importance_sampling_correction: bool = True
+    """With vLLM, weight the policy term by the ratio of the trainer's probability to the sampler's."""
+    vllm_importance_sampling_mode: Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"] = (
+        "sequence_mask"
+    )
+    """Whether each token or each completion has that weight, and whether one out of bounds is clipped or set to 0."""
+    vllm_importance_sampling_clip_min: float | None = Field(None, ge=0)
+    """That weight's lower bound; `null` for none."""
+    vllm_importance_sampling_clip_max: float | None = Field(3.0, gt=0)
+    """That weight's upper bound; `null` for none."""
+
     max_steps: int | None = Field(None, ge=1)
     """The number of GRPO steps. Replaces `num_train_epochs`."""
     num_train_epochs: float = Field(1.0, gt=0, le=10**9)
@@ -187,6 +214,32 @@ class Config(Checked):
         if self.warmup_steps and self.warmup_ratio:
             raise InputError(f"warmup_steps {self.warmup_steps} and warmup_ratio {self.warmup_ratio} clash. Set one.")
         return self
+
+    @model_validator(mode="after")
+    def _vllm_settings_agree(self) -> Self:
+        if self.overlap_rollouts and not self.uses_server:
+            raise InputError(
+                "overlap_rollouts needs a server, which samples while the ranks train. Set use_vllm to true and "
+                "vllm_mode to server, or overlap_rollouts to false."
+            )
+        low, high = self.vllm_importance_sampling_clip_min or 0, self.vllm_importance_sampling_clip_max
+        if high is not None and low >= high:
+            raise InputError(
+                f"vllm_importance_sampling_clip_min ({low}) must be below vllm_importance_sampling_clip_max ({high})."
+            )
+        return self
+
+    @property
+    def uses_server(self) -> bool:
+        return self.use_vllm and self.vllm_mode == "server"
+
+    @property
+    def colocates_vllm(self) -> bool:
+        return self.use_vllm and self.vllm_mode == "colocate"
+
+    @property
+    def corrects_sampler(self) -> bool:
+        return self.use_vllm and self.vllm_importance_sampling_correction
 
     @property
     def upper_clip(self) -> float:

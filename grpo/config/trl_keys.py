@@ -27,17 +27,19 @@ EXPLAINED = {
     "dtype": "Set `precision`.",
     "model_init_kwargs": "Set `precision`; the attention implementation is chosen for you.",
     "num_mini_batches": "Set `num_iterations`.",
+    "vllm_server_host": "Set `vllm_server_base_url`.",
+    "vllm_server_port": "Set `vllm_server_base_url`.",
     "data_seed": "`seed` is the one seed.",
 }
 # Key: the values that mean what this trainer does anyway, and what to say about any other.
 FIXED = {
-    "use_vllm": (("false",), "The built-in sampler is used; `sampler_cache_tokens` sets its memory."),
+    "vllm_tensor_parallel_size": (("1",), "A colocated engine has one device. `grpo serve` can span several."),
     "optim": (("adamw_torch", "adamw_torch_fused"), "The optimizer is AdamW."),
     "remove_unused_columns": (("false",), "Every column reaches the rewards."),
     "shuffle_dataset": (("true",), "The rows are shuffled for each epoch, by `seed`."),
     "disable_dropout": (("true",), "Dropout is always off."),
     "sync_ref_model": (("false",), "The reference never changes."),
-    "repetition_penalty": (("1", "1.0"), "Sampling takes `temperature`, `top_k` and `top_p` only."),
+    "repetition_penalty": (("1", "1.0"), "Sampling takes `temperature`, `top_k` and `top_p`, and no penalty."),
     "ds3_gather_for_generation": (("true",), "ZeRO-3 always gathers the weights to sample."),
     "push_to_hub": (("false",), "Upload the run's `final/` folder yourself."),
     "overwrite_output_dir": (("false",), "A run is never overwritten; choose another `output_dir`."),
@@ -45,8 +47,7 @@ FIXED = {
 }
 NO_EFFECT = (
     "log_completions", "num_completions_to_print", "logging_first_step", "logging_dir", "log_on_each_node", "run_name",
-    "dataloader_num_workers", "gradient_checkpointing_kwargs", "vllm_mode", "vllm_device",
-    "vllm_gpu_memory_utilization",
+    "dataloader_num_workers", "gradient_checkpointing_kwargs", "vllm_device", "vllm_group_port",
 )  # fmt: skip
 TURNED_OFF = "precisions turned off"  # the key under which `translate` lists `bf16: false` and `fp16: false`
 TRL_KEYS = (*RENAMED, "fp16", "bf16", *EXPLAINED, *FIXED, *NO_EFFECT)

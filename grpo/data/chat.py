@@ -1,6 +1,7 @@
 """Prompts to token ids, and the tokens that end a completion: the same in training, evaluation and generation."""
 
 import re
+from collections.abc import Sequence
 from datetime import datetime
 from functools import lru_cache
 from types import SimpleNamespace
@@ -9,7 +10,7 @@ from unittest.mock import patch
 
 from grpo.errors import InputError, first_line
 from grpo.model.loading import ModelFiles
-from grpo.types import Ids, Prompt
+from grpo.types import Ids, Prompt, SamplingParams, StopStrings
 
 SEAM = "\ufdd0\ufdd1\ufdd0"  # Unicode noncharacters, which are set aside for a program's internal use
 
@@ -36,6 +37,12 @@ class PromptBuilder:
         self.end_of_turn = self._find_end_of_turn()
         stops = [tokenizer.eos_token_id, self.end_of_turn, *(configured if type(configured) is list else [configured])]
         self.stop_ids: Ids = tuple(dict.fromkeys(token for token in stops if token is not None))
+
+    def sampling_params(
+        self, temperature: float, top_k: int, top_p: float, stop_strings: Sequence[str]
+    ) -> SamplingParams:
+        strings = StopStrings(tuple(stop_strings), self.tokenizer.decode) if stop_strings else None
+        return SamplingParams(self.stop_ids, temperature, top_k, top_p, stop_strings=strings)
 
     def encode(self, prompt: Prompt) -> Ids:
         """A text prompt is taken as already rendered. In messages, a special token's spelling stays text."""

@@ -53,6 +53,10 @@ def free_bytes(device: torch.device) -> int:
     return free_host_bytes()
 
 
+def total_bytes(device: torch.device) -> int:
+    return psutil.virtual_memory().total if device.type == "cpu" else torch.accelerator.get_memory_info(device)[1]
+
+
 def free_host_bytes() -> int:
     """This rank's share of the machine's."""
     free = psutil.virtual_memory().available // local_ranks()
@@ -108,6 +112,12 @@ def unused_gpu_warning(device: torch.device) -> str | None:
     )
 
 
+def use_device(device: torch.device) -> None:
+    """Each thread has a current GPU of its own."""
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(device)
+
+
 def prepare_device(device: torch.device) -> None:
     if device.type == "cpu":
         _tune_cpu()
@@ -116,7 +126,7 @@ def prepare_device(device: torch.device) -> None:
     # cuDNN's attention builds a plan for every new shape, and has a report of wrong results with few key heads.
     torch.backends.cuda.enable_cudnn_sdp(False)
     try:
-        torch.accelerator.set_device_index(device)
+        use_device(device)
         torch.ones(1, device=device).add(1).item()
     except RuntimeError as error:
         advice = OTHER_BUILD if "no kernel image" in str(error) else "Check it with `nvidia-smi`."

@@ -6,6 +6,7 @@ import socket
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import timedelta
 from functools import cache
 
@@ -64,8 +65,12 @@ def join_world() -> World:
             f"before the script's name: --master_port {port + 1}"
         ) from None
     atexit.register(_leave_world)
-    size = dist.get_world_size()
-    return World(device, dist.get_rank(), size, dist.new_group(backend="gloo", timeout=TIMEOUT) if size > 1 else None)
+    return with_new_group(World(device, dist.get_rank(), dist.get_world_size()))
+
+
+def with_new_group(world: World) -> World:
+    """The same ranks, for work whose exchanges run at the same time as those of `world`."""
+    return replace(world, group=dist.new_group(backend="gloo", timeout=TIMEOUT)) if world.size > 1 else world
 
 
 def _leave_world() -> None:

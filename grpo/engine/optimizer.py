@@ -71,11 +71,11 @@ class OptimizerState:
                 for moment in MOMENTS:
                     yield f"{name}.{moment}", utils.safe_get_full_optimizer_state(weight, moment)
 
-    def working_weights(self) -> Iterator[tuple[str, Tensor]]:
+    def working_weights(self, device: torch.device) -> Iterator[tuple[str, Tensor]]:
         """Every weight as the forward pass sees it, frozen ones too."""
         for name, weight in self._weights.items():
             with deepspeed.zero.GatheredParameters([weight]):
-                whole = weight.detach().to("cpu", copy=True)
+                whole = weight.detach().to(device, copy=True)
             yield name, whole
 
     def load_working_weight(self, name: str, value: Tensor) -> None:

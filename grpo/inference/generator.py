@@ -13,7 +13,7 @@ from grpo.inference.model import LoadedModel
 from grpo.inference.task import Prompter, trusted
 from grpo.rollout.episodes import RolloutSpec
 from grpo.rollout.rewards import Scorer
-from grpo.types import Group, Ids, Rollout, Row, SamplingParams
+from grpo.types import Group, Ids, Rollout, Row
 
 Record = dict[str, Any]
 
@@ -25,17 +25,18 @@ class Generator:
     def __init__(self, options: GenerateOptions, world: World, console: Console) -> None:
         self.options, self.world = options, world
         self.model = LoadedModel(options.model, world, console, options, options.tensor_parallel)
-        self.stored = trusted(self.model.task, options.given("prepare", "system_prompt"), console)
+        self.stored = trusted(self.model.task, options.given("prepare", "system_prompt", "stop_strings"), console)
         has_chat_template = bool(self.model.files.tokenizer.chat_template)
         self.prompter = Prompter(self.stored, options.columns, raw=options.raw, has_chat_template=has_chat_template)
         temperature = options.temperature
         if temperature is None:
             temperature = 1.0 if options.num_generations > 1 else 0.0
+        stop_strings = self.stored.get("stop_strings", [])
         self.spec = RolloutSpec(
             num_generations=options.num_generations,
             max_tokens=options.max_completion_length or self.stored.get("max_completion_length", 256),
             seed=(options.seed,),
-            params=SamplingParams(self.model.prompts.stop_ids, temperature, options.top_k, options.top_p),
+            params=self.model.prompts.sampling_params(temperature, options.top_k, options.top_p, stop_strings),
         )
 
     def run(

@@ -89,7 +89,7 @@ def merged(
             continue
         if owner := owners.get(stock_name(name)):
             factors = [adapter[f"{owner}.lora_{part}.{POLICY}.weight"] for part in "AB"]
-            weight = weight.float() + _delta_weight(layers[owner], *factors)
+            weight = weight.float() + _delta_weight(layers[owner], *factors).to(weight.device)
         yield stock_name(name), weight
 
 
@@ -100,7 +100,7 @@ def _delta_weight(layer: Any, down: Tensor, up: Tensor) -> Tensor:
         "lora_A": {POLICY: SimpleNamespace(weight=down)},
         "lora_B": {POLICY: SimpleNamespace(weight=up)},
     }
-    return whole.get_delta_weight(POLICY).to("cpu", torch.float32)
+    return whole.get_delta_weight(POLICY).float()
 
 
 def _layers(model: LanguageModel) -> dict[str, Any]:

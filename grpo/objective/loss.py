@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from grpo.config.recipe import Config
+from grpo.objective.correction import importance_weights
 
 MAX_EXPONENT = 10.0
 
@@ -16,11 +17,12 @@ class LossInputs:
     """T tokens of C completions, one completion after another. Tokens that the loss mask hides are not here at all."""
 
     logprobs: Tensor  # [T] under the current policy
-    old_logprobs: Tensor | None  # [T] when the rollouts were drawn; None while the policy has not moved
+    old_logprobs: Tensor | None  # [T] before the step's first update; None while the policy has not moved
     reference_logprobs: Tensor | None  # [T]; None when beta is 0
     lengths: Tensor  # [C]
     advantages: Tensor  # [C]
     weights: Tensor  # [C] the weight of each of a completion's tokens, from `token_weights`
+    sampler_logprobs: Tensor | None = None  # [T] as the sampler reported them; None for demonstrations
 
     def per_token(self, values: Tensor) -> Tensor:
         return values.repeat_interleave(self.lengths, output_size=len(self.logprobs))  # [C] -> [T]
@@ -45,7 +47,8 @@ def bounded_exp(exponent: Tensor) -> Tensor:
 
 def policy_loss(inputs: LossInputs, config: Config) -> Loss:
     logprobs = inputs.logprobs
-    token_log_ratio = logprobs - (logprobs.detach() if inputs.old_logprobs is None else inputs.old_logprobs)
+    old_logprobs = logprobs.detach() if inputs.old_logprobs is None else inputs.old_logprobs
+    token_log_ratio = logprobs - old_logprobs
     log_ratio = token_log_ratio
     if config.importance_sampling_level == "sequence":
         log_ratio = inputs.per_token(torch.segment_reduce(log_ratio, "mean", lengths=inputs.lengths))
@@ -62,6 +65,10 @@ def policy_loss(inputs: LossInputs, config: Config) -> Loss:
         terms = torch.where(clipped, clipped_terms, free_terms)
 
     sums = {"clipped": clipped.sum()}
+    if config.corrects_sampler and inputs.sampler_logprobs is not None:
+        weights, is_cut = importance_weights(old_logprobs - inputs.sampler_logprobs, inputs.lengths, config)
+        terms = terms * weights
+        sums |= {"importance_weight": weights.sum(), "importance_cut": is_cut.sum()}
     if inputs.reference_logprobs is not None:
         gap = inputs.reference_logprobs - logprobs
         kl = bounded_exp(gap) - gap - 1

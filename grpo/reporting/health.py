@@ -9,6 +9,7 @@ from grpo.types import Group, StepResult, TrainState
 
 FLAT_STEPS_TO_WARN = 3
 STEPS_BETWEEN_WARNINGS = 100
+LOW_IMPORTANCE_WEIGHT = 0.5
 
 
 class HealthWarnings(Callback):
@@ -27,7 +28,19 @@ class HealthWarnings(Callback):
                 f"Most groups have been flat for {self.state.flat_steps} steps: their completions earn the same "
                 f"reward, so GRPO has little to learn from. {cause}"
             )
-        self._check_sampler_gap(result)
+        if not result.metrics["policy_lag"]:  # older weights differ for a good reason
+            self._check_sampler_gap(result)
+        self._check_importance_weights(result)
+
+    def _check_importance_weights(self, result: StepResult) -> None:
+        weight = result.metrics.get("importance_weight")
+        if weight is not None and weight < LOW_IMPORTANCE_WEIGHT:
+            self.console.warn(
+                f"The mean importance weight is {weight:.2g} at step {result.step}, so the correction for vLLM "
+                "discards most of the gradient. A whole completion's weight drifts with its length: set "
+                "vllm_importance_sampling_mode to token_truncate, or lower learning_rate under overlap_rollouts.",
+                once=f"importance_weight {result.step // STEPS_BETWEEN_WARNINGS}",
+            )
 
     def _check_sampler_gap(self, result: StepResult) -> None:
         gap, precision = result.metrics["sampler_gap"], self.config.precision

@@ -11,7 +11,7 @@ from grpo.distributed.world import World
 from grpo.objective.advantages import advantages, is_flat
 from grpo.rollout.episodes import EpisodeRunner, RolloutSpec
 from grpo.rollout.rewards import Scorer
-from grpo.types import TRAINING_STREAM, Cursor, Example, Group, GroupBatch, SamplingParams, TrainState
+from grpo.types import TRAINING_STREAM, Cursor, Example, Group, GroupBatch, PendingBatch, TrainState
 
 
 class Collector:
@@ -20,34 +20,43 @@ class Collector:
     ) -> None:
         self.data, self.episodes, self.scorer = data, episodes, scorer
         self.config, self.world, self.console = config, world, console
-        params = SamplingParams(episodes.prompts.stop_ids, config.temperature, config.top_k, config.top_p)
+        params = episodes.prompts.sampling_params(config.temperature, config.top_k, config.top_p, config.stop_strings)
         seed = (config.seed, TRAINING_STREAM)
         self.spec = RolloutSpec(config.num_generations, config.max_completion_length, seed, params)
 
     def next_batch(self, state: TrainState) -> GroupBatch:
         """The groups of the step after `state`, with their advantages."""
-        timer = PhaseTimer()
-
-        def draw(cursor: Cursor, count: int) -> tuple[list[Group], Cursor]:
-            examples, cursor = self.data.take(cursor, count, self.spec.seed)
-            return self.collect(examples, self.spec, timer, policy_version=state.step, step=state.step + 1), cursor
-
-        groups, cursor = draw(state.cursor, self.config.prompts_per_step)
-        for _ in range(self.config.dynamic_sampling_rounds):
-            flat = [index for index, group in enumerate(groups) if is_flat(group.rewards)]
-            if not flat or cursor.offset == 0:  # a step never reaches into the next epoch
-                break
-            replacements, cursor = draw(cursor, len(flat))
-            for index, group in zip(flat, replacements, strict=False):
-                groups[index] = group
+        drawn = state.pending or self.draw(state.cursor, policy_version=state.step, step=state.step + 1)
+        cursor = drawn.cursor
+        examples, _ = self.data.take(state.cursor, cursor.draws - state.cursor.draws, self.spec.seed)
+        groups = [Group(examples[draw], rollouts) for draw, rollouts in drawn.rollouts.items()]
         return GroupBatch(
             groups=_with_advantages(groups, self.config.scale_rewards),
             cursor=cursor,
             epoch=cursor.epoch + cursor.offset / len(self.data.train_indices),
             flat_share=sum(is_flat(group.rewards) for group in groups) / len(groups),
-            replaced_groups=cursor.draws - state.cursor.draws - len(groups),
-            seconds=timer.seconds,
+            replaced_groups=len(examples) - len(groups),
+            seconds=drawn.seconds,
         )
+
+    def draw(self, cursor: Cursor, *, policy_version: int, step: int) -> PendingBatch:
+        """Sample and score the prompts at `cursor`, for `step`."""
+        timer = PhaseTimer()
+
+        def draw_groups(cursor: Cursor, count: int) -> tuple[list[tuple[int, Group]], Cursor]:
+            examples, cursor = self.data.take(cursor, count, self.spec.seed)
+            groups = self.collect(examples, self.spec, timer, policy_version=policy_version, step=step)
+            return list(zip(examples, groups, strict=True)), cursor
+
+        numbered, cursor = draw_groups(cursor, self.config.prompts_per_step)
+        for _ in range(self.config.dynamic_sampling_rounds):
+            flat = [index for index, (_, group) in enumerate(numbered) if is_flat(group.rewards)]
+            if not flat or cursor.offset == 0:  # a step never reaches into the next epoch
+                break
+            replacements, cursor = draw_groups(cursor, len(flat))
+            for index, replacement in zip(flat, replacements, strict=False):
+                numbered[index] = replacement
+        return PendingBatch({draw: group.rollouts for draw, group in numbered}, cursor, timer.seconds)
 
     def collect(
         self, examples: dict[int, Example], spec: RolloutSpec, timer: PhaseTimer, *, policy_version: int, step: int

@@ -10,7 +10,7 @@ from grpo.data.chat import PromptBuilder
 from grpo.distributed.world import World
 from grpo.errors import Diagnosis, NumericalStop
 from grpo.numerics.guard import ForwardGuard
-from grpo.sampling.protocol import NonFiniteLogits, Sampler
+from grpo.sampling.protocol import NonFiniteLogits, Sampler, SamplerOverflow
 from grpo.types import Completion, Example, Group, Ids, Request, Rollout, SamplingParams
 
 Interruptible = Callable[[], AbstractContextManager[None]]
@@ -34,7 +34,10 @@ def written_group(example: Example, text: str, prompts: PromptBuilder, size: int
 
 
 class EpisodeRunner:
-    """An episode is one turn of the model. No token is ever drawn from broken logits."""
+    """An episode is one turn of the model. No token is ever drawn from broken logits.
+
+    `fallback` gives the sampler that takes over from one that overflows.
+    """
 
     def __init__(
         self,
@@ -43,8 +46,9 @@ class EpisodeRunner:
         guard: ForwardGuard,
         world: World,
         interruptible: Interruptible = nullcontext,
+        fallback: Callable[[SamplerOverflow], Sampler] | None = None,
     ) -> None:
-        self.sampler, self.prompts, self.guard = sampler, prompts, guard
+        self.sampler, self.fallback, self.prompts, self.guard = sampler, fallback, prompts, guard
         self.world, self.interruptible = world, interruptible
 
     def run(self, examples: list[tuple[int, Example]], spec: RolloutSpec, policy_version: int) -> list[Group]:
@@ -52,8 +56,14 @@ class EpisodeRunner:
         requests = self.world.together(lambda: self._requests(examples, spec))
         size = spec.num_generations
         locations = [example.location for _, example in examples for _ in range(size)]
-        with self.sampler.sync_weights(policy_version):
-            completions = self._generate(requests, locations, spec.params)
+        try:
+            with self.sampler.sync_weights(policy_version):
+                completions = self._generate(requests, locations, spec.params)
+        except SamplerOverflow as overflow:
+            if self.fallback is None:
+                raise
+            self.sampler = self.fallback(overflow)
+            return self.run(examples, spec, policy_version)
         prompt_ids = [request.prompt_ids for request in requests]
         rollouts = self.world.together(lambda: list(map(self._rollout, prompt_ids, completions)))
         return [Group(example, rollouts[i * size : (i + 1) * size]) for i, (_, example) in enumerate(examples)]

@@ -54,7 +54,7 @@ def _decode(model: LanguageModel, rows: list[Row], params: SamplingParams) -> No
         uniform = torch.from_numpy(np.concatenate([row.uniform(1) for row in rows])).to(model.device)
         tokens, logprobs = draw_tokens(output.logits[:, -1], uniform, params)
         for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
-            row.extend([token], [logprob], params.stop_ids)
+            row.extend([token], [logprob], params)
         if params.on_tokens:
             params.on_tokens(rows[0].drawn)
         unfinished = [index for index, row in enumerate(rows) if not row.is_done]

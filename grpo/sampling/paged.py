@@ -46,7 +46,7 @@ def decode_paged(model: LanguageModel, rows: Sequence[Row], params: SamplingPara
             with layers.replaced(token_step_forwards):
                 draws = runner.decode(scheduler.running, count)
             for row, token_ids, logprobs in zip(scheduler.running, *draws, strict=True):
-                row.extend(token_ids, logprobs, params.stop_ids)
+                row.extend(token_ids, logprobs, params)
             if params.on_tokens and not scheduler.running[0].is_done:
                 params.on_tokens(scheduler.running[0].drawn)
             scheduler.retire()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
+from grpo.errors import SamplerError
 from grpo.types import Completion, Request, SamplingParams
 
 
@@ -15,6 +16,10 @@ class Sampler(Protocol):
 
     def generate(self, requests: Sequence[Request], params: SamplingParams) -> list[Completion]:
         """A completion for each request, in order. It holds no collective, so ranks finish independently."""
+
+
+class SamplerOverflow(SamplerError):
+    """This sampler cannot keep the model's numbers finite, now or later. The built-in one has to take over."""
 
 
 class NonFiniteLogits(Exception):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from grpo.sampling.protocol import NonFiniteLogits
-from grpo.types import Completion, Ids, Request
+from grpo.types import Completion, Ids, Request, SamplingParams
 
 
 class Row:
@@ -43,14 +43,14 @@ class Row:
             self._uniform = np.random.RandomState(list(self.request.rng_key)).random_sample(self.request.max_tokens)
         return self._uniform[len(self.logprobs) : len(self.logprobs) + count]
 
-    def extend(self, token_ids: Sequence[int], logprobs: Sequence[float], stop_ids: Ids) -> None:
-        """Whatever was drawn after a stop token is dropped."""
+    def extend(self, token_ids: Sequence[int], logprobs: Sequence[float], params: SamplingParams) -> None:
+        """Whatever was drawn after a stop is dropped."""
         for token, logprob in zip(token_ids, logprobs, strict=True):
             if not math.isfinite(logprob):
                 raise NonFiniteLogits(self.index)
             self.token_ids += (token,)
             self.logprobs.append(logprob)
-            if token in stop_ids:
+            if params.stops(self.drawn):
                 self.has_stopped = True
                 return
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -122,4 +123,14 @@ class Batch:
             lengths=torch.tensor([sample.num_loss_tokens for sample in samples], device=logprobs.device),
             advantages=logprobs.new_tensor([sample.advantage for sample in samples]),
             weights=logprobs.new_tensor([self.weights[sample] for sample in samples]),
+            sampler_logprobs=_sampler_logprobs(samples, logprobs.device),
         )
+
+
+def _sampler_logprobs(samples: list[Sample], device: torch.device) -> Tensor | None:
+    logprobs: list[float] = []
+    for sample in samples:
+        if sample.sampler_logprobs is None:
+            return None
+        logprobs += compress(sample.sampler_logprobs, sample.loss_mask)
+    return torch.tensor(logprobs, dtype=torch.float32, device=device)

@@ -1,5 +1,6 @@
 """Build the parts of a run from its plan, connect them, and run them. No other file knows them all."""
 
+from functools import partial
 from pathlib import Path
 
 from grpo.checkpoint import resume
@@ -7,11 +8,13 @@ from grpo.checkpoint.export import ModelWriter, task_record
 from grpo.checkpoint.format import Checkpoint
 from grpo.checkpoint.run_folder import RunFolder
 from grpo.checkpoint.save import Checkpointer
+from grpo.checkpoint.vllm_weights import WeightsFolder
 from grpo.console import Console
 from grpo.distributed.phases import phase
 from grpo.distributed.signals import StopSignal
 from grpo.distributed.world import World
 from grpo.engine.engine import AdapterReference, Engine, FrozenEngine
+from grpo.engine.launch import with_new_group
 from grpo.model import lora
 from grpo.model.loading import load_weights
 from grpo.model.patches import patch_for_training
@@ -28,14 +31,17 @@ from grpo.reporting.trackers import Trackers
 from grpo.rollout.collector import Collector
 from grpo.rollout.episodes import EpisodeRunner
 from grpo.sampling.builtin import BuiltinSampler
+from grpo.sampling.protocol import Sampler
 from grpo.sampling.settings import SamplerSettings
 from grpo.training import loop
 from grpo.training.batches import Objective, grpo_objective
 from grpo.training.evaluation import Evaluator
 from grpo.training.learner import Learner
+from grpo.training.overlap import Overlap
 from grpo.training.passes import LogprobEngine, Passes
 from grpo.training.plan import Plan
 from grpo.training.recovery import Recovery
+from grpo.training.samplers import fall_back_to, vllm_sampler, wait_for_server
 from grpo.training.stopping import EarlyStopping, saving_on_stop
 from grpo.training.warm_start import Demonstrations, warm_start
 from grpo.types import TrainState
@@ -46,6 +52,8 @@ def build_and_train(
 ) -> Path:
     """Returns the folder of the trained model."""
     config, is_fp16 = plan.config, plan.config.precision == "fp16"
+    if config.uses_server:
+        wait_for_server(plan, world, console)
     with phase("loading the model"):
         engine, sampling, deterministic = _load_policy(plan, state, world, console)
         if resumed:
@@ -59,9 +67,13 @@ def build_and_train(
     writer = ModelWriter(engine.model, engine.optimizer_state, plan.files, plan.prompts.stop_ids, task, config, world)
     checkpoints = Checkpointer(folder, writer, engine.optimizer_state, plan.record, config, world, callbacks.on_save)
 
-    sampler = BuiltinSampler(engine.model, sampling, gather_weights=engine.gathered)
-    episodes = EpisodeRunner(sampler, plan.prompts, guard, world, stop_signal.interruptible)
+    builtin = BuiltinSampler(engine.model, sampling, gather_weights=engine.gathered)
+    weights_folder = WeightsFolder(folder.path, world)
+    sampler = vllm_sampler(plan, engine, guard, weights_folder, stop_signal, console) if config.use_vllm else builtin
+    fallback = partial(fall_back_to, builtin, console)
+    episodes = EpisodeRunner(sampler, plan.prompts, guard, world, stop_signal.interruptible, fallback)
     collector = Collector(plan.data, episodes, plan.rewards, config, world, console)
+    overlap = _overlap(plan, sampler, guard, stop_signal, console) if config.overlap_rollouts else None
     evaluator = Evaluator(
         plan.data.held_out, collector, plan.metrics, guard, stop_signal, callbacks, config, plan.total_steps, world
     )
@@ -77,6 +89,7 @@ def build_and_train(
     with (
         stop_signal.listening(),
         callbacks.ending_on_error(),
+        weights_folder.removed_afterwards(),
         saving_on_stop(state, checkpoints, folder, world, console),
     ):
         callbacks.on_start(RunInfo(config, state.step, plan.total_steps))
@@ -89,7 +102,7 @@ def build_and_train(
             with phase("loading the model"):
                 reference = _load_reference(plan, state, folder, engine, guard, world)
             learner = Learner(grpo_objective(config), passes, scaler, recovery, reference)
-            loop.train(state, config, plan.total_steps, collector, learner, evaluator, checkpoints, callbacks)
+            loop.train(state, config, plan.total_steps, collector, learner, evaluator, checkpoints, callbacks, overlap)
         checkpoints.save(state)
         final = checkpoints.save_final(state)
     callbacks.on_end(final)
@@ -133,6 +146,13 @@ def _load_reference(
     reference = FrozenEngine(model, plan.layout, plan.config, world)
     guard.add(model)
     return reference
+
+
+def _overlap(plan: Plan, sampler: Sampler, guard: ForwardGuard, stop_signal: StopSignal, console: Console) -> Overlap:
+    """A second collector, on a process group of its own, and without the fallback that would use the model."""
+    world = with_new_group(stop_signal.world)
+    episodes = EpisodeRunner(sampler, plan.prompts, guard, world, stop_signal.interruptible)
+    return Overlap(Collector(plan.data, episodes, plan.rewards, plan.config, world, console))
 
 
 def _built_in_callbacks(plan: Plan, state: TrainState, folder: RunFolder, console: Console) -> list[Callback]:

@@ -72,13 +72,14 @@ def _token_metrics(updates: list[Update]) -> dict[str, Score]:
     for update in updates:
         sums.update(update.sums)
     first_sums = updates[0].sums if updates else sums
-    return {
+    metrics = {
         "kl": _per_token(sums, "kl"),
         "entropy": _per_token(sums, "entropy"),
         "clipped": _per_token(sums, "clipped"),
         "bounded_tokens": int(sums["bounded"]),
         "sampler_gap": _per_token(first_sums, "sampler_gap"),
     }
+    return metrics | {key: _per_token(sums, key) for key in ("importance_weight", "importance_cut") if key in sums}
 
 
 def _per_token(sums: Counter[str], key: str) -> Score:

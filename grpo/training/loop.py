@@ -1,5 +1,8 @@
 """The GRPO loop."""
 
+import time
+from functools import partial
+
 from grpo.checkpoint.save import Checkpointer
 from grpo.config.recipe import Config
 from grpo.objective.schedule import learning_rate
@@ -9,6 +12,7 @@ from grpo.training.batches import to_samples
 from grpo.training.evaluation import Evaluator
 from grpo.training.learner import Learner
 from grpo.training.metrics import step_result
+from grpo.training.overlap import Overlap
 from grpo.types import TrainState
 
 
@@ -21,12 +25,20 @@ def train(
     evaluator: Evaluator,
     checkpoints: Checkpointer,
     callbacks: Callbacks,
+    overlap: Overlap | None,
 ) -> None:
     evaluator.run_if_due(state)
     while state.step < total_steps and not callbacks.stop_requested:
+        start, step = time.perf_counter(), state.step + 1
         batch = collector.next_batch(state)
-        stats = learner.step(to_samples(batch.groups, config), learning_rate(config, state.step, total_steps))
-        state.finish_step(batch, stats)
-        callbacks.on_step_end(step_result(state.step, batch, stats))
+        learn = partial(learner.step, to_samples(batch.groups, config), learning_rate(config, state.step, total_steps))
+        if overlap and step < total_steps:
+            stats, pending = overlap.run(learn, batch.cursor, step)
+        else:
+            stats, pending = learn(), None
+        state.finish_step(batch, stats, pending)
+        callbacks.on_step_end(step_result(step, batch, stats, seconds=time.perf_counter() - start))
+        if overlap:
+            overlap.raise_failure()
         evaluator.run_if_due(state)
         checkpoints.save_if_due(state, requested=callbacks.take_save_request())

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from grpo.config.recipe import Config
-from grpo.distributed.hardware import DTYPES, free_bytes
+from grpo.distributed.hardware import DTYPES, free_bytes, total_bytes
 from grpo.distributed.world import World
 from grpo.engine.layout import Layout
 from grpo.errors import InputError, first_line
@@ -57,7 +57,8 @@ class MemoryModel:
     """One rank's bytes: on its device, but for `host`."""
 
     states: dict[str, float]  # held all the time
-    gathered: float  # added while sampling
+    gathered: float  # added while the built-in sampler samples, or proves its paths at the start
+    awake_vllm: float  # added while sampling, by an engine that sleeps otherwise
     backward: float  # added in the backward pass, by gradients on their way to the host
     optimizer_step: float  # added while the optimizer steps
     per_token: dict[str, float]  # for each token of each budget
@@ -70,8 +71,9 @@ class MemoryModel:
         step_tokens = math.ceil(config.prompts_per_step / ranks) * group_tokens
         held = {key: size * min(step_tokens, getattr(config, key)) for key, size in self.per_token.items()}
         rows = min(MAX_ROWS, math.ceil(config.prompts_per_step / ranks) * config.num_generations)
+        sampling = self.gathered + held["sampler_cache_tokens"] + self.per_row * rows
         phases = {
-            "sampling": self.gathered + held["sampler_cache_tokens"] + self.per_row * rows,
+            "sampling": max(self.gathered, self.awake_vllm) if config.use_vllm else sampling,
             "activations": self.backward + held["micro_batch_tokens"],
             "the optimizer's step": self.optimizer_step,
         }
@@ -106,7 +108,14 @@ def memory_model(config: Config, size: ModelSize, layout: Layout, device: torch.
     }
     gathered = size.weights * width if layout.stage == 3 else 0
     per_row = 24 * size.text_config.vocab_size  # its logits, in the draw's several forms
-    return MemoryModel(states, gathered, backward, optimizer_step, per_token, per_row, host)
+    awake_vllm = vllm_bytes(config, device) if config.vllm_enable_sleep_mode and on_gpu else 0
+    if config.colocates_vllm and not awake_vllm:
+        states["vLLM"] = vllm_bytes(config, device)
+    return MemoryModel(states, gathered, awake_vllm, backward, optimizer_step, per_token, per_row, host)
+
+
+def vllm_bytes(config: Config, device: torch.device) -> float:
+    return config.vllm_gpu_memory_utilization * total_bytes(device) if config.colocates_vllm else 0
 
 
 def _activation_bytes(config: Config, size: ModelSize) -> int:

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from grpo.distributed.hardware import free_bytes, free_host_bytes, local_ranks
+from grpo.distributed.hardware import DTYPES, free_bytes, free_host_bytes, local_ranks
 from grpo.engine.layout import Layout
-from grpo.training.memory import BUDGET_RANGES, memory_model
+from grpo.training.memory import BUDGET_RANGES, memory_model, vllm_bytes
 from grpo.training.plan import Plan
 
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
@@ -15,6 +15,8 @@ REMEDIES: dict[str, tuple[dict[str, Any], dict[str, Any] | None]] = {
     "--ds ds_zero3.json": ({}, {"stage": 3}),
     "--ds ds_zero2_offload.json": ({}, {"stage": 2} | OFFLOAD),
     "--ds ds_zero3_offload.json": ({}, {"stage": 3} | OFFLOAD),
+    "--vllm_enable_sleep_mode true": ({"vllm_enable_sleep_mode": True}, None),
+    "--use_vllm false": ({"use_vllm": False}, None),
     "--lora_rank 16": ({"lora_rank": 16}, None),
     "--beta 0": ({"beta": 0}, None),
 }
@@ -32,6 +34,12 @@ def memory_warnings(plan: Plan, prompt_tokens: int) -> list[str]:
             advice = f"No single setting is enough. Try several of: {'; '.join([*helpful, 'a smaller model'])}."
         warnings.append(
             f"This will not fit: each rank needs about {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free. {advice}"
+        )
+    weight_bytes = (plan.size.weights + plan.size.largest_weight) * DTYPES[plan.config.precision].itemsize  # untied
+    if plan.config.colocates_vllm and (given := vllm_bytes(plan.config, plan.device)) < weight_bytes:
+        warnings.append(
+            f"vLLM will not start: vllm_gpu_memory_utilization gives it {given / 1e9:.1f} GB, and it needs "
+            f"{weight_bytes / 1e9:.1f} GB for its weights before any cache. Raise it, or use a server."
         )
     # `grpo check --ranks N` is one process, and stands for N on this machine.
     ranks_here = plan.ranks if plan.ranks != plan.launched_ranks else local_ranks()

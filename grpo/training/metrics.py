@@ -6,7 +6,7 @@ from grpo.rollout.rewards import mean
 from grpo.types import Group, GroupBatch, LearnerStats, Score, StepResult
 
 
-def step_result(step: int, batch: GroupBatch, stats: LearnerStats) -> StepResult:
+def step_result(step: int, batch: GroupBatch, stats: LearnerStats, seconds: float) -> StepResult:
     rollouts = [rollout for group in batch.groups for rollout in group.rollouts]
     tokens = sum(len(rollout.completion_ids) for rollout in rollouts)
     metrics = {
@@ -20,13 +20,14 @@ def step_result(step: int, batch: GroupBatch, stats: LearnerStats) -> StepResult
         "truncated": sum(rollout.finish_reason == "length" for rollout in rollouts) / len(rollouts),
         "epoch": batch.epoch,
         **stats.update_metrics,
-        **_time_metrics(batch.seconds | stats.seconds),
+        **_time_metrics(seconds, batch.seconds | stats.seconds),
     }
     return StepResult(step, batch.groups, metrics, stats.set_aside)
 
 
 def warm_step_result(warm_step: int, stats: LearnerStats) -> StepResult:
-    metrics = stats.update_metrics | _time_metrics({"update": stats.seconds["update"]})
+    seconds = stats.seconds["update"]
+    metrics = stats.update_metrics | _time_metrics(seconds, {"update": seconds})
     return StepResult(warm_step, [], metrics, stats.set_aside)
 
 
@@ -38,5 +39,5 @@ def reward_metrics(groups: list[Group]) -> dict[str, Score]:
     return metrics
 
 
-def _time_metrics(seconds: dict[str, float]) -> dict[str, float]:
-    return {"seconds": sum(seconds.values())} | {f"seconds/{phase}": value for phase, value in seconds.items()}
+def _time_metrics(seconds: float, phases: dict[str, float]) -> dict[str, float]:
+    return {"seconds": seconds} | {f"seconds/{phase}": value for phase, value in phases.items()}

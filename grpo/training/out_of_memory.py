@@ -11,6 +11,11 @@ def advice(phase: str, config: Config, layout: Layout, *, prompt_tokens: int, on
     micro_batch_tokens, cache_tokens = int(config.micro_batch_tokens), int(config.sampler_cache_tokens)
     # A budget is halved from what a step can use of it. One sequence is held whatever the budget.
     step_tokens = config.prompts_per_step * group_tokens
+    if config.colocates_vllm and not on_cpu:
+        if phase in ("starting vLLM", "sampling"):
+            return f"--vllm_gpu_memory_utilization {0.8 * config.vllm_gpu_memory_utilization:.2g}"
+        if phase != "loading the model" and not config.vllm_enable_sleep_mode:
+            return "--vllm_enable_sleep_mode true"
     if phase == "sampling" and min(cache_tokens, step_tokens) > sequence_tokens:
         return f"--sampler_cache_tokens {max(sequence_tokens, min(cache_tokens, step_tokens) // 2)}"
     if phase == "update" and not config.gradient_checkpointing:

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import compress
 from typing import Literal, Protocol
 
 import torch
@@ -106,24 +105,17 @@ class Passes:
     def _forward_backward(self, batch: Batch, samples: list[Sample]) -> tuple[Tensor, dict[str, Tensor]]:
         logprobs, entropy = self.engine(samples or [self.filler], batch.objective.temperature)
         if samples:
-            loss, sums = batch.objective.loss(batch.loss_inputs(samples, logprobs))
+            inputs = batch.loss_inputs(samples, logprobs)
+            loss, sums = batch.objective.loss(inputs)
             sums |= {"entropy": entropy.sum(), "tokens": torch.tensor(len(entropy))}
-            sums |= _sampler_gap(samples, logprobs.detach())
+            if inputs.sampler_logprobs is not None:
+                sums["sampler_gap"] = (logprobs.detach() - inputs.sampler_logprobs).abs().sum()
         else:
             loss, sums = logprobs.sum() * 0, {}
         bad_logits, bad_loss = ~logprobs.isfinite().all(), ~loss.isfinite()
         # Clipping can hide a broken value from the gradient. This makes the engine refuse it, without a host sync.
         self.engine.backward(loss * torch.where(bad_logits | bad_loss, torch.nan, 1.0))
         return logprobs, sums | {"loss": loss.detach(), "bad_logits": bad_logits, "bad_loss": bad_loss}
-
-
-def _sampler_gap(samples: list[Sample], logprobs: Tensor) -> dict[str, Tensor]:
-    sampled: list[float] = []
-    for sample in samples:
-        if sample.sampler_logprobs is None:
-            return {}
-        sampled += compress(sample.sampler_logprobs, sample.loss_mask)
-    return {"sampler_gap": (logprobs - logprobs.new_tensor(sampled)).abs().sum()}
 
 
 def _by_sample(samples: list[Sample], logprobs: Tensor) -> SampleLogprobs:

@@ -21,6 +21,7 @@ from grpo.objective.schedule import total_steps
 from grpo.reporting.callback import Callback, load_callback
 from grpo.rollout.episodes import written_group
 from grpo.rollout.rewards import Scorer
+from grpo.sampling.vllm.engine import check_installation
 from grpo.training.memory import MemoryModel, ModelSize, choose_budgets, memory_model, model_size
 from grpo.types import Example, Group, Sample
 
@@ -43,6 +44,7 @@ class Plan:
     size: ModelSize
     memory: MemoryModel
     first_prompt_tokens: int
+    vllm_warning: str | None
     filler: Sample  # the shortest real input, for a rank with nothing to do
 
     @property
@@ -58,6 +60,7 @@ class Plan:
             f"Model: {config.model}" + (f", with LoRA of rank {config.lora_rank}" if config.lora_rank else ""),
             f"Engine: {config.precision}, ZeRO stage {self.layout.stage}{offload}, {self.ranks} rank(s) on "
             f"{self.device.type}, micro-batches of {config.micro_batch_tokens} tokens",
+            f"Sampler: {_describe_sampler(config)}",
             f"Rows: {rows} to train on, {len(self.data.held_out)} to evaluate on",
             f"Steps: {warm}{self.total_steps} GRPO steps ({math.ceil(rows / prompts)} to an epoch), each of "
             f"{prompts} prompts and {prompts * config.num_generations} completions",
@@ -66,9 +69,19 @@ class Plan:
         ]
         if config.precision == "fp16" and self.device.type == "cpu":
             lines.append("Warning: fp16 is very slow on a CPU. It is here to reproduce failures, with small models.")
-        if warning := unused_gpu_warning(self.device):
-            lines.append(f"Warning: {warning}")
+        lines += [f"Warning: {warning}" for warning in (unused_gpu_warning(self.device), self.vllm_warning) if warning]
         return lines + self.layout.notes + self.data.notes
+
+
+def _describe_sampler(config: Config) -> str:
+    if config.uses_server:
+        return f"vLLM at {config.vllm_server_base_url}" + (", one step ahead" if config.overlap_rollouts else "")
+    if config.colocates_vllm:
+        return f"vLLM on each rank, with {config.vllm_gpu_memory_utilization:.0%} of its device's memory"
+    is_configured = any(
+        key.startswith("vllm_") and getattr(config, key) != Config.model_fields[key].default for key in config.given()
+    )
+    return "built in" + ("; the vllm_ settings have no effect without use_vllm" if is_configured else "")
 
 
 def trial_group(example: Example, prompts: PromptBuilder, size: int) -> Group:
@@ -79,6 +92,7 @@ def trial_group(example: Example, prompts: PromptBuilder, size: int) -> Group:
 def make_plan(settings: Settings, world: World, ranks: int, resumed: RunRecord | None) -> Plan:
     """A resumed run keeps the date and the model's commit that it began with."""
     config = world.together(lambda: with_default_rewards(settings.config))
+    vllm_warning = world.together(lambda: check_installation(world.device)) if config.colocates_vllm else None
     commit = resumed.model_commit if resumed and resumed.recipe["model"] == config.model else None
     files = world.together(lambda: open_model(config.model, commit))
     if files.adapter:
@@ -135,5 +149,6 @@ def make_plan(settings: Settings, world: World, ranks: int, resumed: RunRecord |
         first_prompt_tokens=len(first),
         filler=Sample(first[:1], first[-1:], (True,)),
         size=size,
+        vllm_warning=vllm_warning,
         memory=memory,
     )

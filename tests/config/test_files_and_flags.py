@@ -84,7 +84,12 @@ def test_trl_keys_with_one_meaning_are_taken(tmp_path):
         ("num_train_epochs: 1e300", "{}", "num_train_epochs.*1000000000"),
         ("max_completion_length: 1000000000", "{}", "max_completion_length.*1048576"),
         ("top_k: 100000000000000000000", "{}", "top_k.*below 2"),
-        ("use_vllm: true", "{}", "built-in sampler"),
+        ("use_vllm: true\noverlap_rollouts: true", "{}", "overlap_rollouts needs a server"),
+        ("vllm_importance_sampling_clip_min: 3", "{}", "must be below"),
+        ("vllm_server_base_url: node1:8000", "{}", "an address such as"),
+        ("vllm_server_base_url: http://node1:port", "{}", "vllm_server_base_url"),
+        ("vllm_server_base_url: http://me:secret@node1", "{}", "^(?!.*secret).*VLLM_API_KEY"),
+        ("stop_strings: ['']", "{}", "stop_strings.*at least 1 character"),
         ("fp16: true\nbf16: true", "{}", "both set precision"),
     ],
 )

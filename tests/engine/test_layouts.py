@@ -20,12 +20,12 @@ def with_advantages(group):
     return [(prompt, completion, (reward - mean) / (deviation + 1e-4)) for prompt, completion, reward in group]
 
 
-def plain_gradient(model, groups):
+def plain_gradient(model, groups, temperature=1.0):
     lm = AutoModelForCausalLM.from_pretrained(model)
     tokens = sum(len(completion) for group in groups for _, completion, _ in group)
     for group in groups:
         for prompt, completion, advantage in with_advantages(group):
-            (-advantage * plain_logprobs(lm, prompt, completion).sum() / tokens).backward()
+            (-advantage * plain_logprobs(lm, prompt, completion, temperature).sum() / tokens).backward()
     return {name: weight.grad for name, weight in lm.named_parameters()}
 
 

@@ -16,21 +16,22 @@ def make_config(**settings):
     return Config(model="m", data="d", rewards=["r"], max_completion_length=9, **settings)
 
 
-def trl_loss(config, logprobs, old, reference, mask, advantages):
+def trl_loss(config, logprobs, old, reference, mask, advantages, sampled=None):
     same = lambda value, **_: value  # noqa: E731
     trainer = SimpleNamespace(
         _get_per_token_logps_and_entropies=lambda *_, **__: (logprobs, torch.zeros_like(logprobs), None),
         accelerator=SimpleNamespace(num_processes=1, reduce=same, gather=same),
         args=SimpleNamespace(use_bias_correction_kl=config.use_bias_correction_kl, delta=None, steps_per_generation=1),
         model=SimpleNamespace(training=True), _metrics={"train": defaultdict(list)}, aux_loss_enabled=False,
-        top_entropy_quantile=1.0, use_vllm=False, off_policy_mask_threshold=None, _entropy_bonus_enabled=False,
+        top_entropy_quantile=1.0, off_policy_mask_threshold=None, _entropy_bonus_enabled=False,
         current_gradient_accumulation_steps=1, epsilon_low=config.epsilon, epsilon_high=config.upper_clip,
         **config.model_dump(include={"importance_sampling_level", "beta", "loss_type", "max_completion_length"}),
+        **{key: value for key, value in config if "vllm" in key},
     )  # fmt: skip
     inputs = {
         "prompt_ids": mask, "prompt_mask": mask, "completion_ids": mask, "completion_mask": mask,
         "advantages": advantages, "old_per_token_logps": old, "ref_per_token_logps": reference,
-        "num_items_in_batch": mask.sum(),
+        "num_items_in_batch": mask.sum(), "sampling_per_token_logps": sampled,
     }  # fmt: skip
     return GRPOTrainer._compute_loss(trainer, None, inputs)
 
@@ -44,20 +45,45 @@ def test_loss_and_gradient_equal_trl(loss_type, on_policy):
             loss_type=loss_type, importance_sampling_level=level, beta=beta, use_bias_correction_kl=correction,
             epsilon_high=high,
         )  # fmt: skip
-        torch.manual_seed(seed)
-        lengths = torch.tensor([1, 9, 0, 4, 7, 2])  # the third is a masked completion
-        mask, kept = torch.arange(9) < lengths[:, None], lengths > 0
-        logprobs, advantages = (-3 * torch.rand(6, 9)).requires_grad_(), torch.randn(6)
-        old = None if on_policy else logprobs.detach() + 0.5 * torch.randn(6, 9)
-        reference = logprobs.detach() + 0.5 * torch.randn(6, 9)
-        weights = torch.tensor(token_weights(lengths.tolist(), loss_type, 9))
-        inputs = LossInputs(
-            logprobs[mask], None if on_policy else old[mask], reference[mask] if beta else None,
-            lengths[kept], advantages[kept], weights[kept],
+        assert_equal_to_trl(config, on_policy, seed)
+
+
+@pytest.mark.parametrize("mode", ["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"])
+@pytest.mark.parametrize("bounds", [(None, 1.2), (0.8, None), (0.8, 1.2)])
+def test_each_correction_for_vllm_equals_trls(mode, bounds):
+    cut_shares = []
+    for seed, (loss_type, on_policy, beta) in enumerate(itertools.product(LOSS_TYPES, [True, False], [0, 0.04])):
+        config = make_config(
+            loss_type=loss_type, beta=beta, use_vllm=True, vllm_importance_sampling_mode=mode,
+            vllm_importance_sampling_clip_min=bounds[0], vllm_importance_sampling_clip_max=bounds[1],
         )  # fmt: skip
-        losses = policy_loss(inputs, config)[0], trl_loss(config, logprobs, old, reference, mask.long(), advantages)
-        torch.testing.assert_close(*losses, atol=1e-6, rtol=0)
-        torch.testing.assert_close(*(torch.autograd.grad(loss, logprobs) for loss in losses), atol=1e-6, rtol=0)
+        assert (config.vllm_importance_sampling_clip_min, config.vllm_importance_sampling_clip_max) == bounds
+        cut_shares.append(assert_equal_to_trl(config, on_policy, seed)["importance_cut"] / 23)
+    assert 0.05 < sum(cut_shares) / len(cut_shares) < 0.95
+    assert "importance_cut" not in assert_equal_to_trl(
+        config.model_copy(update={"vllm_importance_sampling_correction": False}), True, 0
+    )
+
+
+def assert_equal_to_trl(config, on_policy, seed):
+    """Returns our sums over the 23 tokens."""
+    torch.manual_seed(seed)
+    lengths = torch.tensor([1, 9, 0, 4, 7, 2])  # the third is a masked completion
+    mask, kept = torch.arange(9) < lengths[:, None], lengths > 0
+    logprobs, advantages = (-3 * torch.rand(6, 9)).requires_grad_(), torch.randn(6)
+    old = None if on_policy else logprobs.detach() + 0.5 * torch.randn(6, 9)
+    reference = logprobs.detach() + 0.5 * torch.randn(6, 9)
+    sampled = (logprobs.detach() if on_policy else old) + 0.2 * torch.randn(6, 9)
+    weights = torch.tensor(token_weights(lengths.tolist(), config.loss_type, 9))
+    inputs = LossInputs(
+        logprobs[mask], None if on_policy else old[mask], reference[mask] if config.beta else None,
+        lengths[kept], advantages[kept], weights[kept], sampled[mask],
+    )  # fmt: skip
+    loss, sums = policy_loss(inputs, config)
+    losses = loss, trl_loss(config, logprobs, old, reference, mask.long(), advantages, sampled)
+    torch.testing.assert_close(*losses, atol=1e-6, rtol=0)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, logprobs) for loss in losses), atol=1e-6, rtol=0)
+    return sums
 
 
 @pytest.mark.parametrize("loss_type", LOSS_TYPES)

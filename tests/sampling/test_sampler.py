@@ -10,8 +10,8 @@ from grpo.sampling.builtin import BuiltinSampler
 from grpo.sampling.pages import PAGE_TOKENS, Pages
 from grpo.sampling.protocol import NonFiniteLogits
 from grpo.sampling.settings import SamplerSettings
-from grpo.types import Request, SamplingParams
-from tests.tiny import FAMILIES, VOCABULARY, choose_paths, make_lm, plain_logprobs, wrap
+from grpo.types import Request, SamplingParams, StopStrings
+from tests.tiny import FAMILIES, VOCABULARY, choose_paths, make_lm, make_tokenizer, plain_logprobs, wrap
 
 PROMPTS = [(5, 6, 7, 8, 9), (5, 6, 7), (5, 6, 7, 8, 9), (5, 6, 11, 12, 13, 14, 15, 16), (5, 6, 20), (5, 6, 7, 8, 9, 10)]
 PARAMS = SamplingParams(stop_ids=(0, 2), temperature=0.7)
@@ -196,3 +196,18 @@ def test_a_padded_batch_never_ends_in_a_block_of_one_query():
     model.lm.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[1]))
     assert token_ids(generate(model, requests, SamplerSettings(left_padding=True))) == expected
     assert widths[0] == 34
+
+
+@pytest.mark.parametrize("family", ["llama", "alibi"])
+def test_a_completion_ends_with_the_token_that_completes_a_stop_string(family, monkeypatch):
+    model, requests, decode = wrap(make_lm(family)), make_requests(), make_tokenizer().decode
+    free = generate(model, requests)
+    texts = tuple(decode(completion.token_ids[4:6]) for completion in free if len(completion.token_ids) > 6)[::4]
+    expected = []
+    for ids in token_ids(free):
+        ends = [end for end in range(1, len(ids) + 1) if any(text in decode(ids[:end]) for text in texts)]
+        expected.append(ids[: min(ends, default=None)])
+    for settings in [None, run_as_on_a_gpu(monkeypatch)] if model.packed else [None]:
+        stopped = generate(model, requests, settings, stop_strings=StopStrings(texts, decode))
+        assert token_ids(stopped) == expected != token_ids(free)
+        assert {completion.finish_reason for completion in stopped if len(completion.token_ids) < 40} == {"stop"}

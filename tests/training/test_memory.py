@@ -62,3 +62,17 @@ def test_offload_takes_the_gradients_off_the_device_and_needs_host_memory(monkey
     [warning] = warnings_of(plan)
     assert "host memory: offload needs about 61.7 GB" in warning
     assert not warnings_of(plan_3b(monkeypatch, "ds_zero2_offload.json", 24, host_gb=64))
+
+
+def test_a_colocated_vllm_is_counted_and_frees_the_update_when_it_sleeps(monkeypatch):
+    monkeypatch.setattr(memory, "total_bytes", lambda device: 80e9)
+
+    def peak(**flags):
+        plan = plan_3b(monkeypatch, "ds_zero2.json", 80, micro_batch_tokens=16384, **flags)
+        return sum(plan.memory.peak(plan.config, 2, PROMPT_TOKENS).values())
+
+    with_server = peak(use_vllm=True, vllm_mode="server")
+    assert peak(use_vllm=True) == with_server + 24e9
+    assert with_server < peak(use_vllm=True, vllm_enable_sleep_mode=True) < with_server + 20e9
+    [warning] = warnings_of(plan_3b(monkeypatch, "ds_zero2.json", 80, use_vllm=True, vllm_gpu_memory_utilization=0.05))
+    assert "gives it 4.0 GB, and it needs 6.8 GB" in warning

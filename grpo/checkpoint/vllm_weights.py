@@ -1,0 +1,71 @@
+"""The policy's current weights as vLLM loads them, and the folder through which they reach a server."""
+
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from grpo.checkpoint.export import with_buffers
+from grpo.checkpoint.original_layout import Tensors, in_original_layout, with_all_tied_names
+from grpo.checkpoint.shards import new_folder, write_shards
+from grpo.distributed.world import World
+from grpo.engine.optimizer import OptimizerState
+from grpo.files import writing
+from grpo.model import lora
+from grpo.model.language_model import LanguageModel
+from grpo.model.loading import ModelFiles
+
+
+def vllm_weights(model: LanguageModel, optimizer_state: OptimizerState, files: ModelFiles, world: World) -> Tensors:
+    """Untied, with any adapter merged in, and named as in the starting model's files. One block is held at a time."""
+    weights: Tensors = optimizer_state.working_weights(world.device)
+    dtype = model.head.weight.dtype
+    if hasattr(model.lm, "peft_config"):
+        adapter = {name: weight.to(world.device) for name, weight in optimizer_state.masters()}
+        generator = torch.Generator(world.device).manual_seed(0)
+        merged = lora.merged(model, weights, adapter)
+        weights = ((name, round_at_random(weight, dtype, generator)) for name, weight in merged)
+    shapes = with_all_tied_names(model, files.shapes)
+    return in_original_layout(model, with_buffers(model, weights, dtype), shapes, files.folder)
+
+
+def round_at_random(weight: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+    """Right on average. Rounding to the nearest value would drop all of an adapter that is under half a last digit."""
+    if weight.dtype == dtype:
+        return weight
+    nearest = weight.to(dtype)
+    error = weight - nearest
+    other = torch.nextafter(nearest, torch.where(error < 0, -torch.inf, torch.inf).to(dtype))
+    chance = error / (other.float() - nearest)
+    return torch.where(torch.rand(weight.shape, generator=generator, device=weight.device) < chance, other, nearest)
+
+
+class WeightsFolder:
+    """It holds one copy at a time. Each has a new name, so that a network file system cannot serve an older one."""
+
+    def __init__(self, run_folder: Path, world: World) -> None:
+        self.path, self.world = run_folder / ".vllm-weights", world
+
+    def publish(self, weights: Tensors) -> Path:
+        @writing(self.path)
+        def make_room() -> Path:
+            shutil.rmtree(self.path, ignore_errors=True)
+            self.path.mkdir(exist_ok=True)
+            return self.path / uuid.uuid4().hex
+
+        folder = self.world.on_rank0(make_room)
+        with new_folder(folder, self.world) as draft:
+            write_shards(draft, "model", weights, self.world)
+        return folder
+
+    @contextmanager
+    def removed_afterwards(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            if self.world.rank == 0:
+                shutil.rmtree(self.path, ignore_errors=True)

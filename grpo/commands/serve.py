@@ -1,0 +1,47 @@
+"""`grpo serve`: become vLLM's own server, with the flags that the trainer needs."""
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+
+from grpo.config.commands import ServeOptions
+from grpo.console import Console
+from grpo.distributed.hardware import DTYPES, local_device, native_precisions
+from grpo.errors import InputError
+from grpo.model.loading import open_model
+from grpo.sampling.vllm.engine import ENGINE_OPTIONS, ENVIRONMENT_DEFAULTS, check_installation
+from grpo.sampling.vllm.server import served_name
+
+LOOPBACK = ("127.0.0.1", "localhost", "::1")
+
+
+def serve_command(options: ServeOptions, vllm_flags: Sequence[str]) -> None:
+    console, device = Console(sys.stderr), local_device()
+    if warning := check_installation(device):
+        console.warn(warning)
+    files = open_model(options.model)
+    if files.adapter:
+        raise InputError(f"{options.model} is an adapter. Serve the model that it belongs to.")
+    precision = native_precisions(device)[0] if options.precision == "auto" else options.precision
+    needed = ENGINE_OPTIONS | {
+        "dtype": str(DTYPES[precision]).removeprefix("torch."),
+        "served_model_name": served_name(files.stored_config, precision),
+        "host": options.host,
+        "port": options.port,
+    }
+    for flag in vllm_flags:
+        if flag.startswith("--") and (key := flag[2:].partition("=")[0].partition(".")[0].replace("-", "_")) in needed:
+            instead = "Use --precision." if key == "dtype" else "Leave it out."
+            raise InputError(f"`grpo serve` sets vLLM's {flag.partition('=')[0]} itself. {instead}")
+    if options.host not in LOOPBACK:
+        console.warn(
+            f"The server will listen on {options.host}. Its weight endpoints have no authentication, even with "
+            "--api-key, so anyone who can reach the port can run code on this machine. Keep it on a private network."
+        )
+    command = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", options.model]
+    for key, value in needed.items():
+        command += [f"--{key.replace('_', '-')}", json.dumps(value) if isinstance(value, dict) else str(value)]
+    command += ["--disable-uvicorn-access-log", *vllm_flags]  # it would print a line for each completion
+    # Development mode opens /collective_rpc, through which the weights are loaded.
+    os.execve(sys.executable, command, ENVIRONMENT_DEFAULTS | os.environ | {"VLLM_SERVER_DEV_MODE": "1"})

@@ -1,0 +1,91 @@
+"""A vLLM engine in this rank's own process. No other module imports vLLM."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from grpo.config.recipe import Config
+from grpo.distributed.hardware import DTYPES, is_out_of_memory
+from grpo.distributed.world import World
+from grpo.errors import GrpoError, SamplerError, first_line
+from grpo.sampling.vllm.engine import ENGINE_OPTIONS, ENVIRONMENT_DEFAULTS, Drawn, Job, Weights
+from grpo.sampling.vllm.probe import MAX_PROBE_LENGTH
+from grpo.sampling.vllm.worker import Checksum, check_statuses
+
+ADVICE = "Set use_vllm to false to train with the built-in sampler."
+
+
+class ColocatedEngine:
+    def __init__(self, model_folder: Path, config: Config, world: World) -> None:
+        self.temperature, self.sleeps, self.world = config.temperature, config.vllm_enable_sleep_mode, world
+        self._load_id = ""
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+        for name, value in (ENVIRONMENT_DEFAULTS | {"VLLM_LOGGING_LEVEL": "WARNING"}).items():
+            os.environ.setdefault(name, value)
+        self._empty_cache()
+        with _explaining("start", f"If memory is the cause, change vllm_gpu_memory_utilization. {ADVICE}"):
+            import vllm
+
+            self._sampling_params = vllm.SamplingParams
+            self._llm = vllm.LLM(
+                str(model_folder),
+                dtype=str(DTYPES[config.precision]).removeprefix("torch."),
+                max_model_len=max(config.max_prompt_length + config.max_completion_length, MAX_PROBE_LENGTH),
+                gpu_memory_utilization=config.vllm_gpu_memory_utilization,
+                enable_sleep_mode=self.sleeps and world.device.type != "cpu",  # a CPU's engine refuses it
+                enforce_eager=world.device.type == "cpu" or not config.cuda_graphs,
+                distributed_executor_backend="external_launcher",
+                **ENGINE_OPTIONS,
+            )
+        self.sleep()
+
+    def load(self, weights: Weights) -> None:
+        checksum = Checksum()
+        with _explaining("load the weights"):
+            self._wake_up("weights")
+            statuses = self._llm.collective_rpc("grpo_load", args=(checksum.of(weights), self.temperature))
+            self._wake_up("kv_cache")
+        self._load_id = self.world.together(lambda: check_statuses(statuses, checksum, ADVICE))
+
+    def complete(self, jobs: Sequence[Job]) -> list[Drawn]:
+        # The salt keeps the prefix cache from serving what older weights computed.
+        prompts = [{"prompt_token_ids": list(job.prompt_ids), "cache_salt": self._load_id} for job in jobs]
+        with _explaining("sample"):
+            params = [self._sampling_params(**job.options, detokenize="stop" in job.options) for job in jobs]
+            outputs = [request.outputs[0] for request in self._llm.generate(prompts, params, use_tqdm=False)]
+        results = []
+        for output in outputs:
+            steps = zip(output.token_ids, output.logprobs, strict=True)
+            results.append(Drawn(list(output.token_ids), [entries[token].logprob for token, entries in steps]))
+        return results
+
+    def sleep(self) -> bool:
+        if self.sleeps:
+            self._llm.sleep(level=2)  # this level keeps no copy on the host
+        return self.sleeps
+
+    def _wake_up(self, part: str) -> None:
+        if self.sleeps:
+            self._empty_cache()
+            self._llm.wake_up(tags=[part])
+
+    def _empty_cache(self) -> None:
+        """vLLM cannot take the memory that torch keeps for the trainer's next tensors."""
+        if self.world.device.type != "cpu":
+            torch.accelerator.empty_cache()
+
+
+@contextmanager
+def _explaining(action: str, advice: str = ADVICE) -> Iterator[None]:
+    try:
+        yield
+    except GrpoError:
+        raise
+    except Exception as error:  # vLLM's errors share no base class
+        if is_out_of_memory(error):
+            raise
+        reason = " ".join(str(error).split())[:600] or first_line(error)
+        raise SamplerError(f"vLLM could not {action}: {reason}\n{advice}") from error

@@ -1,0 +1,108 @@
+"""The sampler that runs on vLLM. It trusts no sync: every batch comes with a probe of the engine's weights."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor
+
+from grpo.config.recipe import Config
+from grpo.distributed.hardware import ROUNDING_LIMITS
+from grpo.distributed.world import World
+from grpo.numerics.guard import ForwardGuard
+from grpo.sampling.protocol import SamplerOverflow
+from grpo.sampling.vllm.engine import Drawn, Job, VllmEngine, Weights
+from grpo.sampling.vllm.probe import Probe
+from grpo.types import Completion, Ids, Request, Sample, SamplingParams
+
+MAX_STOP_STRINGS = 4  # that vLLM's server takes. It runs past any others, and the completion is cut afterwards
+
+Policy = Callable[[Sequence[Sample], float], tuple[Tensor, Tensor]]
+
+
+class VllmSampler:
+    """`policy` gives the trainer's log-probs, and `weights` walks its current tensors. Both are collective."""
+
+    def __init__(
+        self,
+        engine: VllmEngine,
+        policy: Policy,
+        weights: Callable[[], Weights],
+        guard: ForwardGuard,
+        probe_ids: Ids,
+        config: Config,
+        world: World,
+    ) -> None:
+        self.engine, self.policy, self.weights, self.guard = engine, policy, weights, guard
+        self.probe_ids, self.config, self.world = probe_ids, config, world
+        self.overflow: SamplerOverflow | None = None
+        self._loaded: tuple[int, Probe] | None = None  # the version that the engine holds
+
+    @contextmanager
+    def sync_weights(self, policy_version: int) -> Iterator[None]:
+        """For the version that the engine holds already, this touches nothing of the trainer's."""
+        if self.overflow:
+            raise self.overflow
+        try:
+            if self._loaded is None or self._loaded[0] != policy_version:
+                probe = self._make_probe()
+                self.engine.load(self.weights())
+                self._loaded = policy_version, probe
+            yield
+        except SamplerOverflow as overflow:
+            self.overflow = overflow
+            raise
+        finally:
+            if self._loaded and self.engine.sleep():
+                self._loaded = None
+
+    def generate(self, requests: Sequence[Request], params: SamplingParams) -> list[Completion]:
+        assert self._loaded, "generate is called inside sync_weights"
+        policy_version, probe = self._loaded
+        probe_jobs = probe.jobs()
+        results = self.engine.complete(probe_jobs + [self._job(request, params) for request in requests])
+        probe.check(results[: len(probe_jobs)], policy_version)
+        pairs = zip(requests, results[len(probe_jobs) :], strict=True)
+        return [_completion(request, drawn, params, policy_version) for request, drawn in pairs]
+
+    @torch.no_grad()
+    def _make_probe(self) -> Probe:
+        if self.guard.upcast_blocks and self.guard.is_fp16:
+            raise SamplerOverflow(f"{self.guard.upcast_blocks[0]} overflows fp16")
+        ids, precision, temperature = self.probe_ids, self.config.precision, self.config.temperature
+        logprobs = self.policy([Sample(ids[:1], ids[1:], (True,) * len(ids[1:]))], temperature)[0].tolist()
+        if not all(self.world.gather(all(map(math.isfinite, logprobs)))):
+            raise SamplerOverflow(f"The model's logits are not finite in {precision}")
+        if precision == "fp32" and self.world.device.type != "cpu":
+            precision = "fp16"  # vLLM's kernels may multiply in TF32, which has as many digits
+        return Probe(ids, logprobs, ROUNDING_LIMITS[precision] / min(temperature, 1), self.guard.is_fp16)
+
+    def _job(self, request: Request, params: SamplingParams) -> Job:
+        options: dict[str, Any] = {
+            "max_tokens": request.max_tokens,
+            "temperature": params.temperature / self.config.temperature,  # the worker has divided by the run's
+            "top_k": params.top_k,
+            "top_p": params.top_p,
+            "seed": xxhash.xxh3_64_intdigest(str(request.rng_key).encode()) >> 1,
+            "logprobs": 0,  # of the drawn token alone
+            "stop_token_ids": list(params.stop_ids),
+            "ignore_eos": True,  # vLLM's own idea of a stop token
+        }
+        if params.stop_strings:
+            options |= {"stop": list(params.stop_strings.texts[:MAX_STOP_STRINGS]), "skip_special_tokens": False}
+        return Job(request.prompt_ids, options)
+
+
+def _completion(request: Request, drawn: Drawn, params: SamplingParams, policy_version: int) -> Completion:
+    """It ends where the built-in sampler would end it."""
+    token_ids = tuple(drawn.token_ids)
+    checked_lengths = range(1, len(token_ids) + 1) if params.stop_strings else [len(token_ids)]
+    stop = next((length for length in checked_lengths if params.stops(token_ids[:length])), None)
+    logprobs = tuple(drawn.logprobs[:stop])
+    if not all(map(math.isfinite, logprobs)):
+        raise SamplerOverflow("vLLM's logits are not finite")
+    is_truncated = stop is None and len(token_ids) == request.max_tokens
+    return Completion(token_ids[:stop], logprobs, "length" if is_truncated else "stop", policy_version)

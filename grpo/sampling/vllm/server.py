@@ -1,0 +1,98 @@
+"""A vLLM engine behind a server, which `grpo serve` has started. Weights reach it through a shared folder."""
+
+import json
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from grpo.config.recipe import Config
+from grpo.distributed.world import World
+from grpo.errors import InputError
+from grpo.sampling.vllm.client import Client, Unavailable
+from grpo.sampling.vllm.engine import Drawn, Job, Weights
+from grpo.sampling.vllm.worker import Checksum, check_statuses
+
+ADVICE = "The server must see output_dir at the same path, and serve no other run."
+# Two copies of one model may differ in these keys of config.json.
+INCIDENTAL_KEYS = ("_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache")
+
+
+def served_name(model_config: dict[str, Any], precision: str) -> str:
+    """The name under which a server offers its model, such as `grpo-bf16-5f1c...`. Every request carries it."""
+    essentials = {key: value for key, value in model_config.items() if key not in INCIDENTAL_KEYS}
+    return f"grpo-{precision}-{xxhash.xxh3_64_hexdigest(json.dumps(essentials, sort_keys=True).encode())}"
+
+
+def check_server(client: Client, name: str, config: Config) -> None:
+    """Wait for the server, and refuse one that cannot serve this run. `name` is the run's `served_name`."""
+    card = client.retrying(lambda: client.call("/v1/models"))["data"][0]
+    length = config.max_prompt_length + config.max_completion_length
+    command = f"grpo serve --model {config.model} --precision {config.precision}"
+    if not card["id"].startswith("grpo-"):
+        problem = "was not started by `grpo serve`, so it cannot take the trainer's weights"
+    elif card["id"].split("-")[-1] != name.split("-")[-1]:
+        problem = f"has another model, {card['root']}"
+    elif card["id"] != name:
+        problem = f"computes in {card['id'].split('-')[1]}, and this run in {config.precision}"
+    elif card["max_model_len"] < length:
+        problem = f"takes {card['max_model_len']} tokens, and max_prompt_length and max_completion_length make {length}"
+        command += f" --max-model-len {length}"
+    else:
+        return
+    raise InputError(f"The server at {client.url} {problem}. Start it as: {command}")
+
+
+class ServerEngine:
+    """`publish` writes weights to a new folder in place of the last one, on all ranks together."""
+
+    def __init__(
+        self,
+        client: Client,
+        name: str,
+        publish: Callable[[Weights], Path],
+        temperature: float,
+        world: World,
+        interruptible: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        self.client, self.name, self.publish, self.temperature = client, name, publish, temperature
+        self.world, self.interruptible = world, interruptible
+        self._folder, self._checksum = Path(), Checksum()
+
+    def load(self, weights: Weights) -> None:
+        def send() -> None:
+            with self.interruptible():
+                self.client.retrying(lambda: self._ask_workers("grpo_load_folder"))
+
+        self._checksum = Checksum()
+        self._folder = self.publish(self._checksum.of(weights))
+        self.world.on_rank0(send)
+
+    def complete(self, jobs: Sequence[Job]) -> list[Drawn]:
+        """A server that has restarted is given the weights again. Only what one load of them drew is kept."""
+        results: dict[int, Drawn] = {}
+        load_id = None
+
+        def attempt() -> None:
+            nonlocal load_id
+            if (current := self._ask_workers("grpo_restore")) != load_id:
+                results.clear()
+                load_id = current
+            missing = {index: job for index, job in enumerate(jobs) if index not in results}
+            # The salt keeps the prefix cache from serving what other weights computed.
+            self.client.complete(missing, {"model": self.name, "cache_salt": load_id}, results)
+            if self._ask_workers("grpo_restore") != load_id:
+                raise Unavailable("it has restarted")
+
+        self.client.retrying(attempt)
+        return [results[index] for index in range(len(jobs))]
+
+    def sleep(self) -> bool:
+        return False
+
+    def _ask_workers(self, method: str) -> str:
+        """Returns the id of the load that they hold, if it is of the last weights that were published."""
+        body = {"method": method, "args": [str(self._folder), str(self.temperature)]}
+        return check_statuses(self.client.call("/collective_rpc", body)["results"], self._checksum, ADVICE)

@@ -1,0 +1,51 @@
+"""Make the vLLM sampler that a run asks for, and hand over to the built-in one when it overflows."""
+
+from functools import partial
+
+from grpo.checkpoint.vllm_weights import WeightsFolder, vllm_weights
+from grpo.console import Console
+from grpo.distributed.phases import phase
+from grpo.distributed.signals import StopSignal
+from grpo.distributed.world import World
+from grpo.engine.engine import Engine
+from grpo.numerics.guard import ForwardGuard
+from grpo.paths.checks import probe_ids
+from grpo.sampling.protocol import Sampler, SamplerOverflow
+from grpo.sampling.vllm.client import Client
+from grpo.sampling.vllm.colocated import ColocatedEngine
+from grpo.sampling.vllm.engine import VllmEngine
+from grpo.sampling.vllm.sampler import VllmSampler
+from grpo.sampling.vllm.server import ServerEngine, check_server, served_name
+from grpo.training.plan import Plan
+
+
+def wait_for_server(plan: Plan, world: World, console: Console) -> None:
+    world.together(lambda: check_server(_client(plan, console), _served_name(plan), plan.config))
+
+
+def vllm_sampler(
+    plan: Plan, policy: Engine, guard: ForwardGuard, folder: WeightsFolder, stop_signal: StopSignal, console: Console
+) -> Sampler:
+    config, world = plan.config, policy.world
+    engine: VllmEngine
+    if config.uses_server:
+        client, name = _client(plan, console), _served_name(plan)
+        engine = ServerEngine(client, name, folder.publish, config.temperature, world, stop_signal.interruptible)
+    else:
+        with phase("starting vLLM"):
+            engine = world.together(lambda: ColocatedEngine(plan.files.folder, config, world))
+    weights = partial(vllm_weights, policy.model, policy.optimizer_state, plan.files, world)
+    return VllmSampler(engine, policy, weights, guard, probe_ids(plan.files.tokenizer), config, world)
+
+
+def fall_back_to(builtin: Sampler, console: Console, overflow: SamplerOverflow) -> Sampler:
+    console.warn(f"{overflow}, and vLLM cannot compute a block in fp32. The run goes on with the built-in sampler.")
+    return builtin
+
+
+def _client(plan: Plan, console: Console) -> Client:
+    return Client(plan.config.vllm_server_base_url, plan.config.vllm_server_timeout, console)
+
+
+def _served_name(plan: Plan) -> str:
+    return served_name(plan.files.stored_config, plan.config.precision)

@@ -1,0 +1,57 @@
+"""The time of a step with `overlap_rollouts`, over that of one without: `python -m tests.overlap_benchmark`.
+
+The stand-in server takes as long to sample a step as the update takes, as a server on other devices might.
+"""
+
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+from grpo.files import read_log
+from tests.launch import ToyRun
+from tests.tiny import make_lm, save_model, toy_rows, write_rows
+from tests.vllm_servers import StandIn
+
+SETTINGS = {"max_steps": 6, "num_iterations": 60, "beta": 0, "learning_rate": 1e-6}
+
+
+def median_step(run, server, *flags):
+    """The first step has nothing to overlap with before it, and the last nothing after it."""
+    run.train(*server.flags, *flags, timeout=600)
+    lines = list(read_log(run.path / "metrics.jsonl"))[1:-1]
+    return {key: statistics.median(line[key] for line in lines) for key in ("seconds", "seconds/update")}
+
+
+def delay_sampling(server, seconds):
+    """Each completion is answered this long after it was asked for."""
+    answer = server.answer
+
+    def delayed(path, body):
+        due, text = time.monotonic() + seconds, answer(path, body)
+        if path == "/v1/completions":
+            time.sleep(max(0, due - time.monotonic()))
+        return text
+
+    server.answer = delayed
+
+
+def main(folder):
+    torch.set_num_threads(1)
+    model, data = save_model(folder / "model", make_lm()), write_rows(folder / "rows.jsonl", toy_rows(99))
+    with StandIn(model) as server:
+        delay = median_step(ToyRun(folder / "update", model, data, **SETTINGS), server)["seconds/update"]
+        delay_sampling(server, delay)
+        plain = median_step(ToyRun(folder / "plain", model, data, **SETTINGS), server)["seconds"]
+        overlapped = median_step(ToyRun(folder / "overlap", model, data, **SETTINGS), server, "--overlap_rollouts")
+    print(
+        f"With a delay of {delay:.2f} s, a step takes {plain:.2f} s without overlap and {overlapped['seconds']:.2f} s "
+        f"with it: {overlapped['seconds'] / plain:.2f} times as long."
+    )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))

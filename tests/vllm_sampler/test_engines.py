@@ -1,0 +1,204 @@
+"""What must hold on every engine. The same tests run on the stand-in and on vLLM, which keeps the stand-in true."""
+
+import signal
+import statistics
+from functools import partial
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+import torch
+
+from grpo.checkpoint.vllm_weights import WeightsFolder
+from grpo.engine.engine import Engine
+from grpo.files import read_log
+from grpo.model import lora
+from grpo.sampling.vllm.engine import ENGINE_OPTIONS
+from grpo.sampling.vllm.worker import WorkerExtension
+from tests import faults
+from tests.engine.test_layouts import assert_same_gradient, plain_gradient
+from tests.launch import RECORD_EVERY_STEP, TOY_REWARDS, Command, Ranks, slow, wait_until
+from tests.tiny import make_lm, save_model, write_rows
+from tests.vllm_servers import WIDE_HEADS, engines
+
+ALL, SERVERS = engines("stand-in", "server", "colocated"), engines("stand-in", "server")
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def train(run, engine, *flags, more_faults=(), **options):
+    return run.train(*engine.flags, *flags, faults=[*engine.faults, *more_faults], timeout=600, **options)
+
+
+def adapter_gradient(run, full_gradient):
+    """Of the first step, in which B is 0. So A does not move, and B's gradient is the layer's times A transposed."""
+    adapter = dict(lora.read_adapter(run.path / "checkpoint-1", lora.POLICY))
+    gradient = {name: torch.zeros_like(weight) for name, weight in adapter.items()}
+    for name in filter(lambda name: ".lora_B." in name, adapter):
+        gradient[name] = full_gradient[name.partition("lora_B")[0] + "weight"] @ adapter[name.replace("_B", "_A")].T
+    return gradient
+
+
+@ALL
+@pytest.mark.parametrize("kind", ["tied", slow("untied"), "lora"])
+def test_the_engine_follows_the_trainer_and_the_gradient_is_plain_pytorchs(toy, tmp_path, engine, kind):
+    model = save_model(tmp_path / "model", make_lm("qwen2", tie_word_embeddings=kind != "untied", **WIDE_HEADS))
+    run = toy(
+        model=model, learning_rate=1e-2, lr_scheduler_type="constant", lora_rank=4 if kind == "lora" else 0, top_k=20,
+        top_p=0.9, temperature=0.7, max_grad_norm=0, adam_beta1=0, save_steps=1,
+    )  # fmt: skip
+    train(run, engine(model), *RECORD_EVERY_STEP, ranks=2, stage=3)
+    assert max(run.column("sampler_gap")) < 1e-3 and min(run.column("kl")[1:]) > 1e-3
+    assert run.column("importance_weight") == pytest.approx([1] * 3, abs=1e-3), "top-k and top-p leave it alone"
+    assert run.column("importance_cut") == run.column("policy_lag") == [0] * 3
+    moments = run.tensors(1, ["optimizer"])
+    gradient = {name.removesuffix(".exp_avg"): own for name, own in moments.items() if name.endswith(".exp_avg")}
+    expected = plain_gradient(model, run.groups(1), temperature=0.7)
+    assert_same_gradient(gradient, adapter_gradient(run, expected) if kind == "lora" else expected)
+    assert not (run.path / ".vllm-weights").exists()
+
+
+@ALL
+@pytest.mark.parametrize("narrowing", [{"top_k": 1}, slow({"top_p": 1e-6})])
+def test_settings_and_stops_mean_what_they_do_with_the_built_in_sampler(toy, engine, narrowing):
+    """Only the likeliest token can be drawn, so the two must agree. The evaluation is greedy."""
+    settings = {"max_steps": 1, "prompts_per_step": 5, "eval_fraction": 0.3, "learning_rate": 0, **narrowing}
+    (free := toy("free", **settings)).train(*RECORD_EVERY_STEP)
+    text = max(free.column("completion", "samples"), key=len)
+    settings["stop_strings"] = ["a b c", "d e f", "g h i", text[3:5], free.column("completion", "eval_samples")[0][5:7]]
+    builtin, served = toy("builtin", **settings), toy("served", **settings)
+    builtin.train(*RECORD_EVERY_STEP)
+    train(served, engine(), *RECORD_EVERY_STEP, "--vllm_enable_sleep_mode")
+    assert served.groups(1) == builtin.groups(1) != free.groups(1)
+    for name in ("samples", "eval_samples"):
+        assert served.log(name) == builtin.log(name)
+
+
+def publish_only_the_first_weights():
+    publish, folders = WeightsFolder.publish, []
+
+    def stale(self, weights):
+        if folders:
+            list(weights)
+        else:
+            folders.append(publish(self, weights))
+        return folders[0]
+
+    WeightsFolder.publish = stale
+
+
+@SERVERS
+def test_a_stale_folder_stops_the_run(toy, engine):
+    run = toy(learning_rate=1e-7)  # too small a step for any log-prob to show
+    error = train(run, engine(), more_faults=[publish_only_the_first_weights], ranks=2, code=3).err
+    assert "stale or foreign weights" in error and "Traceback" not in error
+    assert run.checkpoints() == ["1"] and run.column("step") == [1]
+
+
+def let_vllm_tie_the_output_layer():
+    del ENGINE_OPTIONS["hf_overrides"]
+
+
+def let_later_loads_do_nothing():
+    load = WorkerExtension.grpo_load
+
+    def stale(self, *args):
+        status = load(self, *args)
+        self.reload_weights = lambda weights_iterator: list(weights_iterator)
+        return status
+
+    WorkerExtension.grpo_load = stale
+
+
+@engines("colocated")
+@pytest.mark.parametrize(("fault", "steps"), [(let_later_loads_do_nothing, [1]), (let_vllm_tie_the_output_layer, [])])
+def test_an_engine_that_reads_the_weights_and_drops_them_stops_the_run(toy, engine, fault, steps):
+    """The second case fails once vLLM reloads a tied output layer, and then that workaround can go."""
+    run = toy()
+    error = train(run, engine(), more_faults=[fault], ranks=2, stage=3, code=3).err
+    assert f"vLLM does not compute the trainer's model of step {len(steps)}" in error and run.column("step") == steps
+
+
+@SERVERS
+@pytest.mark.parametrize("flags", [[], ["--overlap_rollouts"]])
+def test_a_server_that_is_killed_and_restarted_costs_no_step(toy, engine, flags):
+    unbroken, run, server = toy("unbroken", max_steps=6), toy(max_steps=6), engine()
+    train(unbroken, server, *flags, ranks=2)
+    pause = partial(faults.signal_at_call, Engine, "begin_update", 2, signal.SIGSTOP, rank=0)
+    ranks = run.start(*server.flags, *flags, ranks=2, faults=[pause])
+    wait_until(lambda: ranks.is_paused(0))
+    server.kill()
+    ranks.go_on(0)
+    wait_until(lambda: "Waiting up to 240 s for the vLLM server" in ranks.out)
+    server.start()
+    ranks.wait()
+    assert run.column("reward") == unbroken.column("reward") and run.column("step") == [1, 2, 3, 4, 5, 6]
+
+
+@SERVERS
+def test_a_trainer_that_is_killed_with_a_batch_pending_resumes_with_that_batch(toy, engine):
+    settings = {"max_steps": 5, "save_steps": 1, "learning_rate": 1e-2, "eval_fraction": 0.3}
+    unbroken, run, server = toy("unbroken", **settings), toy(**settings), engine()
+    flags = ["--overlap_rollouts", *RECORD_EVERY_STEP]
+    train(unbroken, server, *flags, ranks=2, stage=3)
+    kill = partial(faults.signal_at_call, Engine, "begin_update", 3)
+    train(run, server, *flags, more_faults=[kill], ranks=2, stage=3, code=-signal.SIGKILL)
+    assert run.checkpoints() == ["1", "2"] and (run.path / "checkpoint-2" / "pending.json").exists()
+    train(run, server, *flags, "--resume", ranks=2, stage=3)
+    assert run.column("policy_lag") == unbroken.column("policy_lag") == [0, 1, 1, 1, 1]
+    assert [run.groups(step) for step in range(1, 6)] == [unbroken.groups(step) for step in range(1, 6)]
+
+
+@ALL
+def test_an_fp16_overflow_hands_over_to_the_built_in_sampler(toy, tmp_path, engine):
+    """The probe's text does not overflow, so it is vLLM that meets the first overflow."""
+    model = save_model(tmp_path / "model", faults.lm_that_overflows_on_one_token(**WIDE_HEADS))
+    rows = [{"prompt": [{"role": "user", "content": f"say {n}"}]} for n in range(4)]
+    run = toy(model=model, data=write_rows(tmp_path / "rows.jsonl", rows), precision="fp16", max_steps=2)
+    output = train(run, engine(model, "fp16"), ranks=2, stage=3).out
+    assert "vLLM's logits are not finite" in output and output.count("goes on with the built-in sampler") == 1
+    assert run.column("applied") == [True, True] and run.column("widened_blocks") == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("engine", "flags"),
+    [
+        slow("stand-in", ["--overlap_rollouts"]),
+        pytest.param("colocated", [], marks=pytest.mark.vllm),
+        pytest.param("server", [], marks=pytest.mark.vllm),
+        pytest.param("server", ["--overlap_rollouts"], marks=pytest.mark.vllm),
+    ],
+    indirect=["engine"],
+)
+def test_the_reward_rises(toy, engine, flags):
+    run = toy(rewards=[f"{TOY_REWARDS}:letters"], max_steps=20, num_generations=8, beta=0, learning_rate=2e-3)
+    train(run, engine(), *flags)
+    rewards = run.column("reward")
+    assert statistics.mean(rewards[-3:]) > statistics.mean(rewards[:3]) + 0.3
+
+
+@engines("colocated")
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("soft-capping", {"head_dim": 32, "query_pre_attn_scalar": 32}),  # vLLM gives it no output layer
+        ("scaled logits", {}),
+        ("learned positions", {}),
+        ("mixed windows", {"head_dim": 32}),
+    ],
+)
+def test_other_families(toy, tmp_path, engine, family, settings):
+    run = toy(model=save_model(tmp_path / "model", make_lm(family, **WIDE_HEADS | settings)), learning_rate=1e-2)
+    train(run, engine())
+    assert max(run.column("sampler_gap")) < 1e-3
+
+
+@engines("colocated")
+def test_a_real_model_trains_on_lyrics(tmp_path, engine):
+    config = huggingface_hub.try_to_load_from_cache(SMALL_MODEL, "config.json")
+    if not isinstance(config, str):
+        pytest.skip("the quickstart's model is not in the cache; run the quickstart once")
+    flags = ["--model", Path(config).parent, "--output_dir", tmp_path / "run", "--max_steps", 3, "--use_vllm"]
+    flags += ["--warm_start_steps", 10, "--prompts_per_step", 2, "--max_eval_rows", 2]
+    Ranks(Command(["train", *flags]), tmp_path, faults=engine().faults).wait(timeout=900)
+    lines = list(read_log(tmp_path / "run" / "metrics.jsonl"))
+    assert len(lines) == 3 and all(line["grad_norm"] > 0 and line["sampler_gap"] < 0.1 for line in lines)

@@ -1,0 +1,213 @@
+"""Servers that are slow, gone, wrong or shared, and machines on which vLLM cannot run."""
+
+import os
+import random
+import signal
+import threading
+import time
+from functools import partial
+from importlib import metadata
+
+import pytest
+import torch
+
+from grpo import cli
+from grpo.commands import serve
+from grpo.errors import InputError
+from grpo.sampling.vllm import client, engine
+from grpo.training import build
+from tests import faults
+from tests.launch import grpo, wait_until
+from tests.vllm_servers import Refusal, StandIn
+
+IMPATIENT = ["--vllm_server_timeout", 1]
+
+
+def retry_at_once():
+    client.RETRY_SECONDS = 0.01
+
+
+def after_loads(server, count, action):
+    """Call `action(body)` for each completion that is requested once `count` sets of weights have been sent."""
+    loads = []
+
+    def on_request(path, body, _headers):
+        if body.get("method") == "grpo_load_folder":
+            loads.append(body)
+        if len(loads) >= count and path == "/v1/completions":
+            action(body)
+
+    server.on_request = on_request
+
+
+def refuse(status, _body=None):
+    raise Refusal(status)
+
+
+def test_requests_that_fail_are_repeated_and_change_nothing(toy, stand_in):
+    calm, run, rng = toy("calm"), toy(), random.Random(0)
+    calm.train(*stand_in.flags, ranks=2)
+
+    def fail_a_fifth(*_):
+        if rng.random() < 0.2:
+            refuse(rng.choice([429, 500, 503, None]))
+
+    stand_in.on_request = fail_a_fifth
+    assert "Waiting up to" in run.train(*stand_in.flags, ranks=2, faults=[retry_at_once]).out
+    assert run.log() == calm.log()
+
+
+def test_what_a_restarted_server_drew_from_its_random_weights_is_dropped(toy, stand_in):
+    calm, run, requests = toy("calm"), toy(), []
+    calm.train(*stand_in.flags)
+
+    def restart_once(body):
+        with stand_in.lock:
+            requests.append(body)
+            if len(requests) == 18:
+                stand_in.forget()
+
+    after_loads(stand_in, 2, restart_once)
+    assert "it has restarted" in run.train(*stand_in.flags, faults=[retry_at_once]).out
+    assert run.log() == calm.log()
+
+
+def test_requests_are_concurrent_and_weights_never_pile_up(toy, stand_in):
+    run, all_of_a_step, copies = toy(max_steps=2), threading.Barrier(12, timeout=20), []
+
+    def meet(body):
+        if "seed" in body:
+            copies.append(len(os.listdir(run.path / ".vllm-weights")))
+            all_of_a_step.wait()
+
+    after_loads(stand_in, 1, meet)
+    run.train(*stand_in.flags, *IMPATIENT)
+    assert copies == [1] * 24
+
+
+@pytest.mark.parametrize(
+    ("action", "flags", "cause"),
+    [
+        (partial(refuse, 503), [], "503"),
+        (lambda body: time.sleep(30), [], "it has sent no token for 1 s"),
+        (partial(refuse, None), ["--overlap_rollouts"], "closed connection"),
+        (partial(refuse, 400), [], "refuses the trainer"),
+    ],
+)
+def test_a_server_that_stays_away_saves_and_stops_the_run(toy, stand_in, action, flags, cause):
+    run = toy(max_steps=4)
+    after_loads(stand_in, 2, action)
+    error = run.train(*stand_in.flags, *IMPATIENT, *flags, ranks=2, code=2).err
+    finished = 2 if flags else 1  # under an overlap, the second step's batch was drawn already
+    assert cause in error and "Traceback" not in error and run.checkpoints() == [str(finished)]
+    after_loads(stand_in, 1, lambda body: None)
+    run.train("--resume")
+    assert run.column("epoch") == pytest.approx([3 / 7, 6 / 7, 1, 10 / 7])
+
+
+def test_a_signal_ends_the_wait_for_a_server(toy, stand_in):
+    run = toy()
+    after_loads(stand_in, 2, partial(refuse, 503))
+    ranks = run.start(*stand_in.flags, ranks=2)
+    wait_until(lambda: "Waiting up to" in ranks.out)
+    ranks.processes[1].terminate()
+    ranks.wait(128 + signal.SIGTERM, timeout=30)
+    assert run.checkpoints() == ["1"]
+
+
+def test_weights_that_change_behind_the_trainers_back_stop_the_run(toy, stand_in):
+    run = toy()
+    after_loads(stand_in, 2, lambda body: stand_in.worker.lm.lm_head.weight.normal_(0, 0.05))
+    assert "log-probs differ by" in run.train(*stand_in.flags, ranks=2, code=3).err
+    assert run.column("step") == [1] and run.checkpoints() == ["1"]
+
+
+def test_a_server_that_another_run_takes_over_stops_the_run(toy, stand_in, wide_model):
+    def load_another_runs(_body):
+        with stand_in.lock:
+            stand_in.worker.grpo_load_folder(wide_model, "1.0")
+
+    after_loads(stand_in, 2, load_another_runs)
+    assert "serve no other run" in toy().train(*stand_in.flags, code=3).err
+
+
+def test_a_server_that_cannot_see_the_folder_says_so(toy, stand_in):
+    stand_in.on_request = lambda path, body, headers: body.update(args=["/on/another/machine", "1.0"])
+    assert "must see output_dir at the same path" in toy().train(*stand_in.flags, code=2).err
+
+
+@pytest.mark.parametrize(
+    ("card", "flags", "message"),
+    [
+        ({"id": "Qwen/Qwen3-4B"}, [], "was not started by `grpo serve`"),
+        ({}, ["--precision", "bf16"], "computes in fp32, and this run in bf16"),
+        ({"max_model_len": 50}, [], "--max-model-len 74"),
+    ],
+)
+def test_a_server_that_cannot_serve_the_run_is_refused(toy, stand_in, card, flags, message):
+    stand_in.card |= card
+    assert message in toy().train(*stand_in.flags, *flags, code=2).err
+
+
+def test_another_model_and_no_server_are_found_before_the_model_loads(toy, tiny_model):
+    run, never_load = toy(), partial(faults.signal_at_call, build, "load_weights", 1)
+    with StandIn(tiny_model) as server:
+        assert f"has another model, {tiny_model}" in run.train(*server.flags, faults=[never_load], code=2).err
+    assert "Start it with `grpo serve`" in run.train(*server.flags, *IMPATIENT, faults=[never_load], code=2).err
+
+
+def test_the_api_key_reaches_the_server_and_no_file(toy, stand_in):
+    def require_key(_path, _body, headers):
+        if headers["Authorization"] != "Bearer open-sesame":
+            refuse(401)
+
+    stand_in.on_request, run = require_key, toy(max_steps=1)
+    assert "Set VLLM_API_KEY" in run.train(*stand_in.flags, code=2).err
+    run.train(*stand_in.flags, faults=[set_api_key])
+    assert not any(b"open-sesame" in path.read_bytes() for path in run.folder.rglob("*") if path.is_file())
+
+
+def set_api_key():
+    os.environ["VLLM_API_KEY"] = "open-sesame"
+
+
+def pretend_version(version):
+    real_version = metadata.version
+
+    def installed(name):
+        if name == "vllm" and version is None:
+            raise metadata.PackageNotFoundError(name)
+        return version if name == "vllm" else real_version(name)
+
+    metadata.version = installed
+
+
+@pytest.mark.parametrize(
+    ("version", "code", "message"),
+    [(None, 2, "vLLM is not installed"), ("0.11.2", 2, "too old"), ("0.35.0", 0, "vLLM 0.35.0 has not been tested")],
+)
+def test_a_missing_or_untested_vllm(toy, tmp_path, version, code, message):
+    arguments = toy().arguments("--use_vllm")
+    assert message in grpo(tmp_path, "check", *arguments, faults=[partial(pretend_version, version)], code=code).read(
+        "*"
+    )
+
+
+def test_a_card_that_vllm_does_not_support(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Tesla V100")
+    with pytest.raises(InputError, match="does not support the Tesla V100.*use_vllm to false"):
+        engine.check_installation(torch.device("cuda"))
+
+
+def test_serve_stays_on_loopback_unless_told_and_passes_flags_on(wide_model, monkeypatch, capsys):
+    commands = []
+    monkeypatch.setattr(serve, "check_installation", lambda device: None)
+    monkeypatch.setattr(os, "execve", lambda program, command, environment: commands.append(" ".join(command)))
+    cli._exit_code_of(["serve", "--model", wide_model, "--tensor-parallel-size", "2", "-O1"])
+    assert "--host 127.0.0.1 " in commands[0] and commands[0].endswith(" --tensor-parallel-size 2 -O1")
+    assert not capsys.readouterr().err
+    cli._exit_code_of(["serve", "--model", wide_model, "--host", "0.0.0.0"])
+    assert "no authentication" in capsys.readouterr().err
+    assert cli._exit_code_of(["serve", "--model", wide_model, "--dtype=half"]) == 2 and len(commands) == 2
+    assert "Use --precision" in capsys.readouterr().err

@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 
 from grpo.config import trl_keys
-from grpo.config.commands import EvalOptions, GenerateOptions
+from grpo.config.commands import EvalOptions, GenerateOptions, ServeOptions
 from grpo.config.recipe import Config
 from tests.launch import ROOT, Ranks
 
@@ -38,7 +38,8 @@ def settings_page():
 `--config` names a recipe, `--ds` a [DeepSpeed config](scaling.md#deepspeed-configs), and `--resume` a
 [checkpoint](checkpoints.md). Without `--config`, the recipe is `quickstart.yaml`; with it, the keys that it leaves out
 take the defaults below. Every key is also a flag, which replaces the recipe's value. A list is written `a b` or `a,b`,
-and `null` unsets a key. `--rewards` also drops the recipe's `reward_weights`, and `--num_train_epochs` its `max_steps`.
+and `null` unsets a key. Each word of `--stop_strings` is taken as it is.
+`--rewards` also drops the recipe's `reward_weights`, and `--num_train_epochs` its `max_steps`.
 
 {settings_table(Config)}
 ## `grpo generate`
@@ -46,7 +47,12 @@ and `null` unsets a key. `--rewards` also drops the recipe's `reward_weights`, a
 {settings_table(GenerateOptions)}
 ## `grpo eval`
 
-{settings_table(EvalOptions)}"""
+{settings_table(EvalOptions)}
+## `grpo serve`
+
+Any other flag goes on to [vLLM](vllm.md#with-a-server).
+
+{settings_table(ServeOptions)}"""
 
 
 def trl_page():
@@ -59,12 +65,13 @@ def trl_page():
 
 Reward functions and datasets work unchanged, except that a reward gets `step` and `tokenizer` in place of
 `trainer_state`, `log_metric` and `log_extra`. [Settings](settings.md) carry TRL's names wherever they mean the same,
-and the loss equals TRL 1.20's to 1e-6. Four things differ:
+and the loss equals TRL 1.20's to 1e-6. These things differ:
 
 - A step is one batch of rollouts with all its `num_iterations` updates. TRL counts each update as a step.
 - `beta` is 0.04 by default, and `use_bias_correction_kl` is off.
 - A prompt over `max_prompt_length` is left out, never cut.
 - `lr_scheduler_type: constant` also takes a warm-up, if one is set.
+- `use_vllm` takes a server from [`grpo serve`](vllm.md), and not from `trl vllm-serve`.
 
 {table(["TRL's key", "Here"], rows)}"""
 

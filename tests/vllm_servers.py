@@ -44,7 +44,8 @@ class Worker(WorkerExtension):
     def __init__(self, folder, precision):
         config = AutoConfig.from_pretrained(folder, tie_word_embeddings=False)
         self.lm = AutoModelForCausalLM.from_config(config, dtype=DTYPES[precision]).eval().requires_grad_(False)
-        self.named_modules = self.lm.named_modules
+        self.named_modules, self.named_parameters = self.lm.named_modules, self.lm.named_parameters
+        self.tokens = 0
 
     def get_model(self):
         return self
@@ -140,11 +141,14 @@ class StandIn(Server):
         with self.lock:
             if path == "/v1/models":
                 return json.dumps({"data": [self.card]})
+            if path == "/metrics":
+                return f'vllm:generation_tokens_total{{engine="0"}} {self.worker.tokens}\n'
             if path == "/collective_rpc":
                 return json.dumps({"results": [getattr(self.worker, body["method"])(*body["args"])]})
             if path != "/v1/completions" or body["model"] != self.card["id"]:
                 raise Refusal(404)
             token_ids, logprobs = self.worker.sample(body)
+            self.worker.tokens += len(token_ids)
         reason = "stop" if token_ids[-1] in body.get("stop_token_ids", ()) else "length"
         parts = [(slice(0, 1), None), (slice(1, None), reason)] if token_ids[1:] else [(slice(None), reason)]
         choices = [

@@ -53,8 +53,9 @@ class WeightsFolder:
     def publish(self, weights: Tensors) -> Path:
         @writing(self.path)
         def make_room() -> Path:
-            shutil.rmtree(self.path, ignore_errors=True)
             self.path.mkdir(exist_ok=True)
+            for older in self.path.iterdir():
+                shutil.rmtree(older, ignore_errors=True)
             return self.path / uuid.uuid4().hex
 
         folder = self.world.on_rank0(make_room)

@@ -145,7 +145,7 @@ class Config(Checked):
     vllm_server_base_url: ServerUrl = "http://127.0.0.1:8000"
     """Where the server listens."""
     vllm_server_timeout: float = Field(240.0, gt=0, le=10**6)
-    """Seconds to wait for a silent server, and then to retry one that fails, before the run saves and stops."""
+    """Seconds to wait for a server that samples nothing, and to retry one that fails. Then the run saves and stops."""
     overlap_rollouts: bool = False
     """With a server, sample and score the next step while this one trains."""
     vllm_importance_sampling_correction: bool = True

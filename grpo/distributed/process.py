@@ -1,7 +1,8 @@
 """What a process must settle before its slow imports: its memory pages, and which launchers it lives under."""
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import takewhile
 from pathlib import Path
@@ -16,6 +17,19 @@ LAUNCHER_NAMES = {
 def prepare_process() -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for large CPU tensors; torch reads it only once
     launchers()  # one that dies during the imports could no longer be found
+
+
+@contextmanager
+def environment(variables: dict[str, str]) -> Iterator[None]:
+    """Set these variables for the while, so that a program that calls the trainer gets its environment back."""
+    replaced = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name, None)
+        os.environ.update(replaced)
 
 
 @cache

@@ -14,6 +14,7 @@ import deepspeed
 import torch.distributed as dist
 
 from grpo.distributed.hardware import local_device, prepare_device
+from grpo.distributed.process import environment
 from grpo.distributed.world import World
 from grpo.errors import InputError
 
@@ -29,17 +30,12 @@ def joined_world() -> Iterator[World]:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = str(probe.getsockname()[1])
         added = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-    replaced = {name: os.environ[name] for name in added if name in os.environ}
-    os.environ.update(added)
-    try:
-        yield join_world()
-    except BaseException:
-        atexit.unregister(_leave_world)  # another rank may never come
-        raise
-    finally:
-        for name in added:
-            os.environ.pop(name, None)
-        os.environ.update(replaced)
+    with environment(added):
+        try:
+            yield join_world()
+        except BaseException:
+            atexit.unregister(_leave_world)  # another rank may never come
+            raise
 
 
 @cache

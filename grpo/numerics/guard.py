@@ -1,6 +1,7 @@
 """Find where a forward pass stops being finite, and upcast that block. Ranks decide together."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from grpo.console import Console
@@ -32,12 +33,19 @@ class ForwardGuard:
             too_large = " A weight above 65,504 does not fit fp16; use bf16 or fp32." if self.is_fp16 else ""
             raise NumericalStop(Diagnosis("weights", name, advice + too_large))
 
-    def locate(self, model: LanguageModel, rerun: Callable[[], Any]) -> list[str]:
-        """Run a failed pass again, and name the first module that is not finite on each rank."""
+    @contextmanager
+    def watching(self, model: LanguageModel) -> Iterator[list[str]]:
+        """For running a failed pass again. Afterwards the list names the first non-finite module of each rank."""
         self.check_weights()
+        modules: list[str] = []
         with watch(model) as found:
+            yield modules
+        modules += [name for names in self.world.gather(found) for name in names]
+
+    def locate(self, model: LanguageModel, rerun: Callable[[], Any]) -> list[str]:
+        with self.watching(model) as modules:
             rerun()
-        return [name for names in self.world.gather(found) for name in names]
+        return modules
 
     def upcast_blocks_of(self, modules: list[str]) -> bool:
         """Compute the blocks that hold these modules in fp32. False if that leaves nothing new to try."""

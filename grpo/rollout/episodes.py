@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from grpo.data.chat import PromptBuilder
@@ -98,20 +97,13 @@ class EpisodeRunner:
                 index = error.request_index
                 return [], {"row": locations[index], "prompt_ids": requests[index].prompt_ids}
 
-        completions: list[Completion]
-        failure: dict[str, Any] | None
-
-        def watched_attempt() -> None:
-            nonlocal completions, failure
-            if failure:
-                completions, failure = attempt()
-
         while True:
             completions, failure = self.world.together(attempt)
-            failures = list(filter(None, self.world.gather(failure)))
-            if not failures:
+            if not (failures := list(filter(None, self.world.gather(failure)))):
                 return completions
-            modules = self.guard.locate(self.guard.policy, partial(self.world.together, watched_attempt))
+            with self.guard.watching(self.guard.policy) as modules:
+                rerun = self.world.together(attempt if failure else lambda: None)
+            completions, failure = rerun or (completions, None)
             if not any(self.world.gather(failure)):  # watched blocks are not compiled, so they may draw other tokens
                 return completions
             if not self.guard.upcast_blocks_of(modules):

@@ -41,7 +41,7 @@ from grpo.training.overlap import Overlap
 from grpo.training.passes import LogprobEngine, Passes
 from grpo.training.plan import Plan
 from grpo.training.recovery import Recovery
-from grpo.training.samplers import fall_back_to, vllm_sampler, wait_for_server
+from grpo.training.samplers import fall_back_to, prepare_for_vllm, vllm_sampler
 from grpo.training.stopping import EarlyStopping, saving_on_stop
 from grpo.training.warm_start import Demonstrations, warm_start
 from grpo.types import TrainState
@@ -52,8 +52,7 @@ def build_and_train(
 ) -> Path:
     """Returns the folder of the trained model."""
     config, is_fp16 = plan.config, plan.config.precision == "fp16"
-    if config.uses_server:
-        wait_for_server(plan, world, console)
+    uses_vllm = prepare_for_vllm(plan, state, world, console)
     with phase("loading the model"):
         engine, sampling, deterministic = _load_policy(plan, state, world, console)
         if resumed:
@@ -69,11 +68,11 @@ def build_and_train(
 
     builtin = BuiltinSampler(engine.model, sampling, gather_weights=engine.gathered)
     weights_folder = WeightsFolder(folder.path, world)
-    sampler = vllm_sampler(plan, engine, guard, weights_folder, stop_signal, console) if config.use_vllm else builtin
+    sampler = vllm_sampler(plan, engine, guard, weights_folder, stop_signal, console) if uses_vllm else builtin
     fallback = partial(fall_back_to, builtin, console)
     episodes = EpisodeRunner(sampler, plan.prompts, guard, world, stop_signal.interruptible, fallback)
     collector = Collector(plan.data, episodes, plan.rewards, config, world, console)
-    overlap = _overlap(plan, sampler, guard, stop_signal, console) if config.overlap_rollouts else None
+    overlap = _overlap(plan, sampler, guard, stop_signal, console) if uses_vllm and config.overlap_rollouts else None
     evaluator = Evaluator(
         plan.data.held_out, collector, plan.metrics, guard, stop_signal, callbacks, config, plan.total_steps, world
     )

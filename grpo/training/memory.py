@@ -72,8 +72,10 @@ class MemoryModel:
         held = {key: size * min(step_tokens, getattr(config, key)) for key, size in self.per_token.items()}
         rows = min(MAX_ROWS, math.ceil(config.prompts_per_step / ranks) * config.num_generations)
         sampling = self.gathered + held["sampler_cache_tokens"] + self.per_row * rows
+        if config.use_vllm and config.precision != "fp16":  # in fp16, the built-in sampler may have to take over
+            sampling = self.gathered
         phases = {
-            "sampling": max(self.gathered, self.awake_vllm) if config.use_vllm else sampling,
+            "sampling": max(sampling, self.awake_vllm),
             "activations": self.backward + held["micro_batch_tokens"],
             "the optimizer's step": self.optimizer_step,
         }

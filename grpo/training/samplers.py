@@ -17,10 +17,18 @@ from grpo.sampling.vllm.engine import VllmEngine
 from grpo.sampling.vllm.sampler import VllmSampler
 from grpo.sampling.vllm.server import ServerEngine, check_server, served_name
 from grpo.training.plan import Plan
+from grpo.types import TrainState
 
 
-def wait_for_server(plan: Plan, world: World, console: Console) -> None:
-    world.together(lambda: check_server(_client(plan, console), _served_name(plan), plan.config))
+def prepare_for_vllm(plan: Plan, state: TrainState, world: World, console: Console) -> bool:
+    """Before the model loads: whether vLLM will sample. If so, and it is on a server, that is up and fits the run."""
+    config = plan.config
+    if config.use_vllm and config.precision == "fp16" and state.numerics.upcast_blocks:
+        _say_fallback(f"{state.numerics.upcast_blocks[0]} overflows fp16", console)
+        return False
+    if config.uses_server:
+        world.together(lambda: check_server(_client(plan, console), _served_name(plan), config))
+    return config.use_vllm
 
 
 def vllm_sampler(
@@ -33,14 +41,18 @@ def vllm_sampler(
         engine = ServerEngine(client, name, folder.publish, config.temperature, world, stop_signal.interruptible)
     else:
         with phase("starting vLLM"):
-            engine = world.together(lambda: ColocatedEngine(plan.files.folder, config, world))
+            engine = ColocatedEngine(plan.files.folder, config, world)
     weights = partial(vllm_weights, policy.model, policy.optimizer_state, plan.files, world)
     return VllmSampler(engine, policy, weights, guard, probe_ids(plan.files.tokenizer), config, world)
 
 
 def fall_back_to(builtin: Sampler, console: Console, overflow: SamplerOverflow) -> Sampler:
-    console.warn(f"{overflow}, and vLLM cannot compute a block in fp32. The run goes on with the built-in sampler.")
+    _say_fallback(str(overflow), console)
     return builtin
+
+
+def _say_fallback(cause: str, console: Console) -> None:
+    console.warn(f"{cause}, and vLLM cannot compute a block in fp32. The run goes on with the built-in sampler.")
 
 
 def _client(plan: Plan, console: Console) -> Client:

@@ -1,5 +1,6 @@
 import random
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -149,3 +150,14 @@ def test_attention_is_computed_again_only_where_keys_have_many_copies(monkeypatc
     monkeypatch.setattr(pack_attention, "attend_tiles", lambda *args: calls.append(None) or attend_tiles(*args))
     logprobs.sum().backward()
     assert len(calls) == calls_in_backward  # 8 tiles in each of 2 layers
+
+
+def test_a_gpus_padding_is_spread_over_the_tokens(monkeypatch):
+    """Its deterministic backward pass adds to one token at a time, so a token that all padding read would be slow."""
+    monkeypatch.setattr(pack_attention, "GPU_TILE_TOKENS", 16)
+    packed = pack_sequences([tuple(range(300))])
+    monkeypatch.setattr(torch.Tensor, "to", lambda tensor, device: tensor)
+    monkeypatch.setattr(torch.Tensor, "device", SimpleNamespace(type="cuda"))
+    monkeypatch.setattr(torch, "arange", lambda count, device=None, real=torch.arange: real(count))
+    [stretch] = pack_attention.PackAttention(packed, None, torch.device("cuda"), recompute=False).stretches
+    assert stretch.padding and stretch.key_indices.bincount().max() <= 2 * 19  # tiles

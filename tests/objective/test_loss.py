@@ -20,7 +20,7 @@ def trl_loss(config, logprobs, old, reference, mask, advantages, sampled=None):
     same = lambda value, **_: value  # noqa: E731
     trainer = SimpleNamespace(
         _get_per_token_logps_and_entropies=lambda *_, **__: (logprobs, torch.zeros_like(logprobs), None),
-        accelerator=SimpleNamespace(num_processes=1, reduce=same, gather=same),
+        accelerator=SimpleNamespace(num_processes=1, device="cpu", reduce=same, gather=same),
         args=SimpleNamespace(use_bias_correction_kl=config.use_bias_correction_kl, delta=None, steps_per_generation=1),
         model=SimpleNamespace(training=True), _metrics={"train": defaultdict(list)}, aux_loss_enabled=False,
         top_entropy_quantile=1.0, off_policy_mask_threshold=None, _entropy_bonus_enabled=False,

@@ -109,13 +109,29 @@ def let_later_loads_do_nothing():
     WorkerExtension.grpo_load = stale
 
 
+def fail_to_load_on_rank_1():
+    def failing(self, weights, temperature):
+        next(weights)
+        raise KeyError("a tensor that vLLM does not know")
+
+    if faults.on_rank(1):
+        WorkerExtension.grpo_load = failing
+
+
 @engines("colocated")
-@pytest.mark.parametrize(("fault", "steps"), [(let_later_loads_do_nothing, [1]), (let_vllm_tie_the_output_layer, [])])
-def test_an_engine_that_reads_the_weights_and_drops_them_stops_the_run(toy, engine, fault, steps):
-    """The second case fails once vLLM reloads a tied output layer, and then that workaround can go."""
-    run = toy()
-    error = train(run, engine(), more_faults=[fault], ranks=2, stage=3, code=3).err
-    assert f"vLLM does not compute the trainer's model of step {len(steps)}" in error and run.column("step") == steps
+@pytest.mark.parametrize(
+    ("fault", "code", "steps", "message"),
+    [
+        (let_later_loads_do_nothing, 3, [1], "and kept other values"),
+        # This case fails once vLLM reloads a tied output layer, and then that workaround can go.
+        (let_vllm_tie_the_output_layer, 3, [], "vLLM does not compute the trainer's model of step 0"),
+        (fail_to_load_on_rank_1, 2, [], "a tensor that vLLM does not know"),
+    ],
+)
+def test_a_broken_load_stops_all_ranks(toy, engine, fault, code, steps, message):
+    run = toy(learning_rate=1e-7)
+    assert message in train(run, engine(), more_faults=[fault], ranks=2, stage=3, code=code).err
+    assert run.column("step") == steps and run.checkpoints() == [str(len(steps))]
 
 
 @SERVERS

@@ -1,24 +1,27 @@
 """Servers that are slow, gone, wrong or shared, and machines on which vLLM cannot run."""
 
+import io
 import os
 import random
 import signal
 import threading
 import time
+from contextlib import nullcontext
 from functools import partial
 from importlib import metadata
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from grpo import cli
 from grpo.commands import serve
-from grpo.errors import InputError
+from grpo.console import Console
+from grpo.errors import InputError, SamplerError
 from grpo.sampling.vllm import client, engine
 from grpo.training import build
-from tests import faults
 from tests.launch import grpo, wait_until
-from tests.vllm_servers import Refusal, StandIn
+from tests.vllm_servers import Refusal, StandIn, Worker
 
 IMPATIENT = ["--vllm_server_timeout", 1]
 
@@ -89,7 +92,7 @@ def test_requests_are_concurrent_and_weights_never_pile_up(toy, stand_in):
     ("action", "flags", "cause"),
     [
         (partial(refuse, 503), [], "503"),
-        (lambda body: time.sleep(30), [], "it has sent no token for 1 s"),
+        (lambda body: time.sleep(30), [], "it has sampled no token for 1 s"),
         (partial(refuse, None), ["--overlap_rollouts"], "closed connection"),
         (partial(refuse, 400), [], "refuses the trainer"),
     ],
@@ -103,6 +106,38 @@ def test_a_server_that_stays_away_saves_and_stops_the_run(toy, stand_in, action,
     after_loads(stand_in, 1, lambda body: None)
     run.train("--resume")
     assert run.column("epoch") == pytest.approx([3 / 7, 6 / 7, 1, 10 / 7])
+
+
+def test_a_server_that_is_busy_with_other_requests_is_waited_for(toy, stand_in):
+    def sample_for_others(body):
+        for _ in range(15 * ("seed" in body)):
+            stand_in.worker.tokens += 1
+            time.sleep(0.2)
+
+    after_loads(stand_in, 1, sample_for_others)
+    assert "Waiting" not in toy(max_steps=1).train(*stand_in.flags, *IMPATIENT).out
+
+
+@pytest.mark.parametrize(("outages", "succeeds"), [(client.MAX_OUTAGES, True), (client.MAX_OUTAGES + 1, False)])
+def test_a_server_that_has_worked_again_gets_a_new_timeout_but_not_for_ever(monkeypatch, outages, succeeds):
+    patient, attempts = client.Client("http://127.0.0.1", 0.01, Console(io.StringIO())), []
+    monkeypatch.setattr(client, "RETRY_SECONDS", 0.02)
+
+    def attempt():
+        attempts.append(None)
+        patient._chunks += 1
+        if len(attempts) <= outages:
+            raise client.Unavailable("it has restarted")
+
+    with nullcontext() if succeeds else pytest.raises(SamplerError, match="has failed for"):
+        patient.retrying(attempt)
+    assert len(attempts) == client.MAX_OUTAGES + 1
+
+
+def test_an_engine_whose_report_is_not_heard_gives_no_token_from_wrong_weights(wide_model):
+    worker = Worker(wide_model, "fp32")
+    worker.grpo_load_folder(wide_model, "1.0", "the checksum of other weights")
+    assert worker.compute_logits([5, 6]).isnan().all()
 
 
 def test_a_signal_ends_the_wait_for_a_server(toy, stand_in):
@@ -125,15 +160,15 @@ def test_weights_that_change_behind_the_trainers_back_stop_the_run(toy, stand_in
 def test_a_server_that_another_run_takes_over_stops_the_run(toy, stand_in, wide_model):
     def load_another_runs(_body):
         with stand_in.lock:
-            stand_in.worker.grpo_load_folder(wide_model, "1.0")
+            stand_in.worker.grpo_load(load_file(f"{wide_model}/model.safetensors").items(), 1.0)
 
     after_loads(stand_in, 2, load_another_runs)
-    assert "serve no other run" in toy().train(*stand_in.flags, code=3).err
+    assert "serves no other run" in toy().train(*stand_in.flags, code=3).err
 
 
 def test_a_server_that_cannot_see_the_folder_says_so(toy, stand_in):
-    stand_in.on_request = lambda path, body, headers: body.update(args=["/on/another/machine", "1.0"])
-    assert "must see output_dir at the same path" in toy().train(*stand_in.flags, code=2).err
+    stand_in.on_request = lambda path, body, headers: body.update(args=["/on/another/machine", "1.0", ""])
+    assert "must see output_dir at the same path" in toy().train(*stand_in.flags, *IMPATIENT, code=2).err
 
 
 @pytest.mark.parametrize(
@@ -149,8 +184,12 @@ def test_a_server_that_cannot_serve_the_run_is_refused(toy, stand_in, card, flag
     assert message in toy().train(*stand_in.flags, *flags, code=2).err
 
 
+def never_load():
+    build.load_weights = None
+
+
 def test_another_model_and_no_server_are_found_before_the_model_loads(toy, tiny_model):
-    run, never_load = toy(), partial(faults.signal_at_call, build, "load_weights", 1)
+    run = toy()
     with StandIn(tiny_model) as server:
         assert f"has another model, {tiny_model}" in run.train(*server.flags, faults=[never_load], code=2).err
     assert "Start it with `grpo serve`" in run.train(*server.flags, *IMPATIENT, faults=[never_load], code=2).err
@@ -211,3 +250,11 @@ def test_serve_stays_on_loopback_unless_told_and_passes_flags_on(wide_model, mon
     assert "no authentication" in capsys.readouterr().err
     assert cli._exit_code_of(["serve", "--model", wide_model, "--dtype=half"]) == 2 and len(commands) == 2
     assert "Use --precision" in capsys.readouterr().err
+
+
+def test_weights_that_are_read_and_dropped_stop_the_run_however_small_the_step(toy, stand_in):
+    def drop_later_loads(_body):
+        stand_in.worker.reload_weights = lambda weights_iterator: list(weights_iterator)
+
+    after_loads(stand_in, 1, drop_later_loads)
+    assert "and kept other values" in toy(learning_rate=1e-7).train(*stand_in.flags, code=3).err

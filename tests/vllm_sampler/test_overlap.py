@@ -107,6 +107,7 @@ def test_an_overflow_ends_the_overlap(toy, tmp_path):
     with StandIn(model, "fp16") as server:
         output = run.train(*server.flags, "--overlap_rollouts", "--max_steps", 5, ranks=2, stage=3).out
     assert output.count("goes on with the built-in sampler") == 1 and run.column("policy_lag") == [0, 1, 0, 0, 0]
+    assert "goes on with the built-in sampler" in run.train("--resume", "--max_steps", 6).out, "without the server"
 
 
 def test_a_checkpoint_of_format_2_resumes_with_its_pending_batch(tmp_path):

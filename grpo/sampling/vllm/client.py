@@ -19,9 +19,10 @@ from grpo.sampling.vllm.engine import Drawn, Job
 
 T = TypeVar("T")
 
-MAX_CONCURRENT_REQUESTS = 512  # of one rank
+MAX_CONCURRENT_REQUESTS = 256  # of one rank
 TOKENS_PER_CHUNK = 32  # completions are streamed, so that a long one is not mistaken for a silent server
 RETRY_SECONDS = 1.0
+MAX_OUTAGES = 5  # in one batch, each with a timeout of its own. A request may be what crashes the server
 RETRIED_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
@@ -33,17 +34,19 @@ class Client:
     def __init__(self, url: str, timeout: float, console: Console) -> None:
         self.url, self.timeout, self.console = url, timeout, console
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # a proxy is for the internet
-        self._heard_at = 0.0
+        self._chunks = 0  # of completions, received so far
 
     def retrying(self, attempt: Callable[[], T]) -> T:
-        """Call it until it succeeds, or until the timeout has passed since its first failure."""
-        deadline = None
+        """Call it until it succeeds, or until one outage has lasted for the timeout."""
+        deadline, outages = 0.0, 0
         while True:
+            chunks_before = self._chunks
             try:
                 return attempt()
             except Unavailable as failure:
-                if deadline is None:
-                    deadline = time.monotonic() + self.timeout
+                has_worked_since = self._chunks > chunks_before
+                if not outages or (has_worked_since and outages < MAX_OUTAGES):
+                    deadline, outages = time.monotonic() + self.timeout, outages + 1
                     self.console.say(f"Waiting up to {self.timeout:g} s for the vLLM server at {self.url}: {failure}.")
                 elif time.monotonic() > deadline:
                     raise SamplerError(
@@ -65,18 +68,24 @@ class Client:
             if not abandoned.is_set():
                 results[index] = drawn
 
-        self._heard_at = time.monotonic()
+        progress = self._progress()
         with ThreadPool(min(len(jobs), MAX_CONCURRENT_REQUESTS) or 1) as pool:  # leaving it waits for no thread
             outcome = pool.map_async(run, jobs, chunksize=1)
             try:
-                # Requests queue in the server, so the timeout is for all of them together.
+                outcome.wait(self.timeout)
                 while not outcome.ready():
-                    if time.monotonic() - self._heard_at > self.timeout:
-                        raise Unavailable(f"it has sent no token for {self.timeout:g} s")
-                    outcome.wait(0.1)
+                    progress, before = self._progress(), progress
+                    if progress == before:
+                        raise Unavailable(f"it has sampled no token for {self.timeout:g} s")
+                    outcome.wait(self.timeout)
             finally:
                 abandoned.set()
             outcome.get()
+
+    def _progress(self) -> tuple[int, list[bytes]]:
+        """It changes while the server samples, even if this rank's requests wait behind those of the others."""
+        with self._open("/metrics", None, self.timeout) as response:
+            return self._chunks, [line for line in response if line.startswith(b"vllm:generation_tokens_total")]
 
     def _stream(self, body: dict[str, Any], abandoned: threading.Event) -> Drawn:
         form = {"stream": True, "stream_interval": TOKENS_PER_CHUNK, "return_token_ids": True}
@@ -90,7 +99,8 @@ class Client:
                 chunk = json.loads(line.removeprefix(b"data: "))
                 if "error" in chunk:
                     raise Unavailable(chunk["error"]["message"].rstrip("."))
-                self._heard_at, [choice] = time.monotonic(), chunk["choices"]
+                self._chunks += 1
+                [choice] = chunk["choices"]
                 drawn.token_ids.extend(choice["token_ids"])
                 drawn.logprobs.extend(
                     math.nan if value is None else value for value in choice["logprobs"]["token_logprobs"]

@@ -9,6 +9,7 @@ import torch
 
 from grpo.config.recipe import Config
 from grpo.distributed.hardware import DTYPES, is_out_of_memory
+from grpo.distributed.process import environment
 from grpo.distributed.world import World
 from grpo.errors import GrpoError, SamplerError, first_line
 from grpo.sampling.vllm.engine import ENGINE_OPTIONS, ENVIRONMENT_DEFAULTS, Drawn, Job, Weights
@@ -19,14 +20,22 @@ ADVICE = "Set use_vllm to false to train with the built-in sampler."
 
 
 class ColocatedEngine:
+    """All ranks make theirs together: vLLM's start holds collectives."""
+
     def __init__(self, model_folder: Path, config: Config, world: World) -> None:
         self.temperature, self.sleeps, self.world = config.temperature, config.vllm_enable_sleep_mode, world
         self._load_id = ""
-        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
-        for name, value in (ENVIRONMENT_DEFAULTS | {"VLLM_LOGGING_LEVEL": "WARNING"}).items():
-            os.environ.setdefault(name, value)
+        # Without OMP_NUM_THREADS, vLLM would leave the process one thread, even for an offloaded optimizer.
+        defaults = ENVIRONMENT_DEFAULTS | {
+            "VLLM_LOGGING_LEVEL": "WARNING",
+            "OMP_NUM_THREADS": str(torch.get_num_threads()),
+        }
+        variables = {name: os.environ.get(name, value) for name, value in defaults.items()}
         self._empty_cache()
-        with _explaining("start", f"If memory is the cause, change vllm_gpu_memory_utilization. {ADVICE}"):
+        with (
+            environment(variables | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}),
+            _explaining("start", f"If memory is the cause, change vllm_gpu_memory_utilization. {ADVICE}"),
+        ):
             import vllm
 
             self._sampling_params = vllm.SamplingParams
@@ -44,11 +53,21 @@ class ColocatedEngine:
 
     def load(self, weights: Weights) -> None:
         checksum = Checksum()
-        with _explaining("load the weights"):
-            self._wake_up("weights")
-            statuses = self._llm.collective_rpc("grpo_load", args=(checksum.of(weights), self.temperature))
-            self._wake_up("kv_cache")
-        self._load_id = self.world.together(lambda: check_statuses(statuses, checksum, ADVICE))
+        tensors = checksum.of(weights)
+
+        def load_and_check() -> str:
+            try:
+                with _explaining("load the weights"):
+                    self._wake_up("weights")
+                    statuses = self._llm.collective_rpc("grpo_load", args=(tensors, self.temperature))
+            finally:
+                for _ in tensors:  # if this rank has failed, the others still wait for it in each gather
+                    pass
+            with _explaining("wake up"):
+                self._wake_up("kv_cache")
+            return check_statuses(statuses, checksum, ADVICE)
+
+        self._load_id = self.world.together(load_and_check)
 
     def complete(self, jobs: Sequence[Job]) -> list[Drawn]:
         # The salt keeps the prefix cache from serving what older weights computed.
@@ -63,8 +82,12 @@ class ColocatedEngine:
         return results
 
     def sleep(self) -> bool:
-        if self.sleeps:
+        @_explaining("go to sleep", "Set vllm_enable_sleep_mode to false.")
+        def free_memory() -> None:
             self._llm.sleep(level=2)  # this level keeps no copy on the host
+
+        if self.sleeps:
+            self.world.together(free_memory)
         return self.sleeps
 
     def _wake_up(self, part: str) -> None:

@@ -47,7 +47,7 @@ class VllmEngine(Protocol):
         """It holds no collective."""
 
     def sleep(self) -> bool:
-        """Free the device until the next `load`, if the run asks for that. Returns whether the weights are gone."""
+        """All ranks free their device until the next `load`, if the run asks for that. Returns whether they did."""
 
 
 def check_installation(device: torch.device) -> str | None:

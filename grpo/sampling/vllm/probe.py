@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import median
 
 from grpo.errors import WrongWeights
 from grpo.sampling.protocol import SamplerOverflow
@@ -17,7 +17,7 @@ MAX_PROBE_LENGTH = 16
 class Probe:
     token_ids: Ids
     logprobs: list[float]  # the trainer's, of each token but the first
-    tolerance: float  # of the mean difference
+    tolerance: float  # of the median difference
     is_fp16: bool
 
     def jobs(self) -> list[Job]:
@@ -29,10 +29,12 @@ class Probe:
         ]
 
     def check(self, results: Sequence[Drawn], policy_version: int) -> None:
-        gap = fmean(abs(drawn.logprobs[0] - logprob) for drawn, logprob in zip(results, self.logprobs, strict=True))
-        if self.is_fp16 and not math.isfinite(gap):
+        gaps = [abs(drawn.logprobs[0] - logprob) for drawn, logprob in zip(results, self.logprobs, strict=True)]
+        # Wrong weights move every token. The median passes over one that rounding sent to another expert.
+        gap = median(gaps) if all(map(math.isfinite, gaps)) else math.inf
+        if self.is_fp16 and gap == math.inf:
             raise SamplerOverflow("vLLM's logits overflow fp16")
-        if not gap <= self.tolerance:  # NaN too
+        if gap > self.tolerance:
             raise WrongWeights(
                 f"vLLM does not compute the trainer's model of step {policy_version}: on a short text their log-probs "
                 f"differ by {gap:.2g}, where rounding explains {self.tolerance:.2g}. It holds stale or foreign "

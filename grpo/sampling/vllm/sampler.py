@@ -54,10 +54,10 @@ class VllmSampler:
             yield
         except SamplerOverflow as overflow:
             self.overflow = overflow
+            self.engine.sleep()
             raise
-        finally:
-            if self._loaded and self.engine.sleep():
-                self._loaded = None
+        if self.engine.sleep():
+            self._loaded = None
 
     def generate(self, requests: Sequence[Request], params: SamplingParams) -> list[Completion]:
         assert self._loaded, "generate is called inside sync_weights"

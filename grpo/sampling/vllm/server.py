@@ -13,9 +13,9 @@ from grpo.distributed.world import World
 from grpo.errors import InputError
 from grpo.sampling.vllm.client import Client, Unavailable
 from grpo.sampling.vllm.engine import Drawn, Job, Weights
-from grpo.sampling.vllm.worker import Checksum, check_statuses
+from grpo.sampling.vllm.worker import NO_FOLDER, Checksum, Status, check_statuses
 
-ADVICE = "The server must see output_dir at the same path, and serve no other run."
+ADVICE = "Restart the server, and see that it serves no other run."
 # Two copies of one model may differ in these keys of config.json.
 INCIDENTAL_KEYS = ("_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache")
 
@@ -94,5 +94,8 @@ class ServerEngine:
 
     def _ask_workers(self, method: str) -> str:
         """Returns the id of the load that they hold, if it is of the last weights that were published."""
-        body = {"method": method, "args": [str(self._folder), str(self.temperature)]}
-        return check_statuses(self.client.call("/collective_rpc", body)["results"], self._checksum, ADVICE)
+        body = {"method": method, "args": [str(self._folder), str(self.temperature), str(self._checksum)]}
+        statuses = self.client.call("/collective_rpc", body)["results"]
+        if Status(error=NO_FOLDER) in statuses:  # a network file system may show it a little later
+            raise Unavailable(f"{NO_FOLDER} {self._folder}. It must see output_dir at the same path")
+        return check_statuses(statuses, self._checksum, ADVICE)

@@ -1,8 +1,8 @@
 """The code that runs inside vLLM's workers, and the trainer's check of what it reports."""
 
+import math
 import uuid
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -14,12 +14,15 @@ from torch import Tensor
 from grpo.errors import SamplerError, WrongWeights, first_line
 from grpo.sampling.vllm.engine import Weights
 
+NO_FOLDER = "it finds no weights in the folder"
+
 
 class Status(TypedDict, total=False):
     """It is empty until the first load."""
 
     checksum: str  # of the tensors that vLLM read
     load_id: str  # new for each load
+    dropped: list[str]  # tensors that it read, and does not hold
     error: str
 
 
@@ -27,16 +30,20 @@ class Checksum:
     """Of the tensors that pass through it, in any order and on any device."""
 
     def __init__(self) -> None:
-        self._sums: dict[str, int] = {}
+        self.digests: dict[str, str] = {}
 
     def of(self, weights: Weights) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in weights:
-            bits = tensor.flatten().view(torch.int16 if tensor.itemsize > 1 else torch.int8)
-            self._sums[name] = int(bits.sum(dtype=torch.int16))  # it wraps around, and copies nothing
+            self.digests[name] = _digest(tensor)
             yield name, tensor
 
     def __str__(self) -> str:
-        return xxhash.xxh3_64_hexdigest(str(sorted(self._sums.items())).encode())
+        return xxhash.xxh3_64_hexdigest(str(sorted(self.digests.items())).encode())
+
+
+def _digest(tensor: Tensor) -> str:
+    bits = tensor.detach().flatten().view(torch.int16 if tensor.itemsize > 1 else torch.int8)
+    return f"{list(tensor.shape)} {tensor.dtype} {bits.sum(dtype=torch.int16)}"  # the sum wraps, and copies nothing
 
 
 def check_statuses(statuses: list[Status | None], checksum: Checksum, advice: str) -> str:
@@ -46,10 +53,12 @@ def check_statuses(statuses: list[Status | None], checksum: Checksum, advice: st
         if "error" in status:
             raise SamplerError(f"vLLM could not load the weights: {status['error']}\n{advice}")
         if status.get("checksum") != str(checksum):
-            raise WrongWeights(
-                f"vLLM holds stale or foreign weights: their checksum is {status.get('checksum', 'missing')}, and the "
-                f"trainer sent {checksum}. No update was made from them. {advice}"
-            )
+            evidence = f"their checksum is {status.get('checksum', 'missing')}, and the trainer sent {checksum}"
+        elif status["dropped"]:
+            evidence = f"it read {status['dropped'][0]}, and kept other values"
+        else:
+            continue
+        raise WrongWeights(f"vLLM holds stale or foreign weights: {evidence}. No update was made from them. {advice}")
     return reports[0]["load_id"]
 
 
@@ -59,39 +68,52 @@ class WorkerExtension:
     get_model: Callable[[], Any]
     reload_weights: Callable[..., None]
     grpo_status = Status()
+    grpo_verbatim: set[str] | None = None  # the tensors that vLLM holds as they come. It fuses or splits the others
 
     def grpo_load(self, weights: Weights, temperature: float) -> Status:
-        model, checksum = self.get_model(), Checksum()
-        weights = checksum.of(weights)
+        model, read = self.get_model(), Checksum()
+        weights = read.of(weights)
         if not any(name.endswith("lm_head") for name, _ in model.named_modules()):  # it reads its embeddings instead
             weights = (entry for entry in weights if not entry[0].endswith("lm_head.weight"))
         self.grpo_status = Status()
         self.reload_weights(weights_iterator=weights)
-        # vLLM's log-probs come either before the temperature, or after top-k and top-p. Ours lie between the two.
-        vars(model).pop("compute_logits", None)
-        model.compute_logits = partial(_logits_at, temperature, model.compute_logits)
-        self.grpo_status = Status(checksum=str(checksum), load_id=uuid.uuid4().hex)
+        _divide_logits(model, temperature)
+
+        held = {name for name, weight in model.named_parameters() if read.digests.get(name) == _digest(weight)}
+        if self.grpo_verbatim is None:
+            self.grpo_verbatim = held
+        self.grpo_status = Status(
+            checksum=str(read), load_id=uuid.uuid4().hex, dropped=sorted(self.grpo_verbatim - held)
+        )
         return self.grpo_status
 
-    def grpo_load_folder(self, folder: str, temperature: str) -> Status:
+    def grpo_load_folder(self, folder: str, temperature: str, checksum: str) -> Status:
         try:
-            return self.grpo_load(_read_folder(Path(folder)), float(temperature))
+            paths = sorted(Path(folder).glob("*.safetensors"))
+            status = self.grpo_load(_read(paths), float(temperature)) if paths else Status(error=NO_FOLDER)
         except Exception as error:  # the server would hide it behind an answer that is worth retrying
-            return Status(error=first_line(error))
+            status = Status(error=first_line(error))
+        if status.get("checksum") != checksum or status["dropped"]:
+            # Of a data-parallel server, the trainer hears only the first engine. No other may give it a usable token.
+            _divide_logits(self.get_model(), math.nan)
+        return status
 
-    def grpo_restore(self, folder: str, temperature: str) -> Status:
+    def grpo_restore(self, folder: str, temperature: str, checksum: str) -> Status:
         """Load only if the server has started anew. Every rank may ask, and the first one's call does it."""
-        return self.grpo_status or self.grpo_load_folder(folder, temperature)
+        return self.grpo_status or self.grpo_load_folder(folder, temperature, checksum)
 
 
-def _logits_at(temperature: float, compute_logits: Callable[..., Tensor | None], *args: Any) -> Tensor | None:
-    logits = compute_logits(*args)
-    return None if logits is None else logits.float() / temperature  # only one worker of a split model has them
+def _divide_logits(model: Any, temperature: float) -> None:
+    """vLLM's log-probs come either before the temperature, or after top-k and top-p. Ours lie between the two."""
+
+    def compute_logits(*args: Any, **kwargs: Any) -> Tensor | None:
+        logits = type(model).compute_logits(model, *args, **kwargs)
+        return None if logits is None else logits.float() / temperature  # only one worker of a split model has them
+
+    model.compute_logits = compute_logits
 
 
-def _read_folder(folder: Path) -> Weights:
-    if not (paths := sorted(folder.glob("*.safetensors"))):
-        raise FileNotFoundError(f"the server finds none in {folder}.")
+def _read(paths: list[Path]) -> Weights:
     for path in paths:
         with safe_open(path, "pt") as shard:
             for name in shard.keys():  # noqa: SIM118

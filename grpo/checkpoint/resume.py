@@ -94,10 +94,19 @@ def starting_state(resumed: Checkpoint | None, record: RunRecord, total_steps: i
     if "warm_start_steps" in changes and not state.in_warm_start:
         changes["warm_start_steps"] += " (no effect: GRPO has begun)"
     console.say(f"Resuming {resumed.path}" + "".join(f"\nChanged: {change}" for change in changes.values()))
-    if state.pending and (outdating := [key for key in ROLLOUT_KEYS if key in changes]):
+    outdating = [key for key in ROLLOUT_KEYS if key in changes and not _has_only_moved(key, before, record)]
+    if state.pending and outdating:
         console.say(f"The pending batch is drawn again, from the same place in the data, since {outdating[0]} changed.")
         state = replace(state, pending=None)
     return state
+
+
+def _has_only_moved(key: str, before: RunRecord, now: RunRecord) -> bool:
+    """Whether the setting names the same reward files as before, in other folders."""
+    if key != "rewards":
+        return False
+    old, new = ([Path(str(spec)).name for spec in record.recipe[key]] for record in (before, now))
+    return old == new
 
 
 def _refuse_another_run(resumed: Checkpoint, now: RunRecord, changes: dict[str, str]) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from grpo.distributed.hardware import deterministic_algorithms
 from grpo.distributed.world import World
 from grpo.model.language_model import LanguageModel
+from grpo.model.products import fastest_products
 from grpo.training.batches import Batch, SampleLogprobs
 from grpo.types import Sample
 
@@ -66,7 +67,8 @@ class Passes:
         by_sample: SampleLogprobs = {}
         for samples in self._micro_batches(batch, batch.group_ranks):
             self.check_stop()
-            logprobs, _ = engine(samples or [self.filler], batch.objective.temperature)
+            with fastest_products(engine.model):
+                logprobs, _ = engine(samples or [self.filler], batch.objective.temperature)
             by_sample |= _by_sample(samples, logprobs)
         return by_sample
 
@@ -91,7 +93,7 @@ class Passes:
         for index, samples in enumerate(micro_batches):
             self.check_stop()
             self.engine.begin_micro_batch(is_last=index == len(micro_batches) - 1)
-            with deterministic_algorithms(self.deterministic):
+            with deterministic_algorithms(self.deterministic), fastest_products(self.engine.model):
                 logprobs, new_sums = self._forward_backward(batch, samples)
             by_sample |= _by_sample(samples, logprobs)
             for key, value in new_sums.items():

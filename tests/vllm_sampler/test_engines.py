@@ -120,16 +120,16 @@ def fail_to_load_on_rank_1():
 
 @engines("colocated")
 @pytest.mark.parametrize(
-    ("fault", "code", "steps", "message"),
+    ("fault", "learning_rate", "code", "steps", "message"),
     [
-        (let_later_loads_do_nothing, 3, [1], "and kept other values"),
+        (let_later_loads_do_nothing, 1e-7, 3, [1], "and kept other values"),
         # This case fails once vLLM reloads a tied output layer, and then that workaround can go.
-        (let_vllm_tie_the_output_layer, 3, [], "vLLM does not compute the trainer's model of step 0"),
-        (fail_to_load_on_rank_1, 2, [], "a tensor that vLLM does not know"),
+        (let_vllm_tie_the_output_layer, 1e-2, 3, [1], "vLLM does not compute the trainer's model of step 1"),
+        (fail_to_load_on_rank_1, 1e-7, 2, [], "a tensor that vLLM does not know"),
     ],
 )
-def test_a_broken_load_stops_all_ranks(toy, engine, fault, code, steps, message):
-    run = toy(learning_rate=1e-7)
+def test_a_broken_load_stops_all_ranks(toy, engine, fault, learning_rate, code, steps, message):
+    run = toy(learning_rate=learning_rate)
     assert message in train(run, engine(), more_faults=[fault], ranks=2, stage=3, code=code).err
     assert run.column("step") == steps and run.checkpoints() == [str(len(steps))]
 
@@ -204,7 +204,7 @@ def test_the_reward_rises(toy, engine, flags):
 )
 def test_other_families(toy, tmp_path, engine, family, settings):
     run = toy(model=save_model(tmp_path / "model", make_lm(family, **WIDE_HEADS | settings)), learning_rate=1e-2)
-    train(run, engine())
+    assert "Failed to load" not in train(run, engine()).read("*")
     assert max(run.column("sampler_gap")) < 1e-3
 
 

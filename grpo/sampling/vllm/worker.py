@@ -1,5 +1,6 @@
 """The code that runs inside vLLM's workers, and the trainer's check of what it reports."""
 
+import logging
 import math
 import uuid
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from grpo.errors import SamplerError, WrongWeights, first_line
 from grpo.sampling.vllm.engine import Weights
 
 NO_FOLDER = "it finds no weights in the folder"
+RELOAD_LOGGER = "vllm.model_executor.model_loader.reload.layerwise"
 
 
 class Status(TypedDict, total=False):
@@ -75,6 +77,7 @@ class WorkerExtension:
         weights = read.of(weights)
         if not any(name.endswith("lm_head") for name, _ in model.named_modules()):  # it reads its embeddings instead
             weights = (entry for entry in weights if not entry[0].endswith("lm_head.weight"))
+        logging.getLogger(RELOAD_LOGGER).addFilter(_is_not_about_rotary_tables)
         self.grpo_status = Status()
         self.reload_weights(weights_iterator=weights)
         _divide_logits(model, temperature)
@@ -111,6 +114,11 @@ def _divide_logits(model: Any, temperature: float) -> None:
         return None if logits is None else logits.float() / temperature  # only one worker of a split model has them
 
     model.compute_logits = compute_logits
+
+
+def _is_not_about_rotary_tables(record: logging.LogRecord) -> bool:
+    """vLLM warns at every load that it "failed to load" them. They are computed, and no model's files hold them."""
+    return "RotaryEmbedding" not in record.getMessage()
 
 
 def _read(paths: list[Path]) -> Weights:

@@ -1,0 +1,40 @@
+"""bf16 matrix products through fp32, on CPUs where that is the faster way to the same result."""
+
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from grpo.model.language_model import LanguageModel
+
+PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.mm.out)
+
+
+def fastest_products(model: LanguageModel) -> AbstractContextManager[object]:
+    """For whole passes. The sampler's products are too thin to pay for casting their weights."""
+    if model.device.type == "cpu" and model.head.weight.dtype == torch.bfloat16 and _has_slow_bf16():
+        return _ProductsInFp32()
+    return nullcontext()
+
+
+@cache
+def _has_slow_bf16() -> bool:
+    """Without AMX, Intel's cores multiply bf16 at half of fp32's rate. A timing could differ when the run resumes."""
+    cpu_info = Path("/proc/cpuinfo")
+    return cpu_info.exists() and "GenuineIntel" in (text := cpu_info.read_text()) and "amx_bf16" not in text
+
+
+class _ProductsInFp32(TorchDispatchMode):
+    """The bf16 kernel adds in fp32 too, so only the order of the sum differs."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        options = dict(kwargs or {})
+        if func not in PRODUCTS or args[0].dtype != torch.bfloat16:
+            return func(*args, **options)
+        out: Tensor | None = options.pop("out", None)
+        product = func.overloadpacket(*(matrix.float() for matrix in args), **options)
+        return product.bfloat16() if out is None else out.copy_(product)

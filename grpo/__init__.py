@@ -13,8 +13,10 @@ from grpo.config.recipe import Config
 from grpo.distributed.process import prepare_process
 from grpo.errors import GrpoError
 from grpo.reporting.callback import Callback
+from grpo.trl_style.config import GRPOConfig
+from grpo.trl_style.trainer import GRPOTrainer
 
-__all__ = ["Callback", "Config", "GrpoError", "generate", "train"]
+__all__ = ["Callback", "Config", "GRPOConfig", "GRPOTrainer", "GrpoError", "generate", "train"]
 
 
 def train(config: Config, *, ds: str | Path | dict[str, Any] | None = None, resume: bool | str | Path = False) -> Path:
@@ -24,11 +26,11 @@ def train(config: Config, *, ds: str | Path | dict[str, Any] | None = None, resu
     """
     prepare_process()
     from grpo.commands.train import train_command
-    from grpo.config.resolve import Arguments
+    from grpo.config.arguments import Arguments
 
     checkpoint = "newest" if resume is True else os.fspath(resume) if resume else None
     ds_config = os.fspath(ds) if isinstance(ds, Path) else ds
-    return train_command(Arguments(config.given(), ds=ds_config, resume=checkpoint))
+    return train_command(Arguments(config.as_flags(), ds=ds_config, resume=checkpoint))
 
 
 def generate(model: str | Path, prompts: Iterable[Any], **options: Any) -> list[dict[str, Any]]:

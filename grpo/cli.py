@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import json
 import os
 import re
 import sys
@@ -13,7 +14,6 @@ from typing import Any, NoReturn, get_origin
 from grpo.config.checked import Checked
 from grpo.config.commands import EvalOptions, GenerateOptions, ServeOptions
 from grpo.config.recipe import Config
-from grpo.config.resolve import Arguments
 from grpo.config.trl_keys import TRL_KEYS
 from grpo.console import printable
 from grpo.distributed.children import exit_without_waiting_for_ever
@@ -22,7 +22,13 @@ from grpo.errors import GrpoError, InputError, Interrupted, RankLost, suggest
 
 PATH_LISTS = ("data", "eval_data", "input", "model", "translations")  # several words, and commas are part of a name
 NAMED_VALUES = ("columns", "fill_columns")  # a comma parts two only before the next `name=`
-FREE_TEXT = ("prompt", "system_prompt", "scale_rewards", "stop_strings")  # "none" is a value like any other
+FREE_TEXT = (
+    "prompt",
+    "system_prompt",
+    "scale_rewards",
+    "stop_strings",
+    "chat_template_kwargs",
+)  # "none" is a value like any other
 
 
 class Parser(argparse.ArgumentParser):
@@ -95,6 +101,8 @@ def _run(command: str, flags: dict[str, Any]) -> None:
 
         selftest_command(flags["model"])
     else:
+        from grpo.config.arguments import Arguments
+
         recipe, ds, resume, ranks = (flags.pop(key, None) for key in ("config", "ds", "resume", "ranks"))
         arguments = Arguments(flags, recipe, "quickstart.yaml", ds, resume)
         from grpo.commands.check import check_command
@@ -150,7 +158,7 @@ def _add_training_flags(parser: argparse.ArgumentParser) -> None:
         help="go on from the newest whole checkpoint, or from this one; `auto` starts afresh if there is none",
     )  # fmt: skip
     _add_settings(parser, Config)
-    for key in TRL_KEYS:
+    for key in sorted(set(TRL_KEYS) - {"local_rank"}):
         shape: dict[str, Any] = {"nargs": "+"} if key == "reward_funcs" else {"nargs": "?", "const": "true"}
         parser.add_argument(f"--{key}", default=argparse.SUPPRESS, help=argparse.SUPPRESS, **shape)
 
@@ -179,5 +187,15 @@ class _Setting(argparse.Action):
         elif isinstance(value, list) and self.dest in NAMED_VALUES:
             value = [item.strip(" '\"") for word in value for item in re.split(r",(?=[^,=]+=)", word.strip("[],"))]
         elif isinstance(value, list) and self.dest not in FREE_TEXT:
-            value = [item for word in value for part in word.strip("[]").split(",") if (item := part.strip(" '\""))]
+            value = [item for word in value for item in _items(word)]
         setattr(namespace, self.dest, value)
+
+
+def _items(word: str) -> list[Any]:
+    """A word that begins with a brace is one function with its `args`, as JSON."""
+    if not word.startswith("{"):
+        return [item for part in word.strip("[]").split(",") if (item := part.strip(" '\""))]
+    try:
+        return [json.loads(word)]
+    except ValueError as error:
+        raise InputError(f"Cannot read {word} as JSON: {error}") from None

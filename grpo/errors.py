@@ -3,7 +3,8 @@
 import difflib
 import os
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -107,6 +108,21 @@ class Interrupted(BaseException):
     @property
     def exit_code(self) -> int:
         return 128 + self.args[0]
+
+
+class Problems(list[str]):
+    """Collects what is wrong with some settings, so that the user can mend it all at once."""
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self.append(str(error))
+
+    def raise_if_any(self) -> None:
+        if self:
+            raise InputError("\n".join(self))
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

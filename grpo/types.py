@@ -53,6 +53,7 @@ class SamplingParams:
     top_p: float = 1.0
     on_tokens: Callable[[Ids], None] | None = None  # is shown the first unfinished completion as it grows
     stop_strings: StopStrings | None = None
+    min_p: float = 0.0
 
     def stops(self, drawn: Ids) -> bool:
         """Whether the last of these tokens ends a completion that the others had not ended."""
@@ -85,6 +86,8 @@ class Rollout:
     rewards: dict[str, Score] = field(default_factory=dict)  # by function, unweighted; NaN if it was not finite
     reward: Score = None  # the weighted sum of the finite ones; None if there is none
     advantage: float = 0.0
+    logged_metrics: dict[str, float] = field(default_factory=dict)  # by the rewards, for all that they scored with it
+    extras: dict[str, Any] = field(default_factory=dict)  # what they logged about this one
 
     @property
     def text(self) -> str:

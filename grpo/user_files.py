@@ -4,9 +4,12 @@ The file's own name may be that of a library. And a spawned child, which is sent
 must be able to import it: it imports this module first, which then finds the file.
 """
 
+import ast
 import importlib
 import importlib.util
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -17,24 +20,75 @@ from grpo.errors import InputError
 
 __path__: list[str] = []  # makes this module a package, so that names below it can be imported
 PREFIX = f"{__name__}."
+PACKAGE_MARK = "/__init__"
 
 
 def import_file(path: Path) -> ModuleType:
     if path.suffix != ".py" or not path.is_file():
         raise InputError(f"There is no Python file '{path}'.")
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # last, so that it can import its neighbours and they shadow nothing
+    package = _package_of(path)
+    for folder in (path.parent, package.parent) if (package / "__init__.py").is_file() else (path.parent,):
+        _let_import_from(folder)
+    with _explaining(str(path)):
+        if not _relative_import_depth(path):
+            return importlib.import_module(_name_of(path.with_suffix("")))
+        return importlib.import_module(
+            ".".join([_name_of(package) + PACKAGE_MARK, *path.with_suffix("").relative_to(package).parts])
+        )
+
+
+def import_module(name: str) -> ModuleType:
+    """An installed one, or one under the working folder."""
+    _let_import_from(Path.cwd())
+    with _explaining(name):
+        return importlib.import_module(name)
+
+
+def _let_import_from(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))  # last, so that a user's files shadow nothing
+
+
+@contextmanager
+def _explaining(source: str) -> Iterator[None]:
     try:
-        return importlib.import_module(PREFIX + str(path.with_suffix("")).replace("%", "%25").replace(".", "%2E"))
+        yield
     except (Exception, SystemExit) as error:
-        raise InputError(f"Importing {path} failed with {type(error).__name__}: {error}") from None
+        raise InputError(f"Importing {source} failed with {type(error).__name__}: {error}") from None
+
+
+def _name_of(path: Path) -> str:
+    return PREFIX + str(path).replace("%", "%25").replace(".", "%2E")
+
+
+def _relative_import_depth(path: Path) -> int:
+    """1 for `from . import x`, 2 for `from .. import x`, and 0 without such imports."""
+    with suppress(SyntaxError, ValueError):  # importing it will say what is wrong
+        nodes = ast.walk(ast.parse(path.read_bytes()))
+        return max((node.level for node in nodes if isinstance(node, ast.ImportFrom)), default=0)
+    return 0
+
+
+def _package_of(path: Path) -> Path:
+    """The outermost folder that the file's imports can reach."""
+    folder = path.parents[min(max(_relative_import_depth(path), 1), len(path.parents)) - 1]
+    while folder != folder.parent and (folder.parent / "__init__.py").is_file():
+        folder = folder.parent
+    return folder
 
 
 class _Finder:
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if not name.startswith(PREFIX):
+        if not name.startswith(PREFIX) or "." in name.removeprefix(PREFIX):  # Python finds a package's own modules
             return None
-        return importlib.util.spec_from_file_location(name, unquote(name.removeprefix(PREFIX)) + ".py")
+        location = Path(unquote(name.removeprefix(PREFIX)).removesuffix(PACKAGE_MARK))
+        if not name.endswith(PACKAGE_MARK):
+            return importlib.util.spec_from_file_location(name, f"{location}.py")
+        if (location / "__init__.py").is_file():
+            return importlib.util.spec_from_file_location(name, location / "__init__.py")
+        spec = ModuleSpec(name, None, is_package=True)
+        spec.submodule_search_locations = [str(location)]
+        return spec
 
 
 sys.meta_path.append(_Finder())

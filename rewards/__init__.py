@@ -13,6 +13,7 @@ from grpo_rewards.classic import (
 )
 from grpo_rewards.corpus import lyric_metrics
 from grpo_rewards.meaning import bleu_smooth, chrf
+from grpo_rewards.numbers import final_number
 from grpo_rewards.quality import lyric_quality
 from grpo_rewards.singability import rhyme, syllables
 from grpo_rewards.task import lyrics, lyrics_singable
@@ -21,6 +22,7 @@ __all__ = [
     "bleu",
     "bleu_smooth",
     "chrf",
+    "final_number",
     "language",
     "length_acc",
     "lyric_metrics",

@@ -159,6 +159,10 @@ def kill_after_one_update(engines):
     signal_at_call(engines[0], "begin_update", 2)
 
 
+def kill_at_once(_engines):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
 def kill_before_warm_step(step):
     signal_at_call(Demonstrations, "next_batch", step)
 

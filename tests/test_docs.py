@@ -1,6 +1,7 @@
 """Keeps the manual true. Run as a module, it rewrites the generated pages."""
 
 import ast
+import itertools
 import json
 import re
 from functools import partial
@@ -57,26 +58,20 @@ Any other flag goes on to [vLLM](vllm.md#with-a-server).
 
 def trl_page():
     rows = [[f"`{key}`", f"Taken as `{ours}`."] for key, ours in trl_keys.RENAMED.items()]
-    rows += [["`fp16`, `bf16`", "Taken as `precision`."]]
-    rows += [[f"`{key}`", f"Refused. {advice}"] for key, advice in trl_keys.EXPLAINED.items()]
-    rows += [[f"`{key}`", f"Taken if `{values[0]}`. {advice}"] for key, (values, advice) in trl_keys.FIXED.items()]
-    rows += [[", ".join(f"`{key}`" for key in trl_keys.NO_EFFECT), "No effect; the log says so."]]
-    return f"""{NOTICE}# Coming from TRL
+    rows += [[f"`{key}`", meaning] for key, meaning in trl_keys.CONVERTED.items()]
+    for key, (values, advice) in trl_keys.FIXED.items():
+        rows.append([f"`{key}`", f"Refused unless it is `{next(filter(None, values), 'null')}`. {advice}"])
+    for reason, keys in itertools.groupby(trl_keys.NO_EFFECT, trl_keys.NO_EFFECT.get):
+        rows.append([", ".join(f"`{key}`" for key in keys), f"No effect: {reason}."])
+    return f"""{NOTICE}# TRL's keys
 
-Reward functions and datasets work unchanged, except that a reward gets `step` and `tokenizer` in place of
-`trainer_state`, `log_metric` and `log_extra`. [Settings](settings.md) carry TRL's names wherever they mean the same,
-and the loss equals TRL 1.20's to 1e-6. These things differ:
-
-- A step is one batch of rollouts with all its `num_iterations` updates. TRL counts each update as a step.
-- `beta` is 0.04 by default, and `use_bias_correction_kl` is off.
-- A prompt over `max_prompt_length` is left out, never cut.
-- `lr_scheduler_type: constant` also takes a warm-up, if one is set.
-- `use_vllm` takes a server from [`grpo serve`](vllm.md), and not from `trl vllm-serve`.
+These work in a recipe, as flags, in `grpo.Config` and in `GRPOConfig`. Any other key of TRL's is a
+[setting](settings.md) of the same name, or sets [the size of a step](trl.md#the-size-of-a-step).
 
 {table(["TRL's key", "Here"], rows)}"""
 
 
-PAGES = {"settings.md": settings_page, "trl.md": trl_page}
+PAGES = {"settings.md": settings_page, "trl-keys.md": trl_page}
 
 
 @pytest.mark.parametrize("name", PAGES)

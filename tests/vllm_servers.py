@@ -58,7 +58,9 @@ class Worker(WorkerExtension):
             self.lm.get_parameter(name).copy_(tensor)
 
     def sample(self, body):
-        params = SamplingParams((), body["temperature"], body.get("top_k", 0), body.get("top_p", 1.0))
+        params = SamplingParams(
+            (), body["temperature"], body.get("top_k", 0), body.get("top_p", 1.0), min_p=body.get("min_p", 0)
+        )
         generator, token_ids, logprobs = torch.Generator().manual_seed(body.get("seed", 0)), [], []
         while len(token_ids) < body["max_tokens"] and not set(token_ids) & set(body.get("stop_token_ids", ())):
             logits = self.compute_logits(body["prompt"] + token_ids).float()

@@ -25,7 +25,7 @@ from grpo.types import Example, Ids
 
 TASK_KEYS = (
     "prepare", "system_prompt", "rewards", "reward_weights", "metrics", "max_prompt_length", "max_completion_length",
-    "stop_strings",
+    "stop_strings", "chat_template_kwargs", "skip_special_tokens", "dataset_prompt_column",
 )  # fmt: skip
 # What a server may read, and transformers does not write back: how images are read, and the model's own code.
 COPIED_FILES = (
@@ -69,7 +69,9 @@ class ModelWriter:
         if self.config.lora_rank:
             frozen = self.optimizer_state.working_weights(torch.device("cpu"))
             weights = lora.merged(self.model, frozen, self._adapter(torch.float32))
-        tensors = in_original_layout(self.model, with_buffers(self.model, weights, dtype), files.shapes, files.folder)
+        tensors = in_original_layout(
+            self.model, with_buffers(self.model, weights, dtype), files.shapes, files.weights_folder
+        )
         write_shards(folder, "model", tensors, self.world)
 
         @writing(folder)
@@ -78,7 +80,7 @@ class ModelWriter:
             check_layout(folder, files.shapes)
             model_config = _with_dtype(files.stored_config, str(dtype).removeprefix("torch."))
             (folder / "config.json").write_text(json.dumps(model_config, indent=2) + "\n", encoding="utf-8")
-            for path in chain.from_iterable(map(files.folder.glob, COPIED_FILES)):
+            for path in chain.from_iterable(map(files.weights_folder.glob, COPIED_FILES)):
                 shutil.copyfile(path, folder / path.name)
 
         self.world.on_rank0(finish)
@@ -93,7 +95,10 @@ class ModelWriter:
         @writing(folder)
         def write() -> None:
             refuse_non_finite(weights)
-            lora.save_adapter(folder, self.model, weights, self.config.model, self.files.commit)
+            if start := self.files.adapter_config:
+                lora.save_adapter(folder, self.model, weights, start["base_model_name_or_path"], start.get("revision"))
+            else:
+                lora.save_adapter(folder, self.model, weights, self.config.model, self.files.commit)
 
         self.world.on_rank0(write)
 
@@ -106,6 +111,9 @@ class ModelWriter:
             generation.eos_token_id = list(self.stop_ids) or None
             generation.to_json_file(folder / "generation_config.json")  # `save_pretrained` refuses some that load well
             self.files.tokenizer.save_pretrained(folder)
+            if self.files.trust_remote_code:  # without its code, the folder could not be loaded
+                for path in self.files.weights_folder.glob("*.py"):
+                    shutil.copyfile(path, folder / path.name)
             task = self.task | {"widened": upcast_blocks}
             (folder / "task.json").write_text(to_json(task, indent=1), encoding="utf-8")
 

@@ -7,8 +7,9 @@ from grpo.checkpoint import format as checkpoint
 from grpo.checkpoint.format import Checkpoint, RunRecord
 from grpo.checkpoint.run_folder import RunFolder, held_out_rewards
 from grpo.checkpoint.shards import read_shards
+from grpo.config.arguments import Arguments
 from grpo.config.recipe import Config
-from grpo.config.resolve import Arguments, Settings, resolve
+from grpo.config.resolve import Settings, resolve
 from grpo.console import Console
 from grpo.engine.optimizer import OptimizerState
 from grpo.errors import InputError
@@ -18,12 +19,14 @@ from grpo.types import NumericsState, TrainState
 
 DATA_KEYS = (
     "data", "data_encoding", "prepare", "columns", "fill_columns", "eval_fraction", "eval_data", "max_prompt_length",
-    "seed",
+    "seed", "dataset_config", "dataset_train_split", "dataset_prompt_column", "chat_template", "chat_template_kwargs",
 )  # fmt: skip
+ADAPTER_KEYS = ("lora_rank", "lora_alpha", "lora_target_modules", "load_in_4bit")
 # A pending batch was sampled and scored under these.
 ROLLOUT_KEYS = (
     "rewards", "reward_weights", "system_prompt", "prompts_per_step", "num_generations", "dynamic_sampling_rounds",
     "max_completion_length", "temperature", "top_k", "top_p", "stop_strings", "overlap_rollouts",
+    "min_p", "chat_template", "chat_template_kwargs", "skip_special_tokens", "dataset_prompt_column",
 )  # fmt: skip
 
 
@@ -34,7 +37,7 @@ def output_folder(arguments: Arguments) -> Path:
             raise InputError(f"There is no checkpoint '{path}' to resume.")
         if "output_dir" not in arguments.flags:
             return (path if checkpoint.list_checkpoints(path) else path.absolute().parent).absolute()
-    name = arguments.explicit_settings(resuming=False)[0].get("output_dir")
+    name = arguments.explicit_settings(resuming=False)[0].settings.get("output_dir")
     if name is None:
         name = Config.model_fields["output_dir"].default
     return Path(str(name)).expanduser().absolute()
@@ -59,22 +62,27 @@ def find_checkpoint(resume: str | None, folder: RunFolder, console: Console) -> 
     return found
 
 
-def resolve_settings(arguments: Arguments, native_precisions: list[str], resumed: Checkpoint | None) -> Settings:
-    if resumed is None:
-        return resolve(arguments, native_precisions)
-    stored = {"recipe": resumed.record.recipe, "ds_config": resumed.record.ds_config}
-    return resolve(arguments, native_precisions, stored)
+def resolve_settings(
+    arguments: Arguments, native_precisions: list[str], resumed: Checkpoint | None, ranks: int
+) -> Settings:
+    stored = {"recipe": resumed.record.recipe, "ds_config": resumed.record.ds_config} if resumed else None
+    return resolve(arguments, native_precisions, stored, ranks)
 
 
 def starting_state(resumed: Checkpoint | None, record: RunRecord, total_steps: int, console: Console) -> TrainState:
     """Refuses a checkpoint of another run, and lists the settings that have changed."""
     scale_settings = record.ds_config.get("fp16", {})
     fresh_scale = ScaleRule(**scale_settings).start()
+    if (start := record.recipe["start_step"]) > (resumed.state.step if resumed else 0):
+        raise InputError(f"start_step is {start}, which this run has not reached. It is for a resumed run; lower it.")
     if resumed is None:
         return TrainState(NumericsState(fresh_scale), in_warm_start=record.recipe["warm_start_steps"] > 0)
     state, before = resumed.state, resumed.record
+    earlier = {key: field.default for key, field in Config.model_fields.items()} | before.recipe  # for newer settings
     changes = {
-        key: f"{key} {old} -> {record.recipe[key]}" for key, old in before.recipe.items() if old != record.recipe[key]
+        key: f"{key} {old!s:.200} -> {record.recipe[key]!s:.200}"
+        for key, old in earlier.items()
+        if old != record.recipe[key]
     }
     _refuse_another_run(resumed, record, changes)
     if total_steps < state.step:
@@ -123,7 +131,7 @@ def _refuse_another_run(resumed: Checkpoint, now: RunRecord, changes: dict[str, 
             f"The training data has changed since {resumed.path} was saved: {cause}. Restore it, or start anew in "
             f"another output_dir with `--model {resumed.path}`."
         )
-    if change := changes.get("lora_rank") or changes.get("lora_alpha"):
+    if change := next(filter(None, map(changes.get, ADAPTER_KEYS)), None):
         raise InputError(f"A run cannot change its adapters ({change}). Start anew from its final model.")
 
 

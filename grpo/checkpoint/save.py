@@ -39,8 +39,12 @@ class Checkpointer:
 
     def save_if_due(self, state: TrainState, *, requested: bool) -> None:
         step = state.warm_step if state.in_warm_start else state.step
-        is_save_step = self.config.save_steps > 0 and step % self.config.save_steps == 0
-        if requested or is_save_step or self._is_overdue():
+        is_due = {
+            "steps": self.config.save_steps > 0 and step % self.config.save_steps == 0,
+            "epoch": not state.in_warm_start and state.cursor.offset == 0,
+            "no": False,
+        }
+        if requested or is_due[self.config.save_strategy] or self._is_overdue():
             self.save(state)
 
     def save(self, state: TrainState) -> Path:

@@ -3,17 +3,20 @@
 import sys
 
 import numpy as np
+import torch
 
 from grpo.checkpoint import resume
 from grpo.checkpoint.run_folder import RunFolder
-from grpo.config.resolve import Arguments
+from grpo.config.arguments import Arguments
 from grpo.console import Console, number
 from grpo.data.chat import PromptBuilder
 from grpo.data.dataset import Data
 from grpo.data.split import shuffled
 from grpo.distributed.hardware import free_bytes, native_precisions
 from grpo.engine.launch import joined_world
+from grpo.errors import InputError
 from grpo.rollout.rewards import Scorer
+from grpo.sampling.vllm.engine import check_installation
 from grpo.training.memory_warnings import memory_warnings
 from grpo.training.plan import make_plan, trial_group
 from grpo.types import Example
@@ -26,9 +29,11 @@ def check_command(arguments: Arguments, ranks: int | None) -> None:
         console = Console(sys.stdout, silent=world.rank > 0)
         folder = RunFolder(resume.output_folder(arguments), console)
         resumed = resume.find_checkpoint(arguments.resume, folder, console) if arguments.resume else None
-        settings = resume.resolve_settings(arguments, native_precisions(world.device), resumed)
+        settings = resume.resolve_settings(arguments, native_precisions(world.device), resumed, ranks or world.size)
         plan = make_plan(settings, world, ranks or world.size, resumed.record if resumed else None)
         console.say("\n".join([*settings.notes, *plan.describe()]))
+        if plan.config.colocates_vllm:
+            _describe_vllm(world.device, console)
         resume.starting_state(resumed, plan.record, plan.total_steps, console)
         prompt_tokens = _describe_lengths(plan.data, plan.prompts, console)
         _describe_row(plan.data.example(0), plan.prompts, plan.rewards, plan.config.num_generations, console)
@@ -39,8 +44,18 @@ def check_command(arguments: Arguments, ranks: int | None) -> None:
             console.warn(warning)
 
 
+def _describe_vllm(device: torch.device, console: Console) -> None:
+    """The run may be meant for another machine, so this is no error."""
+    try:
+        warning = check_installation(device)
+    except InputError as error:
+        warning = f"`grpo train` would stop on this machine. {error}"
+    if warning:
+        console.warn(warning)
+
+
 def _describe_row(example: Example, prompts: PromptBuilder, rewards: Scorer, group_size: int, console: Console) -> None:
-    rendered = prompts.tokenizer.decode(list(prompts.encode(example.row["prompt"])))
+    rendered = prompts.tokenizer.decode(list(prompts.encode_row(example.row)))
     [group] = rewards.score([trial_group(example, prompts, group_size)], step=0)
     rollout = group.rollouts[0]
     kind = "demonstration" if example.row.get("demonstration") else "stand-in completion (the row has no demonstration)"
@@ -53,7 +68,7 @@ def _describe_lengths(data: Data, prompts: PromptBuilder, console: Console) -> i
     """Returns a typical prompt's length."""
     rows = [data.example(index).row for index in shuffled(len(data.train_indices), 0)[:MEASURED_ROWS]]
     lengths = {
-        "Prompt": [len(prompts.encode(row["prompt"])) for row in rows],
+        "Prompt": [len(prompts.encode_row(row)) for row in rows],
         "Demonstration": [
             len(prompts.encode_demonstration(row["prompt"], str(row["demonstration"])))
             for row in rows

@@ -5,10 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from grpo.config.arguments import has_own_prompts
 from grpo.config.commands import EvalOptions
 from grpo.config.files import find_config, read_settings
 from grpo.config.recipe import Config
-from grpo.config.trl_keys import TURNED_OFF, translate
+from grpo.config.translate import translate
 from grpo.console import Console, number, printable
 from grpo.data.chat import PromptBuilder
 from grpo.data.dataset import Table, load_data
@@ -19,6 +20,7 @@ from grpo.errors import InputError
 from grpo.files import to_json, write_text
 from grpo.inference.bootstrap import Metrics, compare
 from grpo.inference.model import LoadedModel, inference_world
+from grpo.inference.pass_at_k import pass_at_k
 from grpo.inference.task import trusted
 from grpo.model.loading import open_model
 from grpo.readers.sources import Reader
@@ -33,9 +35,16 @@ def eval_command(options: EvalOptions) -> None:
     world = inference_world()
     console = Console(sys.stderr, silent=world.rank > 0)
     models = {name: LoadedModel(name, world, console, options) for name in options.model}
-    files = models[options.model[0]].files if models else None
-    config = _config(options, files.folder if files else None, console)
-    prompts = PromptBuilder(files or open_model(config.model))
+    trained = next((model.files.folder for model in models.values() if model.task), None)
+    config = _config(options, trained, console)
+    for model in models.values():  # a trained model has its own template in its tokenizer
+        model.prompt_as(dict(config) | ({"chat_template": None} if model.task else {}))
+    if models:
+        prompts = next(iter(models.values())).prompts
+    else:
+        prompts = PromptBuilder(
+            open_model(config.model, config.model_revision, trust_remote_code=options.trust_remote_code)
+        )
     task, examples = load_task(config.prepare), _examples(options, config, prompts, console)
     rewards = Scorer(config.rewards, config.reward_weights, prompts.tokenizer)
     metrics = Scorer(config.metrics, None, prompts.tokenizer)
@@ -47,51 +56,70 @@ def eval_command(options: EvalOptions) -> None:
         return [written_group(example, task.completion(text), prompts) for example, text in pairs]
 
     systems = {name: finished(_translations(name, examples, reader, options.data)) for name in options.translations}
+    sampled = {}
     for name in list(models):
         console.say(f"Generating with {name}")
         model = models.pop(name)  # so that its weights are freed before the next are loaded
-        params = model.prompts.sampling_params(options.temperature, config.top_k, config.top_p, config.stop_strings)
+        params = model.prompts.sampling_params(options.temperature, config.top_k, config.top_p, config.min_p)
         spec = RolloutSpec(1, config.max_completion_length, (options.seed,), params)
         systems[name] = model.complete(dict(enumerate(examples)), spec)
+        if options.pass_at_k:
+            count = options.num_generations or max(options.pass_at_k)
+            spec = replace(
+                spec,
+                num_generations=count,
+                params=replace(params, temperature=options.temperature or config.temperature),
+            )
+            sampled[name] = model.complete(dict(enumerate(examples)), spec)
     compared = list(systems)
     baselines = [task.baselines(example.row) for example in examples]
     systems |= {name: finished([texts[name] for texts in baselines]) for name in baselines[0]}
     if world.rank == 0:
-        results = compare(systems, compared, rewards, metrics, options.resamples, options.seed)
+        chances = {
+            name: pass_at_k(rewards.score(groups, step=0), options.pass_at_k, options.pass_threshold)
+            for name, groups in sampled.items()
+        }
+        results = compare(systems, compared, rewards, metrics, options.resamples, options.seed, chances)
         print(printable(_table(results, len(examples))))
         if options.output:
             write_text(Path(options.output), to_json({"rows": len(examples), "systems": results}, indent=1))
 
 
 def _config(options: EvalOptions, folder: Path | None, console: Console) -> Config:
-    """The recipe that was named; else the first model's run's, or what it remembers; else the quickstart."""
-    settings = translate(read_settings(find_config(options.config or "quickstart.yaml")))[0]
-    settings.pop("ds", None)
-    settings.pop(TURNED_OFF, None)
+    """The recipe that was named; else that of the model in `folder`, or what it remembers; else the quickstart."""
+    recipe = translate(read_settings(find_config(options.config or "quickstart.yaml")))
+    recipe.problems.raise_if_any()
+    settings = recipe.settings
     given = options.given("prepare", "rewards", "metrics", "max_completion_length", "columns")
-    if folder and not options.config and (folder / "task.json").exists():
-        recipe = folder.parent / "recipe.yaml"
-        stored = trusted(read_settings(recipe if recipe.exists() else folder / "task.json"), given, console)
+    if folder and not options.config:
+        run_recipe = folder.parent / "recipe.yaml"
+        stored = trusted(read_settings(run_recipe if run_recipe.exists() else folder / "task.json"), given, console)
         for key in ("rewards", "metrics"):
             if dropped := stored.get(f"dropped_{key}"):
                 console.warn(f"The run's {key} {', '.join(dropped)} are left out. Name all that you want with --{key}.")
+        if stored.get("prepare") != settings["prepare"]:  # the quickstart's data is for its own task
+            settings = {"model": str(folder), "data": None}
         settings |= {key: value for key, value in stored.items() if key in Config.model_fields}
+    elif not options.config and has_own_prompts(given | options.given("data", "data_encoding"), settings["prepare"]):
+        settings = {"model": settings["model"], "data": None}
     settings |= given | ({"reward_weights": options.reward_weights or None} if options.rewards else {})
     if options.data or options.data_encoding:  # the recipe's is that of other files
         settings["data_encoding"] = options.data_encoding
+    if options.data and options.data != settings.get("data"):
+        settings |= {"dataset_config": None, "dataset_test_split": None}
     settings |= {"warm_start_steps": 0, "max_eval_rows": options.max_rows}
     return with_default_rewards(Config(**settings))
 
 
 def _examples(options: EvalOptions, config: Config, prompts: PromptBuilder, console: Console) -> list[Example]:
     if options.data:
-        table = Table(options.data, config, prompts, console.say_once)
+        table = Table(options.data, config, prompts, console.say_once, config.dataset_test_split)
         if table.left_out:
             console.warn(f"Rows not used: {table.describe_left_out()}.")
         return [table[index] for index in sorted(shuffled(len(table), options.seed)[: options.max_rows])]
     if options.translations:
         raise InputError("Give the rows that were translated with --data.")
-    if not (examples := load_data(config, prompts).held_out):
+    if config.data is None or not (examples := load_data(config, prompts).held_out):
         raise InputError("The recipe holds no rows out. Give the rows to evaluate on with --data.")
     console.say(f"Evaluating on the {len(examples)} held-out rows of {config.eval_data or config.data}")
     return examples
@@ -123,7 +151,7 @@ def _table(results: dict[str, Metrics], rows: int) -> str:
         interval = "" if result.get("low") is None else f" [{result['low']:.3g}, {result['high']:.3g}]"
         return number(result.get("value")) + interval
 
-    names = list(next(iter(results.values())))
+    names = list(dict.fromkeys(name for system in results.values() for name in system))
     lines = [[f"{rows} rows, 95% intervals", *results]]
     lines += [[name, *(cell(system.get(name, {})) for system in results.values())] for name in names]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

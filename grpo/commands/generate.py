@@ -3,13 +3,16 @@
 import json
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 import xxhash
 
 from grpo.config.commands import GenerateOptions
 from grpo.console import Console, printable
+from grpo.data.chat import ChatOptions
 from grpo.errors import InputError
 from grpo.files import to_json, writing
 from grpo.inference.generator import Generator, Record
@@ -118,8 +121,8 @@ def _job_hash(generator: Generator, rows: Rows) -> str:
     ]
     if options.reward_weights:
         settings.append(options.reward_weights)
-    if params.stop_strings:
-        settings.append(params.stop_strings.texts)
+    if (chat := generator.model.prompts.options) != ChatOptions() or options.min_p or options.chat_template:
+        settings.append([asdict(chat), options.min_p, options.chat_template])
     digest = xxhash.xxh3_64(to_json(settings).encode(errors="replace"))
     for _, row in rows():
         digest.update(to_json(row).encode(errors="replace"))
@@ -164,14 +167,17 @@ def _converse(generator: Generator, console: Console) -> None:
         if text := completion if options.full else generator.prompter.result(completion, unfinished=True):
             show(text)
 
+    import_module("readline")  # it gives `input` line editing and a history
     while True:
-        print("> ", end="", file=sys.stderr, flush=True)
-        line = sys.stdin.readline()
-        if not line:
+        if not sys.stdout.isatty():  # `input` would write its prompt among the results
+            print("> ", end="", file=sys.stderr, flush=True)
+        try:
+            line = input("> " if sys.stdout.isatty() else "")
+        except EOFError:
             return
         if not line.strip():
             continue
-        rows = iter([("the prompt", {"prompt": line.rstrip("\n")})])
+        rows = iter([("the prompt", {"prompt": line})])
         for record in next(generator.run(rows, on_text=stream if options.num_generations == 1 else None)):
             if text := _shown(generator, record, console):
                 show(text)

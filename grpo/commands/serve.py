@@ -20,7 +20,7 @@ def serve_command(options: ServeOptions, vllm_flags: Sequence[str]) -> None:
     console, device = Console(sys.stderr), local_device()
     if warning := check_installation(device):
         console.warn(warning)
-    files = open_model(options.model)
+    files = open_model(options.model, options.model_revision, trust_remote_code=options.trust_remote_code)
     if files.adapter:
         raise InputError(f"{options.model} is an adapter. Serve the model that it belongs to.")
     precision = native_precisions(device)[0] if options.precision == "auto" else options.precision
@@ -42,6 +42,10 @@ def serve_command(options: ServeOptions, vllm_flags: Sequence[str]) -> None:
     command = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", options.model]
     for key, value in needed.items():
         command += [f"--{key.replace('_', '-')}", json.dumps(value) if isinstance(value, dict) else str(value)]
+    if files.commit:
+        command += ["--revision", files.commit]
+    if options.trust_remote_code:
+        command.append("--trust-remote-code")
     command += ["--disable-uvicorn-access-log", *vllm_flags]  # it would print a line for each completion
     # Development mode opens /collective_rpc, through which the weights are loaded.
     os.execve(sys.executable, command, ENVIRONMENT_DEFAULTS | os.environ | {"VLLM_SERVER_DEV_MODE": "1"})

@@ -10,7 +10,7 @@ from pathlib import Path
 from grpo.checkpoint import resume
 from grpo.checkpoint.format import list_checkpoints
 from grpo.checkpoint.run_folder import RunFolder
-from grpo.config.resolve import Arguments
+from grpo.config.arguments import Arguments
 from grpo.console import Console
 from grpo.distributed.children import clean_forks
 from grpo.distributed.hardware import native_precisions
@@ -18,6 +18,7 @@ from grpo.distributed.lost_ranks import explaining_lost_ranks
 from grpo.distributed.phases import phase
 from grpo.engine.launch import joined_world
 from grpo.errors import InputError, OutOfMemory
+from grpo.sampling.vllm.engine import check_installation
 from grpo.training import out_of_memory
 from grpo.training.build import build_and_train
 from grpo.training.memory_warnings import memory_warnings
@@ -34,8 +35,10 @@ def train_command(arguments: Arguments) -> Path:
         if not all(world.gather(os.path.isdir(folder.path) and ".lock" in os.listdir(folder.path))):
             raise InputError(f"Not every rank can see {folder.path}. Put output_dir on a file system that all share.")
         resumed = world.on_rank0(lambda: resume.find_checkpoint(arguments.resume, folder, console))
-        settings = resume.resolve_settings(arguments, native_precisions(world.device), resumed)
+        settings = resume.resolve_settings(arguments, native_precisions(world.device), resumed, world.size)
         console.say("\n".join(settings.notes))
+        if settings.config.colocates_vllm and (warning := world.together(lambda: check_installation(world.device))):
+            console.warn(warning)
         plan = make_plan(settings, world, world.size, resumed.record if resumed else None)
         console.say("\n".join(plan.describe()))
         for warning in memory_warnings(plan, plan.first_prompt_tokens):

@@ -1,11 +1,21 @@
 """The base of every class of settings."""
 
+import json
 import os
 from collections.abc import Mapping
 from typing import Annotated, Any, get_args, get_origin
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationError,
+    field_validator,
+)
 
 from grpo.errors import InputError, suggest
 
@@ -37,6 +47,29 @@ def _text_encoding(name: str | None) -> str | None:
 
 
 Encoding = Annotated[str | None, AfterValidator(_text_encoding)]
+
+
+def _json_or_pairs(value: Any) -> Any:
+    """A flag gives a mapping as JSON, or as `name=value` with each value as JSON or else as text."""
+    words = [value] if isinstance(value, str) else value or []
+    if not isinstance(words, list):
+        return value
+    if words and str(words[0]).lstrip().startswith("{"):
+        return json.loads(" ".join(words))
+    if words and "=" not in str(words[0]):
+        return value
+    return {name: typed(text) for name, text in _name_equals_value(words).items()}
+
+
+def typed(text: str) -> Any:
+    """The number, boolean or null that a text spells, or else the text."""
+    try:
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except ValueError:
+        return text
+
+
+Keywords = Annotated[dict[str, JsonValue], BeforeValidator(_json_or_pairs)]
 NonEmptyText = Annotated[str, Field(min_length=1)]
 
 

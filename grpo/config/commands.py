@@ -1,10 +1,10 @@
 """The settings of `grpo generate`, `grpo eval` and `grpo serve`."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from grpo.config.checked import Checked, Encoding, NamedValues, NonEmptyText
+from grpo.config.checked import Checked, Encoding, Keywords, NamedValues, NonEmptyText
 from grpo.config.recipe import MAX_COMPLETION_LENGTH, MAX_GENERATIONS
 from grpo.errors import InputError
 
@@ -12,6 +12,8 @@ from grpo.errors import InputError
 class UsesAModel(Checked):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto` is the precision that the model is stored in, where the hardware has it."""
+    trust_remote_code: bool = False
+    """Run the model's own Python files."""
     max_completion_length: int | None = Field(None, ge=1, le=MAX_COMPLETION_LENGTH)
     """The most tokens in a completion; by default as in training, or else 256."""
     cuda_graphs: bool = True
@@ -39,6 +41,8 @@ class UsesAModel(Checked):
 class GenerateOptions(UsesAModel):
     model: str
     """A hub name, a model folder, an adapter, a checkpoint or a run folder."""
+    model_revision: NonEmptyText | None = None
+    """The branch, tag or commit of a model from the hub."""
     prompt: str | None = None
     """One prompt, or one song. Without this and `input`, standard input is read."""
     input: Any = None
@@ -51,6 +55,14 @@ class GenerateOptions(UsesAModel):
     """Draw from the k likeliest tokens; 0 for all."""
     top_p: float = Field(1.0, gt=0, le=1)
     """Draw from the likeliest tokens that hold this much probability."""
+    min_p: float | None = Field(None, ge=0, le=1)
+    """Draw from the tokens that are at least this share as likely as the likeliest."""
+    chat_template: NonEmptyText | None = None
+    """A Jinja template, or a `.jinja` file, in place of the tokenizer's."""
+    chat_template_kwargs: Keywords = {}
+    """Variables for the chat template, in place of those that the model remembers."""
+    skip_special_tokens: bool = True
+    """Leave special tokens out of the text; by default as in training."""
     stop_strings: list[NonEmptyText] = []
     """Texts that end a completion, in place of those that the model remembers."""
     num_generations: int = Field(1, ge=1, le=MAX_GENERATIONS)
@@ -81,13 +93,19 @@ class EvalOptions(UsesAModel):
     data: Any = None
     """The rows to evaluate on; by default the held-out rows of the recipe."""
     config: str | None = None
-    """The recipe that gives the task, rewards and metrics; by default the first model's, or else the quickstart."""
+    """The recipe that gives the task, rewards and metrics; by default a trained model's, or else the quickstart."""
     metrics: list[Any] = []
     """The metrics, in place of the recipe's."""
     max_rows: int | None = Field(None, ge=1)
     """Evaluate on a random choice of at most this many rows."""
     temperature: float = Field(0.0, ge=0)
     """0 is greedy."""
+    pass_at_k: list[Annotated[int, Field(ge=1, le=MAX_GENERATIONS)]] = []
+    """For each k, the chance that one of k sampled completions passes."""
+    num_generations: int | None = Field(None, ge=1, le=MAX_GENERATIONS)
+    """Completions of each row for `pass_at_k`, at the recipe's temperature; by default the largest k."""
+    pass_threshold: float = 1.0
+    """A completion passes if the first reward gives it at least this."""
     resamples: int = Field(1000, ge=0, le=10**5)
     """Bootstrap resamples, up to 100,000."""
     output: str | None = None
@@ -97,12 +115,18 @@ class EvalOptions(UsesAModel):
     def _something_to_evaluate(self) -> Self:
         if not self.model and not self.translations:
             raise InputError("Give --model or --translations.")
+        if self.num_generations and self.num_generations < max(self.pass_at_k or [self.num_generations + 1]):
+            raise InputError("--num_generations is for --pass_at_k, and must be at least its largest k.")
         return self
 
 
 class ServeOptions(Checked):
     model: str
     """The model that is trained, as a hub name or folder. Its weights come from the trainer."""
+    model_revision: NonEmptyText | None = None
+    """The branch, tag or commit of a model from the hub."""
+    trust_remote_code: bool = False
+    """Run the model's own Python files."""
     port: int = Field(8000, ge=1, le=65535)
     """The port to listen on."""
     host: NonEmptyText = "127.0.0.1"

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from grpo.errors import InputError, suggest
+from grpo.errors import InputError, Problems, suggest
 
 PASSED_ON = {
     "zero_optimization", "data_types", "communication_data_type", "prescale_gradients", "gradient_predivide_factor",
@@ -19,19 +19,26 @@ NO_EFFECT = {
     ),
     **dict.fromkeys(
         ["steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state", "flops_profiler", "tensorboard",
-         "wandb", "comet", "csv_monitor", "timers", "log_level"],
+         "wandb", "comet", "csv_monitor", "timers", "log_level", "comms_config", "monitor_config"],
         "the trainer keeps its own logs",
     ),
     **dict.fromkeys(["zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer"], "the optimizer is torch's AdamW"),
     "activation_checkpointing": "set gradient_checkpointing in the recipe",
     "checkpoint": "the trainer has its own checkpoint format",
     "aio": "nothing is offloaded to disk",
+    **dict.fromkeys(
+        ["sparse_gradients", "disable_allgather", "graph_harvesting", "seq_parallel_communication_data_type",
+         "use_data_before_expert_parallelism"],
+        "the trainer has no use for it",
+    ),
     "dataloader_drop_last": "the last step of an epoch is always kept",
 }  # fmt: skip
 UNSUPPORTED = {
     "amp", "torch_autocast", "pipeline", "tensor_parallel", "expert_parallel", "hybrid_engine", "autotuning", "compile",
-    "elasticity", "compression_training", "data_efficiency", "weight_quantization",
+    "elasticity", "compression_training", "data_efficiency", "weight_quantization", "curriculum_learning", "eigenvalue",
+    "progressive_layer_drop", "nebula",
 }  # fmt: skip
+OLD_OFFLOAD_KEYS = {"cpu_offload": "offload_optimizer", "cpu_offload_param": "offload_param"}
 SCALE_KEYS = {
     "loss_scale", "initial_scale_power", "loss_scale_window", "hysteresis", "consecutive_hysteresis", "min_loss_scale",
 }  # fmt: skip
@@ -66,14 +73,30 @@ class DeepSpeedConfig:
 
 
 def parse_ds_config(raw: dict[str, Any]) -> DeepSpeedConfig:
-    raw = {"bf16" if key == "bfloat16" else key: value for key, value in raw.items()}
-    check_keys(raw, "", {*PASSED_ON, *NO_EFFECT, *UNSUPPORTED, "fp16", "bf16", "optimizer", "scheduler",
-                         "gradient_clipping"})  # fmt: skip
-    parsed = DeepSpeedConfig()
-    _read_precision(raw, parsed)
-    _read_optimizer(_block(raw, "optimizer"), parsed)
-    _read_scheduler(_block(raw, "scheduler"), parsed)
+    if "distributed_type" in raw or "compute_environment" in raw:
+        raise InputError(_advice_on_accelerate(raw))
+    raw = {"bf16" if key == "bfloat16" else key: value for key, value in _without_comments(raw).items()}
+    parsed, problems = DeepSpeedConfig(), Problems()
+    for read in (_read_precision, _read_optimizer, _read_scheduler, _read_other_keys):
+        with problems.collecting():
+            read(raw, parsed)
+    with problems.collecting():
+        known = {*PASSED_ON, *NO_EFFECT, *UNSUPPORTED, "fp16", "bf16", "optimizer", "scheduler", "gradient_clipping"}
+        check_keys(raw, "", known)
+    problems.raise_if_any()
+    return parsed
+
+
+def check_keys(block: dict[str, Any], prefix: str, known: Collection[str]) -> None:
+    unknown = [key for key in block if key not in known]
+    Problems(
+        f"'{prefix}{key}' is not a key of a DeepSpeed config.{suggest(key, known)}" for key in unknown
+    ).raise_if_any()
+
+
+def _read_other_keys(raw: dict[str, Any], parsed: DeepSpeedConfig) -> None:
     _block(raw, "zero_optimization")
+    problems = Problems()
     for key, value in _without_auto(raw).items():
         if key in PASSED_ON:
             parsed.engine[key] = value
@@ -81,15 +104,45 @@ def parse_ds_config(raw: dict[str, Any]) -> DeepSpeedConfig:
             parsed.note_no_effect(key, NO_EFFECT[key])
         elif key == "gradient_clipping":
             parsed.set_recipe_key("max_grad_norm", key, value)
-        elif key in UNSUPPORTED and value and not (isinstance(value, dict) and value.get("enabled") is False):
-            raise InputError(f"'{key}' in the DeepSpeed config is not supported. Remove it.")
-    return parsed
+        elif key in UNSUPPORTED and _is_switched_on(key, value):
+            problems.append(f"'{key}' in the DeepSpeed config is not supported. Remove it.")
+    zero = parsed.engine.get("zero_optimization", {})
+    for old_key, key in OLD_OFFLOAD_KEYS.items():
+        if zero.pop(old_key, False):
+            zero.setdefault(key, {"device": "cpu"})
+    problems.raise_if_any()
 
 
-def check_keys(block: dict[str, Any], prefix: str, known: Collection[str]) -> None:
-    for key in block:
-        if key not in known:
-            raise InputError(f"'{prefix}{key}' is not a key of a DeepSpeed config.{suggest(key, known)}")
+def _is_switched_on(key: str, block: Any) -> bool:
+    if not isinstance(block, dict):
+        return bool(block)
+    if key == "compile":
+        return bool(block.get("deepcompile"))
+    if key in ("tensor_parallel", "expert_parallel"):
+        return any(block.get(size, 0) not in (0, 1) for size in ("autotp_size", "tp_size", "autoep_size", "ep_size"))
+    return bool(block.get("enabled", key in ("pipeline", "compression_training") and block))
+
+
+def _without_comments(block: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_comments(value) if isinstance(value, dict) else value
+        for key, value in block.items()
+        if not str(key).lower().startswith(("_", "//", "#", "comment"))
+    }
+
+
+def _advice_on_accelerate(raw: dict[str, Any]) -> str:
+    settings = _block(raw, "deepspeed_config")
+    stage = str(settings.get("zero_stage", 3 if raw.get("distributed_type") == "FSDP" else 1))
+    offloads = settings.get("offload_optimizer_device") == "cpu"
+    if stage in ("2", "3") or offloads:
+        name = f"ds_zero{3 if stage == '3' else 2}{'_offload' if offloads else ''}.json"
+    else:
+        name = "ds_config.json"
+    flags = f"--ds {settings.get('deepspeed_config_file') or name}"
+    if raw.get("mixed_precision") in ("bf16", "fp16"):
+        flags += f" --precision {raw['mixed_precision']}"
+    return f"This is a config of Accelerate, and not of DeepSpeed. The same here is: {flags}"
 
 
 def _without_auto(block: dict[str, Any]) -> dict[str, Any]:
@@ -139,7 +192,8 @@ def _read_precision(raw: dict[str, Any], parsed: DeepSpeedConfig) -> None:
                 raise InputError(f"fp16.{key} in the DeepSpeed config is out of range or no number: {value!r}.")
 
 
-def _read_optimizer(block: dict[str, Any], parsed: DeepSpeedConfig) -> None:
+def _read_optimizer(raw: dict[str, Any], parsed: DeepSpeedConfig) -> None:
+    block = _block(raw, "optimizer")
     check_keys(block, "optimizer.", {"type", "params", "legacy_fusion"})
     if str(block.get("type", "adamw")).lower() not in ("adam", "adamw", "fusedadam", "cpuadam", "auto"):
         raise InputError(f"The DeepSpeed config asks for the optimizer {block['type']}. Only AdamW is supported.")
@@ -158,7 +212,8 @@ def _read_optimizer(block: dict[str, Any], parsed: DeepSpeedConfig) -> None:
                     parsed.set_recipe_key(f"adam_beta{index + 1}", f"optimizer.params.betas[{index}]", beta)
 
 
-def _read_scheduler(block: dict[str, Any], parsed: DeepSpeedConfig) -> None:
+def _read_scheduler(raw: dict[str, Any], parsed: DeepSpeedConfig) -> None:
+    block = _block(raw, "scheduler")
     check_keys(block, "scheduler.", {"type", "params"})
     if (kind := block.get("type", "auto")) != "auto":
         if str(kind) not in SCHEDULERS:

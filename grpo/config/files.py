@@ -8,10 +8,13 @@ from typing import Any
 import hjson
 import yaml
 
+from grpo.config.checked import typed
 from grpo.errors import InputError, suggest
 from grpo.files import shipped
 from grpo.readers.json_rows import unique_keys
 from grpo.readers.text import detect_encoding, open_text
+
+FREE_FORM_KEYS = ("args", "chat_template_kwargs")
 
 
 def find_config(name: str) -> Path:
@@ -53,4 +56,17 @@ class _TextLoader(yaml.BaseLoader):
         return None if is_null else node.value
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        return unique_keys([(str(key), value) for key, value in self.construct_pairs(node, deep)])
+        mapping = unique_keys([(str(key), value) for key, value in self.construct_pairs(node, deep)])
+        for key, value in node.value:
+            if key.value in FREE_FORM_KEYS:
+                mapping[key.value] = _typed_node(value)
+        return mapping
+
+
+def _typed_node(node: Any) -> Any:
+    """What goes on to a function or a template has no setting's type. Only text in quotes is sure to stay text."""
+    if isinstance(node, yaml.MappingNode):
+        return {str(key.value): _typed_node(value) for key, value in node.value}
+    if isinstance(node, yaml.SequenceNode):
+        return list(map(_typed_node, node.value))
+    return node.value if node.style else typed(node.value or "null")

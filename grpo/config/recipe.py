@@ -3,20 +3,33 @@
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PrivateAttr, field_validator, model_validator
 
-from grpo.config.checked import Checked, Encoding, NamedValues, NonEmptyText, ServerUrl
+from grpo.config.checked import Checked, Encoding, Keywords, NamedValues, NonEmptyText, ServerUrl
+from grpo.config.translate import translate
+from grpo.config.trl_keys import RENAMED, TRL_KEYS
 from grpo.errors import InputError
 
 MAX_GENERATIONS, MAX_COMPLETION_LENGTH = 2**16, 2**20
 AutoTokens = Annotated[int, Field(ge=1)] | Literal["auto"]
+Share = Annotated[float, Field(gt=0, lt=1)]
+Steps = Annotated[int, Field(ge=0)] | Share
+SomeSteps = Annotated[int, Field(ge=1)] | Share
+FUNCTION_KEYS = ("prepare", "rewards", "metrics", "callbacks")
+DATA_KEYS = ("data", "eval_data")
 
 
 class Config(Checked):
-    """The settings of a run. Every field is a recipe key and a flag."""
+    """The settings of a run. Every field is a recipe key and a flag. It also takes TRL's keys."""
+
+    _trl_settings: dict[str, Any] = PrivateAttr(default_factory=dict)  # those that are settled when a run starts
 
     model: str
-    """Hub name or folder of the model to train."""
+    """Hub name or folder of the model to train, or of an adapter to train on from."""
+    model_revision: NonEmptyText | None = None
+    """The branch, tag or commit of a model from the hub."""
+    trust_remote_code: bool = False
+    """Run the model's own Python files. It is never stored, so a resumed run needs it again."""
     output_dir: str = "runs/grpo"
     """The run folder."""
     seed: int = Field(0, ge=0, lt=2**32)
@@ -26,6 +39,14 @@ class Config(Checked):
     """A data file, a saved `datasets` folder or a hub name, or a list of them."""
     eval_data: Any = None
     """Held-out rows, in the same forms. Replaces `eval_fraction`."""
+    dataset_config: NonEmptyText | None = None
+    """The configuration of a dataset from the hub, such as `main`."""
+    dataset_train_split: NonEmptyText = "train"
+    """The split to train on, where `data` has several."""
+    dataset_test_split: NonEmptyText | None = None
+    """The split to evaluate on: of `eval_data`, or else of `data`. Replaces `eval_fraction`."""
+    dataset_prompt_column: NonEmptyText | None = None
+    """A column of questions. Each becomes a user's message, and so goes through the chat template."""
     data_encoding: Encoding = None
     """The encoding of the text files in `data` and `eval_data`, such as `big5`. By default it is detected."""
     eval_fraction: float = Field(0.0, ge=0, lt=1)
@@ -42,9 +63,15 @@ class Config(Checked):
     """Values for columns that a row lacks or leaves empty, as `type=en_to_zh`."""
     system_prompt: str | None = None
     """Replaces the task's system message; without a task that takes it, it is put before each prompt."""
+    chat_template: NonEmptyText | None = None
+    """A Jinja template, or a `.jinja` file, in place of the tokenizer's. It is saved with the trained model."""
+    chat_template_kwargs: Keywords = {}
+    """Variables for the chat template, as `enable_thinking=false`."""
+    skip_special_tokens: bool = True
+    """Leave special tokens out of the text that rewards see."""
 
     rewards: list[Any] = []
-    """Reward functions: built-in names or `file.py:function`. By default the task's: for lyrics, `lyric_quality`."""
+    """Reward functions: built-in names, `file.py:name`, `module:name` or `{name, args}`. By default the task's."""
     reward_weights: list[float] | None = None
     """One weight for each reward; 1 each by default."""
     reward_timeout: float | None = Field(None, gt=0)
@@ -68,10 +95,12 @@ class Config(Checked):
     """Draw from the k likeliest tokens; 0 for all."""
     top_p: float = Field(1.0, gt=0, le=1)
     """Draw from the likeliest tokens that hold this much probability."""
+    min_p: float | None = Field(None, ge=0, le=1)
+    """Draw from the tokens that are at least this share as likely as the likeliest."""
     stop_strings: list[NonEmptyText] = []
     """Texts that end a completion, such as `</answer>`. They stay in it."""
 
-    loss_type: Literal["dapo", "grpo", "dr_grpo", "cispo"] = "dapo"
+    loss_type: Literal["dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo"] = "dapo"
     """The policy term and its normaliser."""
     beta: float = Field(0.04, ge=0)
     """Weight of the KL term; 0 loads no reference."""
@@ -79,6 +108,18 @@ class Config(Checked):
     """The ratio is clipped below at 1 - epsilon."""
     epsilon_high: float | None = Field(None, ge=0)
     """The ratio is clipped above at 1 + this, by default `epsilon`. For `cispo`, the bound itself, by default 5."""
+    delta: float | None = Field(None, gt=1)
+    """The ratio is also clipped above at this where the advantage is negative."""
+    sapo_temperature_pos: float = Field(1.0, gt=0)
+    """How steep `sapo`'s gate is for a positive advantage."""
+    sapo_temperature_neg: float = Field(1.05, gt=0)
+    """How steep `sapo`'s gate is for a negative advantage."""
+    entropy_coef: float = 0.0
+    """Weight of a bonus for the mean entropy of the trained tokens."""
+    top_entropy_quantile: float = Field(1.0, gt=0, le=1)
+    """Keep the policy term for this share of a step's tokens, those of highest entropy. It costs a forward pass."""
+    multi_objective_aggregation: Literal["sum_then_normalize", "normalize_then_sum"] = "sum_then_normalize"
+    """Whether rewards are summed and then compared in their group, or each is first normalised in its group."""
     scale_rewards: Literal["group", "batch", "none"] = "group"
     """Whose standard deviation divides the advantages."""
     importance_sampling_level: Literal["token", "sequence"] = "token"
@@ -92,8 +133,10 @@ class Config(Checked):
 
     learning_rate: float = Field(1e-6, ge=0)
     """The peak learning rate."""
-    lr_scheduler_type: Literal["linear", "cosine", "constant", "constant_with_warmup"] = "linear"
+    lr_scheduler_type: Literal["linear", "cosine", "cosine_with_min_lr", "constant", "constant_with_warmup"] = "linear"
     """How the learning rate falls after the warm-up, over all epochs."""
+    min_lr_rate: float = Field(0.1, ge=0, le=1)
+    """The share of the peak at which `cosine_with_min_lr` ends."""
     warmup_ratio: float = Field(0.0, ge=0, le=1)
     """The share of the steps over which the learning rate rises from 0."""
     warmup_steps: int = Field(0, ge=0)
@@ -118,9 +161,13 @@ class Config(Checked):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto` obeys the DeepSpeed config; else bf16 where the hardware has it; else fp16 on a GPU, fp32 on a CPU."""
     lora_rank: int = Field(0, ge=0, le=2**16)
-    """Train LoRA adapters of this rank, up to 65,536, on every linear layer of the blocks; 0 trains all weights."""
+    """Train LoRA adapters of this rank, up to 65,536, on the linear layers of the blocks; 0 trains all weights."""
     lora_alpha: float | None = Field(None, gt=0)
     """The adapters are scaled by this over their rank; by default it equals the rank."""
+    lora_target_modules: list[NonEmptyText] = []
+    """The names of the linear layers that get adapters, such as `q_proj`; by default all."""
+    load_in_4bit: bool = False
+    """Hold the blocks' frozen weights in 4 bits (QLoRA). It needs `lora_rank`, and the `qlora` extra."""
     torch_compile: bool = False
     """Compile one block of the sampler's token step, and run every layer with it. It is meant for GPUs."""
     cuda_graphs: bool = True
@@ -163,14 +210,18 @@ class Config(Checked):
     """The number of GRPO steps. Replaces `num_train_epochs`."""
     num_train_epochs: float = Field(1.0, gt=0, le=10**9)
     """Passes over the data, up to 10^9."""
-    logging_steps: int = Field(1, ge=1)
-    """Show progress and store samples every so many steps."""
-    eval_steps: int = Field(0, ge=0)
+    start_step: int = Field(0, ge=0)
+    """The schedule, `max_steps` and the epochs count from this step. Set it to give a resumed run a new schedule."""
+    logging_steps: SomeSteps = 1
+    """Show progress and store samples every so many steps. Here and below, a number under 1 is a share of the run."""
+    eval_steps: Steps = 0
     """Evaluate every so many steps, besides after the warm start, at each epoch's end and at the end."""
     early_stopping_patience: int | None = Field(None, ge=1)
     """Stop after this many evaluations in a row that do not beat the best held-out reward. Saves each new best."""
-    save_steps: int = Field(500, ge=0)
+    save_steps: Steps = 500
     """Save a checkpoint every so many steps, besides at the end; 0 for the end only."""
+    save_strategy: Literal["steps", "epoch", "no"] = "steps"
+    """Save by `save_steps`, or at each epoch's end in its place, or only at the end."""
     save_minutes: float = Field(0.0, ge=0)
     """Also save after the first step that ends this long after the last checkpoint; 0 for never."""
     save_total_limit: int | None = Field(None, ge=1)
@@ -179,6 +230,18 @@ class Config(Checked):
     """Where else the metrics go: `tensorboard`, `wandb`."""
     callbacks: list[Any] = []
     """Subclasses of `grpo.Callback`, or instances of them, as `file.py:name`."""
+
+    def __init__(self, /, **settings: Any) -> None:
+        translation = translate(settings)
+        with translation.problems.collecting():
+            super().__init__(**translation.settings)
+        translation.problems.raise_if_any()
+        is_field = {key for key, ours in RENAMED.items() if ours != "ds"}
+        self._trl_settings = {key: settings[key] for key in settings.keys() & ({*TRL_KEYS, "ds"} - is_field)}
+
+    def as_flags(self) -> dict[str, Any]:
+        """All that was given, for a run to start from."""
+        return self.given() | self._trl_settings
 
     @field_validator("reward_weights", mode="before")
     @classmethod
@@ -249,18 +312,22 @@ class Config(Checked):
 
     def stored(self) -> dict[str, Any]:
         """All settings as plain values. Functions and rows that were passed from Python leave only a label."""
-        return {key: value if key.endswith("columns") else _plain(value) for key, value in self}
+        return {key: _plain(value, key) for key, value in self} | {"trust_remote_code": False}
 
 
-def is_list_of_settings(value: Any) -> bool:
+def is_list_of_settings(value: Any, key: str) -> bool:
     """Such as names or numbers, as against a list of rows, which may be long."""
-    return isinstance(value, list | tuple) and not any(isinstance(item, Mapping) for item in value[:1])
+    if not isinstance(value, list | tuple):
+        return False
+    return key not in DATA_KEYS or not any(isinstance(item, Mapping) for item in value[:1])
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, key: str) -> Any:
     if isinstance(value, str | int | float | None):
         return value
-    if is_list_of_settings(value):
-        return [_plain(item) for item in value]
+    if is_list_of_settings(value, key):
+        return [_plain(item, key) for item in value]
+    if isinstance(value, Mapping) and key not in DATA_KEYS:
+        return {name: _plain(item, key) for name, item in value.items()}
     kind = "rows" if isinstance(value, Iterable) or callable(value) else type(value).__name__
     return f"<from Python: {getattr(value, '__name__', kind)}>"

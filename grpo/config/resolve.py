@@ -1,49 +1,20 @@
 """Combine stored settings, a recipe, flags and a DeepSpeed config into the settings of one run."""
 
 import os
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from grpo.config.arguments import REPLACES, Arguments
 from grpo.config.ds_config import DeepSpeedConfig, parse_ds_config
 from grpo.config.files import find_config, read_settings
-from grpo.config.recipe import Config, is_list_of_settings
-from grpo.config.trl_keys import TURNED_OFF, translate
+from grpo.config.recipe import FUNCTION_KEYS, Config, is_list_of_settings
+from grpo.config.translate import prompts_per_step
 from grpo.errors import InputError
 
 PATH_KEYS = ("model", "data", "eval_data", "output_dir")
-FUNCTION_KEYS = ("prepare", "rewards", "metrics", "callbacks")
-# A flag for the key makes the recipe's value of the other meaningless.
-REPLACES = {"num_train_epochs": "max_steps", "rewards": "reward_weights", "warmup_steps": "warmup_ratio"}
 AUTO_KEYS = ("precision", "micro_batch_tokens", "sampler_cache_tokens")
-
-
-@dataclass(frozen=True)
-class Arguments:
-    """What the user asked for, before anything is looked up."""
-
-    flags: dict[str, Any] = field(default_factory=dict)
-    recipe: str | None = None
-    default_recipe: str | None = None  # taken by a new run that names no recipe
-    ds: str | dict[str, Any] | None = None
-    resume: str | None = None  # "newest", "auto" or a path
-
-    def explicit_settings(self, *, resuming: bool) -> tuple[dict[str, Any], list[str]]:
-        """The recipe's settings under the flags, and a note of which file was taken."""
-        name = self.recipe or (None if resuming else self.default_recipe)
-        flags, notes = translate(self.flags)
-        if name is None:
-            return flags, notes
-        settings, more_notes = translate(read_settings(path := find_config(name)))
-        for key, outdated in REPLACES.items():
-            if flags.get(key) is not None:
-                settings.pop(outdated, None)
-        if settings.get("precision") in flags.get(TURNED_OFF, ()):
-            del settings["precision"]
-        recipe_turns_off = settings.pop(TURNED_OFF, set())
-        if "precision" not in flags:
-            flags[TURNED_OFF] = flags.get(TURNED_OFF, set()) | recipe_turns_off
-        return settings | flags, [f"Recipe: {path}", *more_notes, *notes]
 
 
 @dataclass(frozen=True)
@@ -66,43 +37,74 @@ class Settings:
         }
 
 
-def resolve(arguments: Arguments, native_precisions: list[str], stored: dict[str, Any] | None = None) -> Settings:
+def resolve(
+    arguments: Arguments, native_precisions: list[str], stored: dict[str, Any] | None = None, ranks: int = 1
+) -> Settings:
     """`stored` is the state of the checkpoint to resume: its settings hold unless the arguments set others."""
-    explicit, notes = arguments.explicit_settings(resuming=stored is not None)
-    named_ds, turned_off = explicit.pop("ds", None), explicit.pop(TURNED_OFF, set())
-    raw_ds = named_ds if arguments.ds is None else arguments.ds
-    if raw_ds is None:
-        raw_ds = stored["ds_config"] if stored else "ds_config.json"
-    if isinstance(raw_ds, str):
-        notes.append(f"DeepSpeed config: {(path := find_config(raw_ds))}")
-        raw_ds = read_settings(path)
-    ds = parse_ds_config(raw_ds)
+    given, shipped_keys = arguments.explicit_settings(resuming=stored is not None)
+    notes, problems = given.notes, given.problems
+    ds = DeepSpeedConfig()
+    with problems.collecting():
+        ds = _read_ds_config(given.ds if arguments.ds is None else arguments.ds, stored, notes)
 
-    explicit = {key: value for key, value in explicit.items() if key not in AUTO_KEYS or value != "auto"}
+    explicit = {key: value for key, value in given.settings.items() if key not in AUTO_KEYS or value != "auto"}
     explicit |= {key: _absolute(explicit[key], key) for key in PATH_KEYS + FUNCTION_KEYS if key in explicit}
-    earlier = dict(stored["recipe"]) if stored else {}
+    _yield_to_ds_config(explicit, ds, {*shipped_keys, "lr_scheduler_type"}, notes)
+    restorable = Config.model_fields.keys() - {"trust_remote_code"}  # only the user can allow that, and never a folder
+    earlier = {key: value for key, value in (stored["recipe"] if stored else {}).items() if key in restorable}
     unset = [key for key, value in explicit.items() if Config.is_unset(key, value)]
     for key in unset:
         del explicit[key]
         earlier.pop(key, None)
-    for key, outdated in REPLACES.items():
-        if stored and key in explicit:
-            typed_value = Config(model="", data="", **{key: explicit[key]}).stored()[key]
-            if typed_value != earlier.get(key):  # a setting that is merely repeated outdates nothing
-                earlier.pop(outdated, None)
     from_ds = {key: value for key, (_, value) in ds.recipe.items()}
-    config = Config(**earlier | from_ds | explicit)
-    notes += [f"{key} is null, so it takes its default: {getattr(config, key)}." for key in unset]
-    for key, (ds_key, value) in ds.recipe.items():
-        if getattr(config, key) != value and (getattr(config, key), value) != ("constant", "constant_with_warmup"):
-            raise InputError(
-                f"{key} is {getattr(config, key)} in the recipe or flags, but the DeepSpeed config's {ds_key} makes it "
-                f'{value}. Make them agree, or set the DeepSpeed value to "auto".'
-            )
+    with problems.collecting():
+        _drop_outdated(earlier, explicit)
+        config = Config(**arguments.defaults | earlier | from_ds | explicit)
+        problems += _clashes(config, ds)
+    problems.raise_if_any()
 
+    notes += [f"{key} is null, so it takes its default: {getattr(config, key)}." for key in unset]
     is_named = "precision" in explicit | from_ds
-    precision = _choose_precision(config.precision, is_named, turned_off, ds.disabled, native_precisions)
-    return Settings(config.model_copy(update={"precision": precision}), ds, notes + ds.notes)
+    precision = _choose_precision(config.precision, is_named, given.turned_off, ds.disabled, native_precisions)
+    config = config.model_copy(update={"precision": precision})
+    if given.batch:
+        prompts, note = prompts_per_step(given.batch, config.num_generations, ranks)
+        if stored and prompts != stored["recipe"]["prompts_per_step"]:
+            note += f" The run had {stored['recipe']['prompts_per_step']} so far."
+        config, notes = config.model_copy(update={"prompts_per_step": prompts}), [*notes, note]
+    return Settings(config, ds, notes + ds.notes)
+
+
+def _read_ds_config(named: Any, stored: dict[str, Any] | None, notes: list[str]) -> DeepSpeedConfig:
+    if named is None:
+        named = stored["ds_config"] if stored else "ds_config.json"
+    if isinstance(named, Mapping):
+        return parse_ds_config(dict(named))
+    notes.append(f"DeepSpeed config: {(path := find_config(str(named)))}")
+    return parse_ds_config(read_settings(path))
+
+
+def _yield_to_ds_config(explicit: dict[str, Any], ds: DeepSpeedConfig, weak_keys: set[str], notes: list[str]) -> None:
+    for key, (ds_key, value) in ds.recipe.items():
+        for loser in weak_keys & explicit.keys() & {key, REPLACES.get(key)}:
+            if str(old := explicit.pop(loser)) != str(value):
+                notes.append(f"The DeepSpeed config's {ds_key} sets {key} to {value}, in place of {loser} {old}.")
+
+
+def _drop_outdated(earlier: dict[str, Any], explicit: dict[str, Any]) -> None:
+    for key in REPLACES.keys() & explicit.keys() & earlier.keys():
+        typed_value = Config(model="", data="", **{key: explicit[key]}).stored()[key]
+        if typed_value != earlier.get(key):  # a setting that is merely repeated outdates nothing
+            earlier.pop(REPLACES[key], None)
+
+
+def _clashes(config: Config, ds: DeepSpeedConfig) -> list[str]:
+    return [
+        f"{key} is {getattr(config, key)} in the recipe or flags, but the DeepSpeed config's {ds_key} makes it "
+        f'{value}. Make them agree, or set the DeepSpeed value to "auto".'
+        for key, (ds_key, value) in ds.recipe.items()
+        if getattr(config, key) != value
+    ]
 
 
 def _choose_precision(
@@ -128,8 +130,10 @@ def _choose_precision(
 
 def _absolute(value: Any, key: str) -> Any:
     """Local paths are stored absolute, so that a run can be resumed from another working folder."""
-    if is_list_of_settings(value):
+    if is_list_of_settings(value, key):
         return [_absolute(item, key) for item in value]
+    if key in FUNCTION_KEYS and isinstance(value, Mapping) and "name" in value:
+        return {**value, "name": _absolute(value["name"], key)}
     if not isinstance(value, str | os.PathLike):
         return value
     text = os.path.expanduser(value)

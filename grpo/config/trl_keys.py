@@ -1,80 +1,107 @@
-"""Keys of TRL's `GRPOConfig` that differ from ours: taken where they have one meaning, explained otherwise."""
-
-from typing import Any
-
-from grpo.errors import InputError
+"""The keys of TRL's configs, and of recipes written for it, that are not settings here. docs/trl.md lists them."""
 
 RENAMED = {
-    "model_name_or_path": "model", "dataset_name": "data", "reward_funcs": "rewards", "lora_r": "lora_rank",
-    "deepspeed": "ds",
+    "model_name_or_path": "model", "dataset_name": "data", "dataset_id_or_path": "data", "reward_funcs": "rewards",
+    "lora_r": "lora_rank", "deepspeed": "ds", "activation_checkpointing": "gradient_checkpointing",
+    "vllm_importance_sampling_cap": "vllm_importance_sampling_clip_max",
 }  # fmt: skip
-_BATCH = (
-    "It counted prompts in TRL 0.14 and has counted completions since. Set `prompts_per_step`: batch size x "
-    "accumulation x GPUs for 0.14, and that over `num_generations` for later versions. "
-    "`micro_batch_tokens` sets the memory."
-)
-EXPLAINED = {
-    "per_device_train_batch_size": _BATCH,
-    "gradient_accumulation_steps": "Set `prompts_per_step` for the whole step; `micro_batch_tokens` splits it.",
-    "generation_batch_size": "Set `prompts_per_step`, and `num_iterations` for several updates on one batch.",
-    "steps_per_generation": "Set `prompts_per_step`, and `num_iterations` for several updates on one batch.",
-    "per_device_eval_batch_size": "`sampler_cache_tokens` sets how many rows are sampled at once.",
-    "eval_strategy": "Every epoch's end is evaluated. Set `eval_steps` for more, or `eval_fraction: 0` for none.",
-    "save_strategy": "Set `save_steps` or `save_minutes`.",
-    "resume_from_checkpoint": "Pass `--resume`.",
-    "use_peft": "Set `lora_rank`.",
-    "torch_dtype": "Set `precision`.",
-    "dtype": "Set `precision`.",
-    "model_init_kwargs": "Set `precision`; the attention implementation is chosen for you.",
-    "num_mini_batches": "Set `num_iterations`.",
-    "vllm_server_host": "Set `vllm_server_base_url`.",
-    "vllm_server_port": "Set `vllm_server_base_url`.",
-    "data_seed": "`seed` is the one seed.",
-}
-# Key: the values that mean what this trainer does anyway, and what to say about any other.
-FIXED = {
-    "vllm_tensor_parallel_size": (("1",), "A colocated engine has one device. `grpo serve` can span several."),
-    "optim": (("adamw_torch", "adamw_torch_fused"), "The optimizer is AdamW."),
-    "remove_unused_columns": (("false",), "Every column reaches the rewards."),
-    "shuffle_dataset": (("true",), "The rows are shuffled for each epoch, by `seed`."),
-    "disable_dropout": (("true",), "Dropout is always off."),
-    "sync_ref_model": (("false",), "The reference never changes."),
-    "repetition_penalty": (("1", "1.0"), "Sampling takes `temperature`, `top_k` and `top_p`, and no penalty."),
-    "ds3_gather_for_generation": (("true",), "ZeRO-3 always gathers the weights to sample."),
-    "push_to_hub": (("false",), "Upload the run's `final/` folder yourself."),
-    "overwrite_output_dir": (("false",), "A run is never overwritten; choose another `output_dir`."),
-    "logging_strategy": (("steps",), "Set `logging_steps`."),
-}
-NO_EFFECT = (
-    "log_completions", "num_completions_to_print", "logging_first_step", "logging_dir", "log_on_each_node", "run_name",
-    "dataloader_num_workers", "gradient_checkpointing_kwargs", "vllm_device", "vllm_group_port",
+BATCH_KEYS = (
+    "per_device_train_batch_size", "gradient_accumulation_steps", "generation_batch_size", "steps_per_generation",
 )  # fmt: skip
-TURNED_OFF = "precisions turned off"  # the key under which `translate` lists `bf16: false` and `fp16: false`
-TRL_KEYS = (*RENAMED, "fp16", "bf16", *EXPLAINED, *FIXED, *NO_EFFECT)
-
-
-def translate(settings: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """The settings under our keys, and notes. Keys may be spelt with `-` for `_`."""
-    result: dict[str, Any] = {}
-    spellings: dict[str, str] = {}
-    notes, problems = [], []
-    for original, value in settings.items():
-        key, word = original.replace("-", "_"), str(value).lower()
-        if key in NO_EFFECT:
-            notes.append(f"TRL's {key} has no effect here.")
-        elif key in EXPLAINED or (key in FIXED and word not in FIXED[key][0]):
-            problems.append(f"TRL's {key} ({value}) is not taken. {EXPLAINED.get(key) or FIXED[key][1]}")
-        elif key in ("fp16", "bf16") and word not in ("true", "false", "yes", "no", "1", "0", "none"):
-            problems.append(f"{key} must be true or false, not {value!r}.")
-        elif key in ("fp16", "bf16") and word in ("false", "no", "0"):
-            result.setdefault(TURNED_OFF, set()).add(key)
-        elif key not in FIXED and not (key in ("fp16", "bf16") and word == "none"):
-            key, value = ("precision", key) if key in ("fp16", "bf16") else (RENAMED.get(key, key), value)
-            if key in result and result[key] != value:
-                problems.append(
-                    f"{spellings[key]} and {original} both set {key}, to {result[key]} and {value}. Keep one."
-                )
-            result[key], spellings[key] = value, original
-    if problems:
-        raise InputError("\n".join(problems))
-    return result, notes
+# Each of these has a rule in translate.py.
+CONVERTED = {
+    "fp16": "Sets `precision`.",
+    "bf16": "Sets `precision`.",
+    "dtype": "Sets `precision` if it is a half one, and nothing else sets it.",
+    "torch_dtype": "As `dtype`.",
+    "model_init_kwargs": "Its `dtype`, `revision` and `trust_remote_code` are taken.",
+    "lr_scheduler_kwargs": "Its `min_lr_rate` is taken.",
+    "use_peft": "Turns LoRA on, with rank 16 and alpha 32 unless they are set.",
+    "eval_strategy": "`no` drops `eval_steps` and `dataset_test_split`. Every epoch's end is evaluated in any case.",
+    "vllm_server_host": "Sets `vllm_server_base_url`.",
+    "vllm_server_port": "Sets `vllm_server_base_url`.",
+}
+_NO_ADAPTER_VARIANTS = "Only plain LoRA is trained."
+# Key: the values that mean what this trainer does anyway, and what to say about any other. `null` is always taken.
+FIXED = {
+    "optim": (
+        ("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit",
+         "paged_adamw_32bit"),
+        "The optimizer is AdamW, in fp32.",
+    ),
+    "optim_args": ((), "Set `adam_beta1`, `adam_beta2` and `adam_epsilon`."),
+    "optim_target_modules": ((), "The optimizer is AdamW."),
+    "shuffle_dataset": (("true",), "The rows are shuffled for each epoch, by `seed`."),
+    "train_sampling_strategy": (("random",), "The rows are shuffled for each epoch, by `seed`."),
+    "data_seed": ((), "`seed` is the one seed."),
+    "dataloader_drop_last": (("false",), "An epoch's last, shorter step is kept."),
+    "ignore_data_skip": (("false",), "A resumed run goes on from its place in the data."),
+    "resume_from_checkpoint": (("false",), "Pass `--resume`, or give it to `train()`."),
+    "load_best_model_at_end": (("false",), "Set `early_stopping_patience`, which saves each best step."),
+    "sync_ref_model": (("false",), "The reference never changes."),
+    "repetition_penalty": (("1", "1.0"), "Sampling has no penalty. A reward can have one."),
+    "generation_kwargs": (("{}",), "Set `temperature`, `top_k`, `top_p`, `min_p` and `stop_strings`."),
+    "num_mini_batches": (("1",), "Set `num_iterations`."),
+    "use_adaptive_entropy": (("false",), "`entropy_coef` is constant."),
+    "off_policy_mask_threshold": ((), "Set `vllm_importance_sampling_mode`."),
+    "router_aux_loss_coef": (("0", "0.0"), "A mixture of experts gets no auxiliary loss."),
+    "label_smoothing_factor": (("0", "0.0"), "GRPO has no labels."),
+    "neftune_noise_alpha": ((), "No noise is added."),
+    "cast_lm_head_to_fp32": (("false",), "The softmax is in fp32, and the output layer in `precision`."),
+    "use_cpu": (("false",), 'Set CUDA_VISIBLE_DEVICES="".'),
+    "fsdp": (("", "false", "[]"), "Name `ds_zero3.json` as the DeepSpeed config."),
+    "parallelism_config": ((), "Training is data parallel, with ZeRO."),
+    "vllm_tensor_parallel_size": (("1",), "A colocated engine has one device. `grpo serve` can span several."),
+    "vllm_structured_outputs_regex": ((), "Sampling is not constrained."),
+    "hub_token": ((), "Settings are saved with the run, so set HF_TOKEN instead."),
+    "load_in_8bit": (("false",), "Set `load_in_4bit`."),
+    "bnb_4bit_quant_type": (("nf4",), "`load_in_4bit` takes NF4."),
+    "bias": (("none",), _NO_ADAPTER_VARIANTS),
+    "use_dora": (("false",), _NO_ADAPTER_VARIANTS),
+    "use_rslora": (("false",), "Multiply `lora_alpha` by the root of the rank."),
+    "lora_modules_to_save": (("[]",), _NO_ADAPTER_VARIANTS),
+    "lora_target_parameters": (("[]",), "Leave `lora_target_modules` out, and a mixture's experts get adapters too."),
+}  # fmt: skip
+# Why keys have no effect, and the keys.
+_NO_EFFECT = {
+    "the trainer keeps its own logs": """
+        log_completions num_completions_to_print log_unique_prompts log_multimodal logging_strategy logging_first_step
+        logging_dir logging_nan_inf_filter log_on_each_node log_level log_level_replica disable_tqdm run_name project
+        trackio_space_id trackio_bucket_id trackio_static_space_id include_num_input_tokens_seen debug
+        skip_memory_metrics""",
+    "W&B reads WANDB_ENTITY, WANDB_PROJECT and the like from the environment": """
+        wandb_entity wandb_project wandb_run_group wandb_log_unique_prompts""",
+    "nothing is uploaded, so upload the run's final/ folder yourself": """
+        push_to_hub hub_model_id hub_model_revision hub_revision hub_strategy hub_private_repo hub_always_push
+        push_to_hub_revision overwrite_hub_revision log_completions_hub_repo""",
+    "a run is never overwritten, and its checkpoints are always whole": """
+        overwrite_output_dir save_only_model save_on_each_node save_safetensors enable_jit_checkpoint
+        restore_callback_states_from_checkpoint""",
+    "held-out rows are evaluated by their reward whenever there are any": """
+        do_train do_eval do_predict eval_delay eval_on_start per_device_eval_batch_size prediction_loss_only
+        eval_do_concat_batches eval_use_gather_object eval_accumulation_steps include_for_metrics batch_eval_metrics
+        bf16_full_eval fp16_full_eval metric_for_best_model greater_is_better benchmarks""",
+    "the trainer chooses its own kernels and batches": """
+        attn_implementation tf32 use_liger_kernel use_liger_loss liger_kernel_config use_cache cache_implementation
+        torch_compile_backend torch_compile_mode torch_empty_cache_steps auto_find_batch_size pad_to_multiple_of
+        gradient_checkpointing_kwargs activation_checkpointing_kwargs full_determinism average_tokens_across_devices
+        use_transformers_paged use_transformers_continuous_batching transformers_continuous_batching_config
+        ds3_gather_for_generation vllm_device vllm_dtype vllm_group_port vllm_model_impl vllm_max_model_length
+        vllm_max_model_len vllm_enable_prefix_caching use_bnb_nested_quant bnb_4bit_quant_storage lora_task_type""",
+    "the launcher starts the ranks, and DeepSpeed joins them": """
+        num_processes accelerator_config fsdp_config ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers
+        local_rank ddp_static_graph ddp_backend ddp_timeout ignore_bias_buffers""",
+    "the trainer reads the rows itself, and every column reaches the rewards": """
+        remove_unused_columns label_names length_column_name dataset_streaming dataset_num_proc dataset_configs
+        dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers dataloader_prefetch_factor
+        dataloader_multiprocessing_context dataloader_in_order""",
+    "dropout is always off": "disable_dropout lora_dropout",
+    "it belongs to a feature that this trainer lacks": """
+        ref_model_mixup_alpha ref_model_sync_steps vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg
+        entropy_coef_min entropy_coef_max entropy_coef_delta entropy_target max_tool_calling_iterations""",
+    "give a reward its options in `args`": """
+        code_language code_eval_test_batch_size code_eval_scoring_mode cosine_min_value_wrong cosine_max_value_wrong
+        cosine_min_value_correct cosine_max_value_correct cosine_max_len repetition_n_grams repetition_max_penalty""",
+}
+NO_EFFECT = {key: reason for reason, keys in _NO_EFFECT.items() for key in keys.split()}
+TRL_KEYS = (*RENAMED, *BATCH_KEYS, *CONVERTED, *FIXED, *NO_EFFECT)

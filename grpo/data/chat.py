@@ -1,33 +1,62 @@
 """Prompts to token ids, and the tokens that end a completion: the same in training, evaluation and generation."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 from datetime import datetime
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
+from grpo.data.messages import (
+    has_prefill,
+    last_text,
+    map_texts,
+    template_arguments,
+    text_of,
+    with_system_in_user_turn,
+    without_nulls,
+)
 from grpo.errors import InputError, first_line
 from grpo.model.loading import ModelFiles
-from grpo.types import Ids, Prompt, SamplingParams, StopStrings
+from grpo.types import Ids, Messages, Prompt, Row, SamplingParams, StopStrings
 
 SEAM = "\ufdd0\ufdd1\ufdd0"  # Unicode noncharacters, which are set aside for a program's internal use
 
 
-def last_text(prompt: Prompt) -> str:
-    return prompt if isinstance(prompt, str) else prompt[-1]["content"]
+# The trainer sets these itself. They are arguments of transformers, and not variables of a template.
+RESERVED_ARGUMENTS = {
+    "conversation", "messages", "chat_template", "add_generation_prompt", "continue_final_message", "tokenize",
+    "padding", "truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask",
+}  # fmt: skip
+COMMON_TAGS = re.compile(r"</?(?:think|thinking|reasoning|answer|tool_call|code)>")
+
+
+@dataclass(frozen=True)
+class ChatOptions:
+    """The settings that say how a model is prompted and read. A trained model remembers them."""
+
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    stop_strings: list[str] = field(default_factory=list)
+    skip_special_tokens: bool = True
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> "ChatOptions":
+        return cls(**{option.name: settings[option.name] for option in fields(cls) if option.name in settings})
 
 
 class PromptBuilder:
-    def __init__(self, files: ModelFiles, date: datetime | None = None) -> None:
+    def __init__(self, files: ModelFiles, date: datetime | None = None, options: ChatOptions | None = None) -> None:
         """A chat template that prints the date always prints `date`, so that prompts do not change at midnight."""
         self.tokenizer = tokenizer = files.tokenizer
-        self.date = date or datetime.now()
+        self.date, self.options = date or datetime.now(), options or ChatOptions()
         self._vocabulary_size = files.config.get_text_config().vocab_size
         added = tokenizer.added_tokens_decoder
         self._unembedded = [token.content for index, token in added.items() if index >= self._vocabulary_size]
-        special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+        self._special_tokens = special = {
+            token.content for token in tokenizer.added_tokens_decoder.values() if token.special
+        }
         self._special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)")
         with_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
         self._bos: Ids = (tokenizer.bos_token_id,) if with_bos else ()
@@ -37,17 +66,20 @@ class PromptBuilder:
         self.end_of_turn = self._find_end_of_turn()
         stops = [tokenizer.eos_token_id, self.end_of_turn, *(configured if type(configured) is list else [configured])]
         self.stop_ids: Ids = tuple(dict.fromkeys(token for token in stops if token is not None))
+        self._stop_tokens = set(tokenizer.convert_ids_to_tokens(list(self.stop_ids)))
 
-    def sampling_params(
-        self, temperature: float, top_k: int, top_p: float, stop_strings: Sequence[str]
-    ) -> SamplingParams:
-        strings = StopStrings(tuple(stop_strings), self.tokenizer.decode) if stop_strings else None
-        return SamplingParams(self.stop_ids, temperature, top_k, top_p, stop_strings=strings)
+    def sampling_params(self, temperature: float, top_k: int, top_p: float, min_p: float | None) -> SamplingParams:
+        texts = tuple(self.options.stop_strings)
+        stop_strings = StopStrings(texts, self.tokenizer.decode) if texts else None
+        return SamplingParams(self.stop_ids, temperature, top_k, top_p, stop_strings=stop_strings, min_p=min_p or 0.0)
 
-    def encode(self, prompt: Prompt) -> Ids:
+    def encode_row(self, row: Row) -> Ids:
+        return self.encode(row["prompt"], template_arguments(row))
+
+    def encode(self, prompt: Prompt, arguments: dict[str, Any] | None = None) -> Ids:
         """A text prompt is taken as already rendered. In messages, a special token's spelling stays text."""
         if not isinstance(prompt, str):
-            prompt = self._render([message | {"content": self._defuse(message["content"])} for message in prompt])
+            prompt = self._render(self._for_template(prompt), map_texts(self._defuse, arguments or {}))
         token_ids = self._tokenize(prompt)
         while self._bos and token_ids[:1] == self._bos:
             token_ids = token_ids[1:]
@@ -55,48 +87,96 @@ class PromptBuilder:
 
     def encode_demonstration(self, prompt: Prompt, text: str) -> Ids:
         stop = self.stop_ids[:1] if isinstance(prompt, str) or self.end_of_turn is None else (self.end_of_turn,)
-        return self._tokenize(self._defuse(text)) + stop
+        defuse = self._defuse if self.options.skip_special_tokens else self._defuse_stops
+        return self._tokenize(defuse(text)) + stop
 
     def decode(self, completion_ids: Ids) -> str:
         if completion_ids and completion_ids[-1] in self.stop_ids:
             completion_ids = completion_ids[:-1]
-        return self.tokenizer.decode(list(completion_ids), skip_special_tokens=True)
+        return self.tokenizer.decode(list(completion_ids), skip_special_tokens=self.options.skip_special_tokens)
 
-    def check_tokens(self, prompt: Prompt, demonstration: Any) -> None:
+    def hidden_tags(self, row: Row) -> list[str]:
+        """Tags that a reward may look for, and that `decode` leaves out: common ones, and those that this row names."""
+        if not self.options.skip_special_tokens:
+            return []
+        named = "" if isinstance(row["prompt"], str) else str([row["prompt"], row.get("demonstration")])
+        tags = [token for token in self._special_tokens - self._stop_tokens if re.fullmatch(r"</?\w+>", token)]
+        return sorted(tag for tag in tags if COMMON_TAGS.fullmatch(tag) or tag in named)
+
+    def check_tokens(self, row: Row, demonstration: Any) -> None:
         """Refuses a token that was added to the tokenizer and not to the model. Other rows are not tokenized."""
         if not self._unembedded:
             return
-        texts = [prompt] if isinstance(prompt, str) else [message["content"] for message in prompt]
+        texts = [row["prompt"]] if isinstance(row["prompt"], str) else list(map(text_of, row["prompt"]))
         if any(token in text for token in self._unembedded for text in [*texts, str(demonstration)]):
-            self.encode(prompt)
-            self.encode_demonstration(prompt, str(demonstration))
+            self.encode_row(row)
+            self.encode_demonstration(row["prompt"], str(demonstration))
 
-    def fits(self, prompt: Prompt, limit: int) -> bool:
+    def fits(self, row: Row, limit: int) -> bool:
         """Tokenizing a million prompts takes minutes. A token holds at least a byte, which settles most at once."""
-        frame = () if isinstance(prompt, str) else tuple((m["role"], m["content"]) for m in prompt[:-1])
-        if len(frame) <= 1:
+        prompt = row["prompt"]
+        if isinstance(prompt, str) or (_is_one_question(prompt) and not template_arguments(row)):
+            frame = () if isinstance(prompt, str) else tuple((m["role"], m["content"]) for m in prompt[:-1])
             slack = 8  # for tokens that merge or split at the seams
             if self._frame_length(frame, isinstance(prompt, str)) + len(last_text(prompt).encode()) + slack <= limit:
                 return True
-        return len(self.encode(prompt)) <= limit
+        return len(self.encode_row(row)) <= limit
 
     def _measure_frame(self, frame: tuple[tuple[str, str], ...], is_text: bool) -> int:
         messages = [{"role": role, "content": content} for role, content in (*frame, ("user", "a"))]
         return len(self.encode("a" if is_text else messages))
 
-    def _render(self, messages: list[dict[str, Any]]) -> str:
+    def _for_template(self, prompt: Messages) -> Messages:
+        messages = [{"content": ""} | message for message in without_nulls(prompt)]
+        if any(isinstance(message["content"], list) for message in messages) and not self._takes_parts:
+            messages = [message | {"content": text_of(message)} for message in messages]
+        if not has_prefill(messages):
+            return map_texts(self._defuse, messages)
+        # A prefill is the model's own beginning, so its tags are the tokens that the model would write.
+        return [*map_texts(self._defuse, messages[:-1]), map_texts(self._defuse_stops, messages[-1])]
+
+    @cached_property
+    def _takes_parts(self) -> bool:
+        """A template for text alone refuses a list of parts, drops it, or prints it as Python would."""
+        try:
+            text = self._render([{"role": "user", "content": [{"type": "text", "text": "\ufdd2"}]}], {})
+        except InputError:
+            return False
+        return "\ufdd2" in text and not re.search(r"""['"]text['"]""", text)
+
+    def _render(self, messages: Messages, arguments: dict[str, Any]) -> str:
         if not self.tokenizer.chat_template:
-            raise InputError("The prompts are messages, but the model has no chat template. Use an instruct model.")
+            raise InputError(
+                "The prompts are messages, but the model has no chat template. Set chat_template, or use an instruct "
+                "model."
+            )
+        arguments = self.options.chat_template_kwargs | arguments
+        if reserved := RESERVED_ARGUMENTS & arguments.keys():
+            raise InputError(f"chat_template_kwargs cannot set {min(reserved)}, which the trainer sets. Remove it.")
+        goes_on = has_prefill(messages)
         try:
             # A template takes only plain data, so its `strftime_now` cannot be replaced. Its clock is stopped instead.
             with patch("transformers.utils.chat_template_utils.datetime", SimpleNamespace(now=lambda: self.date)):
-                return self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+                return self.tokenizer.apply_chat_template(
+                    messages,
+                    tokenize=False,
+                    add_generation_prompt=not goes_on,
+                    continue_final_message=goes_on,
+                    **arguments,
+                )
         except Exception as error:  # a template raises what it likes
+            if folded := with_system_in_user_turn(messages):
+                return self._render(folded, arguments)
             raise InputError(f"The model's chat template refuses the prompt: {first_line(error)}") from None
 
     def _defuse(self, text: str) -> str:
         """Put a seam inside each special token's spelling. The two sides are tokenized apart."""
-        return self._special.sub(lambda match: match[0][0] + SEAM + match[0][1:], text)
+        return self._special.sub(lambda match: _with_seam(match[0]), text)
+
+    def _defuse_stops(self, text: str) -> str:
+        return self._special.sub(
+            lambda match: _with_seam(match[0]) if match[0] in self._stop_tokens else match[0], text
+        )
 
     def _tokenize(self, text: str) -> Ids:
         parts = (self.tokenizer.encode(part, add_special_tokens=False) for part in text.split(SEAM))
@@ -113,6 +193,21 @@ class PromptBuilder:
         if not self.tokenizer.chat_template:
             return None
         turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": SEAM}]
-        after = self.tokenizer.apply_chat_template(turns, tokenize=False).partition(SEAM)[2]
+        try:
+            after = self.tokenizer.apply_chat_template(turns, tokenize=False).partition(SEAM)[2]
+        except Exception:  # if it is broken, the first prompt will say so
+            return None
         match = self._special.search(after)
         return self.tokenizer.convert_tokens_to_ids(match[0]) if match else None
+
+
+def _with_seam(token: str) -> str:
+    return token[0] + SEAM + token[1:]
+
+
+def _is_one_question(messages: Messages) -> bool:
+    """A user's text, after one other message at most."""
+    is_plain = all(
+        message.keys() == {"role", "content"} and isinstance(message["content"], str) for message in messages
+    )
+    return is_plain and len(messages) <= 2 and messages[-1]["role"] == "user"

@@ -12,14 +12,16 @@ from typing import Any
 import xxhash
 
 from grpo.config.recipe import Config
-from grpo.data.chat import PromptBuilder, last_text
+from grpo.data.chat import PromptBuilder
 from grpo.data.cursor import take_rows
+from grpo.data.messages import ends_in_a_whole_answer, last_text
 from grpo.data.prepare import Preparer, task_columns
 from grpo.data.split import hold_out, shuffled
 from grpo.data.task import load_task
 from grpo.errors import InputError
 from grpo.files import shipped
 from grpo.readers.sources import Reader
+from grpo.readers.splits import has_splits
 from grpo.types import Cursor, Example, Row
 
 _as_json = json.JSONEncoder(sort_keys=True, default=str).encode
@@ -28,17 +30,22 @@ _as_json = json.JSONEncoder(sort_keys=True, default=str).encode
 class Table:
     """The usable rows of one source. They are held as bytes and prepared again when drawn, to keep them small."""
 
-    def __init__(self, source: Any, config: Config, prompts: PromptBuilder, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, source: Any, config: Config, prompts: PromptBuilder, say: Callable[[str], None], split: str | None = None
+    ) -> None:
         task = load_task(config.prepare)
-        self.prepare = Preparer(task.function, config.system_prompt)
-        rename = task_columns(task, config.columns, config.fill_columns, config.rewards + config.metrics)
+        self.prepare = Preparer(task.function, config.system_prompt, config.dataset_prompt_column)
+        functions = config.rewards + config.metrics
+        rename = task_columns(task, config.columns, config.fill_columns, functions, config.dataset_prompt_column)
+        reader = Reader(rename.known, config.data_encoding, say, rename.needed, config.dataset_config, split)
         self.left_out: Counter[str] = Counter()
         self.columns: dict[str, None] = {}
         self.without_demonstration: str | None = None  # the first such row
+        self.with_whole_answer: str | None = None  # likewise
         self.key_rows, self.key_hashes = array("q"), array("Q")  # the texts that tie rows together in a split
         self._rows: list[bytes] = []
         digest = xxhash.xxh3_128()
-        for location, raw in Reader(rename.known, config.data_encoding, say, rename.needed).rows(source):
+        for location, raw in reader.rows(source):
             raw = rename(location, raw)
             stored = pickle.dumps((location, raw))  # first, since `prepare` may edit the row's lists in place
             row = self.prepare(location, raw)
@@ -61,6 +68,8 @@ class Table:
             self.columns.update(dict.fromkeys(row))
         if not isinstance(row.get("demonstration"), str):
             self.without_demonstration = self.without_demonstration or location
+        if self.with_whole_answer is None and ends_in_a_whole_answer(row["prompt"]):
+            self.with_whole_answer = location
         for key in _split_keys(row):
             self.key_rows.append(len(self._rows))
             self.key_hashes.append(xxhash.xxh3_64_intdigest(str(key).encode()))
@@ -82,8 +91,8 @@ class Table:
 
 def _fits(location: str, row: Row, prompts: PromptBuilder, config: Config) -> bool:
     try:
-        prompts.check_tokens(row["prompt"], row.get("demonstration", "") if config.warm_start_steps else "")
-        return prompts.fits(row["prompt"], config.max_prompt_length)
+        prompts.check_tokens(row, row.get("demonstration", "") if config.warm_start_steps else "")
+        return prompts.fits(row, config.max_prompt_length)
     except InputError as error:
         raise InputError(f"{location}: {error}") from None
 
@@ -118,13 +127,21 @@ def load_data(config: Config, prompts: PromptBuilder) -> Data:
     if isinstance(source, str) and not Path(source).exists() and (sample := shipped("grpo_data", source)):
         source = str(sample)
         notes.append(f"There is no {config.data} here, so the shipped sample is taken: {sample}")
-    table = eval_table = Table(source, config, prompts, notes.append)
+    train_split = None if config.dataset_train_split == "train" else config.dataset_train_split  # or the only one
+    table = eval_table = Table(source, config, prompts, notes.append, train_split)
     if table.left_out:
         notes.append(f"Rows not used: {table.describe_left_out()}.")
-    if config.eval_data is None:
+    notes += _prompt_warnings(table, prompts)
+    eval_source = config.eval_data
+    if eval_source is None and config.dataset_test_split:
+        if has_splits(source):
+            eval_source = source
+        else:
+            notes.append("dataset_test_split has no effect: the data has no splits. Set eval_fraction or eval_data.")
+    if eval_source is None:
         train, held = hold_out(table.key_rows, table.key_hashes, len(table), config.eval_fraction, config.seed)
     else:
-        eval_table = Table(config.eval_data, config, prompts, notes.append)
+        eval_table = Table(eval_source, config, prompts, notes.append, config.dataset_test_split)
         train, held = list(range(len(table))), shuffled(len(eval_table), config.seed).tolist()
         if eval_table.left_out:
             notes.append(f"Held-out rows not used: {eval_table.describe_left_out()}.")
@@ -140,3 +157,18 @@ def load_data(config: Config, prompts: PromptBuilder) -> Data:
         )
     fingerprint = xxhash.xxh3_128_hexdigest(table.fingerprint.encode() + array("q", train).tobytes())
     return Data(table, train, [eval_table[index] for index in sorted(held[: config.max_eval_rows])], fingerprint, notes)
+
+
+def _prompt_warnings(table: Table, prompts: PromptBuilder) -> list[str]:
+    warnings = []
+    if table.with_whole_answer:
+        warnings.append(
+            f"Warning: {table.with_whole_answer} ends in an assistant's turn that looks like a whole answer, and the "
+            "model will go on from it. If it is the answer, move it to another column, such as `demonstration`."
+        )
+    if tags := prompts.hidden_tags(table[0].row):
+        warnings.append(
+            f"Warning: this model has {', '.join(tags)} as special tokens, so rewards will not see them. To keep them, "
+            "set skip_special_tokens to false."
+        )
+    return warnings

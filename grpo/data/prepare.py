@@ -4,30 +4,39 @@ from collections.abc import Sequence
 from typing import Any
 
 from grpo.data.columns import Columns
+from grpo.data.messages import is_message
 from grpo.data.task import Task
 from grpo.errors import InputError
-from grpo.functions import KEYWORDS, Function, load_function
+from grpo.functions import KEYWORDS, OPTIONAL_KEYWORDS, Function, load_function
 from grpo.types import Row
 
 
 def task_columns(
-    task: Task, mapping: dict[str, str], defaults: dict[str, str], functions: Sequence[Any] = ()
+    task: Task,
+    mapping: dict[str, str],
+    defaults: dict[str, str],
+    functions: Sequence[Any] = (),
+    prompt_column: str | None = None,
 ) -> Columns:
     """The columns that the task and these reward functions ask for."""
-    asked = {name for spec in functions for name in load_function(spec).required()} - set(KEYWORDS)
-    return Columns({*task.columns, *asked}, mapping, defaults, needed=task.columns if task.function else ["prompt"])
+    asked = {name for spec in functions for name in load_function(spec).required()} - {*KEYWORDS, *OPTIONAL_KEYWORDS}
+    questions = [prompt_column] if prompt_column else []
+    needed = task.columns if task.function else questions or ["prompt"]
+    return Columns({*task.columns, *asked, *questions}, mapping, defaults, needed)
 
 
 class Preparer:
-    """Applies a task's function and the `system_prompt` setting. The row's own columns are always kept."""
+    """Applies `dataset_prompt_column`, a task's function and `system_prompt`. The row's own columns are always kept."""
 
-    def __init__(self, function: Function | None, system_prompt: str | None) -> None:
-        self.function = function
+    def __init__(self, function: Function | None, system_prompt: str | None, prompt_column: str | None = None) -> None:
+        self.function, self.prompt_column = function, prompt_column
         function_takes_it = system_prompt is not None and function and function.accepted(["system_prompt"])
         self.options = {"system_prompt": system_prompt} if function_takes_it else {}
         self.system_prompt = None if function_takes_it else system_prompt
 
     def __call__(self, location: str, row: Row) -> Row | None:
+        if self.prompt_column and self.prompt_column in row:
+            row = row | {"prompt": _as_question(row[self.prompt_column])}
         if self.function:
             try:
                 prepared = self.function.call(dict(row), **self.options)
@@ -49,11 +58,12 @@ class Preparer:
             row = row | prepared
         if "prompt" not in row:
             raise InputError(
-                f"{location} has no 'prompt' column, only {list(row)}. Add one, or set `prepare` to make it."
+                f"{location} has no 'prompt' column, only {list(row)}. Add one, name its questions with "
+                "`dataset_prompt_column`, or set `prepare` to make it."
             )
         if not _is_prompt(prompt := row["prompt"]):
             raise InputError(
-                f"{location}: 'prompt' must be text, or messages with a text role and content: {prompt!r:.80}"
+                f"{location}: 'prompt' must be text, or messages with a role and with text as content: {prompt!r:.80}"
             )
         if self.system_prompt is None:
             return row
@@ -62,10 +72,9 @@ class Preparer:
         return row | {"prompt": [{"role": "system", "content": self.system_prompt}, *turns]}
 
 
+def _as_question(value: Any) -> Any:
+    return [{"role": "user", "content": value}] if isinstance(value, str) and value else value
+
+
 def _is_prompt(prompt: Any) -> bool:
-    if isinstance(prompt, list) and prompt:
-        return all(
-            isinstance(turn, dict) and isinstance(turn.get("role"), str) and isinstance(turn.get("content"), str)
-            for turn in prompt
-        )
-    return isinstance(prompt, str)
+    return isinstance(prompt, str) or (isinstance(prompt, list) and bool(prompt) and all(map(is_message, prompt)))

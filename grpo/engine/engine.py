@@ -32,6 +32,10 @@ class FrozenEngine:
     def __call__(self, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]:
         return self._engine(samples, temperature)
 
+    def close(self) -> None:
+        if self.sharded:
+            self._engine.destroy()
+
 
 class AdapterReference:
     """The reference under LoRA: the policy's own frozen weights, with the warm start's adapter or with none."""
@@ -70,6 +74,10 @@ class Engine:
             yield self.model
         finally:
             stack.close()  # as if all went well: on an exception, DeepSpeed would leave its hooks off
+
+    def close(self) -> None:
+        """DeepSpeed's hooks on the weights would keep the engine's memory for as long as the process lives."""
+        self._engine.destroy()
 
     def set_learning_rate(self, learning_rate: float) -> None:
         for group in self._adamw.param_groups:

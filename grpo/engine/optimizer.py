@@ -12,6 +12,7 @@ from torch import Tensor
 from grpo.config.recipe import Config
 from grpo.distributed.world import World
 from grpo.model.language_model import LanguageModel
+from grpo.model.quantize import dequantized_weights
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -30,7 +31,7 @@ class OptimizerState:
     """Reads and writes are collective, and hold one tensor at a time."""
 
     def __init__(self, zero: Any, model: LanguageModel, world: World) -> None:
-        self._weights, self._world = dict(model.lm.named_parameters()), world
+        self._model, self._weights, self._world = model, dict(model.lm.named_parameters()), world
         self.is_stepping = False  # stays True if a step fails halfway, when some weights have moved and others not
         self._sharded = hasattr(zero, "fp32_partitioned_groups_flat")
         partitions = zero.fp32_partitioned_groups_flat if self._sharded else zero.single_partition_of_fp32_groups
@@ -77,6 +78,7 @@ class OptimizerState:
             with deepspeed.zero.GatheredParameters([weight]):
                 whole = weight.detach().to(device, copy=True)
             yield name, whole
+        yield from dequantized_weights(self._model, device)
 
     def load_working_weight(self, name: str, value: Tensor) -> None:
         with deepspeed.zero.GatheredParameters([self._weights[name]], modifier_rank=0):

@@ -24,19 +24,23 @@ CPU_BATCH, GPU_BATCH = 64, 512
 class Generator:
     def __init__(self, options: GenerateOptions, world: World, console: Console) -> None:
         self.options, self.world = options, world
-        self.model = LoadedModel(options.model, world, console, options, options.tensor_parallel)
-        self.stored = trusted(self.model.task, options.given("prepare", "system_prompt", "stop_strings"), console)
+        self.model = LoadedModel(
+            options.model, world, console, options, options.tensor_parallel, options.model_revision
+        )
+        self.stored = trusted(self.model.task, options.given("prepare", "system_prompt"), console)
+        self.model.prompt_as(
+            options.given("chat_template", "chat_template_kwargs", "stop_strings", "skip_special_tokens")
+        )
         has_chat_template = bool(self.model.files.tokenizer.chat_template)
         self.prompter = Prompter(self.stored, options.columns, raw=options.raw, has_chat_template=has_chat_template)
         temperature = options.temperature
         if temperature is None:
             temperature = 1.0 if options.num_generations > 1 else 0.0
-        stop_strings = self.stored.get("stop_strings", [])
         self.spec = RolloutSpec(
             num_generations=options.num_generations,
             max_tokens=options.max_completion_length or self.stored.get("max_completion_length", 256),
             seed=(options.seed,),
-            params=self.model.prompts.sampling_params(temperature, options.top_k, options.top_p, stop_strings),
+            params=self.model.prompts.sampling_params(temperature, options.top_k, options.top_p, options.min_p),
         )
 
     def run(

@@ -11,7 +11,7 @@ from typing import Any
 from grpo.checkpoint.format import CHECKSUMS, list_checkpoints, newest_whole, verify
 from grpo.config.commands import UsesAModel
 from grpo.console import Console
-from grpo.data.chat import PromptBuilder
+from grpo.data.chat import ChatOptions, PromptBuilder
 from grpo.distributed.hardware import (
     DTYPES,
     PRECISIONS,
@@ -25,7 +25,7 @@ from grpo.distributed.phases import phase
 from grpo.distributed.world import World
 from grpo.errors import InputError, OutOfMemory
 from grpo.model.architecture import attention_chunk
-from grpo.model.loading import cast_weights, load_weights, open_model
+from grpo.model.loading import cast_weights, open_model, read_chat_template
 from grpo.numerics.guard import ForwardGuard
 from grpo.paths.choose import PathChooser
 from grpo.rollout.episodes import EpisodeRunner, RolloutSpec
@@ -65,7 +65,13 @@ class LoadedModel:
     """The files are opened at once and the weights on first use, so that bad input is found without waiting."""
 
     def __init__(
-        self, name: str, world: World, console: Console, options: UsesAModel, tensor_parallel: int = 1
+        self,
+        name: str,
+        world: World,
+        console: Console,
+        options: UsesAModel,
+        tensor_parallel: int = 1,
+        revision: str | None = None,
     ) -> None:
         if tensor_parallel not in (1, world.size):
             raise InputError(
@@ -78,11 +84,17 @@ class LoadedModel:
         if warning := unused_gpu_warning(world.device):
             console.warn(warning, once="unused GPU")
         name = world.on_rank0(lambda: _locate(name))
-        self.files = world.together(lambda: open_model(name))
+        self.files = world.together(lambda: open_model(name, revision, trust_remote_code=options.trust_remote_code))
         task_file = self.files.folder / "task.json"
         self.task: dict[str, Any] = json.loads(task_file.read_text(encoding="utf-8")) if task_file.exists() else {}
-        date = self.task.get("date") or world.gather(datetime.now().isoformat())[0]
-        self.prompts = PromptBuilder(self.files, datetime.fromisoformat(date))
+        self.date = datetime.fromisoformat(self.task.get("date") or world.gather(datetime.now().isoformat())[0])
+        self.prompt_as({})
+
+    def prompt_as(self, settings: dict[str, Any]) -> None:
+        """These settings replace what the model remembers. Call it before `complete`."""
+        if template := settings.get("chat_template"):
+            self.files.tokenizer.chat_template = read_chat_template(template)
+        self.prompts = PromptBuilder(self.files, self.date, ChatOptions.of(self.task | settings))
 
     def complete(self, examples: dict[int, Example], spec: RolloutSpec) -> list[Group]:
         """`examples` are keyed by draw number. Every rank gets all the groups."""
@@ -103,7 +115,7 @@ class LoadedModel:
 
     @cached_property
     def _sampler(self) -> BuiltinSampler:
-        model = self.world.together(lambda: load_weights(self.files.weights_folder, self.files.adapter))
+        model = self.world.together(self.files.load)
         paths = PathChooser(model, self.files.tokenizer, self.world)
         paths.on_host(max_length=0)  # `complete` knows the lengths
         if self.precision == "auto":
@@ -138,7 +150,7 @@ class LoadedModel:
 
     def _checked_length(self, example: Example, max_tokens: int) -> int:
         """The length of a prompt with its longest completion."""
-        prompt_tokens, most = len(self.prompts.encode(example.row["prompt"])), self.files.max_positions
+        prompt_tokens, most = len(self.prompts.encode_row(example.row)), self.files.max_positions
         if not prompt_tokens:
             raise InputError(f"{example.location}: the prompt is empty.")
         if most and prompt_tokens + max_tokens > most:

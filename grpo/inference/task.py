@@ -6,7 +6,7 @@ from grpo.console import Console
 from grpo.data.prepare import Preparer, task_columns
 from grpo.data.task import load_task
 from grpo.errors import InputError
-from grpo.functions import KEYWORDS, Function, load_function
+from grpo.functions import KEYWORDS, OPTIONAL_KEYWORDS, Function, load_function
 from grpo.types import Example, Row
 
 
@@ -14,7 +14,10 @@ def trusted(stored: dict[str, Any], given: dict[str, Any], console: Console) -> 
     """The stored task under what the user gave, without its Python files: opening a model must never run code."""
 
     def is_built_in(spec: Any) -> bool:
-        return ":" not in str(spec)
+        return ":" not in name_of(spec)
+
+    def name_of(spec: Any) -> str:
+        return str(spec.get("name") if isinstance(spec, dict) else spec)
 
     task = stored | given
     if "prepare" not in given and not is_built_in(task.get("prepare")):
@@ -22,7 +25,7 @@ def trusted(stored: dict[str, Any], given: dict[str, Any], console: Console) -> 
         task["prepare"] = None
     for key in {"rewards", "metrics"} - given.keys():
         kept = [index for index, spec in enumerate(task.get(key, [])) if is_built_in(spec)]
-        if dropped := [spec for spec in task.get(key, []) if not is_built_in(spec)]:
+        if dropped := [name_of(spec) for spec in task.get(key, []) if not is_built_in(spec)]:
             task[key], task[f"dropped_{key}"] = [task[key][index] for index in kept], dropped
             if key == "rewards" and task.get("reward_weights"):
                 task["reward_weights"] = [task["reward_weights"][index] for index in kept]
@@ -36,14 +39,14 @@ class Prompter:
         """`raw` leaves the task out. Text goes through the chat template, unless the model was trained without."""
         self.uses_chat = has_chat_template and not raw and not stored.get("text_prompts")
         self.task = task = load_task(None if raw else stored.get("prepare"))
-        self.columns = task_columns(task, columns, {})
+        self.columns = task_columns(task, columns, {}, prompt_column=stored.get("dataset_prompt_column"))
         rewards = stored.get("rewards", [])
         self.rewards = list(zip(rewards, stored.get("reward_weights") or [1.0] * len(rewards), strict=True))
         system_prompt = None if raw else stored.get("system_prompt")
         if task.function and task.request:
             self.prepare_row = self.prepare_text = Preparer(Function(task.function.name, task.request), system_prompt)
         else:  # `prepare` itself needs the columns of a training row
-            self.prepare_row = Preparer(task.function, system_prompt)
+            self.prepare_row = Preparer(task.function, system_prompt, stored.get("dataset_prompt_column"))
             self.prepare_text = Preparer(None, self.prepare_row.system_prompt)
 
     def example(self, location: str, row: Row) -> Example:
@@ -66,5 +69,7 @@ class Prompter:
         if self.task.reference_free_rewards is not None:
             return [(spec, 1.0) for spec in self.task.reference_free_rewards]
         return [
-            (spec, weight) for spec, weight in self.rewards if set(load_function(spec).required()) <= {*row, *KEYWORDS}
+            (spec, weight)
+            for spec, weight in self.rewards
+            if set(load_function(spec).required()) <= {*row, *KEYWORDS, *OPTIONAL_KEYWORDS}
         ]

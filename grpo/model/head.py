@@ -19,6 +19,7 @@ class Targets(NamedTuple):
     rows: Tensor  # [T] of the hidden states
     token_ids: Tensor  # [T]
     transform: LogitTransform
+    trains_entropy: bool = False
 
 
 def head_forward(head: nn.Linear, hidden: Tensor, targets: Targets | None = None) -> Any:
@@ -63,24 +64,32 @@ class ChunkedLogProbs(torch.autograd.Function):
             mean_logits.append(peak + probs.mul_(logits).sum(1, keepdim=True) / mass)
         log_mass = torch.cat(log_masses, 1)  # [N, slices]
         normaliser = log_mass.logsumexp(1, keepdim=True)  # [N, 1]
-        entropy = ((log_mass - normaliser).exp() * (normaliser - torch.cat(mean_logits, 1))).sum(1)[targets.rows]
-        ctx.save_for_backward(hidden, weight, bias, normaliser)
+        row_entropy = ((log_mass - normaliser).exp() * (normaliser - torch.cat(mean_logits, 1))).sum(1, keepdim=True)
+        entropy = row_entropy[targets.rows, 0]
+        ctx.save_for_backward(hidden, weight, bias, normaliser, row_entropy)
         ctx.targets = targets
-        ctx.mark_non_differentiable(entropy)
+        if not targets.trains_entropy:
+            ctx.mark_non_differentiable(entropy)
         return chosen - normaliser[targets.rows, 0], entropy
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, normaliser = ctx.saved_tensors
+    def backward(ctx: Any, grad: Tensor, entropy_grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, normaliser, row_entropy = ctx.saved_tensors
         targets = ctx.targets
         grad = grad * targets.transform.scale
         normaliser_grad = grad.new_zeros(len(hidden)).index_add_(0, targets.rows, -grad)[:, None]
+        if targets.trains_entropy:
+            entropy_grad = entropy_grad * targets.transform.scale
+            entropy_grad = grad.new_zeros(len(hidden)).index_add_(0, targets.rows, entropy_grad)[:, None]
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
         weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         bias_grad = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         for words, logits, columns, inside in _chunks(hidden, weight, bias, targets):
             slope = targets.transform.softcap_slope(logits)
-            logits_grad = logits.sub_(normaliser).exp_().mul_(normaliser_grad)
+            logprobs, factor = logits.sub_(normaliser), normaliser_grad
+            if targets.trains_entropy:  # the entropy's slope is -p (log p + entropy)
+                factor = normaliser_grad - entropy_grad * (logprobs + row_entropy)
+            logits_grad = logprobs.exp_().mul_(factor)
             logits_grad.index_put_((targets.rows, columns), grad * inside, accumulate=True)
             logits_grad = (logits_grad if slope is None else logits_grad.mul_(slope)).to(weight.dtype)
             hidden_grad += logits_grad @ weight[words]

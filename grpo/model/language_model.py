@@ -33,6 +33,7 @@ class LanguageModel(nn.Module):
         self.stock_attention = lm.config._attn_implementation
         self.packed = False
         self.is_checkpointed = False
+        self.trains_entropy = False  # whether the entropy that `forward` returns has a gradient
         self.is_watched = False  # hooks are looking for an overflow, so every module must really be called
         self.upcast_blocks: list[str] = []
         for layer, block in enumerate(self.blocks.values()):
@@ -105,7 +106,8 @@ class LanguageModel(nn.Module):
         pack = pack_sequences([sample.input_ids for sample in samples])
         indices = [index for indices in map(logit_indices, samples, pack.paths) for index in indices]
         distinct, rows = (part.to(self.device) for part in torch.tensor(indices).unique(return_inverse=True))
-        targets = Targets(rows, self._target_ids(samples), logit_transform(self.config).at_temperature(temperature))
+        transform = logit_transform(self.config).at_temperature(temperature)
+        targets = Targets(rows, self._target_ids(samples), transform, self.trains_entropy)
         return self.head(self.run_pack(pack, self.pack_attention(pack)).index_select(0, distinct), targets)
 
     def plain_logprobs(self, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]:
@@ -116,7 +118,8 @@ class LanguageModel(nn.Module):
         indices = [index for indices in map(logit_indices, samples, paths) for index in indices]
         kept = logits.index_select(0, torch.tensor(indices, device=self.device))
         logprobs = (kept.float() / temperature).log_softmax(-1)
-        entropy = torch.special.entr(logprobs.detach().exp()).sum(-1)
+        with torch.set_grad_enabled(self.trains_entropy and torch.is_grad_enabled()):
+            entropy = -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(-1)  # a masked token's is -inf
         return logprobs.gather(1, self._target_ids(samples)[:, None])[:, 0], entropy
 
     def pack_attention(self, pack: Pack) -> list[Attend]:

@@ -17,6 +17,7 @@ from grpo.errors import InputError, first_line
 from grpo.model.language_model import LanguageModel
 from grpo.model.lora import ADAPTER_CONFIG
 from grpo.model.weight_files import Shapes, stored_tensors
+from grpo.readers.text import detect_encoding, open_text
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class ModelFiles:
     commit: str | None = None  # of a model from the hub
     stored_config: dict[str, Any] = field(default_factory=dict)  # config.json as it is
     shapes: Shapes = field(default_factory=dict)  # of the tensors in its files
+    trust_remote_code: bool = False
 
     @property
     def weights_folder(self) -> Path:
@@ -40,6 +42,14 @@ class ModelFiles:
     @property
     def adapter(self) -> Path | None:
         return self.folder if self.base_folder else None
+
+    @property
+    def adapter_config(self) -> dict[str, Any]:
+        return json.loads((self.adapter / ADAPTER_CONFIG).read_text(encoding="utf-8")) if self.adapter else {}
+
+    def load(self) -> LanguageModel:
+        """For use, so with an adapter merged in."""
+        return load_weights(self.weights_folder, self.adapter, trust_remote_code=self.trust_remote_code)
 
     @property
     def max_positions(self) -> int | None:
@@ -59,17 +69,17 @@ class ModelFiles:
         return digest.hexdigest()
 
 
-def open_model(name: str, commit: str | None = None) -> ModelFiles:
-    """`commit` pins a model from the hub."""
+def open_model(name: str, revision: str | None = None, *, trust_remote_code: bool = False) -> ModelFiles:
+    """`revision` pins a model from the hub."""
     transformers.logging.set_verbosity_error()
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     try:
-        folder = _find(name, commit)
+        folder = _find(name, revision, trust_remote_code)
         base = None
         if (folder / ADAPTER_CONFIG).is_file():
             adapter = json.loads((folder / ADAPTER_CONFIG).read_text(encoding="utf-8"))
-            base = _find(adapter["base_model_name_or_path"], adapter.get("revision"))
+            base = _find(adapter["base_model_name_or_path"], adapter.get("revision"), trust_remote_code)
 
         def holder(file: str) -> Path:
             return folder if base is None or (folder / file).is_file() else base
@@ -79,8 +89,10 @@ def open_model(name: str, commit: str | None = None) -> ModelFiles:
         stored_config = json.loads(((base or folder) / "config.json").read_text(encoding="utf-8"))
         _refuse_quantized_config(name, stored_config)
         shapes = _unquantized_shapes(name, base or folder)
-        config = AutoConfig.from_pretrained(base or folder)
-        tokenizer = AutoTokenizer.from_pretrained(holder("tokenizer_config.json"), config=config)
+        config = AutoConfig.from_pretrained(base or folder, trust_remote_code=trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(
+            holder("tokenizer_config.json"), config=config, trust_remote_code=trust_remote_code
+        )
         if not tokenizer.encode("a 1", add_special_tokens=False):
             raise FileNotFoundError("it holds no tokenizer")
         generation = GenerationConfig.from_model_config(config)
@@ -89,11 +101,27 @@ def open_model(name: str, commit: str | None = None) -> ModelFiles:
     except InputError:
         raise
     except Exception as error:  # the hub's client and the parsers share no base class
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"The model '{name}' needs its own Python files. If you trust them, set trust_remote_code."
+            ) from None
         raise InputError(
             f"Cannot open the model '{name}': {first_line(error)}\nGive a model folder, or a hub name within reach."
         ) from None
     commit = None if Path(name).is_dir() else folder.name  # the hub's cache names a snapshot by its commit
-    return ModelFiles(name, folder, config, tokenizer, generation, base, commit, stored_config, shapes)
+    return ModelFiles(
+        name, folder, config, tokenizer, generation, base, commit, stored_config, shapes, trust_remote_code
+    )
+
+
+def read_chat_template(template: str) -> str:
+    """The setting is a template's text, or the name of its file."""
+    if "{" in template:
+        return template
+    if not Path(template).is_file():
+        raise InputError(f"chat_template is no Jinja template, and there is no file '{template}'.")
+    with open_text(Path(template), detect_encoding(Path(template))) as file:
+        return file.read()
 
 
 def _quantized(name: str, evidence: str) -> InputError:
@@ -119,14 +147,15 @@ def _unquantized_shapes(name: str, folder: Path) -> Shapes:
     return shapes
 
 
-def _find(name: str, commit: str | None) -> Path:
+def _find(name: str, commit: str | None, with_code: bool) -> Path:
     if Path(name).is_dir():
         return Path(name)
     if name.startswith(("/", ".")) or name.count("/") > 1:
         raise FileNotFoundError(f"there is no folder {name}")
     download = partial(huggingface_hub.snapshot_download, name, revision=commit, ignore_patterns=["*/*"])
     try:
-        folder = Path(download(allow_patterns=["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]))
+        patterns = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+        folder = Path(download(allow_patterns=[*patterns, "*.py"] if with_code else patterns))
         if not any(folder.glob("*.safetensors")):
             download(allow_patterns=["pytorch_model*.bin"])
     except (
@@ -139,13 +168,15 @@ def _find(name: str, commit: str | None) -> Path:
     return folder
 
 
-def load_weights(folder: Path, adapter: Path | None = None) -> LanguageModel:
+def load_weights(folder: Path, adapter: Path | None = None, *, trust_remote_code: bool = False) -> LanguageModel:
     """The model in its stored dtype, which leaves the weights mapped from their files and not copied.
 
     An adapter is merged into it.
     """
     try:
-        lm, report = AutoModelForCausalLM.from_pretrained(folder, dtype="auto", output_loading_info=True)
+        lm, report = AutoModelForCausalLM.from_pretrained(
+            folder, dtype="auto", output_loading_info=True, trust_remote_code=trust_remote_code
+        )
         if adapter:
             from peft import PeftModel
 

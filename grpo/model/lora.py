@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from grpo.errors import InputError
 from grpo.model.language_model import LanguageModel
 
 POLICY, REFERENCE = "default", "reference"  # adapter names
@@ -19,11 +20,11 @@ ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetens
 FILE_PREFIX = "base_model.model."
 
 
-def add_adapters(model: LanguageModel, rank: int, alpha: float, seed: int, *, with_reference: bool) -> None:
-    """Freeze the model and give each linear layer of its blocks an adapter, and perhaps a second, frozen one."""
+def add_adapters(model: LanguageModel, settings: dict[str, Any], seed: int, *, with_reference: bool) -> None:
+    """Freeze the model and give its layers an adapter, and perhaps a second, frozen one. `settings` are peft's."""
     from peft import LoraConfig, inject_adapter_in_model
 
-    config = LoraConfig(r=rank, lora_alpha=alpha, target_modules="all-linear")
+    config = LoraConfig(**settings)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         for name in (POLICY, REFERENCE) if with_reference else (POLICY,):
@@ -38,9 +39,21 @@ def add_adapters(model: LanguageModel, rank: int, alpha: float, seed: int, *, wi
     model.eval()
 
 
+def load_adapter(model: LanguageModel, folder: Path) -> None:
+    """As the policy's start and as the reference, before the engine takes the model."""
+    weights = dict(model.lm.named_parameters())
+    for adapter in (POLICY, REFERENCE):
+        stored = dict(read_adapter(folder, adapter))
+        expected = {name for name in weights if ".lora_" in name and f".{adapter}." in name}
+        if differing := stored.keys() ^ expected:
+            raise InputError(f"The adapter in {folder} does not fit its model, as in {min(differing)}. Merge it first.")
+        for name, value in stored.items():
+            weights[name].data = value.clone()
+
+
 @contextmanager
 def as_reference(model: LanguageModel) -> Iterator[None]:
-    """The warm start's adapter, or none. peft's own switch would change `requires_grad` under the engine."""
+    """The adapter that GRPO started from, or none. peft's own switch would change `requires_grad` under the engine."""
     layers = _layers(model).values()
     for layer in layers:
         layer._active_adapter = [REFERENCE]

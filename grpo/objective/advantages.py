@@ -1,7 +1,8 @@
 """Rewards to advantages."""
 
+import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 Rewards = Sequence[float | None]  # one group's; None for a completion that no function scored
 
@@ -25,3 +26,23 @@ def advantages(groups: Sequence[Rewards], scale_rewards: str) -> list[list[float
         mean = statistics.mean(rewards)
         result.append([0.0 if reward is None else (reward - mean) / divisor for reward in group])
     return result
+
+
+def advantages_by_function(
+    groups: Sequence[Sequence[Mapping[str, float | None]]], weights: Mapping[str, float]
+) -> list[list[float]]:
+    """Each function's scores are normalised in their group, and then their weighted sums in the step."""
+    sums: list[list[float | None]] = []
+    for group in groups:
+        columns = {name: [_finite(scores[name]) for scores in group] for name in weights}
+        normalised = {name: advantages([column], "group")[0] for name, column in columns.items()}
+        sums.append([])
+        for index in range(len(group)):
+            is_scored = any(column[index] is not None for column in columns.values())
+            sums[-1].append(sum(weights[name] * normalised[name][index] for name in weights) if is_scored else None)
+    whole_step = iter(advantages([[value for group in sums for value in group]], "group")[0])
+    return [[next(whole_step) for _ in group] for group in sums]
+
+
+def _finite(score: float | None) -> float | None:
+    return score if score is not None and math.isfinite(score) else None

@@ -23,6 +23,9 @@ class LossInputs:
     advantages: Tensor  # [C]
     weights: Tensor  # [C] the weight of each of a completion's tokens, from `token_weights`
     sampler_logprobs: Tensor | None = None  # [T] as the sampler reported them; None for demonstrations
+    entropy: Tensor | None = None  # [T]; it has a gradient if entropy_coef is set
+    high_entropy: Tensor | None = None  # [T] whether top_entropy_quantile keeps the token; None keeps all
+    kept_tokens: int = 1  # how many it keeps in the whole step
 
     def per_token(self, values: Tensor) -> Tensor:
         return values.repeat_interleave(self.lengths, output_size=len(self.logprobs))  # [C] -> [T]
@@ -33,7 +36,7 @@ Loss = tuple[Tensor, dict[str, Tensor]]  # the loss, and sums over tokens for th
 
 def token_weights(lengths: Sequence[int], loss_type: str, max_completion_length: int) -> list[float]:
     """The normaliser, as a weight for each completion of the whole step. `lengths` count the tokens in the loss."""
-    if loss_type == "grpo":
+    if loss_type in ("grpo", "sapo"):
         return [1 / (len(lengths) * max(length, 1)) for length in lengths]
     total = len(lengths) * max_completion_length if loss_type == "dr_grpo" else sum(lengths)
     return [1 / max(total, 1)] * len(lengths)
@@ -55,15 +58,9 @@ def policy_loss(inputs: LossInputs, config: Config) -> Loss:
     ratio, advantages = bounded_exp(log_ratio), inputs.per_token(inputs.advantages)
     bounded = log_ratio > MAX_EXPONENT
 
-    if config.loss_type == "cispo":
-        clipped = ratio > config.upper_clip
-        terms = -ratio.clamp(max=config.upper_clip).detach() * advantages * logprobs
-    else:
-        free_terms = -advantages * ratio
-        clipped_terms = -advantages * ratio.clamp(1 - config.epsilon, 1 + config.upper_clip)
-        clipped = clipped_terms > free_terms
-        terms = torch.where(clipped, clipped_terms, free_terms)
-
+    terms, clipped = _policy_terms(ratio, advantages, logprobs, config)
+    if inputs.high_entropy is not None:
+        terms = terms * inputs.high_entropy
     sums = {"clipped": clipped.sum()}
     if config.corrects_sampler and inputs.sampler_logprobs is not None:
         weights, is_cut = importance_weights(old_logprobs - inputs.sampler_logprobs, inputs.lengths, config)
@@ -78,7 +75,25 @@ def policy_loss(inputs: LossInputs, config: Config) -> Loss:
             bounded |= token_log_ratio > MAX_EXPONENT
         terms = terms + config.beta * kl
         sums["kl"] = kl.detach().sum()
-    return (terms * inputs.per_token(inputs.weights)).sum(), sums | {"bounded": bounded.sum()}
+    loss = (terms * inputs.per_token(inputs.weights)).sum()
+    if config.entropy_coef and inputs.entropy is not None:
+        entropy = inputs.entropy if inputs.high_entropy is None else inputs.entropy * inputs.high_entropy
+        loss = loss - config.entropy_coef * entropy.sum() / max(inputs.kept_tokens, 1)
+    return loss, sums | {"bounded": bounded.sum()}
+
+
+def _policy_terms(ratio: Tensor, advantages: Tensor, logprobs: Tensor, config: Config) -> tuple[Tensor, Tensor]:
+    """Each token's term, and whether it is clipped."""
+    if config.loss_type == "cispo":
+        return -ratio.clamp(max=config.upper_clip).detach() * advantages * logprobs, ratio > config.upper_clip
+    if config.loss_type == "sapo":
+        temperatures = torch.where(advantages > 0, config.sapo_temperature_pos, config.sapo_temperature_neg)
+        gate = torch.sigmoid(temperatures * (ratio - 1)) * 4 / temperatures
+        return -advantages * gate, torch.zeros_like(ratio, dtype=torch.bool)
+    free_terms = -advantages * (ratio if config.delta is None else ratio.clamp(max=config.delta))
+    clipped_terms = -advantages * ratio.clamp(1 - config.epsilon, 1 + config.upper_clip)
+    clipped = clipped_terms > free_terms
+    return torch.where(clipped, clipped_terms, free_terms), clipped
 
 
 def supervised_loss(inputs: LossInputs) -> Loss:

@@ -7,14 +7,27 @@ from grpo.config.recipe import Config
 
 def total_steps(config: Config, rows: int) -> int:
     steps_per_epoch = math.ceil(rows / config.prompts_per_step)
-    return config.max_steps or math.ceil(round(config.num_train_epochs * steps_per_epoch, 6))
+    steps = config.max_steps or math.ceil(round(config.num_train_epochs * steps_per_epoch, 6))
+    return config.start_step + steps
+
+
+def intervals_in_steps(config: Config, total: int) -> dict[str, int]:
+    """The settings that were given as a share of the run."""
+    intervals = {key: getattr(config, key) for key in ("logging_steps", "eval_steps", "save_steps")}
+    return {key: math.ceil(share * (total - config.start_step)) for key, share in intervals.items() if 0 < share < 1}
 
 
 def learning_rate(config: Config, finished_steps: int, total: int) -> float:
     """The rate of the next step, as transformers' schedulers give it: a warm-up's first step has rate 0."""
+    finished_steps, total = finished_steps - config.start_step, total - config.start_step
     warmup = config.warmup_steps or math.ceil(config.warmup_ratio * total)
     if finished_steps < warmup:
         return config.learning_rate * finished_steps / warmup
     progress = (finished_steps - warmup) / max(1, total - warmup)
-    factors = {"linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    cosine = (1 + math.cos(math.pi * progress)) / 2
+    factors = {
+        "linear": 1 - progress,
+        "cosine": cosine,
+        "cosine_with_min_lr": config.min_lr_rate + (1 - config.min_lr_rate) * cosine,
+    }
     return config.learning_rate * factors.get(config.lr_scheduler_type, 1.0)

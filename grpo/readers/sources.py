@@ -9,6 +9,7 @@ from grpo.errors import InputError, first_line, suggest
 from grpo.files import read_bytes
 from grpo.readers.json_rows import JsonReader
 from grpo.readers.limits import checked_row
+from grpo.readers.splits import choose_split, is_dataset_dict, load_dataset
 from grpo.readers.tables import Expected, has_known_header, read_delimited, read_excel
 from grpo.readers.text import detect_encoding, open_text, read_lines
 from grpo.types import Row
@@ -25,6 +26,8 @@ class Reader:
     encoding: str | None = None
     say: Callable[[str], None] = lambda note: None
     needed: Collection[str] = ()  # those of `known` from which the prompt is made
+    config: str | None = None  # of a dataset that has several
+    split: str | None = None
 
     def rows(self, source: Any) -> Rows:
         if isinstance(source, list | tuple) and all(isinstance(item, str | Path) for item in source):
@@ -32,12 +35,16 @@ class Reader:
             for path in map(Path, source):
                 folder = f"{path.parent}/" if names.count(path.name) > 1 else ""  # a location must name one row
                 yield from ((folder + location, row) for location, row in self.rows(path))
+        elif is_dataset_dict(source):
+            yield from _numbered(f"{self.split} " if self.split else "", choose_split(source, "The data", self.split))
         elif not isinstance(source, str | Path):
             yield from _numbered("", source)
         elif Path(source).is_file():
             yield from self._file(Path(source))
         else:
-            yield from _numbered(f"{source} ", _load_dataset(str(source)))
+            _refuse_missing_file(str(source))
+            rows = choose_split(load_dataset(str(source), self.config), f"'{source}'", self.split)
+            yield from _numbered(f"{source} {self.split} " if self.split else f"{source} ", rows)
 
     def prompts(self, source: Any, *, keep_empty_lines: bool = False) -> Rows:
         """As `rows`, but a text file that is no table holds one prompt a line."""
@@ -99,21 +106,8 @@ def _read_parquet(path: Path) -> Iterator[Row]:
         raise InputError(f"Cannot read {path} as Parquet: {first_line(error)}") from None
 
 
-def _load_dataset(name: str) -> Iterable[Row]:
+def _refuse_missing_file(name: str) -> None:
     path = Path(name)
     is_file_name = path.suffix.lower() in (*DATA_SUFFIXES, ".txt") or name.startswith((".", "/")) or name.count("/") > 1
     if is_file_name and not path.is_dir():
         raise InputError(f"There is no data file '{name}'.{suggest(name, map(str, path.parent.glob('*')))}")
-    import datasets
-
-    datasets.disable_progress_bars()
-    try:
-        loaded = datasets.load_from_disk(name) if path.is_dir() else datasets.load_dataset(name)
-    except Exception as error:  # the hub's client and Arrow share no base class
-        kind = "a folder saved by `datasets`; for plain files, list them" if path.is_dir() else "a file or a hub name"
-        raise InputError(f"Cannot load '{name}' as {kind}. {first_line(error)}") from None
-    if not isinstance(loaded, dict):
-        return loaded
-    if "train" not in loaded and len(loaded) > 1:
-        raise InputError(f"'{name}' has the splits {', '.join(loaded)} and none is 'train'. Save one on its own.")
-    return loaded["train" if "train" in loaded else next(iter(loaded))]

@@ -53,7 +53,7 @@ class Callback:
 def load_callback(spec: Any) -> Callback:
     """`spec` is a callback, its class, or `file.py:name` for either."""
     if isinstance(spec, str) and ":" not in spec:
-        raise InputError(f"The callback '{spec}' must be named as file.py:Class.")
+        raise InputError(f"The callback '{spec}' is not built in. Remove it, or name your own as file.py:Class.")
     callback = load_named(spec) if isinstance(spec, str) else spec
     if isinstance(callback, type) and issubclass(callback, Callback):
         try:

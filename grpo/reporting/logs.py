@@ -4,11 +4,12 @@ from typing import Any
 
 from grpo.checkpoint.run_folder import RunFolder
 from grpo.config.recipe import Config
-from grpo.data.chat import last_text
+from grpo.data.messages import last_text
 from grpo.reporting.callback import Callback
 from grpo.types import Group, Rollout, StepResult
 
 STORED_GROUPS, STORED_EVAL_GROUPS = 2, 8
+REFERENCE_COLUMNS = ("answer", "solution", "ground_truth", "reference", "demonstration")  # the first that a row has
 
 
 def is_logged_step(step: int, total_steps: int, config: Config) -> bool:
@@ -43,7 +44,8 @@ class LogWriter(Callback):
 
 
 def _describe(step: int, group: Group, rollout: Rollout) -> dict[str, Any]:
-    return {
+    reference = next((group.example.row[key] for key in REFERENCE_COLUMNS if group.example.row.get(key)), None)
+    line = {
         "step": step,
         "row": group.example.location,
         "prompt": last_text(group.example.row["prompt"]),
@@ -51,4 +53,6 @@ def _describe(step: int, group: Group, rollout: Rollout) -> dict[str, Any]:
         "finish_reason": rollout.finish_reason,
         "reward": rollout.reward,
         "rewards": rollout.rewards,
+        "reference": reference if isinstance(reference, str | int | float) else None,
     }
+    return line | ({"extras": rollout.extras} if rollout.extras else {})

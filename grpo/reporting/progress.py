@@ -8,7 +8,7 @@ from tqdm.auto import tqdm
 
 from grpo.config.recipe import Config
 from grpo.console import Console, number
-from grpo.data.chat import last_text
+from grpo.data.messages import last_text
 from grpo.reporting.callback import Callback, RunInfo
 from grpo.reporting.logs import is_logged_step
 from grpo.types import Group, StepResult, TrainState

@@ -10,6 +10,9 @@ from typing import Any
 import jinja2
 
 from grpo.checkpoint.run_folder import RunFolder
+from grpo.config.checked import typed
+from grpo.config.files import read_settings
+from grpo.config.recipe import Config
 from grpo.console import Console, number, printable
 from grpo.errors import InputError, first_line
 from grpo.files import read_log
@@ -47,6 +50,8 @@ class RunLogs:
             raise InputError(f"{self.folder} is not a run folder: it has no recipe.yaml. Give a run's output_dir.")
         self.steps, self.evaluations = self.read("metrics"), self.read("eval")
         self.recipe = (self.folder / "recipe.yaml").read_text(encoding="utf-8")
+        settings = read_settings(self.folder / "recipe.yaml")
+        self.model, self.changed_settings = settings.pop("model", "a model"), _changed(settings)
         diagnosis = self.folder / "diagnosis.json"
         self.diagnosis = diagnosis.read_text(encoding="utf-8") if diagnosis.exists() else None
 
@@ -109,6 +114,14 @@ def render_report(folders: list[Path]) -> str:
     environment.filters["number"] = number
     template = environment.from_string((resources.files("grpo.reporting") / "report.html").read_text(encoding="utf-8"))
     return template.render(runs=runs, sections=sections)
+
+
+def _changed(settings: dict[str, Any]) -> str:
+    defaults = {key: str(field.default).lower() for key, field in Config.model_fields.items()}
+    changed = {key: typed(value) if isinstance(value, str) else value for key, value in settings.items()}
+    return ", ".join(
+        f"{key} {value!s:.120}" for key, value in changed.items() if str(value).lower() != defaults.get(key)
+    )
 
 
 def _points(log: list[dict[str, Any]], key: str) -> list[tuple[float, float]]:

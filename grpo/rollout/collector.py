@@ -8,7 +8,7 @@ from grpo.console import Console
 from grpo.data.dataset import Data
 from grpo.distributed.phases import PhaseTimer
 from grpo.distributed.world import World
-from grpo.objective.advantages import advantages, is_flat
+from grpo.objective.advantages import advantages, advantages_by_function, is_flat
 from grpo.rollout.episodes import EpisodeRunner, RolloutSpec
 from grpo.rollout.rewards import Scorer
 from grpo.types import TRAINING_STREAM, Cursor, Example, Group, GroupBatch, PendingBatch, TrainState
@@ -20,7 +20,7 @@ class Collector:
     ) -> None:
         self.data, self.episodes, self.scorer = data, episodes, scorer
         self.config, self.world, self.console = config, world, console
-        params = episodes.prompts.sampling_params(config.temperature, config.top_k, config.top_p, config.stop_strings)
+        params = episodes.prompts.sampling_params(config.temperature, config.top_k, config.top_p, config.min_p)
         seed = (config.seed, TRAINING_STREAM)
         self.spec = RolloutSpec(config.num_generations, config.max_completion_length, seed, params)
 
@@ -31,7 +31,7 @@ class Collector:
         examples, _ = self.data.take(state.cursor, cursor.draws - state.cursor.draws, self.spec.seed)
         groups = [Group(examples[draw], rollouts) for draw, rollouts in drawn.rollouts.items()]
         return GroupBatch(
-            groups=_with_advantages(groups, self.config.scale_rewards),
+            groups=self._with_advantages(groups),
             cursor=cursor,
             epoch=cursor.epoch + cursor.offset / len(self.data.train_indices),
             flat_share=sum(is_flat(group.rewards) for group in groups) / len(groups),
@@ -87,10 +87,16 @@ class Collector:
         for name, location in locations.items():
             self.console.warn(f"The reward '{name}' gave NaN or infinity on {location}. Such scores count as unscored.")
 
-
-def _with_advantages(groups: list[Group], scale_rewards: str) -> list[Group]:
-    result = []
-    for group, values in zip(groups, advantages([group.rewards for group in groups], scale_rewards), strict=True):
-        rollouts = [replace(rollout, advantage=value) for rollout, value in zip(group.rollouts, values, strict=True)]
-        result.append(Group(group.example, rollouts))
-    return result
+    def _with_advantages(self, groups: list[Group]) -> list[Group]:
+        if self.config.multi_objective_aggregation == "normalize_then_sum":
+            scores = [[rollout.rewards for rollout in group.rollouts] for group in groups]
+            by_group = advantages_by_function(scores, self.scorer.weights)
+        else:
+            by_group = advantages([group.rewards for group in groups], self.config.scale_rewards)
+        result = []
+        for group, values in zip(groups, by_group, strict=True):
+            rollouts = [
+                replace(rollout, advantage=value) for rollout, value in zip(group.rollouts, values, strict=True)
+            ]
+            result.append(Group(group.example, rollouts))
+        return result

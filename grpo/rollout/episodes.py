@@ -70,7 +70,7 @@ class EpisodeRunner:
     def _requests(self, examples: list[tuple[int, Example]], spec: RolloutSpec) -> list[Request]:
         requests = []
         for draw, example in examples:
-            prompt_ids = self.prompts.encode(example.row["prompt"])
+            prompt_ids = self.prompts.encode_row(example.row)
             for index in range(spec.num_generations):
                 requests.append(Request(prompt_ids, spec.max_tokens, rng_key=(*spec.seed, draw, index)))
         return requests

@@ -14,6 +14,7 @@ import numpy as np
 
 from grpo.errors import InputError, Interrupted, RewardError, user_traceback
 from grpo.functions import Function, load_function
+from grpo.rollout.reward_logs import RewardLogs, TrainerState
 from grpo.rollout.watchdog import TimedOut, call_watched
 from grpo.types import Group, Rollout, Score
 
@@ -23,6 +24,7 @@ class Scorer:
         self, specs: Sequence[Any], weights: Sequence[float] | None, tokenizer: Any, timeout: float | None = None
     ) -> None:
         self.tokenizer, self.timeout = tokenizer, timeout
+        self.total_steps = self.steps_per_epoch = 1  # a run sets them, once it knows its data
         self.functions: dict[str, Function] = {}
         for function in map(load_function, specs):
             taken = function.name in self.functions
@@ -33,13 +35,13 @@ class Scorer:
         """The same groups, with each rollout's rewards."""
         if not groups:
             return []
-        count = _num_rollouts(groups)
-        columns = {name: _one_each(name, self._call(name, groups, step), count) for name in self.functions}
-        rows = ({name: scores[index] for name, scores in columns.items()} for index in range(count))
-        return [
-            Group(group.example, [self._with_rewards(rollout, next(rows)) for rollout in group.rollouts])
-            for group in groups
-        ]
+        logs = RewardLogs(_num_rollouts(groups))
+        columns = {name: _one_each(name, self._call(name, groups, step, logs), logs.count) for name in self.functions}
+        scored = (
+            self._with_rewards(logs.attached_to(rollout, index), {name: columns[name][index] for name in columns})
+            for index, rollout in enumerate(rollout for group in groups for rollout in group.rollouts)
+        )
+        return [Group(group.example, [next(scored) for _ in group.rollouts]) for group in groups]
 
     def measure(self, groups: list[Group], step: int) -> dict[str, Score]:
         """Each function's mean. A function may instead return named metrics for all the rollouts together."""
@@ -50,7 +52,7 @@ class Scorer:
         return metrics
 
     def apply(self, name: str, groups: list[Group], step: int) -> list[Score] | dict[str, Score]:
-        result = self._call(name, groups, step)
+        result = self._call(name, groups, step, RewardLogs(_num_rollouts(groups)))
         if isinstance(result, dict):
             return dict(zip(map(str, result), _one_each(name, list(result.values()), len(result)), strict=True))
         return _one_each(name, result, _num_rollouts(groups))
@@ -67,9 +69,9 @@ class Scorer:
                 scores[name] = math.nan
         return replace(rollout, rewards=scores, reward=total)
 
-    def _call(self, name: str, groups: list[Group], step: int) -> Any:
+    def _call(self, name: str, groups: list[Group], step: int, logs: RewardLogs) -> Any:
         try:
-            return self._invoke(name, groups, step)
+            return self._invoke(name, groups, step, logs)
         except TimedOut as error:
             raise RewardError(
                 f"The function '{name}' did not return within reward_timeout ({self.timeout:g} s), on rank "
@@ -87,19 +89,19 @@ class Scorer:
         """The failed call held many rows. This looks for one that fails alone."""
         for group in groups:
             try:
-                self._invoke(name, [group], step)
+                self._invoke(name, [group], step, RewardLogs(len(group.rollouts)))
             except BaseException as error:
                 if not _is_the_functions_fault(error):
                     raise
                 return group.example.location
         return f"one of {_rows_of(groups)}"
 
-    def _invoke(self, name: str, groups: list[Group], step: int) -> Any:
+    def _invoke(self, name: str, groups: list[Group], step: int, logs: RewardLogs) -> Any:
         function = self.functions[name]
         rows = [group.example.row for group in groups for _ in group.rollouts]
         rollouts = [rollout for group in groups for rollout in group.rollouts]
         columns = list(dict.fromkeys(column for row in rows for column in row))
-        keywords = {column: [row.get(column) for row in rows] for column in columns}
+        keywords: dict[str, Any] = {column: [row.get(column) for row in rows] for column in columns}
         passed: dict[str, Any] = {
             "prompts": keywords["prompt"],
             "completions": [
@@ -112,7 +114,11 @@ class Scorer:
         }
         if hidden := passed.keys() & keywords.keys():
             raise InputError(f"The column '{min(hidden)}' has the name of a keyword that rewards are given. Rename it.")
-        keywords |= passed
+        finished = rollouts[0].policy_version
+        state = TrainerState(finished, self.total_steps, finished / self.steps_per_epoch)
+        keywords = (
+            {"trainer_state": state, "log_metric": logs.log_metric, "log_extra": logs.log_extra} | keywords | passed
+        )
         if missing := [column for column in function.required() if column not in keywords]:
             raise InputError(
                 f"The function '{function.name}' needs the column '{missing[0]}', which the data lacks. "
@@ -145,6 +151,8 @@ def _num_rollouts(groups: list[Group]) -> int:
 
 def _one_each(name: str, result: Any, count: int) -> list[Score]:
     values = result.tolist() if hasattr(result, "tolist") else result
+    if callable(values):
+        raise RewardError(f"'{name}' returned a function. Name a factory as a mapping, with `name` and `args`.")
     if not isinstance(values, list | tuple):
         got = f"1 {type(values).__name__}, not a list,"
     elif len(values) != count:

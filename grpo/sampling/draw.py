@@ -16,10 +16,14 @@ def draw_tokens(logits: Tensor, uniform: Tensor, params: SamplingParams) -> tupl
         tokens = logits.argmax(-1, keepdim=True)
     elif params.top_k or params.top_p < 1:
         probs, candidates = _candidates(logprobs, params.top_k, params.top_p)
-        tokens = candidates.gather(1, _invert(probs, uniform))
+        tokens = candidates.gather(1, _invert(_above_min_p(probs, params.min_p), uniform))
     else:
-        tokens = _invert(logprobs.exp(), uniform)
+        tokens = _invert(_above_min_p(logprobs.exp(), params.min_p), uniform)
     return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
+
+
+def _above_min_p(probs: Tensor, min_p: float) -> Tensor:
+    return probs.masked_fill(probs < min_p * probs.amax(-1, keepdim=True), 0) if min_p else probs
 
 
 def _invert(probs: Tensor, uniform: Tensor) -> Tensor:

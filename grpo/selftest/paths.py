@@ -11,7 +11,7 @@ from grpo.distributed.hardware import DTYPES
 from grpo.distributed.world import World
 from grpo.errors import first_line
 from grpo.model.language_model import LanguageModel
-from grpo.model.loading import ModelFiles, cast_weights, load_weights
+from grpo.model.loading import ModelFiles, cast_weights
 from grpo.paths.choose import PathChooser, Trial
 from grpo.sampling.builtin import decode
 from grpo.sampling.settings import SamplerSettings
@@ -22,7 +22,7 @@ GROUPS, GROUP_SIZE, CPU_TOKENS, GPU_TOKENS = 4, 8, 16, 128
 
 
 def check_paths(files: ModelFiles, precision: str, world: World) -> Iterator[Result]:
-    model = world.together(lambda: load_weights(files.weights_folder, files.adapter))
+    model = world.together(files.load)
     paths, on_gpu = PathChooser(model, files.tokenizer, world), world.device.type != "cpu"
     paths.on_host(max_length=0)
     cast_weights(model, DTYPES[precision], world.device)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from grpo.checkpoint.shards import read_shards
-from grpo.config.resolve import Arguments
+from grpo.config.arguments import Arguments
 from grpo.distributed.world import World
 from grpo.errors import RankLost, first_line
 from grpo.files import read_log

@@ -27,6 +27,7 @@ class Objective:
     temperature: float = 1.0
     num_iterations: int = 1
     skips_zero_advantage: bool = False
+    top_entropy_quantile: float = 1.0
 
 
 def grpo_objective(config: Config) -> Objective:
@@ -36,7 +37,9 @@ def grpo_objective(config: Config) -> Objective:
         max_completion_length=config.max_completion_length,
         temperature=config.temperature,
         num_iterations=config.num_iterations,
-        skips_zero_advantage=config.beta == 0,  # without a KL term, such samples add nothing to the gradient
+        # Such samples add to the gradient only through the KL and the entropy.
+        skips_zero_advantage=not config.beta and not config.entropy_coef and config.top_entropy_quantile == 1,
+        top_entropy_quantile=config.top_entropy_quantile,
     )
 
 
@@ -70,6 +73,8 @@ class Batch:
     group_ranks: dict[int, int] = field(default_factory=dict)
     reference_logprobs: SampleLogprobs | None = None  # None without a KL term
     old_logprobs: SampleLogprobs | None = None  # None while the policy has not moved
+    high_entropy: SampleLogprobs | None = None  # masks of the tokens that top_entropy_quantile keeps; None keeps all
+    high_entropy_tokens: int | None = None  # on all ranks
 
     @cached_property
     def trained(self) -> list[Sample]:
@@ -112,7 +117,7 @@ class Batch:
         micro_batches, count = splits[world.rank], max(1, *map(len, splits))
         return micro_batches + [[] for _ in range(count - len(micro_batches))]
 
-    def loss_inputs(self, samples: list[Sample], logprobs: Tensor) -> LossInputs:
+    def loss_inputs(self, samples: list[Sample], logprobs: Tensor, entropy: Tensor) -> LossInputs:
         def joined(by_sample: SampleLogprobs | None) -> Tensor | None:
             return None if by_sample is None else torch.cat([by_sample[sample] for sample in samples])
 
@@ -124,6 +129,9 @@ class Batch:
             advantages=logprobs.new_tensor([sample.advantage for sample in samples]),
             weights=logprobs.new_tensor([self.weights[sample] for sample in samples]),
             sampler_logprobs=_sampler_logprobs(samples, logprobs.device),
+            entropy=entropy,
+            high_entropy=joined(self.high_entropy),
+            kept_tokens=self.high_entropy_tokens or sum(sample.num_loss_tokens for sample in self.samples),
         )
 
 

@@ -102,9 +102,12 @@ def build_and_train(
                 reference = _load_reference(plan, state, folder, engine, guard, world)
             learner = Learner(grpo_objective(config), passes, scaler, recovery, reference)
             loop.train(state, config, plan.total_steps, collector, learner, evaluator, checkpoints, callbacks, overlap)
+            if isinstance(reference, FrozenEngine):
+                reference.close()
         checkpoints.save(state)
         final = checkpoints.save_final(state)
     callbacks.on_end(final)
+    engine.close()
     return final
 
 
@@ -114,10 +117,11 @@ def _load_policy(plan: Plan, state: TrainState, world: World, console: Console) 
     Paths are tried on the starting weights, so that a resumed run takes the same ones.
     """
     config = plan.config
-    model = world.together(lambda: load_weights(plan.files.folder))
+    model = world.together(lambda: load_weights(plan.files.weights_folder, trust_remote_code=config.trust_remote_code))
     paths = PathChooser(model, plan.files.tokenizer, world)
     paths.on_host(config.max_prompt_length + config.max_completion_length)
-    patch_for_training(model, config, has_warm_start=state.in_warm_start or state.warm_step > 0)
+    has_warm_start = state.in_warm_start or state.warm_step > 0
+    patch_for_training(model, plan.files, config, world.device, has_warm_start=has_warm_start)
     engine = Engine(model, plan.layout, config, world)
     budgets = SamplerSettings(int(config.sampler_cache_tokens), int(config.micro_batch_tokens))
     with engine.gathered():
@@ -140,7 +144,7 @@ def _load_reference(
             for name, weight in lora.read_adapter(source, lora.REFERENCE):
                 policy.optimizer_state.load_working_weight(name, weight)
         return AdapterReference(policy)
-    model = world.together(lambda: load_weights(source))
+    model = world.together(lambda: load_weights(source, trust_remote_code=plan.config.trust_remote_code))
     model.use_packs(policy.model.packed)
     reference = FrozenEngine(model, plan.layout, plan.config, world)
     guard.add(model)

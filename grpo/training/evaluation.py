@@ -11,7 +11,7 @@ from grpo.reporting.dispatch import Callbacks
 from grpo.rollout.collector import Collector
 from grpo.rollout.episodes import RolloutSpec
 from grpo.rollout.rewards import Scorer, mean
-from grpo.training.metrics import reward_metrics
+from grpo.training.metrics import logged_metrics, reward_metrics, with_more_metrics
 from grpo.types import EVALUATION_STREAM, Example, Group, Score, StepResult, TrainState
 
 
@@ -47,10 +47,8 @@ class Evaluator:
         sampled = self._collect(replace(spec, num_generations=self.config.num_generations_eval), step)
         greedy = self._collect(replace(spec, num_generations=1, params=replace(spec.params, temperature=0)), step)
         metrics = reward_metrics(sampled) | {"greedy_reward": mean([group.rewards[0] for group in greedy])}
-        for name, value in self.world.on_rank0(lambda: self._measure(greedy, step)).items():
-            is_taken = name == "step" or name in metrics
-            metrics[f"metrics/{name}" if is_taken else name] = value
-        return StepResult(step, greedy, metrics)
+        measured = self.world.on_rank0(lambda: self._measure(greedy, step))
+        return StepResult(step, greedy, with_more_metrics(metrics, logged_metrics(sampled) | measured))
 
     def _collect(self, spec: RolloutSpec, step: int) -> list[Group]:
         examples = dict(enumerate(self.held_out))

@@ -37,6 +37,8 @@ class Learner:
         self.passes.engine.set_learning_rate(learning_rate)
         with timer.phase("update"):
             for _ in range(self.objective.num_iterations):
+                if self.objective.top_entropy_quantile < 1:
+                    batch = self.passes.with_entropy_mask(batch)
                 update = self.passes.update(batch, self.scaler.scale)
                 if not update.is_finite:
                     batch, update = self.recovery.replay(batch, update, incidents)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
 
 from grpo.config.recipe import Config
 from grpo.distributed.hardware import DTYPES, free_bytes, total_bytes
@@ -32,13 +33,15 @@ class ModelSize:
     weights: int
     largest_weight: int
     adapter_weights_per_rank: int
+    block_linear_weights: int
+    linear_names: set[str]
     is_packed: bool
 
 
 def model_size(files: ModelFiles, max_length: int) -> ModelSize:
     try:
         with torch.device("meta"):
-            skeleton = AutoModelForCausalLM.from_config(files.config)
+            skeleton = AutoModelForCausalLM.from_config(files.config, trust_remote_code=files.trust_remote_code)
     except ValueError as error:
         raise InputError(f"{files.name} is not a causal language model: {first_line(error)}") from None
     sizes = [weight.numel() for weight in skeleton.parameters()]
@@ -48,6 +51,12 @@ def model_size(files: ModelFiles, max_length: int) -> ModelSize:
         weights=sum(sizes),
         largest_weight=max(sizes),
         adapter_weights_per_rank=sum(layer.in_features + layer.out_features for layer in linear),
+        block_linear_weights=sum(layer.weight.numel() for layer in linear),
+        linear_names={
+            name.rpartition(".")[2]
+            for name, layer in skeleton.base_model.named_modules()
+            if isinstance(layer, torch.nn.Linear | Conv1D)
+        },
         is_packed=not ruled_out_by_config(LanguageModel(skeleton), max_length),
     )
 
@@ -87,6 +96,8 @@ def memory_model(config: Config, size: ModelSize, layout: Layout, device: torch.
     width, on_gpu = DTYPES[config.precision].itemsize, device.type != "cpu"
     trained = config.lora_rank * size.adapter_weights_per_rank if config.lora_rank else size.weights
     copy = size.weights * width / (ranks if layout.stage == 3 else 1)
+    if config.load_in_4bit:  # half a byte, and a share of a scale
+        copy -= size.block_linear_weights * (width - 0.5625)
     states = {
         "weights": copy,
         "reference": copy if config.beta and not config.lora_rank else 0,

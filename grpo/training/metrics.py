@@ -1,6 +1,8 @@
 """A step's metrics, under their names in the logs. docs/step.md describes them."""
 
+from itertools import chain
 from statistics import fmean
+from typing import Any
 
 from grpo.rollout.rewards import mean
 from grpo.types import Group, GroupBatch, LearnerStats, Score, StepResult
@@ -22,7 +24,7 @@ def step_result(step: int, batch: GroupBatch, stats: LearnerStats, seconds: floa
         **stats.update_metrics,
         **_time_metrics(seconds, batch.seconds | stats.seconds),
     }
-    return StepResult(step, batch.groups, metrics, stats.set_aside)
+    return StepResult(step, batch.groups, with_more_metrics(metrics, logged_metrics(batch.groups)), stats.set_aside)
 
 
 def warm_step_result(warm_step: int, stats: LearnerStats) -> StepResult:
@@ -37,6 +39,17 @@ def reward_metrics(groups: list[Group]) -> dict[str, Score]:
     for name in rollouts[0].rewards:
         metrics[f"rewards/{name}"] = mean([rollout.rewards[name] for rollout in rollouts])
     return metrics
+
+
+def logged_metrics(groups: list[Group]) -> dict[str, Score]:
+    """The means of what the rewards gave to `log_metric`."""
+    logged = [rollout.logged_metrics for group in groups for rollout in group.rollouts]
+    return {name: mean([own.get(name) for own in logged]) for name in dict.fromkeys(chain.from_iterable(logged))}
+
+
+def with_more_metrics(metrics: dict[str, Any], more: dict[str, Score]) -> dict[str, Any]:
+    """A user's metric never replaces one of the trainer's."""
+    return metrics | {f"metrics/{name}" if name == "step" or name in metrics else name: more[name] for name in more}
 
 
 def _time_metrics(seconds: float, phases: dict[str, float]) -> dict[str, float]:

@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -62,15 +63,19 @@ class Passes:
     check_stop: Callable[[], None] = lambda: None  # before each micro-batch
     deterministic: bool = False
 
-    @torch.no_grad()
     def logprobs(self, engine: LogprobEngine, batch: Batch) -> SampleLogprobs:
-        by_sample: SampleLogprobs = {}
-        for samples in self._micro_batches(batch, batch.group_ranks):
-            self.check_stop()
-            with fastest_products(engine.model):
-                logprobs, _ = engine(samples or [self.filler], batch.objective.temperature)
-            by_sample |= _by_sample(samples, logprobs)
-        return by_sample
+        return self._forward_pass(engine, batch)[0]
+
+    def with_entropy_mask(self, batch: Batch) -> Batch:
+        """The threshold is that of the whole step, so that it does not depend on the ranks or the micro-batches."""
+        entropies = self._forward_pass(self.engine, batch)[1]
+        own = [value for entropy in entropies.values() for value in entropy.tolist()]
+        values = np.array([value for values in self.world.gather(own) for value in values], dtype=np.float32)
+        if not len(values) or not np.isfinite(values).all():  # the update will fail too, and find out why
+            return replace(batch, high_entropy=None, high_entropy_tokens=None)
+        threshold = float(np.quantile(values, 1 - batch.objective.top_entropy_quantile))
+        masks = {sample: entropy >= threshold for sample, entropy in entropies.items()}
+        return replace(batch, high_entropy=masks, high_entropy_tokens=int((values >= threshold).sum()))
 
     def update(self, batch: Batch, loss_scale: float) -> Update:
         """If the gradient is not finite, the engine refuses it, and nothing changes."""
@@ -84,6 +89,19 @@ class Passes:
         return batch.micro_batches(
             groups, partial(self.engine.model.split, max_tokens=self.micro_batch_tokens), self.world
         )
+
+    @torch.no_grad()
+    def _forward_pass(self, engine: LogprobEngine, batch: Batch) -> tuple[SampleLogprobs, SampleLogprobs]:
+        """The log-probs and the entropies."""
+        logprobs: SampleLogprobs = {}
+        entropies: SampleLogprobs = {}
+        for samples in self._micro_batches(batch, batch.group_ranks):
+            self.check_stop()
+            with fastest_products(engine.model):
+                outputs = engine(samples or [self.filler], batch.objective.temperature)
+            logprobs |= _by_sample(samples, outputs[0])
+            entropies |= _by_sample(samples, outputs[1])
+        return logprobs, entropies
 
     def _gradient_pass(self, batch: Batch, groups: Collection[int], loss_scale: float, *, dry: bool) -> Update:
         micro_batches = self._micro_batches(batch, groups)
@@ -107,9 +125,9 @@ class Passes:
     def _forward_backward(self, batch: Batch, samples: list[Sample]) -> tuple[Tensor, dict[str, Tensor]]:
         logprobs, entropy = self.engine(samples or [self.filler], batch.objective.temperature)
         if samples:
-            inputs = batch.loss_inputs(samples, logprobs)
+            inputs = batch.loss_inputs(samples, logprobs, entropy)
             loss, sums = batch.objective.loss(inputs)
-            sums |= {"entropy": entropy.sum(), "tokens": torch.tensor(len(entropy))}
+            sums |= {"entropy": entropy.detach().sum(), "tokens": torch.tensor(len(entropy))}
             if inputs.sampler_logprobs is not None:
                 sums["sampler_gap"] = (logprobs.detach() - inputs.sampler_logprobs).abs().sum()
         else:

@@ -9,19 +9,19 @@ import torch
 from grpo.checkpoint.format import RunRecord
 from grpo.config.recipe import Config
 from grpo.config.resolve import Settings
-from grpo.data.chat import PromptBuilder
+from grpo.data.chat import ChatOptions, PromptBuilder
 from grpo.data.dataset import Data, load_data
 from grpo.data.task import with_default_rewards
 from grpo.distributed.hardware import unused_gpu_warning
 from grpo.distributed.world import World
 from grpo.engine.layout import Layout, plan_layout
 from grpo.errors import InputError
-from grpo.model.loading import ModelFiles, open_model
-from grpo.objective.schedule import total_steps
+from grpo.model.loading import ModelFiles, open_model, read_chat_template
+from grpo.model.patches import check_adapter_settings, with_adapter_settings
+from grpo.objective.schedule import intervals_in_steps, total_steps
 from grpo.reporting.callback import Callback, load_callback
 from grpo.rollout.episodes import written_group
 from grpo.rollout.rewards import Scorer
-from grpo.sampling.vllm.engine import check_installation
 from grpo.training.memory import MemoryModel, ModelSize, choose_budgets, memory_model, model_size
 from grpo.types import Example, Group, Sample
 
@@ -44,7 +44,6 @@ class Plan:
     size: ModelSize
     memory: MemoryModel
     first_prompt_tokens: int
-    vllm_warning: str | None
     filler: Sample  # the shortest real input, for a rank with nothing to do
 
     @property
@@ -69,7 +68,8 @@ class Plan:
         ]
         if config.precision == "fp16" and self.device.type == "cpu":
             lines.append("Warning: fp16 is very slow on a CPU. It is here to reproduce failures, with small models.")
-        lines += [f"Warning: {warning}" for warning in (unused_gpu_warning(self.device), self.vllm_warning) if warning]
+        if warning := unused_gpu_warning(self.device):
+            lines.append(f"Warning: {warning}")
         return lines + self.layout.notes + self.data.notes
 
 
@@ -89,17 +89,27 @@ def trial_group(example: Example, prompts: PromptBuilder, size: int) -> Group:
     return written_group(example, str(example.row.get("demonstration") or "trial"), prompts, size)
 
 
+def _open_model(config: Config, resumed: RunRecord | None, world: World) -> tuple[ModelFiles, Config]:
+    """Its files, and the settings with what they add: an adapter's shape, and a chat template's text."""
+    revision = config.model_revision
+    if resumed and (resumed.recipe["model"], resumed.recipe.get("model_revision")) == (config.model, revision):
+        revision = resumed.model_commit or revision
+    files = world.together(lambda: open_model(config.model, revision, trust_remote_code=config.trust_remote_code))
+    if template := config.chat_template:
+        files.tokenizer.chat_template = world.together(lambda: read_chat_template(template))
+        config = config.model_copy(update={"chat_template": files.tokenizer.chat_template})
+    return files, with_adapter_settings(config, files)
+
+
 def make_plan(settings: Settings, world: World, ranks: int, resumed: RunRecord | None) -> Plan:
     """A resumed run keeps the date and the model's commit that it began with."""
     config = world.together(lambda: with_default_rewards(settings.config))
-    vllm_warning = world.together(lambda: check_installation(world.device)) if config.colocates_vllm else None
-    commit = resumed.model_commit if resumed and resumed.recipe["model"] == config.model else None
-    files = world.together(lambda: open_model(config.model, commit))
-    if files.adapter:
-        raise InputError(f"{config.model} is an adapter. Train from a merged model, such as a run's final/.")
+    files, config = _open_model(config, resumed, world)
     layout = plan_layout(settings, files.config.get_text_config().hidden_size)
+    size = model_size(files, config.max_prompt_length + config.max_completion_length)
+    world.together(lambda: check_adapter_settings(config, files, size.linear_names, layout.stage))
     date = resumed.date if resumed and resumed.date else world.gather(datetime.now().isoformat())[0]
-    prompts = PromptBuilder(files, datetime.fromisoformat(date))
+    prompts = PromptBuilder(files, datetime.fromisoformat(date), ChatOptions.of(dict(config)))
     rewards = world.together(
         lambda: Scorer(config.rewards, config.reward_weights, files.tokenizer, config.reward_timeout)
     )
@@ -110,13 +120,17 @@ def make_plan(settings: Settings, world: World, ranks: int, resumed: RunRecord |
         raise InputError("The ranks read different data. Put the same files on every machine.")
     if config.early_stopping_patience and not data.held_out:
         raise InputError("early_stopping_patience needs held-out rows. Set eval_fraction or eval_data.")
-    if not (steps := total_steps(config, len(data.train_indices))):
+    if (steps := total_steps(config, len(data.train_indices))) == config.start_step:
         raise InputError(f"num_train_epochs {config.num_train_epochs} gives no step. Raise it, or set max_steps.")
     if files.max_positions and config.max_prompt_length + config.max_completion_length > files.max_positions:
         raise InputError(
             f"The model has {files.max_positions} positions, fewer than max_prompt_length {config.max_prompt_length} "
             f"plus max_completion_length {config.max_completion_length}. Lower them."
         )
+
+    config = config.model_copy(update=intervals_in_steps(config, steps))
+    for scorer in (rewards, metrics):
+        scorer.total_steps, scorer.steps_per_epoch = steps, math.ceil(len(data.train_indices) / config.prompts_per_step)
 
     def try_functions() -> None:
         rewards.score([trial_group(data.example(0), prompts, config.num_generations)], step=0)
@@ -125,10 +139,9 @@ def make_plan(settings: Settings, world: World, ranks: int, resumed: RunRecord |
             metrics.measure([trial_group(data.held_out[0], prompts, 2)], step=0)
 
     world.together(try_functions)
-    size = model_size(files, config.max_prompt_length + config.max_completion_length)
     memory = memory_model(config, size, layout, world.device, ranks)
     config = config.model_copy(update=choose_budgets(config, memory, world))
-    first = prompts.encode(data.example(0).row["prompt"])
+    first = prompts.encode_row(data.example(0).row)
     model_fingerprint = world.on_rank0(files.fingerprint)  # now: the files may be replaced while the run goes on
     return Plan(
         settings=Settings(config, settings.ds, settings.notes),
@@ -149,6 +162,5 @@ def make_plan(settings: Settings, world: World, ranks: int, resumed: RunRecord |
         first_prompt_tokens=len(first),
         filler=Sample(first[:1], first[-1:], (True,)),
         size=size,
-        vllm_warning=vllm_warning,
         memory=memory,
     )

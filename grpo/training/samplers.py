@@ -41,7 +41,7 @@ def vllm_sampler(
         engine = ServerEngine(client, name, folder.publish, config.temperature, world, stop_signal.interruptible)
     else:
         with phase("starting vLLM"):
-            engine = ColocatedEngine(plan.files.folder, config, world)
+            engine = ColocatedEngine(plan.files.weights_folder, config, world)
     weights = partial(vllm_weights, policy.model, policy.optimizer_state, plan.files, world)
     return VllmSampler(engine, policy, weights, guard, probe_ids(plan.files.tokenizer), config, world)
 

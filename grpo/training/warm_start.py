@@ -37,7 +37,9 @@ class Demonstrations:
             )
             completion_ids = completion_ids[:limit]
         loss_mask = (True,) * len(completion_ids)
-        return Sample(self.prompts.encode(prompt), completion_ids, loss_mask, group=draw, location=example.location)
+        return Sample(
+            self.prompts.encode_row(example.row), completion_ids, loss_mask, group=draw, location=example.location
+        )
 
 
 def warm_start(

@@ -4,7 +4,8 @@ import sys
 import pytest
 
 from grpo.cli import _parse
-from grpo.config.resolve import Arguments, resolve
+from grpo.config.arguments import Arguments
+from grpo.config.resolve import resolve
 from grpo.errors import InputError
 
 BASE = "model: m\ndata: d\nrewards: chrf\n"
@@ -62,7 +63,7 @@ def test_trl_keys_with_one_meaning_are_taken(tmp_path):
         tmp_path, "fp16: true\nbf16: false\nuse_vllm: false\nlog_completions: true\nlora_r: 8\nmax_steps: -1"
     )
     assert (settings.config.precision, settings.config.lora_rank, settings.config.max_steps) == ("fp16", 8, None)
-    assert "TRL's log_completions has no effect here." in settings.notes
+    assert "TRL's log_completions has no effect here: the trainer keeps its own logs." in settings.notes
     assert settle(tmp_path, flags=["--bf16"]).config.precision == "bf16"
     named = resolve(Arguments({"model": "m", "data": "d", "deepspeed": "ds_zero3.json"}), ["fp32"])
     assert named.ds.engine["zero_optimization"]["stage"] == 3
@@ -78,8 +79,8 @@ def test_trl_keys_with_one_meaning_are_taken(tmp_path):
         ("", "", "must hold keys"),
         ("beta: [", "{}", "Cannot read"),
         ("beta: .nan", "{}", "beta"),
-        ("per_device_train_batch_size: 4", "{}", "counted prompts in TRL 0.14.*prompts_per_step"),
-        ("gradient_accumulation_steps: 2", "{}", "prompts_per_step"),
+        ("per_device_train_batch_size: 4\nprompts_per_step: 2", "{}", "both set the size of a step"),
+        ("gradient_accumulation_steps: 0", "{}", "a whole number above 0"),
         ("num_generations: 1000000000", "{}", "num_generations.*65536"),
         ("num_train_epochs: 1e300", "{}", "num_train_epochs.*1000000000"),
         ("max_completion_length: 1000000000", "{}", "max_completion_length.*1048576"),

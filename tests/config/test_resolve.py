@@ -1,7 +1,8 @@
 import pytest
 
+from grpo.config.arguments import Arguments
 from grpo.config.files import find_config
-from grpo.config.resolve import Arguments, resolve
+from grpo.config.resolve import resolve
 from grpo.engine.layout import plan_layout
 from grpo.errors import InputError
 

@@ -53,4 +53,4 @@ def test_the_quick_length_check_agrees_with_tokenizing():
     for _ in range(300):
         text, limit = "".join(rng.choices(CHARACTERS + "月", k=rng.randint(1, 60))), rng.randint(1, 120)
         for prompt in (text, user(text), [{"role": "system", "content": "be kind"}, *user(text)]):
-            assert prompts.fits(prompt, limit) == (len(prompts.encode(prompt)) <= limit)
+            assert prompts.fits({"prompt": prompt}, limit) == (len(prompts.encode(prompt)) <= limit)

@@ -4,10 +4,12 @@ import random
 import numpy as np
 import pytest
 import torch
+import transformers
 from transformers import get_scheduler
+from trl.trainer.utils import nanstd
 
 from grpo.config.recipe import Config
-from grpo.objective.advantages import advantages
+from grpo.objective.advantages import advantages, advantages_by_function
 from grpo.objective.schedule import learning_rate, total_steps
 
 
@@ -46,3 +48,26 @@ def test_one_schedule_spans_all_epochs_as_in_transformers(kind):
         assert learning_rate(config, step, total) == pytest.approx(scheduler.get_last_lr()[0])
         optimizer.step()
         scheduler.step()
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_normalize_then_sum_is_trls(seed):
+    torch.manual_seed(seed)
+    scores, weights = torch.rand(3, 5, 2, dtype=torch.float64) * torch.tensor([1, 50]), torch.tensor([2.0, 0.5])
+    scores[0, 0, 0] = scores[1, 2] = scores[2, :, 1] = torch.nan
+    normalised = (scores - scores.nanmean(1, keepdim=True)) / (nanstd(scores, dim=1, keepdim=True) + 1e-4)
+    sums = (normalised * weights).nansum(2).masked_fill(scores.isnan().all(2), torch.nan)
+    expected = ((sums - sums.nanmean()) / (nanstd(sums.flatten()) + 1e-4)).nan_to_num()
+    groups = [[{"a": a, "b": None if math.isnan(b) else b} for a, b in group] for group in scores.tolist()]
+    ours = advantages_by_function(groups, {"a": 2.0, "b": 0.5})
+    torch.testing.assert_close(torch.tensor(ours, dtype=torch.float64), expected, atol=1e-6, rtol=0)
+
+
+def test_cosine_with_min_lr_is_transformers_and_counts_from_the_start_step():
+    settings = {"lr_scheduler_type": "cosine_with_min_lr", "min_lr_rate": 0.2, "warmup_steps": 2, "learning_rate": 1}
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
+    scheduler = transformers.get_scheduler("cosine_with_min_lr", optimizer, 2, 9, {"min_lr_rate": 0.2})
+    config = Config(model="m", data="d", start_step=5, **settings)
+    assert [learning_rate(config, 5 + step, 14) for step in range(9)] == pytest.approx(
+        list(map(scheduler.lr_lambdas[0], range(9)))
+    )

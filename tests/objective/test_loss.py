@@ -1,5 +1,6 @@
 import itertools
 from collections import defaultdict
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -9,25 +10,29 @@ from trl import GRPOTrainer
 from grpo.config.recipe import Config
 from grpo.objective.loss import LossInputs, policy_loss, token_weights
 
-LOSS_TYPES = ["dapo", "grpo", "dr_grpo", "cispo"]
+LOSS_TYPES = ["dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo"]
 
 
 def make_config(**settings):
     return Config(model="m", data="d", rewards=["r"], max_completion_length=9, **settings)
 
 
-def trl_loss(config, logprobs, old, reference, mask, advantages, sampled=None):
+def trl_loss(config, logprobs, old, reference, mask, advantages, sampled, entropy):
     same = lambda value, **_: value  # noqa: E731
     trainer = SimpleNamespace(
-        _get_per_token_logps_and_entropies=lambda *_, **__: (logprobs, torch.zeros_like(logprobs), None),
-        accelerator=SimpleNamespace(num_processes=1, device="cpu", reduce=same, gather=same),
-        args=SimpleNamespace(use_bias_correction_kl=config.use_bias_correction_kl, delta=None, steps_per_generation=1),
+        _get_per_token_logps_and_entropies=lambda *_, **__: (logprobs, entropy, None),
+        accelerator=SimpleNamespace(
+            num_processes=1, device="cpu", reduce=same, gather=same, pad_across_processes=same, sync_gradients=True
+        ),
+        args=SimpleNamespace(**dict(config), steps_per_generation=1), use_adaptive_entropy=False,
         model=SimpleNamespace(training=True), _metrics={"train": defaultdict(list)}, aux_loss_enabled=False,
-        top_entropy_quantile=1.0, off_policy_mask_threshold=None, _entropy_bonus_enabled=False,
+        top_entropy_quantile=config.top_entropy_quantile, off_policy_mask_threshold=None,
+        _entropy_bonus_enabled=config.entropy_coef != 0, entropy_coef=config.entropy_coef,
         current_gradient_accumulation_steps=1, epsilon_low=config.epsilon, epsilon_high=config.upper_clip,
         **config.model_dump(include={"importance_sampling_level", "beta", "loss_type", "max_completion_length"}),
         **{key: value for key, value in config if "vllm" in key},
     )  # fmt: skip
+    trainer.get_high_entropy_mask = partial(GRPOTrainer.get_high_entropy_mask, trainer)
     inputs = {
         "prompt_ids": mask, "prompt_mask": mask, "completion_ids": mask, "completion_mask": mask,
         "advantages": advantages, "old_per_token_logps": old, "ref_per_token_logps": reference,
@@ -65,6 +70,20 @@ def test_each_correction_for_vllm_equals_trls(mode, bounds):
     )
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"delta": 1.3},
+        {"entropy_coef": 0.1},
+        {"top_entropy_quantile": 0.3},
+        {"entropy_coef": 0.1, "top_entropy_quantile": 0.3},
+    ],
+)
+def test_further_options_equal_trls(options):
+    for seed, (loss_type, on_policy) in enumerate(itertools.product(LOSS_TYPES, [True, False])):
+        assert_equal_to_trl(make_config(loss_type=loss_type, sapo_temperature_neg=1.4, **options), on_policy, seed)
+
+
 def assert_equal_to_trl(config, on_policy, seed):
     """Returns our sums over the 23 tokens."""
     torch.manual_seed(seed)
@@ -74,15 +93,18 @@ def assert_equal_to_trl(config, on_policy, seed):
     old = None if on_policy else logprobs.detach() + 0.5 * torch.randn(6, 9)
     reference = logprobs.detach() + 0.5 * torch.randn(6, 9)
     sampled = (logprobs.detach() if on_policy else old) + 0.2 * torch.randn(6, 9)
+    entropy = torch.rand(6, 9).requires_grad_()
+    is_high = entropy[mask] >= entropy[mask].quantile(1 - config.top_entropy_quantile)
     weights = torch.tensor(token_weights(lengths.tolist(), config.loss_type, 9))
     inputs = LossInputs(
         logprobs[mask], None if on_policy else old[mask], reference[mask] if config.beta else None,
-        lengths[kept], advantages[kept], weights[kept], sampled[mask],
+        lengths[kept], advantages[kept], weights[kept], sampled[mask], entropy[mask], is_high, int(is_high.sum()),
     )  # fmt: skip
     loss, sums = policy_loss(inputs, config)
-    losses = loss, trl_loss(config, logprobs, old, reference, mask.long(), advantages, sampled)
+    losses = loss, trl_loss(config, logprobs, old, reference, mask.long(), advantages, sampled, entropy)
     torch.testing.assert_close(*losses, atol=1e-6, rtol=0)
-    torch.testing.assert_close(*(torch.autograd.grad(loss, logprobs) for loss in losses), atol=1e-6, rtol=0)
+    inputs = (logprobs, entropy) if config.entropy_coef else logprobs
+    torch.testing.assert_close(*(torch.autograd.grad(loss, inputs) for loss in losses), atol=1e-6, rtol=0)
     return sums
 
 

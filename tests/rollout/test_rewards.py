@@ -27,6 +27,7 @@ def test_a_function_gets_the_keywords_that_it_accepts():
     seen = {}
     score(lambda **keywords: seen.update(keywords) or [0, 0], lambda n, missing=1: n)
     assert seen.pop("tokenizer").eos_token == "<|end|>"
+    assert seen.pop("trainer_state").global_step == 0 and callable(seen.pop("log_metric")) and seen.pop("log_extra")
     assert seen == {
         "prompts": [user("q")] * 2, "prompt": [user("q")] * 2, "n": [1, 2], "step": 3, "completion_ids": [[4], [4, 5]],
         "completions": [[{"role": "assistant", "content": text}] for text in ("a", "ab")],

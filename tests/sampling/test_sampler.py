@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from transformers import TopKLogitsWarper, TopPLogitsWarper
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from grpo.sampling import draw, layers, paged, runners
 from grpo.sampling.builtin import BuiltinSampler
@@ -60,11 +60,17 @@ def test_sampling_log_probs_equal_recomputed_ones_at_the_same_temperature(family
 
 
 @pytest.mark.parametrize("family", ["llama", "alibi"])
-@pytest.mark.parametrize(("top_k", "top_p"), [(0, 1.0), (5, 1.0), (0, 0.6), (8, 0.7)])
-def test_tokens_follow_the_distribution(family, top_k, top_p):
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "min_p"), [(0, 1.0, 0), (5, 1.0, 0), (0, 0.6, 0), (8, 0.7, 0), (0, 1.0, 0.3), (20, 0.9, 0.3)]
+)
+def test_tokens_follow_the_distribution(family, top_k, top_p, min_p):
     logits = make_lm(family)(torch.tensor([PROMPTS[0]])).logits[:, -1].detach() / 0.7
-    expected = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or VOCABULARY)(None, logits)).softmax(-1)[0] * 2000
-    completions = generate(wrap(make_lm(family)), make_requests(PROMPTS[:1], 2000, 1), top_k=top_k, top_p=top_p)
+    for warper in (TopKLogitsWarper(top_k or VOCABULARY), TopPLogitsWarper(top_p), MinPLogitsWarper(min_p)):
+        logits = warper(None, logits)
+    expected = logits.softmax(-1)[0] * 2000
+    completions = generate(
+        wrap(make_lm(family)), make_requests(PROMPTS[:1], 2000, 1), top_k=top_k, top_p=top_p, min_p=min_p
+    )
     counts = Counter(completion.token_ids[0] for completion in completions)
     seen, possible = torch.tensor([counts[token] for token in range(VOCABULARY)]), expected > 0
     assert not seen[~possible].any()

@@ -1,7 +1,9 @@
 """What must hold on every engine. The same tests run on the stand-in and on vLLM, which keeps the stand-in true."""
 
+import gc
 import signal
 import statistics
+from collections import Counter
 from functools import partial
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import huggingface_hub
 import pytest
 import torch
 
+from grpo import GRPOConfig, GRPOTrainer
 from grpo.checkpoint.vllm_weights import WeightsFolder
 from grpo.engine.engine import Engine
 from grpo.files import read_log
@@ -18,7 +21,8 @@ from grpo.sampling.vllm.worker import WorkerExtension
 from tests import faults
 from tests.engine.test_layouts import assert_same_gradient, plain_gradient
 from tests.launch import RECORD_EVERY_STEP, TOY_REWARDS, Command, Ranks, slow, wait_until
-from tests.tiny import make_lm, save_model, write_rows
+from tests.tiny import make_lm, save_model, toy_rows, write_rows
+from tests.toy_rewards import scatter
 from tests.vllm_servers import WIDE_HEADS, engines
 
 ALL, SERVERS = engines("stand-in", "server", "colocated"), engines("stand-in", "server")
@@ -58,7 +62,7 @@ def test_the_engine_follows_the_trainer_and_the_gradient_is_plain_pytorchs(toy, 
 
 
 @ALL
-@pytest.mark.parametrize("narrowing", [{"top_k": 1}, slow({"top_p": 1e-6})])
+@pytest.mark.parametrize("narrowing", [{"top_k": 1}, slow({"top_p": 1e-6}), slow({"min_p": 0.99999})])
 def test_settings_and_stops_mean_what_they_do_with_the_built_in_sampler(toy, engine, narrowing):
     """Only the likeliest token can be drawn, so the two must agree. The evaluation is greedy."""
     settings = {"max_steps": 1, "prompts_per_step": 5, "eval_fraction": 0.3, "learning_rate": 0, **narrowing}
@@ -218,3 +222,18 @@ def test_a_real_model_trains_on_lyrics(tmp_path, engine):
     Ranks(Command(["train", *flags]), tmp_path, faults=engine().faults).wait(timeout=900)
     lines = list(read_log(tmp_path / "run" / "metrics.jsonl"))
     assert len(lines) == 3 and all(line["grad_norm"] > 0 and line["sampler_gap"] < 0.1 for line in lines)
+
+
+def train_in_two_calls(model, folder):
+    args = GRPOConfig(str(folder), max_steps=1, max_completion_length=6, bf16=False, learning_rate=1e-2, use_vllm=True)
+    trainer = GRPOTrainer(model, scatter, args, toy_rows())
+    trainer.train()
+    trainer.train()
+    assert [line["sampler_gap"] < 1e-3 for line in trainer.state.log_history] == [True, True]
+    held = Counter(type(thing).__name__ for thing in gc.get_objects())
+    assert (held["LLM"], held["LanguageModel"], gc.get_freeze_count()) == (1, 0, 0)
+
+
+@engines("colocated")
+def test_a_second_run_in_the_process_takes_the_engine_over(tmp_path, wide_model, engine):
+    Ranks(partial(train_in_two_calls, wide_model, tmp_path / "run"), tmp_path, faults=engine().faults).wait(timeout=600)

@@ -222,12 +222,17 @@ def pretend_version(version):
 
 
 @pytest.mark.parametrize(
-    ("version", "code", "message"),
-    [(None, 2, "vLLM is not installed"), ("0.11.2", 2, "too old"), ("0.35.0", 0, "vLLM 0.35.0 has not been tested")],
+    ("version", "command", "code", "message"),
+    [
+        (None, "check", 0, "would stop on this machine"),
+        (None, "train", 2, "vLLM is not installed"),
+        ("0.11.2", "train", 2, "too old"),
+        ("0.35.0", "check", 0, "vLLM 0.35.0 has not been tested"),
+    ],
 )
-def test_a_missing_or_untested_vllm(toy, tmp_path, version, code, message):
+def test_a_missing_or_untested_vllm(toy, tmp_path, version, command, code, message):
     arguments = toy().arguments("--use_vllm")
-    assert message in grpo(tmp_path, "check", *arguments, faults=[partial(pretend_version, version)], code=code).read(
+    assert message in grpo(tmp_path, command, *arguments, faults=[partial(pretend_version, version)], code=code).read(
         "*"
     )
 

@@ -1,9 +1,12 @@
 """A vLLM engine in this rank's own process. No other module imports vLLM."""
 
+import gc
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -36,18 +39,14 @@ class ColocatedEngine:
             environment(variables | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}),
             _explaining("start", f"If memory is the cause, change vllm_gpu_memory_utilization. {ADVICE}"),
         ):
-            import vllm
-
-            self._sampling_params = vllm.SamplingParams
-            self._llm = vllm.LLM(
-                str(model_folder),
+            self._llm = _engine(
+                model=str(model_folder),
                 dtype=str(DTYPES[config.precision]).removeprefix("torch."),
                 max_model_len=max(config.max_prompt_length + config.max_completion_length, MAX_PROBE_LENGTH),
                 gpu_memory_utilization=config.vllm_gpu_memory_utilization,
                 enable_sleep_mode=self.sleeps and world.device.type != "cpu",  # a CPU's engine refuses it
                 enforce_eager=world.device.type == "cpu" or not config.cuda_graphs,
-                distributed_executor_backend="external_launcher",
-                **ENGINE_OPTIONS,
+                trust_remote_code=config.trust_remote_code,
             )
         self.sleep()
 
@@ -70,10 +69,12 @@ class ColocatedEngine:
         self._load_id = self.world.together(load_and_check)
 
     def complete(self, jobs: Sequence[Job]) -> list[Drawn]:
+        from vllm import SamplingParams
+
         # The salt keeps the prefix cache from serving what older weights computed.
         prompts = [{"prompt_token_ids": list(job.prompt_ids), "cache_salt": self._load_id} for job in jobs]
         with _explaining("sample"):
-            params = [self._sampling_params(**job.options, detokenize="stop" in job.options) for job in jobs]
+            params = [SamplingParams(**job.options, detokenize="stop" in job.options) for job in jobs]
             outputs = [request.outputs[0] for request in self._llm.generate(prompts, params, use_tqdm=False)]
         results = []
         for output in outputs:
@@ -99,6 +100,16 @@ class ColocatedEngine:
         """vLLM cannot take the memory that torch keeps for the trainer's next tensors."""
         if self.world.device.type != "cpu":
             torch.accelerator.empty_cache()
+
+
+@cache
+def _engine(**options: Any) -> Any:
+    """An engine lives as long as its process, so a later run with the same options takes it over."""
+    from vllm import LLM
+
+    llm = LLM(**options, **ENGINE_OPTIONS, distributed_executor_backend="external_launcher")
+    gc.unfreeze()  # vLLM has hidden every object from the collector, which could then never free the trainer's model
+    return llm
 
 
 @contextmanager

@@ -86,6 +86,7 @@ class VllmSampler:
             "temperature": params.temperature / self.config.temperature,  # the worker has divided by the run's
             "top_k": params.top_k,
             "top_p": params.top_p,
+            "min_p": params.min_p,
             "seed": xxhash.xxh3_64_intdigest(str(request.rng_key).encode()) >> 1,
             "logprobs": 0,  # of the drawn token alone
             "stop_token_ids": list(params.stop_ids),

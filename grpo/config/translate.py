@@ -1,0 +1,161 @@
+"""Settings under TRL's keys to settings under ours."""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from grpo.config.trl_keys import BATCH_KEYS, CONVERTED, FIXED, NO_EFFECT, RENAMED
+from grpo.errors import InputError, Problems
+
+HALF_PRECISIONS = {"bfloat16": "bf16", "float16": "fp16"}
+UNSET_BY_NULL = ("activation_checkpointing", "vllm_importance_sampling_cap")  # their null says nothing about our key
+IGNORED_MODEL_OPTIONS = ("attn_implementation", "use_cache", "device_map", "low_cpu_mem_usage")
+
+
+@dataclass
+class Translation:
+    settings: dict[str, Any] = field(default_factory=dict)  # those of `Config`
+    implied: dict[str, Any] = field(default_factory=dict)  # those of `settings` that a recipe's would replace
+    ds: Any = None
+    batch: dict[str, int] = field(default_factory=dict)  # they become prompts_per_step once the ranks are known
+    turned_off: set[str] = field(default_factory=set)  # by `bf16: false` and `fp16: false`
+    notes: list[str] = field(default_factory=list)
+    problems: Problems = field(default_factory=Problems)
+    _spellings: dict[str, str] = field(default_factory=dict)
+
+    def put(self, key: str, value: Any, spelling: str) -> None:
+        if key in self.settings and self.settings[key] != value:
+            first = self._spellings[key]
+            self.problems.append(
+                f"{first} and {spelling} both set {key}, to {self.settings[key]} and {value}. Keep one."
+            )
+        self.settings[key], self._spellings[key] = value, spelling
+
+
+def translate(given: Mapping[str, Any]) -> Translation:
+    """Keys may be spelt with `-` for `_`. A key that is not known is left for `Config` to refuse."""
+    result, converted = Translation(), {}
+    without_effect = defaultdict(list)
+    for spelling, value in given.items():
+        key = spelling.replace("-", "_")
+        if key in NO_EFFECT:
+            without_effect[NO_EFFECT[key]].append(key)
+        elif key in FIXED:
+            if value is not None and _word(value) not in FIXED[key][0]:
+                shown = "" if key == "hub_token" else f" ({value})"
+                result.problems.append(f"TRL's {key}{shown} is not taken. {FIXED[key][1]}")
+        elif value is None and key in UNSET_BY_NULL:
+            continue
+        elif key not in (*CONVERTED, *BATCH_KEYS):
+            result.put(RENAMED.get(key, key), value, spelling)
+        elif value is not None:
+            converted[key] = value
+    for convert in (_model_options, _precision, _batch, _schedule, _adapter, _evaluation, _server):
+        with result.problems.collecting():
+            convert(converted, result)
+    result.ds = result.settings.pop("ds", None)
+    result.implied = {key: value for key, value in result.implied.items() if key not in result.settings}
+    result.settings |= result.implied
+    for reason, keys in without_effect.items():
+        result.notes.append(f"TRL's {', '.join(keys)} {'have' if keys[1:] else 'has'} no effect here: {reason}.")
+    return result
+
+
+def prompts_per_step(batch: dict[str, int], num_generations: int, ranks: int) -> tuple[int, str]:
+    """One step holds the completions of one of TRL's updates. Returns its prompts, and a note that says so."""
+    size, accumulation = batch.get("per_device_train_batch_size", 8), batch.get("gradient_accumulation_steps", 1)
+    completions = size * accumulation * ranks
+    prompts = max(1, round(completions / num_generations))
+    note = (
+        f"TRL's batch of {size} x accumulation of {accumulation} x {ranks} rank(s) is {completions} completions, so "
+        f"prompts_per_step is {prompts}{', rounded' if completions % num_generations else ''}. TRL 0.14 counted "
+        f"prompts: for its step, set prompts_per_step to {completions} in place of those keys."
+    )
+    if batch.keys() & {"generation_batch_size", "steps_per_generation"}:
+        note += " Each step is sampled anew, whatever generation_batch_size and steps_per_generation say."
+    return prompts, note
+
+
+def _word(value: Any) -> str:
+    return str(getattr(value, "value", value)).lower()  # transformers has enums for its choices
+
+
+def _is_true(key: str, value: Any) -> bool:
+    if _word(value) not in ("true", "yes", "1", "false", "no", "0"):
+        raise InputError(f"{key} must be true or false, not {value!r}.")
+    return _word(value) in ("true", "yes", "1")
+
+
+def _options(given: dict[str, Any], key: str) -> dict[str, Any]:
+    value = given.get(key, {})
+    with suppress(ValueError, TypeError):
+        value = json.loads(value)  # as a flag gives it
+    if not isinstance(value, Mapping):
+        raise InputError(f"{key} must be a mapping, not {value!r}.")
+    return dict(value)
+
+
+def _model_options(given: dict[str, Any], result: Translation) -> None:
+    for key, value in _options(given, "model_init_kwargs").items():
+        if key in ("dtype", "torch_dtype"):
+            given.setdefault("dtype", value)
+        elif key in ("revision", "trust_remote_code"):
+            result.put(key.replace("revision", "model_revision"), value, f"model_init_kwargs.{key}")
+        elif key not in IGNORED_MODEL_OPTIONS:
+            result.problems.append(f"TRL's model_init_kwargs.{key} is not taken. Save the model as you want it loaded.")
+
+
+def _precision(given: dict[str, Any], result: Translation) -> None:
+    for key in sorted(given.keys() & {"fp16", "bf16"}):
+        if _word(given[key]) == "none":
+            continue
+        if _is_true(key, given[key]):
+            result.put("precision", key, key)
+        else:
+            result.turned_off.add(key)
+    precision = HALF_PRECISIONS.get(str(given.get("dtype", given.get("torch_dtype"))).removeprefix("torch."))
+    if precision and precision not in result.turned_off:
+        result.settings.setdefault("precision", precision)
+
+
+def _batch(given: dict[str, Any], result: Translation) -> None:
+    for key in filter(given.__contains__, BATCH_KEYS):
+        if str(given[key]).isdecimal() and 0 < int(given[key]) < 2**31:
+            result.batch[key] = int(given[key])
+        else:
+            result.problems.append(f"{key} must be a whole number above 0, not {given[key]!r}.")
+    if result.batch and result.settings.get("prompts_per_step") is not None:
+        raise InputError(f"prompts_per_step and {next(iter(result.batch))} both set the size of a step. Keep one.")
+
+
+def _schedule(given: dict[str, Any], result: Translation) -> None:
+    with suppress(KeyError, TypeError, ValueError):
+        if 0 < float(result.settings["warmup_steps"]) < 1:  # since transformers 5, this is a ratio
+            result.put("warmup_ratio", result.settings.pop("warmup_steps"), "warmup_steps")
+    for key, value in _options(given, "lr_scheduler_kwargs").items():
+        if key != "min_lr_rate":
+            raise InputError(f"TRL's lr_scheduler_kwargs.{key} is not taken. Set min_lr_rate, as a share of the peak.")
+        result.put(key, value, "lr_scheduler_kwargs")
+
+
+def _adapter(given: dict[str, Any], result: Translation) -> None:
+    if "use_peft" not in given:
+        return
+    if _is_true("use_peft", given["use_peft"]):
+        result.implied |= {"lora_rank": 16, "lora_alpha": 32}
+    else:
+        result.settings["lora_rank"] = 0
+
+
+def _evaluation(given: dict[str, Any], result: Translation) -> None:
+    if _word(given.get("eval_strategy")) in ("no", "false"):
+        result.settings |= {"eval_steps": 0, "dataset_test_split": None}
+
+
+def _server(given: dict[str, Any], result: Translation) -> None:
+    if given.keys() & {"vllm_server_host", "vllm_server_port"} and not result.settings.get("vllm_server_base_url"):
+        host = str(given.get("vllm_server_host", "0.0.0.0")).replace("0.0.0.0", "127.0.0.1")
+        result.settings["vllm_server_base_url"] = f"http://{host}:{given.get('vllm_server_port', 8000)}"

@@ -1,0 +1,84 @@
+"""Chat messages, as rows hold them and as templates need them."""
+
+import json
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from grpo.types import Messages, Prompt, Row
+
+# A prefill breaks off where the model is to go on. These endings, or this many characters, suggest a whole answer.
+WHOLE_ANSWER_ENDING, WHOLE_ANSWER_LENGTH = re.compile(r"(?:[.!?。！？}\d]|</(?!think)\w+>)\Z"), 400
+
+
+def is_message(turn: Any) -> bool:
+    """Its content is text, or parts that are all text. A turn that calls tools may have none."""
+    if not isinstance(turn, dict) or not isinstance(turn.get("role"), str):
+        return False
+    content = turn.get("content")
+    if isinstance(content, list):
+        return all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content)
+    return isinstance(content, str) or (content is None and bool(turn.get("tool_calls")))
+
+
+def text_of(message: dict[str, Any]) -> str:
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+
+
+def last_text(prompt: Prompt) -> str:
+    """What a prompt asks. A prefill is passed over, since many rows share one."""
+    if isinstance(prompt, str):
+        return prompt
+    return text_of(prompt[-2] if has_prefill(prompt) and prompt[1:] else prompt[-1])
+
+
+def has_prefill(prompt: Prompt) -> bool:
+    """Whether its last turn is the beginning of the assistant's answer."""
+    return not isinstance(prompt, str) and prompt[-1]["role"] == "assistant" and not prompt[-1].get("tool_calls")
+
+
+def ends_in_a_whole_answer(prompt: Prompt) -> bool:
+    if isinstance(prompt, str) or not has_prefill(prompt):
+        return False
+    text = text_of(prompt[-1])
+    return len(text) > WHOLE_ANSWER_LENGTH or WHOLE_ANSWER_ENDING.search(text.rstrip()) is not None
+
+
+def template_arguments(row: Row) -> dict[str, Any]:
+    """From the columns `chat_template_kwargs` and `tools`, which a table holds as JSON. Other values are not for it."""
+    keywords, tools = (_parsed(row.get(column)) for column in ("chat_template_kwargs", "tools"))
+    arguments = without_nulls(keywords) if isinstance(keywords, dict) else {}
+    if tools and isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools):
+        arguments["tools"] = without_nulls(tools)
+    return arguments
+
+
+def _parsed(value: Any) -> Any:
+    with suppress(ValueError, TypeError):
+        return json.loads(value)
+    return value
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives every message each key that any other has, as None. A template would take such a key as given."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
+
+
+def map_texts(change: Callable[[str], str], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {map_texts(change, key): map_texts(change, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [map_texts(change, item) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def with_system_in_user_turn(messages: Messages) -> Messages | None:
+    """For a template that refuses a system message. None if there is none to fold."""
+    if [message["role"] for message in messages[:2]] != ["system", "user"]:
+        return None
+    system, user, *rest = messages
+    return [user | {"content": f"{text_of(system)}\n\n{text_of(user)}"}, *rest]

@@ -1,0 +1,57 @@
+"""QLoRA: the blocks' frozen weights in 4 bits, through bitsandbytes, which is imported only when it is used."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from grpo.model.language_model import LanguageModel
+
+
+class QuantizedLinear(nn.Module):
+    """Its weight is no parameter, so the engine neither casts nor saves it. It computes in its input's dtype."""
+
+    def __init__(self, layer: nn.Linear, device: torch.device) -> None:
+        from bitsandbytes.functional import quantize_4bit
+
+        super().__init__()
+        self.packed, self.state = quantize_4bit(layer.weight.detach().to(device, torch.float32), quant_type="nf4")
+        self.bias = layer.bias
+
+    def dequantized(self) -> Tensor:
+        from bitsandbytes.functional import dequantize_4bit
+
+        return dequantize_4bit(self.packed, self.state)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        output = _Product.apply(inputs, self)
+        return output if self.bias is None else output + self.bias.to(output.dtype)
+
+
+class _Product(torch.autograd.Function):
+    """It unpacks the weight again for the backward pass, so no whole one is kept."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, layer: QuantizedLinear) -> Tensor:
+        ctx.layer = layer
+        return inputs @ layer.dequantized().to(inputs.dtype).T
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad @ ctx.layer.dequantized().to(grad.dtype), None
+
+
+def quantize_blocks(model: LanguageModel, device: torch.device) -> None:
+    """Every linear layer but the adapters' own, and but a mixture's router, which its module may read directly."""
+    for block in model.blocks.values():
+        for name, layer in list(block.named_modules()):
+            if type(layer) is nn.Linear and "lora_" not in name and not name.endswith(("gate", "router")):
+                block.set_submodule(name, QuantizedLinear(layer, device))
+
+
+def dequantized_weights(model: LanguageModel, device: torch.device) -> Iterator[tuple[str, Tensor]]:
+    """The weights that the adapters were trained beside, under their names as parameters."""
+    for name, layer in model.lm.named_modules():
+        if isinstance(layer, QuantizedLinear):
+            yield f"{name}.weight", layer.dequantized().to(device)

@@ -1,0 +1,1 @@
+"""`GRPOConfig` and `GRPOTrainer`, for scripts that were written for TRL."""

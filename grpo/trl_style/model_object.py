@@ -1,0 +1,85 @@
+"""A user's own model object. The run trains a copy from disk, and hands the weights back."""
+
+import copy
+import gc
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from grpo.checkpoint.authorship import is_ours
+from grpo.checkpoint.format import seal
+from grpo.errors import InputError
+from grpo.files import UNFINISHED, remove, writing
+from grpo.model import lora
+
+START_MODEL, START_ADAPTER = "start_model", "start_adapter"  # in the run folder
+
+
+def is_peft(model: Any) -> bool:
+    return hasattr(model, "peft_config") and hasattr(model, "get_base_model")
+
+
+def check_model(model: Any) -> None:
+    if not hasattr(model, "save_pretrained") or not isinstance(model, torch.nn.Module):
+        raise InputError(f"The model must be a name, or a model of transformers or peft, not {type(model).__name__}.")
+    if getattr(model, "is_quantized", False):
+        raise InputError("The model object is quantized. Load it in bf16, and set load_in_4bit=True in GRPOConfig.")
+    if hasattr(model, "peft_config") and not is_peft(model):
+        raise InputError("The model holds an adapter of its own. Load that with peft's PeftModel.from_pretrained.")
+
+
+def start_folder(model: Any, run: Path) -> Path:
+    return run / (START_ADAPTER if is_peft(model) else START_MODEL)
+
+
+def save_start(model: Any, tokenizer: Any, run: Path) -> None:
+    """The run's starting model, which is also its reference."""
+    folders = [run / START_MODEL, run / START_ADAPTER] if is_peft(model) else [run / START_MODEL]
+    for folder in folders:
+        if folder.exists() and not is_ours(folder):
+            raise InputError(f"{folder} was not written by this trainer, which needs that name. Move it, or delete it.")
+    drafts = [folder.with_name(UNFINISHED + folder.name) for folder in folders]
+    with writing(run):
+        if is_peft(model):
+            _save_base_and_adapter(model, drafts[0], drafts[1], base_name=str(folders[0]))
+        else:
+            model.save_pretrained(drafts[0])
+        tokenizer.save_pretrained(drafts[0])
+        for draft, folder in zip(drafts, folders, strict=True):
+            seal(draft)
+            remove(folder)
+            draft.rename(folder)
+
+
+def _save_base_and_adapter(model: Any, base_folder: Path, adapter_folder: Path, base_name: str) -> None:
+    from peft import get_peft_model_state_dict
+
+    base = model.get_base_model()
+    weights = {lora.stock_name(name): weight for name, weight in base.state_dict().items() if ".lora_" not in name}
+    base.save_pretrained(base_folder, state_dict=weights)
+    adapter_folder.mkdir()
+    config = copy.copy(model.peft_config[model.active_adapter])
+    config.base_model_name_or_path, config.revision = base_name, None
+    config.save_pretrained(adapter_folder)
+    tensors = get_peft_model_state_dict(model, adapter_name=model.active_adapter, save_embedding_layers=False)
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, adapter_folder / lora.ADAPTER_WEIGHTS)
+
+
+def load_trained(model: Any, checkpoint: Path) -> None:
+    """From the master weights, since those in `final/` may be narrower than the object's."""
+    if is_peft(model):
+        from peft import set_peft_model_state_dict
+
+        set_peft_model_state_dict(model, load_file(checkpoint / lora.ADAPTER_WEIGHTS), model.active_adapter)
+    else:
+        trained = type(model).from_pretrained(checkpoint, dtype="auto")
+        model.load_state_dict(trained.state_dict())
+
+
+def move(model: Any, device: torch.device | str) -> None:
+    gc.collect()  # a finished run's engine is held only by cycles
+    model.to(device)
+    if torch.accelerator.is_available():
+        torch.accelerator.empty_cache()

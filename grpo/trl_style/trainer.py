@@ -1,0 +1,107 @@
+"""TRL's trainer class. Importing it is quick: torch is imported when one is made."""
+
+import math
+import os
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from grpo.distributed.process import prepare_process
+from grpo.errors import InputError
+from grpo.files import read_log
+from grpo.trl_style.config import GRPOConfig
+
+
+class TrainOutput(NamedTuple):
+    global_step: int
+    training_loss: float
+    metrics: dict[str, Any]
+
+
+class GRPOTrainer:
+    """Each `train()` goes on from the last one, and afterwards `model` holds the trained weights."""
+
+    def __init__(
+        self,
+        model: Any,
+        reward_funcs: Any = None,
+        args: GRPOConfig | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        *,
+        callbacks: list[Any] | None = None,
+        peft_config: Any = None,
+        **others: Any,
+    ) -> None:
+        prepare_process()
+        from grpo.trl_style.session import Session
+
+        if unknown := [name for name, value in others.items() if value is not None and value != (None, None)]:
+            raise InputError(f"GRPOTrainer does not take {', '.join(unknown)}. docs/trl.md lists what it takes.")
+        if not isinstance(args, GRPOConfig | None):
+            raise InputError("`args` must be this package's config. Write: from grpo import GRPOConfig, GRPOTrainer")
+        self.args, self.train_dataset, self.eval_dataset = args or GRPOConfig(), train_dataset, eval_dataset
+        self.reward_funcs = list(reward_funcs) if isinstance(reward_funcs, list | tuple) else [reward_funcs]
+        self.callbacks = list(callbacks or [])
+        self.state = SimpleNamespace(global_step=0, epoch=0.0, log_history=[])
+        self._session = Session(model, processing_class, peft_config, self.args.to_dict())
+
+    @property
+    def model(self) -> Any:
+        return self._session.model
+
+    @property
+    def processing_class(self) -> Any:
+        return self._session.tokenizer
+
+    def train(self, resume_from_checkpoint: bool | str | os.PathLike[str] | None = None) -> TrainOutput:
+        """Train for `args.num_train_epochs` or `args.max_steps` more, on a schedule of its own, as TRL does."""
+        if self.train_dataset is None:
+            raise InputError("GRPOTrainer needs a train_dataset.")
+        evaluates = str(getattr(self.args.eval_strategy, "value", self.args.eval_strategy)) != "no"
+        settings = self._settings() | {
+            "data": self.train_dataset,
+            "eval_data": self.eval_dataset if evaluates else None,
+        }
+        last_run, last_step = self._session.run, self._session.step
+        if last_run is None:  # later calls go on from the first
+            resume_from_checkpoint = resume_from_checkpoint or self.args.resume_from_checkpoint
+        run = self._session.train(settings, resume_from_checkpoint)
+        first_step = last_step if run == last_run else 0
+        history = list(read_log(run / "metrics.jsonl")) or [{"step": 0, "epoch": 0.0, "loss": None, "seconds": 0.0}]
+        self.state = SimpleNamespace(global_step=history[-1]["step"], epoch=history[-1]["epoch"], log_history=history)
+        lines = [line for line in history if line["step"] > first_step]
+        losses = [line["loss"] for line in lines if line["loss"] is not None]
+        loss = sum(losses) / len(losses) if losses else math.nan
+        metrics = {
+            "train_loss": loss,
+            "train_runtime": sum(line["seconds"] for line in lines),
+            "epoch": self.state.epoch,
+        }
+        return TrainOutput(self.state.global_step, loss, metrics)
+
+    def evaluate(self, eval_dataset: Any = None, metric_key_prefix: str = "eval") -> dict[str, Any]:
+        """The mean rewards of completions that are sampled as in training."""
+        rows = self.eval_dataset if eval_dataset is None else eval_dataset
+        if rows is None:
+            raise InputError("There is nothing to evaluate on. Give an eval_dataset.")
+        metrics = self._session.evaluate(self._settings() | {"data": rows})
+        return {f"{metric_key_prefix}_{name}": value for name, value in metrics.items()}
+
+    def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
+        """The model, or under peft its adapter, with the tokenizer."""
+        if self.is_world_process_zero():
+            self._session.save(Path(output_dir or self.args.output_dir))
+
+    def is_world_process_zero(self) -> bool:
+        return os.environ.get("RANK", "0") == "0"
+
+    def _settings(self) -> dict[str, Any]:
+        settings = self.args.to_dict() | {
+            "rewards": [function for function in self.reward_funcs if function is not None]
+        }
+        settings.pop("resume_from_checkpoint", None)
+        if (self.args.max_steps or 0) > 0:  # TRL counts each update on a batch as a step
+            settings["max_steps"] = math.ceil(self.args.max_steps / self.args.num_iterations)
+        return settings | ({"callbacks": self.callbacks} if self.callbacks else {})

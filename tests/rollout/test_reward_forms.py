@@ -1,0 +1,149 @@
+"""Rewards as other trainers' users have written them."""
+
+import inspect
+import sys
+import textwrap
+
+import pytest
+import trl.rewards
+
+from grpo.errors import InputError, RewardError
+from grpo.rollout.rewards import Scorer
+from grpo.types import Example, Group, Rollout
+from grpo_rewards import final_number
+from tests.tiny import write_rows
+
+SHAPES = """
+    calls = []
+
+    def factory(scale=1.0):
+        calls.append(scale)
+        return lambda completions, **kwargs: [scale] * len(completions)
+
+    class Scaled:
+        def __init__(self, scale=1.0):
+            self.scale = scale
+
+        def __call__(self, completions):
+            return [self.scale * len(calls)] * len(completions)
+
+    def plain(completions, scale):
+        return [scale] * len(completions)
+
+    def compute_score(data_source, solution_str, ground_truth, extra_info=None):
+        return {"score": float(ground_truth in solution_str) + (data_source == "sums")}
+
+    def logs(completions, trainer_state, log_metric, log_extra, **kwargs):
+        log_metric("progress", trainer_state.global_step / trainer_state.max_steps)
+        log_metric("reward", 7)
+        log_extra("length", [len(completion) for completion in completions])
+        return [float(len(completion)) for completion in completions]
+
+    def reads_a_column(completions, log_metric):
+        return log_metric
+"""
+
+
+@pytest.fixture
+def shapes(tmp_path):
+    (tmp_path / "shapes.py").write_text(textwrap.dedent(SHAPES))
+    return tmp_path / "shapes.py"
+
+
+def score(spec, **row):
+    rollouts = [Rollout((), (5,), (True,), (), [{"role": "assistant", "content": text}], "stop", 0) for text in "45"]
+    return Scorer([spec], None, None).score([Group(Example("row 1", {"prompt": "a"} | row), rollouts)], 1)[0].rewards
+
+
+def test_factories_classes_and_functions_take_args_and_a_factory_runs_once(shapes):
+    for name in ("factory", "factory", "Scaled", "plain"):
+        assert score({"name": f"{shapes}:{name}", "args": {"scale": 3}}) == [3, 3]
+    assert score(f"{shapes}:Scaled") == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ({"name": "factory", "args": {"scael": 1}}, "scael"),
+        ({"name": "factory", "arguments": {}}, "`name` and `args`"),
+        ({"name": "factory", "args": {"headers": {"Authorization": "sk-1"}}}, "^(?!.*sk-1).*from the environment"),
+        ({"name": "factory"}, None),
+    ],
+)
+def test_bad_args_are_explained(shapes, spec, message):
+    with pytest.raises((InputError, RewardError), match=message or "Name a factory as a mapping"):
+        score(spec | {"name": f"{shapes}:factory"} if message else f"{shapes}:factory")
+
+
+def test_verls_function_is_called_for_each_completion(shapes):
+    assert score(f"{shapes}:compute_score", data_source="sums", reward_model={"ground_truth": "4"}) == [2, 1]
+    assert score(f"{shapes}:compute_score", answer="5") == [0, 1]
+    with pytest.raises(InputError, match="needs the column ground_truth"):
+        score(f"{shapes}:compute_score")
+
+
+def test_a_column_wins_over_a_new_keyword(shapes):
+    assert score(f"{shapes}:reads_a_column", log_metric=2) == [2, 2]
+
+
+def test_what_a_reward_logs_reaches_the_logs(toy, shapes):
+    run = toy(rewards=[f"{shapes}:logs"], max_steps=2, eval_fraction=0.3)
+    run.train(ranks=2)
+    assert run.column("progress") == [0, 0.5] and run.column("metrics/reward") == [7, 7]
+    assert run.column("progress", "eval") == [0, 1]
+    assert all(line["extras"] == {"length": line["reward"]} for line in run.log("samples"))
+
+
+@pytest.mark.parametrize("has_init", [True, False])
+@pytest.mark.parametrize("line", ["from .helpers import ONE", "from ..shared import ONE", "from helpers import ONE"])
+def test_a_file_may_import_its_neighbours(tmp_path, monkeypatch, has_init, line):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.delitem(sys.modules, "helpers", raising=False)
+    (folder := tmp_path / "json" / "graders").mkdir(parents=True)  # a library's name, which must stay the library's
+    for path in [folder / "helpers.py", folder.parent / "shared.py"]:
+        path.write_text("ONE = 1.0")
+        if has_init:
+            path.with_name("__init__.py").touch()
+    (folder / "main.py").write_text(f"{line}\ndef score(completions): return [ONE] * len(completions)")
+    assert score(f"{folder}/main.py:score") == [1, 1]
+
+
+def test_a_module_is_found_under_the_working_folder(shapes, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.chdir(shapes.parent.parent)
+    assert score({"name": f"{shapes.parent.name}.shapes:plain", "args": {"scale": 2}}) == [2, 2]
+
+
+def test_every_reward_of_trl_runs_from_a_recipe(toy, tmp_path):
+    arguments = {"max_len": 10, "max_completion_len": 10, "soft_punish_cache": 5, "reasoning_delimiters": ["a"]}
+    rewards, names = [], [name for name in trl.rewards.__all__ if callable(getattr(trl.rewards, name))]
+    for name in names:
+        parameters = inspect.signature(getattr(trl.rewards, name)).parameters
+        rewards.append(
+            {"name": f"trl.rewards:{name}", "args": {key: arguments[key] for key in arguments if key in parameters}}
+        )
+    rows = [{"question": f"{n} and {n}", "solution": f"${2 * n}$"} for n in range(4)]
+    run = toy(
+        rewards=rewards, data=write_rows(tmp_path / "sums.jsonl", rows), dataset_prompt_column="question", max_steps=1
+    )
+    run.train()
+    [line] = run.log()
+    assert len(rewards) >= 6 and all(line[f"rewards/{name}"] is not None for name in names)
+
+
+@pytest.mark.parametrize(
+    ("completion", "answer", "expected"),
+    [
+        ("So 9 * 2 = $18.", "9 eggs\n#### 18", 1),
+        ("#### 1,250.0 dollars, in 3 days", 1250, 1),
+        ("It is \\boxed{-3}, as 5-8", "-3", 1),
+        ("10-3", "3", 1),
+        ("half: 1/2", ".5", 1),
+        ("#### 17 or 18", "#### 18", 0),
+        ("18, I think. ####", "18", 0),
+        ("9" * 5000, "9", 0),
+        ("18", "none", None),
+    ],
+)
+def test_the_final_number(completion, answer, expected):
+    assert final_number([completion], [answer]) == final_number([[{"content": completion}]], [answer]) == [expected]

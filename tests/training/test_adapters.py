@@ -1,0 +1,95 @@
+from functools import partial
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+import grpo
+from grpo.model.quantize import QuantizedLinear
+from tests import faults
+from tests.launch import assert_identical, slow
+from tests.tiny import plain_logprobs
+
+IDS = torch.tensor([[5, 6, 7]])
+
+
+def adapter_of(run, step):
+    return load_file(run.path / f"checkpoint-{step}" / "adapter_model.safetensors")
+
+
+def save_adapter(folder, base, **settings):
+    torch.manual_seed(0)
+    config = LoraConfig(r=2, lora_alpha=6, target_modules=["q_proj", "up_proj"], init_lora_weights=False, **settings)
+    get_peft_model(AutoModelForCausalLM.from_pretrained(base), config).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    ("kind", "stage", "precision"),
+    [("adapter", 3, "fp32"), ("4 bits", 2, "bf16"), slow("4 bits", 1, "fp16"), slow("targets", 3, "bf16")],
+)
+def test_a_killed_run_resumes_exactly(toy, tmp_path, tiny_model, kind, stage, precision):
+    settings = {
+        "adapter": {"model": save_adapter(tmp_path / "adapter", tiny_model)},
+        "4 bits": {"load_in_4bit": True, "lora_rank": 2, "gradient_checkpointing": True},
+        "targets": {"lora_rank": 2, "lora_target_modules": ["q_proj", "up_proj"]},
+    }[kind] | {"save_steps": 1, "learning_rate": 1e-2, "precision": precision}
+    unbroken, broken = toy("unbroken", **settings), toy("broken", **settings)
+    assert "slower" not in unbroken.train(ranks=2, stage=stage).out
+    broken.train(ranks=2, stage=stage, faults=[partial(faults.before_step, 2, faults.kill_at_once)], code=-9)
+    broken.train("--resume", ranks=2, stage=stage)
+    assert_identical(adapter_of(broken, 3), adapter_of(unbroken, 3))
+    assert broken.log() == unbroken.log() and [kl > 0 for kl in broken.column("kl")] == [False, True, True]
+    assert len(adapter_of(broken, 3)) == 2 * 2 * (7 if kind == "4 bits" else 2)
+
+
+def test_a_run_goes_on_from_an_adapter(toy, tmp_path, tiny_model):
+    start = save_adapter(tmp_path / "adapter", tiny_model, use_rslora=True)
+    run = toy(model=start, learning_rate=0, max_steps=1)
+    run.train()
+    expected = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny_model), start)(IDS).logits
+    for folder in ("final", "adapter"):
+        torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(run.path / folder)(IDS).logits, expected)
+
+
+def test_the_final_model_of_a_4_bit_run_is_the_one_that_was_trained(toy, tiny_model):
+    run = toy(load_in_4bit=True, lora_rank=2, max_steps=2, learning_rate=1e-2, beta=0)
+    run.train()
+    final = AutoModelForCausalLM.from_pretrained(run.path / "final")
+    run.train("--resume", "--max_steps", 3, "--learning_rate", 0, "--callbacks", f"{__file__}:RecordLogprobs")
+    prompt, completion, logprobs = torch.load(run.path / "logprobs.pt")
+    torch.testing.assert_close(plain_logprobs(final, prompt, completion), torch.tensor(logprobs), atol=1e-4, rtol=0)
+    name = "model.layers.0.mlp.up_proj.weight"
+    assert not torch.allclose(final.state_dict()[name], load_file(f"{tiny_model}/model.safetensors")[name], atol=1e-3)
+
+
+class RecordLogprobs(grpo.Callback):
+    def on_start(self, info):
+        self.path = f"{info.config.output_dir}/logprobs.pt"
+
+    def on_step_end(self, result):
+        rollout = result.groups[0].rollouts[0]
+        torch.save((rollout.prompt_ids, rollout.completion_ids, rollout.sampler_logprobs), self.path)
+
+
+def test_a_4_bit_layer_is_its_dequantized_weight_in_an_eighth_of_the_room():
+    torch.manual_seed(0)
+    plain, inputs = torch.nn.Linear(128, 64), torch.randn(2, 3, 128, requires_grad=True)
+    layer = QuantizedLinear(plain, torch.device("cpu"))
+    assert (
+        layer.packed.nbytes == plain.weight.nbytes // 8
+        and (layer.dequantized() - plain.weight).norm() < 0.12 * plain.weight.norm()
+    )
+    outputs = layer(inputs), torch.nn.functional.linear(inputs, layer.dequantized(), plain.bias)
+    torch.testing.assert_close(*outputs)
+    torch.testing.assert_close(*(torch.autograd.grad(output.sin().sum(), inputs) for output in outputs))
+
+
+def test_what_adapters_cannot_do_is_refused_at_once(toy, tmp_path, tiny_model):
+    flags = ["--load_in_4bit", "--lora_rank", 2, "--lora_target_modules", "q_proj", "embed_tokens"]
+    error = toy().train(*flags, stage=3, code=2).err
+    assert "ZeRO-3 cannot shard" in error and "has embed_tokens" in error
+    assert "use_dora" in toy(model=save_adapter(tmp_path / "dora", tiny_model, use_dora=True)).train(code=2).err
+    assert "lora_rank is 2" in toy(model=save_adapter(tmp_path / "two", tiny_model), lora_rank=4).train(code=2).err

@@ -18,6 +18,7 @@ from grpo.distributed.lost_ranks import explaining_lost_ranks
 from grpo.distributed.phases import phase
 from grpo.engine.launch import joined_world
 from grpo.errors import InputError, OutOfMemory
+from grpo.sampling.vllm.colocated import import_vllm
 from grpo.sampling.vllm.engine import check_installation
 from grpo.training import out_of_memory
 from grpo.training.build import build_and_train
@@ -37,8 +38,10 @@ def train_command(arguments: Arguments) -> Path:
         resumed = world.on_rank0(lambda: resume.find_checkpoint(arguments.resume, folder, console))
         settings = resume.resolve_settings(arguments, native_precisions(world.device), resumed, world.size)
         console.say("\n".join(settings.notes))
-        if settings.config.colocates_vllm and (warning := world.together(lambda: check_installation(world.device))):
-            console.warn(warning)
+        if settings.config.colocates_vllm:
+            if warning := world.together(lambda: check_installation(world.device)):
+                console.warn(warning)
+            world.together(import_vllm)
         plan = make_plan(settings, world, world.size, resumed.record if resumed else None)
         console.say("\n".join(plan.describe()))
         for warning in memory_warnings(plan, plan.first_prompt_tokens):

@@ -1,6 +1,7 @@
 """What must hold on every engine. The same tests run on the stand-in and on vLLM, which keeps the stand-in true."""
 
 import gc
+import os
 import signal
 import statistics
 from collections import Counter
@@ -12,6 +13,7 @@ import pytest
 import torch
 
 from grpo import GRPOConfig, GRPOTrainer
+from grpo.checkpoint import vllm_weights
 from grpo.checkpoint.vllm_weights import WeightsFolder
 from grpo.engine.engine import Engine
 from grpo.files import read_log
@@ -20,10 +22,10 @@ from grpo.sampling.vllm.engine import ENGINE_OPTIONS
 from grpo.sampling.vllm.worker import WorkerExtension
 from tests import faults
 from tests.engine.test_layouts import assert_same_gradient, plain_gradient
-from tests.launch import RECORD_EVERY_STEP, TOY_REWARDS, Command, Ranks, slow, wait_until
+from tests.launch import RECORD_EVERY_STEP, TOY_REWARDS, Command, Ranks, free_port, slow, start_program, wait_until
 from tests.tiny import make_lm, save_model, toy_rows, write_rows
 from tests.toy_rewards import scatter
-from tests.vllm_servers import WIDE_HEADS, engines
+from tests.vllm_servers import CPU_ENVIRONMENT, WIDE_HEADS, engines
 
 ALL, SERVERS = engines("stand-in", "server", "colocated"), engines("stand-in", "server")
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -100,6 +102,7 @@ def test_a_stale_folder_stops_the_run(toy, engine):
 
 def let_vllm_tie_the_output_layer():
     del ENGINE_OPTIONS["hf_overrides"]
+    vllm_weights.with_all_tied_names = lambda model, shapes: shapes
 
 
 def let_later_loads_do_nothing():
@@ -128,7 +131,7 @@ def fail_to_load_on_rank_1():
     [
         (let_later_loads_do_nothing, 1e-7, 3, [1], "and kept other values"),
         # This case fails once vLLM reloads a tied output layer, and then that workaround can go.
-        (let_vllm_tie_the_output_layer, 1e-2, 3, [1], "vLLM does not compute the trainer's model of step 1"),
+        (let_vllm_tie_the_output_layer, 1e-2, 3, [], "vLLM does not compute the trainer's model of step 0"),
         (fail_to_load_on_rank_1, 1e-7, 2, [], "a tensor that vLLM does not know"),
     ],
 )
@@ -231,9 +234,20 @@ def train_in_two_calls(model, folder):
     trainer.train()
     assert [line["sampler_gap"] < 1e-3 for line in trainer.state.log_history] == [True, True]
     held = Counter(type(thing).__name__ for thing in gc.get_objects())
-    assert (held["LLM"], held["LanguageModel"], gc.get_freeze_count()) == (1, 0, 0)
+    counts = held["LLM"], held["LanguageModel"], gc.get_freeze_count()
+    assert counts == (1, 0, 0), counts
 
 
 @engines("colocated")
 def test_a_second_run_in_the_process_takes_the_engine_over(tmp_path, wide_model, engine):
     Ranks(partial(train_in_two_calls, wide_model, tmp_path / "run"), tmp_path, faults=engine().faults).wait(timeout=600)
+
+
+@pytest.mark.vllm
+def test_the_real_launcher_ends_without_a_traceback(toy, tmp_path):
+    run, log = toy(max_steps=1), tmp_path / "log"
+    launcher = ["--master_port", free_port(), "--num_gpus", 2, "bin/train.py", *run.arguments("--use_vllm")]
+    assert start_program("deepspeed", *launcher, log=log, env=os.environ | CPU_ENVIRONMENT).wait(600) == 0, (
+        log.read_text()
+    )
+    assert "2 rank(s)" in log.read_text() and "Traceback" not in log.read_text()

@@ -1,5 +1,6 @@
 """A vLLM engine in this rank's own process. No other module imports vLLM."""
 
+import atexit
 import gc
 import os
 from collections.abc import Iterator, Sequence
@@ -28,17 +29,9 @@ class ColocatedEngine:
     def __init__(self, model_folder: Path, config: Config, world: World) -> None:
         self.temperature, self.sleeps, self.world = config.temperature, config.vllm_enable_sleep_mode, world
         self._load_id = ""
-        # Without OMP_NUM_THREADS, vLLM would leave the process one thread, even for an offloaded optimizer.
-        defaults = ENVIRONMENT_DEFAULTS | {
-            "VLLM_LOGGING_LEVEL": "WARNING",
-            "OMP_NUM_THREADS": str(torch.get_num_threads()),
-        }
-        variables = {name: os.environ.get(name, value) for name, value in defaults.items()}
         self._empty_cache()
-        with (
-            environment(variables | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}),
-            _explaining("start", f"If memory is the cause, change vllm_gpu_memory_utilization. {ADVICE}"),
-        ):
+        advice = f"If memory is the cause, change vllm_gpu_memory_utilization. {ADVICE}"
+        with environment(_variables()), _explaining("start", advice):
             self._llm = _engine(
                 model=str(model_folder),
                 dtype=str(DTYPES[config.precision]).removeprefix("torch."),
@@ -102,6 +95,20 @@ class ColocatedEngine:
             torch.accelerator.empty_cache()
 
 
+def import_vllm() -> None:
+    """Call it early: vLLM keeps the errors of its optional imports, and with them their callers' variables."""
+    with environment(_variables()), _explaining("be imported"):
+        from vllm import LLM  # noqa: F401
+
+
+def _variables() -> dict[str, str]:
+    # Without OMP_NUM_THREADS, vLLM would leave the process one thread, even for an offloaded optimizer.
+    defaults = ENVIRONMENT_DEFAULTS | {"VLLM_LOGGING_LEVEL": "WARNING", "OMP_NUM_THREADS": str(torch.get_num_threads())}
+    return {name: os.environ.get(name, value) for name, value in defaults.items()} | {
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0"
+    }
+
+
 @cache
 def _engine(**options: Any) -> Any:
     """An engine lives as long as its process, so a later run with the same options takes it over."""
@@ -109,6 +116,7 @@ def _engine(**options: Any) -> Any:
 
     llm = LLM(**options, **ENGINE_OPTIONS, distributed_executor_backend="external_launcher")
     gc.unfreeze()  # vLLM has hidden every object from the collector, which could then never free the trainer's model
+    atexit.register(llm.llm_engine.engine_core.shutdown)  # before the trainer leaves the process group that it uses
     return llm
 
 

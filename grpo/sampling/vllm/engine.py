@@ -15,7 +15,7 @@ TESTED_VERSION, LEAST_CAPABILITY = "0.32", (7, 5)
 ENGINE_OPTIONS = {
     # Random weights to start with: if a sync misses a tensor, the first check shows it.
     "load_format": "dummy",
-    # vLLM does not reload an output layer that is tied to the embeddings.
+    # Reloading the embeddings leaves a tied output layer stale, so that is sent as a tensor of its own.
     "hf_overrides": {"tie_word_embeddings": False},
     # Before top-k and top-p, as the trainer's are. The worker has applied the temperature by then.
     "logprobs_mode": "raw_logprobs",

@@ -19,6 +19,8 @@ from pydantic import (
 
 from grpo.errors import InputError, suggest
 
+BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
 
 def _name_equals_value(value: Any) -> Any:
     """YAML reads `[syllables=7,7,5]` as three items, so one without `=` belongs to the one before it."""
@@ -63,8 +65,10 @@ def _json_or_pairs(value: Any) -> Any:
 
 def typed(text: str) -> Any:
     """The number, boolean or null that a text spells, or else the text."""
+    if text.lower() in BOOLEANS:
+        return BOOLEANS[text.lower()]
     try:
-        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+        return json.loads("null" if text in ("None", "~") else text)
     except ValueError:
         return text
 

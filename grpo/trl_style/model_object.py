@@ -13,6 +13,7 @@ from grpo.checkpoint.format import seal
 from grpo.errors import InputError
 from grpo.files import UNFINISHED, remove, writing
 from grpo.model import lora
+from grpo.model.loading import open_model
 
 START_MODEL, START_ADAPTER = "start_model", "start_adapter"  # in the run folder
 
@@ -67,15 +68,16 @@ def _save_base_and_adapter(model: Any, base_folder: Path, adapter_folder: Path, 
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, adapter_folder / lora.ADAPTER_WEIGHTS)
 
 
-def load_trained(model: Any, checkpoint: Path) -> None:
+def load_trained(model: Any, checkpoint: Path, *, trust_remote_code: bool) -> None:
     """From the master weights, since those in `final/` may be narrower than the object's."""
     if is_peft(model):
         from peft import set_peft_model_state_dict
 
         set_peft_model_state_dict(model, load_file(checkpoint / lora.ADAPTER_WEIGHTS), model.active_adapter)
+    elif (checkpoint / lora.ADAPTER_CONFIG).exists():  # lora_rank was set for a plain model, which gets it merged in
+        model.load_state_dict(open_model(str(checkpoint), trust_remote_code=trust_remote_code).load().lm.state_dict())
     else:
-        trained = type(model).from_pretrained(checkpoint, dtype="auto")
-        model.load_state_dict(trained.state_dict())
+        model.load_state_dict(type(model).from_pretrained(checkpoint, dtype="auto").state_dict())
 
 
 def move(model: Any, device: torch.device | str) -> None:

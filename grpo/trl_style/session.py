@@ -96,9 +96,8 @@ class Session:
                 world.together(lambda: model_object.save_start(self.model, self.tokenizer, Path(scratch)))
                 name = str(model_object.start_folder(self.model, Path(scratch)))
             arguments = Arguments(self._with_model(settings, name), defaults=DEFAULTS)
-            return mean_rewards(
-                resolve(arguments, native_precisions(world.device), ranks=world.size).config, world, self.step
-            )
+            config = resolve(arguments, native_precisions(world.device), ranks=world.size).config
+            return mean_rewards(config, world, self.step)
 
     def save(self, folder: Path) -> None:
         """It holds no collective: every rank has the whole model."""
@@ -122,12 +121,9 @@ class Session:
         config = self.model.config.get_text_config()
         completion_length = settings.get("max_completion_length") or DEFAULTS["max_completion_length"]
         prompt_length = max(1, getattr(config, "max_position_embeddings", 2**20) - completion_length)
-        defaults = {
-            "max_prompt_length": min(prompt_length, MAX_VLLM_PROMPT_LENGTH)
-            if settings.get("use_vllm")
-            else prompt_length,
-            "num_generations_eval": settings.get("num_generations", 8),
-        }
+        if settings.get("use_vllm"):
+            prompt_length = min(prompt_length, MAX_VLLM_PROMPT_LENGTH)
+        defaults = {"max_prompt_length": prompt_length, "num_generations_eval": settings.get("num_generations", 8)}
         settings = settings | {key: value for key, value in defaults.items() if settings.get(key) is None}
         if not self.name:
             settings = {
@@ -142,7 +138,7 @@ class Session:
             block = state.numerics.upcast_blocks[0]
             console.warn(f"{block} overflows fp16, so your model object is now in fp32, in which it works.")
             self.model.float()
-        model_object.load_trained(self.model, checkpoint)
+        model_object.load_trained(self.model, checkpoint, trust_remote_code=self.trust_remote_code)
         self.run, self.step = run, state.step
 
     @contextmanager
@@ -151,6 +147,8 @@ class Session:
         model_object.move(self.model, "cpu")
         try:
             yield
-        finally:
-            with suppress(torch.OutOfMemoryError):  # a traceback may still hold a failed run's memory
+        except BaseException:
+            with suppress(torch.OutOfMemoryError):  # the traceback still holds the run's memory
                 model_object.move(self.model, world.device)
+            raise
+        model_object.move(self.model, world.device)

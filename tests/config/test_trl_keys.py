@@ -70,9 +70,9 @@ def test_all_problems_are_listed_at_once(tmp_path):
 def test_arguments_of_functions_and_templates_keep_their_types(tmp_path):
     recipe = """
 rewards: [{name: f, args: {scale: 1e-3, on: true, word: "true", tags: [a, 2]}}]
-chat_template_kwargs: {enable_thinking: False}"""
+chat_template_kwargs: {enable_thinking: no}"""
     expected = [{"name": "f", "args": {"scale": 1e-3, "on": True, "word": "true", "tags": ["a", 2]}}]
-    flags = ["--rewards", json.dumps(expected[0]), "--chat_template_kwargs", "enable_thinking=false"]
+    flags = ["--rewards", json.dumps(expected[0]), "--chat_template_kwargs", "enable_thinking=FALSE"]
     for settings in (resolve_text(tmp_path, recipe), settle(tmp_path, flags=flags)):
         stored = settings.config.stored()
         assert (stored["rewards"], stored["chat_template_kwargs"]) == (expected, {"enable_thinking": False})

@@ -59,6 +59,7 @@ def use_the_trainer(name, folder, kind):
     elif kind == "peft config":
         options["peft_config"] = LoraConfig(r=2, target_modules="all-linear", lora_dropout=0.05)
     args = grpo.GRPOConfig(str(folder / "run"), max_steps=2, bf16=False, beta=0.1, eval_strategy="epoch", **SMALL)
+    args.lora_rank = 2 if kind == "lora_rank" else 0
     trainer = grpo.GRPOTrainer(model, scatter, args, toy_rows(), toy_rows(3), **options)
     ids = torch.tensor([[5, 6, 7]])
     before, start = trainer.evaluate(), trainer.model.eval()(ids).logits
@@ -77,7 +78,7 @@ def use_the_trainer(name, folder, kind):
         torch.testing.assert_close(saved(ids).logits, trained, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("kind", ["name", "object", "peft model", "peft config"])
+@pytest.mark.parametrize("kind", ["name", "object", "lora_rank", "peft model", "peft config"])
 def test_each_kind_of_model_is_trained_evaluated_and_saved(tiny_model, tmp_path, kind):
     Ranks(partial(use_the_trainer, tiny_model, tmp_path, kind), tmp_path).wait()
 

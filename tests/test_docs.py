@@ -37,8 +37,9 @@ def settings_page():
 ## `grpo train` and `grpo check`
 
 `--config` names a recipe, `--ds` a [DeepSpeed config](scaling.md#deepspeed-configs), and `--resume` a
-[checkpoint](checkpoints.md). Without `--config`, the recipe is `quickstart.yaml`; with it, the keys that it leaves out
-take the defaults below. Every key is also a flag, which replaces the recipe's value. A list is written `a b` or `a,b`,
+[checkpoint](checkpoints.md). Without `--config`, the recipe is `quickstart.yaml`, unless the rows have their own
+prompts. The keys that a recipe leaves out take the defaults below.
+Every key is also a flag, which replaces the recipe's value. A list is written `a b` or `a,b`,
 and `null` unsets a key. Each word of `--stop_strings` is taken as it is.
 `--rewards` also drops the recipe's `reward_weights`, and `--num_train_epochs` its `max_steps`.
 

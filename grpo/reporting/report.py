@@ -1,6 +1,7 @@
 """One self-contained HTML page for one or more runs. It holds no script and loads nothing."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import resources
 from itertools import groupby
@@ -50,7 +51,9 @@ class RunLogs:
             raise InputError(f"{self.folder} is not a run folder: it has no recipe.yaml. Give a run's output_dir.")
         self.steps, self.evaluations = self.read("metrics"), self.read("eval")
         self.recipe = (self.folder / "recipe.yaml").read_text(encoding="utf-8")
-        settings = read_settings(self.folder / "recipe.yaml")
+        settings = {}
+        with suppress(InputError):  # a user may have edited it; its text is still shown
+            settings = read_settings(self.folder / "recipe.yaml")
         self.model, self.changed_settings = settings.pop("model", "a model"), _changed(settings)
         diagnosis = self.folder / "diagnosis.json"
         self.diagnosis = diagnosis.read_text(encoding="utf-8") if diagnosis.exists() else None

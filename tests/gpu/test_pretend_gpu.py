@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -192,12 +193,13 @@ def break_graphs(how):
         torch.cuda.graph = raise_in_capture
 
 
-@pytest.mark.parametrize(("how", "reason"), [("differs", "differ from the plain path's"), slow("raises", "capturing")])
+@pytest.mark.parametrize(("how", "reason"), [("differs", "differ from|not finite"), slow("raises", "capturing")])
 def test_graphs_that_fail_on_one_rank_are_left_out_on_all_with_the_reason(toy, how, reason):
+    """A graph that does nothing leaves its output as the memory was, which may hold NaN."""
     run = toy(max_steps=1)
     output = run.train(ranks=2, faults=[pretend_gpu.install, partial(break_graphs, how)]).out
     [line] = [line for line in output.splitlines() if "without CUDA graphs" in line]
-    assert reason in line and run.column("sampler_gap")[0] < 1e-5
+    assert re.search(reason, line) and run.column("sampler_gap")[0] < 1e-5
 
 
 def shrink_selftest():

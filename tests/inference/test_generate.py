@@ -208,7 +208,7 @@ def test_a_terminal_is_interactive_streams_and_shows_escapes_as_text(tmp_path, t
         (tmp_path / "go").touch()
     os.write(controller, b"\x04")
     ranks.wait()
-    assert screen == b"sing\r\n[bold]\\x1b[2Jxxxxx\r\n"
+    assert screen == b"sing\r\n> [bold]\\x1b[2Jxxxxx\r\n"
 
 
 def test_the_python_api_takes_text_messages_and_rows(tiny_model):

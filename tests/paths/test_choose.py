@@ -54,14 +54,12 @@ def test_a_compiler_that_raises(monkeypatch):
 
 
 def test_the_padded_sampler_batches_unequal_prompts_only_where_that_changes_nothing(monkeypatch):
-    model, inputs, shapes = wrap(make_lm("hybrid")), padded._inputs, []
+    model, shapes = wrap(make_lm("hybrid")), []
     settings = choose_paths(model)[0]
     with model.lm.get_input_embeddings().register_forward_pre_hook(lambda _, ids: shapes.append(tuple(ids[0].shape))):
         generate(model, make_requests(max_tokens=2), settings, stop_ids=())
     assert shapes == [(18, 8), (18, 1)], "one batch, and a cache that spares it reading its text again"
-    monkeypatch.setattr(
-        padded, "_inputs", lambda *args, **options: {"input_ids": inputs(*args, **options)["input_ids"]}
-    )
+    monkeypatch.setattr(padded, "_padding", lambda *args, **options: {})
     settings, [line] = choose_paths(model)
     assert not settings.left_padding and "Only prompts of equal length" in line
 

@@ -6,7 +6,7 @@ from grpo.sampling import paged, pages, scheduler
 from grpo.sampling.rows import Row
 from grpo.sampling.runners import FixedShapeRunner
 from grpo.sampling.scheduler import Scheduler
-from grpo.types import Request
+from grpo.types import Request, SamplingParams
 from tests.training.test_memory import plan_3b
 
 
@@ -21,7 +21,9 @@ def run_to_the_end(requests, lengths, cache_tokens, reserve, before_decoding=lam
         schedule.make_room(count)
         for row in schedule.running:
             drawn = range(len(row.drawn) + 1, len(row.drawn) + count + 1)
-            row.extend([0 if n == lengths[row.index] else 9 + row.index for n in drawn], [0.0] * count, stop_ids=(0,))
+            row.extend(
+                [0 if n == lengths[row.index] else 9 + row.index for n in drawn], [0.0] * count, SamplingParams((0,))
+            )
         steps += count
         schedule.retire()
     assert [len(row.drawn) for row in rows] == lengths and not schedule.pages.holders.any()

@@ -77,7 +77,7 @@ class WorkerExtension:
         weights = read.of(weights)
         if not any(name.endswith("lm_head") for name, _ in model.named_modules()):  # it reads its embeddings instead
             weights = (entry for entry in weights if not entry[0].endswith("lm_head.weight"))
-        logging.getLogger(RELOAD_LOGGER).addFilter(_is_not_about_rotary_tables)
+        logging.getLogger(RELOAD_LOGGER).addFilter(_is_no_false_alarm)
         self.grpo_status = Status()
         self.reload_weights(weights_iterator=weights)
         _divide_logits(model, temperature)
@@ -116,9 +116,9 @@ def _divide_logits(model: Any, temperature: float) -> None:
     model.compute_logits = compute_logits
 
 
-def _is_not_about_rotary_tables(record: logging.LogRecord) -> bool:
-    """vLLM warns at every load that it "failed to load" them. They are computed, and no model's files hold them."""
-    return "RotaryEmbedding" not in record.getMessage()
+def _is_no_false_alarm(record: logging.LogRecord) -> bool:
+    """vLLM says this of each module with a computed buffer, such as a rotary table. The probe finds real gaps."""
+    return "Failed to load weights" not in record.getMessage()
 
 
 def _read(paths: list[Path]) -> Weights:

@@ -6,7 +6,7 @@ from typing import Any
 
 import deepspeed
 import torch
-from deepspeed.runtime.zero import unwrap_model_for_generation
+from deepspeed.runtime.zero import parameter_offload, unwrap_model_for_generation
 from torch import Tensor
 
 from grpo.config.recipe import Config
@@ -78,6 +78,9 @@ class Engine:
     def close(self) -> None:
         """DeepSpeed's hooks on the weights would keep the engine's memory for as long as the process lives."""
         self._engine.destroy()
+        # ZeRO-3 lists the modules that are running, and a checkpointed block that stops its recomputation stays listed.
+        own, running = set(self.model.modules()), parameter_offload.FWD_MODULE_STACK
+        running[:] = [module for module in running if module not in own]
 
     def set_learning_rate(self, learning_rate: float) -> None:
         for group in self._adamw.param_groups:

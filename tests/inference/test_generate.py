@@ -201,14 +201,14 @@ def test_a_terminal_is_interactive_streams_and_shows_escapes_as_text(tmp_path, t
     ranks = Ranks(Command(["generate", "--model", tiny_model, "--max_completion_length", 5]), tmp_path, faults=patches)
     os.write(controller, b"sing\n")
     screen = b""
-    for wanted in (b"xxx", b"xxxxx\r\n"):
+    for wanted in (b"xxx", b"xxxxx\r\n> "):
         while not screen.endswith(wanted):
             assert select.select([controller], [], [], 60)[0], (screen, ranks.err)
             screen += os.read(controller, 1024)
         (tmp_path / "go").touch()
     os.write(controller, b"\x04")
     ranks.wait()
-    assert screen == b"sing\r\n> [bold]\\x1b[2Jxxxxx\r\n"
+    assert screen == b"sing\r\n> [bold]\\x1b[2Jxxxxx\r\n> "
 
 
 def test_the_python_api_takes_text_messages_and_rows(tiny_model):

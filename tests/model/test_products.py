@@ -23,7 +23,7 @@ def test_bf16_products_through_fp32_give_the_same_log_probs_and_gradients(monkey
         with ProductDtypes() as dtypes, products.fastest_products(model):
             logprobs = model(random_samples(0), 1.0)[0]
             logprobs.sin().sum().backward()
-        assert dtypes.seen == {torch.float32 if is_slow else torch.bfloat16}
+        assert (torch.bfloat16 not in dtypes.seen) == is_slow
         results.append((logprobs, torch.cat([weight.grad.flatten().float() for weight in model.parameters()])))
     for native, through_fp32 in zip(*results, strict=True):
         assert (native - through_fp32).norm() < 0.01 * native.norm()

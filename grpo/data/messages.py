@@ -56,8 +56,9 @@ def template_arguments(row: Row) -> dict[str, Any]:
 
 
 def _parsed(value: Any) -> Any:
-    with suppress(ValueError, TypeError):
-        return json.loads(value)
+    if isinstance(value, str | bytes):
+        with suppress(ValueError):
+            return json.loads(value)
     return value
 
 

@@ -164,7 +164,8 @@ def _add_training_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_settings(parser: argparse.ArgumentParser, settings: type[Checked]) -> None:
-    for key, field in settings.model_fields.items():
+    for key in settings.keys_in_order():
+        field = settings.model_fields[key]
         is_list = get_origin(field.annotation) in (list, dict) or (key in PATH_LISTS and field.annotation is Any)
         shape: dict[str, Any] = {"nargs": "+"} if is_list or key == "reward_weights" else {}
         if field.annotation is bool:
@@ -188,6 +189,8 @@ class _Setting(argparse.Action):
             value = [item.strip(" '\"") for word in value for item in re.split(r",(?=[^,=]+=)", word.strip("[],"))]
         elif isinstance(value, list) and self.dest not in FREE_TEXT:
             value = [item for word in value for item in _items(word)]
+        elif self.dest == "environment_factory" and value.startswith("{"):
+            [value] = _items(value)
         setattr(namespace, self.dest, value)
 
 

@@ -28,6 +28,10 @@ class RewardError(GrpoError):
     """A reward function raised, or returned something other than one score for each completion."""
 
 
+class EpisodeError(GrpoError):
+    """A user's environment failed outside a tool call."""
+
+
 class CallbackError(GrpoError):
     """A user's callback raised."""
 

@@ -1,10 +1,13 @@
 """Reach rewards, metrics and tasks by name, built in or from a user's file, and call them by keyword."""
 
+import copy
 import importlib
 import importlib.util
 import inspect
 import json
+import os
 import re
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +19,8 @@ from grpo.user_files import import_file, import_module
 
 BUILT_IN_PACKAGE = "grpo_rewards"
 KEYWORDS = ("prompts", "completions", "completion_ids", "tokenizer", "step")  # what a reward gets besides the columns
-OPTIONAL_KEYWORDS = ("trainer_state", "log_metric", "log_extra")  # it gets these too, unless a column has the name
+# It gets these too, unless a column has the name.
+OPTIONAL_KEYWORDS = ("trainer_state", "log_metric", "log_extra", "completion_mask", "environments")
 VERL_PARAMETERS = {"solution_str", "ground_truth"}
 SECRET_NAME = re.compile(
     r"password|secret|authorization|(?:api|access|openai)[_-]?key|^(?:(?:access|auth|api|hf|hub|github)_)?token$", re.I
@@ -48,7 +52,7 @@ class Function:
 
 def load_function(spec: Any) -> Function:
     """`spec` is a callable, a name as `load_named` takes it, or `{name, args}` with either as its name."""
-    target, arguments = _split_spec(spec)
+    target, arguments = split_spec(spec)
     function = target if callable(target) else load_named(str(target))
     if not callable(function):
         raise InputError(f"{target} is not a function, but {function!r:.60}.")
@@ -60,6 +64,42 @@ def load_function(spec: Any) -> Function:
             _made[key] = function, _with_arguments(name, function, arguments or {})
         function = _made[key][1]
     return Function(name, _from_verl(function) if _parameters(function) >= VERL_PARAMETERS else function)
+
+
+def load_factory(spec: Any) -> Callable[[], Any]:
+    """As `load_function`, for a class or function that is to be called many times, each time with its args."""
+    target, arguments = split_spec(spec)
+    factory = target if callable(target) else load_named(str(target))
+    if not callable(factory):
+        raise InputError(f"{target} is not a class or a function, but {factory!r:.60}.")
+    return partial(factory, **arguments or {})
+
+
+def is_model(spec: Any) -> bool:
+    """Whether a reward is a model: a torch module, a hub name or a folder."""
+    target = split_spec(spec)[0]
+    if isinstance(target, str | os.PathLike):
+        name = os.fspath(target)
+        return ("/" in name and ":" not in name and not name.endswith(".py")) or is_model_folder(name)
+    return "torch" in sys.modules and isinstance(target, sys.modules["torch"].nn.Module) and hasattr(target, "config")
+
+
+def is_model_folder(name: str) -> bool:
+    return os.path.isfile(os.path.join(name, "config.json"))
+
+
+def required_columns(spec: Any) -> set[str]:
+    """Those that a reward cannot do without."""
+    return set() if is_model(spec) else set(load_function(spec).required()) - {*KEYWORDS, *OPTIONAL_KEYWORDS}
+
+
+def copied(value: Any) -> Any:
+    """A copy that a function may edit. Only containers are copied: a row may hold an object that cannot be."""
+    if isinstance(value, dict):
+        return {key: copied(item) for key, item in value.items()} if type(value) is dict else copy.copy(value)
+    if type(value) in (list, tuple, set):
+        return type(value)(map(copied, value))
+    return value.copy() if type(value).__name__ == "ndarray" else value
 
 
 def load_named(spec: str) -> Any:
@@ -84,7 +124,7 @@ def load_named(spec: str) -> Any:
     return getattr(module, name)
 
 
-def _split_spec(spec: Any) -> tuple[Any, dict[str, Any] | None]:
+def split_spec(spec: Any) -> tuple[Any, dict[str, Any] | None]:
     if not isinstance(spec, Mapping):
         return spec, None
     arguments = spec.get("args") or {}

@@ -29,7 +29,8 @@ class Request:
 
     prompt_ids: Ids
     max_tokens: int
-    rng_key: tuple[int, ...]  # the seed, the prompt's draw number, and last the index in its group
+    rng_key: tuple[int, ...]  # the seed, the prompt's draw number, the index in its group, and a later turn's number
+    earlier_tokens: int = 0  # for a later turn: how many of `prompt_ids` the turn before it ended with
 
 
 @dataclass(frozen=True)
@@ -79,15 +80,20 @@ class Rollout:
     prompt_ids: Ids
     completion_ids: Ids
     loss_mask: tuple[bool, ...]  # for each of `completion_ids`, whether the policy drew it
-    sampler_logprobs: tuple[float, ...]  # for each of `completion_ids`
-    messages: Messages
+    sampler_logprobs: tuple[float, ...]  # for each of `completion_ids`; 0 for the environment's
+    messages: Messages  # the last is the assistant's
     finish_reason: FinishReason
     policy_version: int
     rewards: dict[str, Score] = field(default_factory=dict)  # by function, unweighted; NaN if it was not finite
-    reward: Score = None  # the weighted sum of the finite ones; None if there is none
+    reward: Score = None  # the weighted sum of the finite ones; None if there is none, or a failure
     advantage: float = 0.0
     logged_metrics: dict[str, float] = field(default_factory=dict)  # by the rewards, for all that they scored with it
     extras: dict[str, Any] = field(default_factory=dict)  # what they logged about this one
+    failures: dict[str, str] = field(default_factory=dict)  # by function, why a judge or a model gave no score
+    # Of an episode with tools or an environment:
+    counts: dict[str, int] = field(default_factory=dict)  # turns, tool_calls and tool_failures
+    prompt: Messages | None = None  # if the environment added to the row's
+    environment: Any = field(default=None, compare=False)  # only until it is scored
 
     @property
     def text(self) -> str:

@@ -12,6 +12,8 @@ from grpo_rewards.classic import (
     xmlcount,
 )
 from grpo_rewards.corpus import lyric_metrics
+from grpo_rewards.embeddings import embedding_similarity
+from grpo_rewards.judges import judge
 from grpo_rewards.meaning import bleu_smooth, chrf
 from grpo_rewards.numbers import final_number
 from grpo_rewards.quality import lyric_quality
@@ -22,7 +24,9 @@ __all__ = [
     "bleu",
     "bleu_smooth",
     "chrf",
+    "embedding_similarity",
     "final_number",
+    "judge",
     "language",
     "length_acc",
     "lyric_metrics",

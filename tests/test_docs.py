@@ -23,7 +23,8 @@ def table(header, rows):
 
 def settings_table(settings):
     rows = []
-    for key, field in settings.model_fields.items():
+    for key in settings.keys_in_order():
+        field = settings.model_fields[key]
         choices = re.fullmatch(r"typing\.Literal\[(.*)\]", str(field.annotation))
         meaning = field.description + (f" One of {choices[1].replace(chr(39), '`')}." if choices else "")
         default = "required" if field.is_required() else f"`{json.dumps(field.default).strip(chr(34))}`"

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from grpo.checkpoint.original_layout import Tensors, check_layout, in_original_layout
 from grpo.checkpoint.shards import refuse_non_finite, use_standard_names, write_shards
+from grpo.config.episodes import EPISODE_KEYS
 from grpo.config.recipe import Config
 from grpo.distributed.world import World
 from grpo.engine.optimizer import OptimizerState
@@ -25,7 +26,7 @@ from grpo.types import Example, Ids
 
 TASK_KEYS = (
     "prepare", "system_prompt", "rewards", "reward_weights", "metrics", "max_prompt_length", "max_completion_length",
-    "stop_strings", "chat_template_kwargs", "skip_special_tokens", "dataset_prompt_column",
+    "stop_strings", "chat_template_kwargs", "skip_special_tokens", "dataset_prompt_column", *EPISODE_KEYS,
 )  # fmt: skip
 # What a server may read, and transformers does not write back: how images are read, and the model's own code.
 COPIED_FILES = (

@@ -20,6 +20,7 @@ from grpo.types import NumericsState, TrainState
 DATA_KEYS = (
     "data", "data_encoding", "prepare", "columns", "fill_columns", "eval_fraction", "eval_data", "max_prompt_length",
     "seed", "dataset_config", "dataset_train_split", "dataset_prompt_column", "chat_template", "chat_template_kwargs",
+    "tools", "environment_factory",
 )  # fmt: skip
 ADAPTER_KEYS = ("lora_rank", "lora_alpha", "lora_target_modules", "load_in_4bit")
 # A pending batch was sampled and scored under these.
@@ -27,6 +28,7 @@ ROLLOUT_KEYS = (
     "rewards", "reward_weights", "system_prompt", "prompts_per_step", "num_generations", "dynamic_sampling_rounds",
     "max_completion_length", "temperature", "top_k", "top_p", "stop_strings", "overlap_rollouts",
     "min_p", "chat_template", "chat_template_kwargs", "skip_special_tokens", "dataset_prompt_column",
+    "tools", "environment_factory", "max_tool_calling_iterations", "max_turns",
 )  # fmt: skip
 
 
@@ -110,10 +112,10 @@ def starting_state(resumed: Checkpoint | None, record: RunRecord, total_steps: i
 
 
 def _has_only_moved(key: str, before: RunRecord, now: RunRecord) -> bool:
-    """Whether the setting names the same reward files as before, in other folders."""
-    if key != "rewards":
+    """Whether the setting names the same Python files as before, in other folders."""
+    if key not in ("rewards", "tools"):
         return False
-    old, new = ([Path(str(spec)).name for spec in record.recipe[key]] for record in (before, now))
+    old, new = ([Path(str(spec)).name for spec in record.recipe.get(key, [])] for record in (before, now))
     return old == new
 
 

@@ -11,15 +11,15 @@ from grpo.config.arguments import Arguments
 from grpo.console import Console, number
 from grpo.data.chat import PromptBuilder
 from grpo.data.dataset import Data
+from grpo.data.messages import is_demonstration
 from grpo.data.split import shuffled
+from grpo.data.turns import Turns
 from grpo.distributed.hardware import free_bytes, native_precisions
 from grpo.engine.launch import joined_world
 from grpo.errors import InputError
-from grpo.rollout.rewards import Scorer
 from grpo.sampling.vllm.engine import check_installation
 from grpo.training.memory_warnings import memory_warnings
-from grpo.training.plan import make_plan, trial_group
-from grpo.types import Example
+from grpo.training.plan import Plan, make_plan, trial_group
 
 MEASURED_ROWS = 2000
 
@@ -36,7 +36,7 @@ def check_command(arguments: Arguments, ranks: int | None) -> None:
             _describe_vllm(world.device, console)
         resume.starting_state(resumed, plan.record, plan.total_steps, console)
         prompt_tokens = _describe_lengths(plan.data, plan.prompts, console)
-        _describe_row(plan.data.example(0), plan.prompts, plan.rewards, plan.config.num_generations, console)
+        _describe_row(plan, console)
         _describe_memory(plan.memory.peak(plan.config, plan.ranks, prompt_tokens), free_bytes(world.device), console)
         if plan.memory.host:
             console.say(f"Offloaded to host memory by each rank: {plan.memory.host / 1e9:.1f} GB")
@@ -54,12 +54,17 @@ def _describe_vllm(device: torch.device, console: Console) -> None:
         console.warn(warning)
 
 
-def _describe_row(example: Example, prompts: PromptBuilder, rewards: Scorer, group_size: int, console: Console) -> None:
-    rendered = prompts.tokenizer.decode(list(prompts.encode_row(example.row)))
-    [group] = rewards.score([trial_group(example, prompts, group_size)], step=0)
+def _describe_row(plan: Plan, console: Console) -> None:
+    example, prompts = plan.data.example(0), plan.prompts
+    [group] = plan.rewards.score([trial_group(example, prompts, plan.multi_turn, plan.config.num_generations)], step=0)
+    for reward_model in plan.rewards.models:
+        reward_model.offload()
     rollout = group.rollouts[0]
+    row = example.row | {"prompt": rollout.prompt or example.row["prompt"]}
+    rendered = prompts.tokenizer.decode(list(prompts.encode_row(row)))
+    written = prompts.tokenizer.decode(list(rollout.completion_ids)) if rollout.messages[1:] else rollout.text
     kind = "demonstration" if example.row.get("demonstration") else "stand-in completion (the row has no demonstration)"
-    console.say(f"\nThe prompt of {example.location}:\n{rendered}\n\nIts {kind}:\n{rollout.text}\n\nRewards on it:")
+    console.say(f"\nThe prompt of {example.location}:\n{rendered}\n\nIts {kind}:\n{written}\n\nRewards on it:")
     for name, score in rollout.rewards.items():
         console.say(f"  {name}: {number(score)}")
 
@@ -70,9 +75,9 @@ def _describe_lengths(data: Data, prompts: PromptBuilder, console: Console) -> i
     lengths = {
         "Prompt": [len(prompts.encode_row(row)) for row in rows],
         "Demonstration": [
-            len(prompts.encode_demonstration(row["prompt"], str(row["demonstration"])))
+            len(Turns(prompts).demonstration(row)[0])
             for row in rows
-            if row.get("demonstration")
+            if row.get("demonstration") and is_demonstration(row["demonstration"])
         ],
     }
     for name, counts in lengths.items():

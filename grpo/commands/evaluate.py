@@ -2,11 +2,13 @@
 
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from grpo.config.arguments import has_own_prompts
 from grpo.config.commands import EvalOptions
+from grpo.config.episodes import EPISODE_KEYS
 from grpo.config.files import find_config, read_settings
 from grpo.config.recipe import Config
 from grpo.config.translate import translate
@@ -24,6 +26,7 @@ from grpo.inference.pass_at_k import pass_at_k
 from grpo.inference.task import trusted
 from grpo.model.loading import open_model
 from grpo.readers.sources import Reader
+from grpo.rollout.environments import Environments
 from grpo.rollout.episodes import RolloutSpec, written_group
 from grpo.rollout.rewards import Scorer
 from grpo.types import Example, Group
@@ -37,8 +40,9 @@ def eval_command(options: EvalOptions) -> None:
     models = {name: LoadedModel(name, world, console, options) for name in options.model}
     trained = next((model.files.folder for model in models.values() if model.task), None)
     config = _config(options, trained, console)
+    environments = world.together(lambda: Environments(config) if config.is_multi_turn and models else None)
     for model in models.values():  # a trained model has its own template in its tokenizer
-        model.prompt_as(dict(config) | ({"chat_template": None} if model.task else {}))
+        model.prompt_as(dict(config) | ({"chat_template": None} if model.task else {}), environments)
     if models:
         prompts = next(iter(models.values())).prompts
     else:
@@ -46,14 +50,17 @@ def eval_command(options: EvalOptions) -> None:
             open_model(config.model, config.model_revision, trust_remote_code=options.trust_remote_code)
         )
     task, examples = load_task(config.prepare), _examples(options, config, prompts, console)
-    rewards = Scorer(config.rewards, config.reward_weights, prompts.tokenizer)
-    metrics = Scorer(config.metrics, None, prompts.tokenizer)
+    own_rewards = environments.reward_names if environments else []
+    rewards = Scorer(config.rewards, config.reward_weights, prompts.tokenizer, config, own_rewards)
+    metrics = Scorer(config.metrics, None, prompts.tokenizer, config)
+    score = partial(rewards.score, step=0)
     columns = task_columns(task, config.columns, config.fill_columns)
     reader = Reader(columns.known, config.data_encoding, console.say_once, columns.needed)
 
     def finished(texts: list[str]) -> list[Group]:
         pairs = zip(examples, texts, strict=True)
-        return [written_group(example, task.completion(text), prompts) for example, text in pairs]
+        groups = [written_group(example, task.completion(text), prompts) for example, text in pairs]
+        return list(map(Group, examples, world.on_rank0(lambda: [group.rollouts for group in score(groups)])))
 
     systems = {name: finished(_translations(name, examples, reader, options.data)) for name in options.translations}
     sampled = {}
@@ -62,7 +69,7 @@ def eval_command(options: EvalOptions) -> None:
         model = models.pop(name)  # so that its weights are freed before the next are loaded
         params = model.prompts.sampling_params(options.temperature, config.top_k, config.top_p, config.min_p)
         spec = RolloutSpec(1, config.max_completion_length, (options.seed,), params)
-        systems[name] = model.complete(dict(enumerate(examples)), spec)
+        systems[name] = model.complete(dict(enumerate(examples)), spec, score)
         if options.pass_at_k:
             count = options.num_generations or max(options.pass_at_k)
             spec = replace(
@@ -70,16 +77,15 @@ def eval_command(options: EvalOptions) -> None:
                 num_generations=count,
                 params=replace(params, temperature=options.temperature or config.temperature),
             )
-            sampled[name] = model.complete(dict(enumerate(examples)), spec)
+            sampled[name] = model.complete(dict(enumerate(examples)), spec, score)
     compared = list(systems)
     baselines = [task.baselines(example.row) for example in examples]
     systems |= {name: finished([texts[name] for texts in baselines]) for name in baselines[0]}
     if world.rank == 0:
         chances = {
-            name: pass_at_k(rewards.score(groups, step=0), options.pass_at_k, options.pass_threshold)
-            for name, groups in sampled.items()
+            name: pass_at_k(groups, options.pass_at_k, options.pass_threshold) for name, groups in sampled.items()
         }
-        results = compare(systems, compared, rewards, metrics, options.resamples, options.seed, chances)
+        results = compare(systems, compared, metrics, options.resamples, options.seed, chances)
         print(printable(_table(results, len(examples))))
         if options.output:
             write_text(Path(options.output), to_json({"rows": len(examples), "systems": results}, indent=1))
@@ -90,7 +96,7 @@ def _config(options: EvalOptions, folder: Path | None, console: Console) -> Conf
     recipe = translate(read_settings(find_config(options.config or "quickstart.yaml")))
     recipe.problems.raise_if_any()
     settings = recipe.settings
-    given = options.given("prepare", "rewards", "metrics", "max_completion_length", "columns")
+    given = options.given("prepare", "rewards", "metrics", "max_completion_length", "columns", *EPISODE_KEYS)
     if folder and not options.config:
         run_recipe = folder.parent / "recipe.yaml"
         stored = trusted(read_settings(run_recipe if run_recipe.exists() else folder / "task.json"), given, console)
@@ -107,7 +113,11 @@ def _config(options: EvalOptions, folder: Path | None, console: Console) -> Conf
         settings["data_encoding"] = options.data_encoding
     if options.data and options.data != settings.get("data"):
         settings |= {"dataset_config": None, "dataset_test_split": None}
-    settings |= {"warm_start_steps": 0, "max_eval_rows": options.max_rows}
+    settings |= {
+        "warm_start_steps": 0,
+        "max_eval_rows": options.max_rows,
+        "trust_remote_code": options.trust_remote_code,
+    }
     return with_default_rewards(Config(**settings))
 
 

@@ -7,12 +7,14 @@ from dataclasses import asdict
 from functools import partial
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
 from grpo.config.commands import GenerateOptions
 from grpo.console import Console, printable
 from grpo.data.chat import ChatOptions
+from grpo.data.messages import text_of
 from grpo.errors import InputError
 from grpo.files import to_json, writing
 from grpo.inference.generator import Generator, Record
@@ -74,6 +76,8 @@ def _read_standard_input() -> str:
 
 
 def _shown(generator: Generator, record: Record, console: Console) -> str:
+    if generator.options.full and generator.prompter.episodes.is_multi_turn:
+        return "\n".join(map(_shown_message, record["messages"]))
     if generator.options.full:
         return record["completion"]
     if record["completion"] and not record["result"]:
@@ -81,6 +85,12 @@ def _shown(generator: Generator, record: Record, console: Console) -> str:
             "A completion holds no answer. See it with --full, or raise --max_completion_length.", once="empty"
         )
     return record["result"]
+
+
+def _shown_message(message: dict[str, Any]) -> str:
+    calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls") or []]
+    parts = [message.get("reasoning_content"), text_of(message), *calls]
+    return f"{message['role']}: " + "\n".join(filter(None, parts))
 
 
 def _print(generator: Generator, texts: list[str]) -> None:
@@ -123,6 +133,8 @@ def _job_hash(generator: Generator, rows: Rows) -> str:
         settings.append(options.reward_weights)
     if (chat := generator.model.prompts.options) != ChatOptions() or options.min_p or options.chat_template:
         settings.append([asdict(chat), options.min_p, options.chat_template])
+    if (episodes := generator.prompter.episodes).is_multi_turn:
+        settings.append([episodes.model_dump(exclude={"tool_timeout", "tool_workers"})])
     digest = xxhash.xxh3_64(to_json(settings).encode(errors="replace"))
     for _, row in rows():
         digest.update(to_json(row).encode(errors="replace"))
@@ -178,7 +190,8 @@ def _converse(generator: Generator, console: Console) -> None:
         if not line.strip():
             continue
         rows = iter([("the prompt", {"prompt": line})])
-        for record in next(generator.run(rows, on_text=stream if options.num_generations == 1 else None)):
+        streams = options.num_generations == 1 and not generator.prompter.episodes.is_multi_turn
+        for record in next(generator.run(rows, on_text=stream if streams else None)):
             if text := _shown(generator, record, console):
                 show(text)
             print(flush=True)

@@ -60,7 +60,7 @@ def has_own_prompts(settings: dict[str, Any], default_task: Any) -> bool:
     """Whether the data's first row has a prompt, and not the columns that the default task makes one from."""
     if "prepare" in settings or not settings.get("data"):
         return False
-    if settings.get("dataset_prompt_column"):
+    if settings.get("dataset_prompt_column") or settings.get("environment_factory"):
         return True
     task_columns = set(getattr(load_function(default_task).call, "columns", ()))
     renamed = _named_columns(settings.get("columns")) + _named_columns(settings.get("fill_columns"))

@@ -1,5 +1,6 @@
 """The base of every class of settings."""
 
+import inspect
 import json
 import os
 from collections.abc import Mapping
@@ -126,6 +127,11 @@ class Checked(BaseModel):
         if isinstance(value, int) and value >= 2**63:
             raise ValueError("it must be below 2^63")
         return value
+
+    @classmethod
+    def keys_in_order(cls) -> list[str]:
+        """For people to read: a class's own settings come before those that it inherits."""
+        return [key for own in cls.__mro__ for key in inspect.get_annotations(own) if key in cls.model_fields]
 
     def given(self, *keys: str) -> dict[str, Any]:
         """The settings that were given and not defaulted, or those among `keys`."""

@@ -5,11 +5,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from grpo.config.checked import Checked, Encoding, Keywords, NamedValues, NonEmptyText
+from grpo.config.episodes import EpisodeSettings
 from grpo.config.recipe import MAX_COMPLETION_LENGTH, MAX_GENERATIONS
 from grpo.errors import InputError
 
 
-class UsesAModel(Checked):
+class UsesAModel(EpisodeSettings):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """`auto` is the precision that the model is stored in, where the hardware has it."""
     trust_remote_code: bool = False

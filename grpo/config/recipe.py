@@ -1,11 +1,13 @@
 """The one typed class that recipes and flags are checked against."""
 
+import os
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
-from grpo.config.checked import Checked, Encoding, Keywords, NamedValues, NonEmptyText, ServerUrl
+from grpo.config.checked import Encoding, Keywords, NamedValues, NonEmptyText, ServerUrl
+from grpo.config.episodes import EpisodeSettings
 from grpo.config.translate import translate
 from grpo.config.trl_keys import RENAMED, TRL_KEYS
 from grpo.errors import InputError
@@ -15,11 +17,11 @@ AutoTokens = Annotated[int, Field(ge=1)] | Literal["auto"]
 Share = Annotated[float, Field(gt=0, lt=1)]
 Steps = Annotated[int, Field(ge=0)] | Share
 SomeSteps = Annotated[int, Field(ge=1)] | Share
-FUNCTION_KEYS = ("prepare", "rewards", "metrics", "callbacks")
+FUNCTION_KEYS = ("prepare", "rewards", "metrics", "callbacks", "tools", "environment_factory")
 DATA_KEYS = ("data", "eval_data")
 
 
-class Config(Checked):
+class Config(EpisodeSettings):
     """The settings of a run. Every field is a recipe key and a flag. It also takes TRL's keys."""
 
     _trl_settings: dict[str, Any] = PrivateAttr(default_factory=dict)  # those that are settled when a run starts
@@ -71,7 +73,7 @@ class Config(Checked):
     """Leave special tokens out of the text that rewards see."""
 
     rewards: list[Any] = []
-    """Reward functions: built-in names, `file.py:name`, `module:name` or `{name, args}`. By default the task's."""
+    """Built-in names, `file.py:name`, `module:name`, reward models or `{name, args}`. By default the task's."""
     reward_weights: list[float] | None = None
     """One weight for each reward; 1 each by default."""
     reward_timeout: float | None = Field(None, gt=0)
@@ -88,7 +90,7 @@ class Config(Checked):
     max_prompt_length: int = Field(512, ge=1)
     """Rows whose prompt has more tokens are left out and counted."""
     max_completion_length: int = Field(256, ge=1, le=MAX_COMPLETION_LENGTH)
-    """The most tokens in a completion, up to 1,048,576."""
+    """The most tokens after the prompt, over all turns and their replies, up to 1,048,576."""
     temperature: float = 1.0
     """Divides the logits, in sampling and in the loss."""
     top_k: int = Field(0, ge=0)
@@ -312,7 +314,7 @@ class Config(Checked):
 
     def stored(self) -> dict[str, Any]:
         """All settings as plain values. Functions and rows that were passed from Python leave only a label."""
-        return {key: _plain(value, key) for key, value in self} | {"trust_remote_code": False}
+        return {key: _plain(getattr(self, key), key) for key in self.keys_in_order()} | {"trust_remote_code": False}
 
 
 def is_list_of_settings(value: Any, key: str) -> bool:
@@ -329,5 +331,8 @@ def _plain(value: Any, key: str) -> Any:
         return [_plain(item, key) for item in value]
     if isinstance(value, Mapping) and key not in DATA_KEYS:
         return {name: _plain(item, key) for name, item in value.items()}
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
     kind = "rows" if isinstance(value, Iterable) or callable(value) else type(value).__name__
+    kind = getattr(value, "name_or_path", kind)  # of a reward model
     return f"<from Python: {getattr(value, '__name__', kind)}>"

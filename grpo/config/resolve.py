@@ -12,6 +12,7 @@ from grpo.config.files import find_config, read_settings
 from grpo.config.recipe import FUNCTION_KEYS, Config, is_list_of_settings
 from grpo.config.translate import prompts_per_step
 from grpo.errors import InputError
+from grpo.functions import is_model_folder
 
 PATH_KEYS = ("model", "data", "eval_data", "output_dir")
 AUTO_KEYS = ("precision", "micro_batch_tokens", "sampler_cache_tokens")
@@ -134,10 +135,12 @@ def _absolute(value: Any, key: str) -> Any:
         return [_absolute(item, key) for item in value]
     if key in FUNCTION_KEYS and isinstance(value, Mapping) and "name" in value:
         return {**value, "name": _absolute(value["name"], key)}
+    if key == "environment_factory" and isinstance(value, Mapping):
+        return {kind: _absolute(factory, key) for kind, factory in value.items()}
     if not isinstance(value, str | os.PathLike):
         return value
     text = os.path.expanduser(value)
-    if key in PATH_KEYS:
+    if key in PATH_KEYS or is_model_folder(text):
         return str(Path(text).absolute()) if text and os.path.exists(text) else text
     file, _, function = text.rpartition(":")
     return f"{Path(file).absolute()}:{function}" if file.endswith(".py") else text

@@ -98,7 +98,7 @@ _NO_EFFECT = {
     "dropout is always off": "disable_dropout lora_dropout",
     "it belongs to a feature that this trainer lacks": """
         ref_model_mixup_alpha ref_model_sync_steps vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg
-        entropy_coef_min entropy_coef_max entropy_coef_delta entropy_target max_tool_calling_iterations""",
+        entropy_coef_min entropy_coef_max entropy_coef_delta entropy_target""",
     "give a reward its options in `args`": """
         code_language code_eval_test_batch_size code_eval_scoring_mode cosine_min_value_wrong cosine_max_value_wrong
         cosine_min_value_correct cosine_max_value_correct cosine_max_len repetition_n_grams repetition_max_penalty""",

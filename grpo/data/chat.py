@@ -1,7 +1,7 @@
 """Prompts to token ids, and the tokens that end a completion: the same in training, evaluation and generation."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from datetime import datetime
 from functools import cached_property, lru_cache
@@ -31,6 +31,7 @@ RESERVED_ARGUMENTS = {
     "padding", "truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask",
 }  # fmt: skip
 COMMON_TAGS = re.compile(r"</?(?:think|thinking|reasoning|answer|tool_call|code)>")
+TAG = re.compile(r"<.+>|\[.+\]")
 
 
 @dataclass(frozen=True)
@@ -47,9 +48,16 @@ class ChatOptions:
 
 
 class PromptBuilder:
-    def __init__(self, files: ModelFiles, date: datetime | None = None, options: ChatOptions | None = None) -> None:
+    def __init__(
+        self,
+        files: ModelFiles,
+        date: datetime | None = None,
+        options: ChatOptions | None = None,
+        tool_schemas: Callable[[Row], list[dict[str, Any]]] | None = None,
+    ) -> None:
         """A chat template that prints the date always prints `date`, so that prompts do not change at midnight."""
         self.tokenizer = tokenizer = files.tokenizer
+        self.tool_schemas = tool_schemas
         self.date, self.options = date or datetime.now(), options or ChatOptions()
         self._vocabulary_size = files.config.get_text_config().vocab_size
         added = tokenizer.added_tokens_decoder
@@ -57,7 +65,8 @@ class PromptBuilder:
         self._special_tokens = special = {
             token.content for token in tokenizer.added_tokens_decoder.values() if token.special
         }
-        self._special = re.compile("|".join(map(re.escape, sorted(special, key=len, reverse=True))) or "(?!)")
+        self._special = _any_of(special)
+        self._tags = _any_of(special | {token.content for token in added.values() if TAG.fullmatch(token.content)})
         with_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
         self._bos: Ids = (tokenizer.bos_token_id,) if with_bos else ()
         self._frame_length = lru_cache(maxsize=256)(self._measure_frame)
@@ -67,6 +76,7 @@ class PromptBuilder:
         stops = [tokenizer.eos_token_id, self.end_of_turn, *(configured if type(configured) is list else [configured])]
         self.stop_ids: Ids = tuple(dict.fromkeys(token for token in stops if token is not None))
         self._stop_tokens = set(tokenizer.convert_ids_to_tokens(list(self.stop_ids)))
+        self.stop_pattern = _any_of(self._stop_tokens - {None})
 
     def sampling_params(self, temperature: float, top_k: int, top_p: float, min_p: float | None) -> SamplingParams:
         texts = tuple(self.options.stop_strings)
@@ -74,21 +84,35 @@ class PromptBuilder:
         return SamplingParams(self.stop_ids, temperature, top_k, top_p, stop_strings=stop_strings, min_p=min_p or 0.0)
 
     def encode_row(self, row: Row) -> Ids:
-        return self.encode(row["prompt"], template_arguments(row))
+        return self.encode(row["prompt"], self.arguments(row))
+
+    def arguments(self, row: Row) -> dict[str, Any]:
+        """For the chat template. Tools that can be called replace those of the row's `tools` column."""
+        schemas = self.tool_schemas and self.tool_schemas(row)
+        return template_arguments(row) | ({"tools": schemas} if schemas else {})
 
     def encode(self, prompt: Prompt, arguments: dict[str, Any] | None = None) -> Ids:
         """A text prompt is taken as already rendered. In messages, a special token's spelling stays text."""
         if not isinstance(prompt, str):
-            prompt = self._render(self._for_template(prompt), map_texts(self._defuse, arguments or {}))
-        token_ids = self._tokenize(prompt)
+            prompt = self.render(prompt, arguments or {})
+        token_ids = self.tokenize(prompt)
         while self._bos and token_ids[:1] == self._bos:
             token_ids = token_ids[1:]
         return self._bos + token_ids
 
+    def render(self, messages: Messages, arguments: dict[str, Any], *, is_finished: bool = False) -> str:
+        """The text for `tokenize`. It leads into the assistant's turn, unless the conversation `is_finished`."""
+        messages, arguments = self._for_template(messages), map_texts(self._defuse, arguments)
+        return self._render(messages, arguments, is_finished=is_finished)
+
+    def as_plain_text(self, text: str) -> str:
+        """For `render`: no tag in it becomes its token, not even an ordinary one such as `</tool_response>`."""
+        return self._tags.sub(lambda match: _with_seam(match[0]), text.encode(errors="replace").decode())
+
     def encode_demonstration(self, prompt: Prompt, text: str) -> Ids:
         stop = self.stop_ids[:1] if isinstance(prompt, str) or self.end_of_turn is None else (self.end_of_turn,)
         defuse = self._defuse if self.options.skip_special_tokens else self._defuse_stops
-        return self._tokenize(defuse(text)) + stop
+        return self.tokenize(defuse(text)) + stop
 
     def decode(self, completion_ids: Ids) -> str:
         if completion_ids and completion_ids[-1] in self.stop_ids:
@@ -115,7 +139,7 @@ class PromptBuilder:
     def fits(self, row: Row, limit: int) -> bool:
         """Tokenizing a million prompts takes minutes. A token holds at least a byte, which settles most at once."""
         prompt = row["prompt"]
-        if isinstance(prompt, str) or (_is_one_question(prompt) and not template_arguments(row)):
+        if isinstance(prompt, str) or (_is_one_question(prompt) and not self.arguments(row)):
             frame = () if isinstance(prompt, str) else tuple((m["role"], m["content"]) for m in prompt[:-1])
             slack = 8  # for tokens that merge or split at the seams
             if self._frame_length(frame, isinstance(prompt, str)) + len(last_text(prompt).encode()) + slack <= limit:
@@ -144,7 +168,7 @@ class PromptBuilder:
             return False
         return "\ufdd2" in text and not re.search(r"""['"]text['"]""", text)
 
-    def _render(self, messages: Messages, arguments: dict[str, Any]) -> str:
+    def _render(self, messages: Messages, arguments: dict[str, Any], *, is_finished: bool = False) -> str:
         if not self.tokenizer.chat_template:
             raise InputError(
                 "The prompts are messages, but the model has no chat template. Set chat_template, or use an instruct "
@@ -153,20 +177,20 @@ class PromptBuilder:
         arguments = self.options.chat_template_kwargs | arguments
         if reserved := RESERVED_ARGUMENTS & arguments.keys():
             raise InputError(f"chat_template_kwargs cannot set {min(reserved)}, which the trainer sets. Remove it.")
-        goes_on = has_prefill(messages)
+        goes_on = has_prefill(messages) and not is_finished
         try:
             # A template takes only plain data, so its `strftime_now` cannot be replaced. Its clock is stopped instead.
             with patch("transformers.utils.chat_template_utils.datetime", SimpleNamespace(now=lambda: self.date)):
                 return self.tokenizer.apply_chat_template(
                     messages,
                     tokenize=False,
-                    add_generation_prompt=not goes_on,
+                    add_generation_prompt=not goes_on and not is_finished,
                     continue_final_message=goes_on,
                     **arguments,
                 )
         except Exception as error:  # a template raises what it likes
             if folded := with_system_in_user_turn(messages):
-                return self._render(folded, arguments)
+                return self._render(folded, arguments, is_finished=is_finished)
             raise InputError(f"The model's chat template refuses the prompt: {first_line(error)}") from None
 
     def _defuse(self, text: str) -> str:
@@ -178,7 +202,7 @@ class PromptBuilder:
             lambda match: _with_seam(match[0]) if match[0] in self._stop_tokens else match[0], text
         )
 
-    def _tokenize(self, text: str) -> Ids:
+    def tokenize(self, text: str) -> Ids:
         parts = (self.tokenizer.encode(part, add_special_tokens=False) for part in text.split(SEAM))
         token_ids = tuple(token for part in parts for token in part)
         if (highest := max(token_ids, default=0)) >= self._vocabulary_size:
@@ -199,6 +223,10 @@ class PromptBuilder:
             return None
         match = self._special.search(after)
         return self.tokenizer.convert_tokens_to_ids(match[0]) if match else None
+
+
+def _any_of(texts: set[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
 def _with_seam(token: str) -> str:

@@ -14,10 +14,11 @@ import xxhash
 from grpo.config.recipe import Config
 from grpo.data.chat import PromptBuilder
 from grpo.data.cursor import take_rows
-from grpo.data.messages import ends_in_a_whole_answer, last_text
+from grpo.data.messages import ends_in_a_whole_answer, is_demonstration, last_text
 from grpo.data.prepare import Preparer, task_columns
 from grpo.data.split import hold_out, shuffled
 from grpo.data.task import load_task
+from grpo.data.turns import Turns
 from grpo.errors import InputError
 from grpo.files import shipped
 from grpo.readers.sources import Reader
@@ -34,7 +35,7 @@ class Table:
         self, source: Any, config: Config, prompts: PromptBuilder, say: Callable[[str], None], split: str | None = None
     ) -> None:
         task = load_task(config.prepare)
-        self.prepare = Preparer(task.function, config.system_prompt, config.dataset_prompt_column)
+        self.prepare = Preparer(task.function, config.system_prompt, config.dataset_prompt_column, config)
         functions = config.rewards + config.metrics
         rename = task_columns(task, config.columns, config.fill_columns, functions, config.dataset_prompt_column)
         reader = Reader(rename.known, config.data_encoding, say, rename.needed, config.dataset_config, split)
@@ -66,7 +67,7 @@ class Table:
     def _keep(self, location: str, stored: bytes, row: Row) -> None:
         if not row.keys() <= self.columns.keys():
             self.columns.update(dict.fromkeys(row))
-        if not isinstance(row.get("demonstration"), str):
+        if not is_demonstration(row.get("demonstration")):
             self.without_demonstration = self.without_demonstration or location
         if self.with_whole_answer is None and ends_in_a_whole_answer(row["prompt"]):
             self.with_whole_answer = location
@@ -90,8 +91,11 @@ class Table:
 
 
 def _fits(location: str, row: Row, prompts: PromptBuilder, config: Config) -> bool:
+    demonstration = row.get("demonstration", "") if config.warm_start_steps else ""
     try:
-        prompts.check_tokens(row, row.get("demonstration", "") if config.warm_start_steps else "")
+        prompts.check_tokens(row, demonstration)
+        if isinstance(demonstration, list) and is_demonstration(demonstration):
+            Turns(prompts).demonstration(row)
         return prompts.fits(row, config.max_prompt_length)
     except InputError as error:
         raise InputError(f"{location}: {error}") from None
@@ -152,8 +156,8 @@ def load_data(config: Config, prompts: PromptBuilder) -> Data:
         )
     if config.warm_start_steps and table.without_demonstration:
         raise InputError(
-            f"{table.without_demonstration} has no 'demonstration' text for the warm start. "
-            "Add that column, or set warm_start_steps to 0."
+            f"{table.without_demonstration} has no 'demonstration' for the warm start: text, or messages that begin "
+            "and end with the assistant's. Add that column, or set warm_start_steps to 0."
         )
     fingerprint = xxhash.xxh3_128_hexdigest(table.fingerprint.encode() + array("q", train).tobytes())
     return Data(table, train, [eval_table[index] for index in sorted(held[: config.max_eval_rows])], fingerprint, notes)

@@ -22,6 +22,13 @@ def is_message(turn: Any) -> bool:
     return isinstance(content, str) or (content is None and bool(turn.get("tool_calls")))
 
 
+def is_demonstration(value: Any) -> bool:
+    """Text, or the messages that follow the prompt, which begin and end with the assistant's."""
+    if not isinstance(value, list):
+        return isinstance(value, str)
+    return bool(value) and all(map(is_message, value)) and value[0]["role"] == value[-1]["role"] == "assistant"
+
+
 def text_of(message: dict[str, Any]) -> str:
     content = message.get("content") or ""
     return content if isinstance(content, str) else "".join(part["text"] for part in content)
@@ -48,14 +55,14 @@ def ends_in_a_whole_answer(prompt: Prompt) -> bool:
 
 def template_arguments(row: Row) -> dict[str, Any]:
     """From the columns `chat_template_kwargs` and `tools`, which a table holds as JSON. Other values are not for it."""
-    keywords, tools = (_parsed(row.get(column)) for column in ("chat_template_kwargs", "tools"))
+    keywords, tools = (parsed(row.get(column)) for column in ("chat_template_kwargs", "tools"))
     arguments = without_nulls(keywords) if isinstance(keywords, dict) else {}
     if tools and isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools):
         arguments["tools"] = without_nulls(tools)
     return arguments
 
 
-def _parsed(value: Any) -> Any:
+def parsed(value: Any) -> Any:
     if isinstance(value, str | bytes):
         with suppress(ValueError):
             return json.loads(value)

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+from grpo.config.episodes import EpisodeSettings
 from grpo.data.columns import Columns
 from grpo.data.messages import is_message
 from grpo.data.task import Task
 from grpo.errors import InputError
-from grpo.functions import KEYWORDS, OPTIONAL_KEYWORDS, Function, load_function
+from grpo.functions import Function, required_columns
 from grpo.types import Row
 
 
@@ -19,7 +20,7 @@ def task_columns(
     prompt_column: str | None = None,
 ) -> Columns:
     """The columns that the task and these reward functions ask for."""
-    asked = {name for spec in functions for name in load_function(spec).required()} - {*KEYWORDS, *OPTIONAL_KEYWORDS}
+    asked = {name for spec in functions for name in required_columns(spec)}
     questions = [prompt_column] if prompt_column else []
     needed = task.columns if task.function else questions or ["prompt"]
     return Columns({*task.columns, *asked, *questions}, mapping, defaults, needed)
@@ -28,8 +29,14 @@ def task_columns(
 class Preparer:
     """Applies `dataset_prompt_column`, a task's function and `system_prompt`. The row's own columns are always kept."""
 
-    def __init__(self, function: Function | None, system_prompt: str | None, prompt_column: str | None = None) -> None:
-        self.function, self.prompt_column = function, prompt_column
+    def __init__(
+        self,
+        function: Function | None,
+        system_prompt: str | None,
+        prompt_column: str | None = None,
+        episodes: EpisodeSettings | None = None,
+    ) -> None:
+        self.function, self.prompt_column, self.episodes = function, prompt_column, episodes or EpisodeSettings()
         function_takes_it = system_prompt is not None and function and function.accepted(["system_prompt"])
         self.options = {"system_prompt": system_prompt} if function_takes_it else {}
         self.system_prompt = None if function_takes_it else system_prompt
@@ -56,6 +63,8 @@ class Preparer:
                     f"{location}: prepare '{self.function.name}' must return a row or None, not {prepared!r}."
                 )
             row = row | prepared
+        if "prompt" not in row and self.episodes.environment_factory is not None:
+            row = row | {"prompt": [{"role": "user", "content": ""}]}  # for `reset` to fill
         if "prompt" not in row:
             raise InputError(
                 f"{location} has no 'prompt' column, only {list(row)}. Add one, name its questions with "
@@ -66,7 +75,7 @@ class Preparer:
                 f"{location}: 'prompt' must be text, or messages with a role and with text as content: {prompt!r:.80}"
             )
         if self.system_prompt is None:
-            return row
+            return row | {"prompt": _as_question(prompt)} if self.episodes.is_multi_turn else row
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         turns = [turn for turn in turns if turn["role"] != "system"]
         return row | {"prompt": [{"role": "system", "content": self.system_prompt}, *turns]}

@@ -9,6 +9,8 @@ from grpo.errors import InputError
 from grpo.functions import Function, load_function
 from grpo.types import Row
 
+NO_REWARD = "No reward is named. Set `rewards`, to built-in names or file.py:function."
+
 
 @dataclass(frozen=True)
 class Task:
@@ -39,6 +41,7 @@ def load_task(prepare: Any) -> Task:
 def with_default_rewards(config: Config) -> Config:
     if config.rewards:
         return config
-    if not (rewards := load_task(config.prepare).default_rewards):
-        raise InputError("No reward is named. Set `rewards`, to built-in names or file.py:function.")
+    rewards = load_task(config.prepare).default_rewards
+    if not rewards and config.environment_factory is None:  # an environment may have `get_reward`
+        raise InputError(NO_REWARD)
     return config.model_copy(update={"rewards": list(rewards), "reward_weights": None})

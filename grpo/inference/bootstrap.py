@@ -13,13 +13,12 @@ Metrics = dict[str, dict[str, Score]]  # name -> value, low, high
 def compare(
     systems: dict[str, list[Group]],
     compared: list[str],
-    rewards: Scorer,
     metrics: Scorer,
     resamples: int,
     seed: int,
     by_row: dict[str, dict[str, list[Score]]],
 ) -> dict[str, Metrics]:
-    """Each system's metrics, and for each `compared` one after the first, its difference from the first.
+    """Each scored system's metrics, and for each `compared` one after the first, its difference from the first.
 
     `by_row` holds further values of some systems, one for each row.
     """
@@ -27,7 +26,7 @@ def compare(
     draws = [np.arange(count), *np.random.RandomState(seed).randint(count, size=(resamples, count))]
     series = {}
     for name, groups in systems.items():
-        measure = _measurer(groups, rewards, metrics, by_row.get(name, {}))
+        measure = _measurer(groups, metrics, by_row.get(name, {}))
         measured = [measure(rows) for rows in draws]
         series[name] = {key: np.array([resample.get(key) for resample in measured], dtype=float) for key in measured[0]}
     first = series[compared[0]]
@@ -39,12 +38,13 @@ def compare(
 
 
 def _measurer(
-    groups: list[Group], rewards: Scorer, metrics: Scorer, by_row: dict[str, list[Score]]
+    groups: list[Group], metrics: Scorer, by_row: dict[str, list[Score]]
 ) -> Callable[[np.ndarray], dict[str, Score]]:
     """Scores of single completions are computed once. Only metrics of the whole set are computed for each resample."""
-    rollouts = [group.rollouts[0] for group in rewards.score(groups, step=0)]
+    rollouts = [group.rollouts[0] for group in groups]
     columns: dict[str, Sequence[Score]] = {"reward": [rollout.reward for rollout in rollouts]}
-    columns |= {f"rewards/{name}": [rollout.rewards[name] for rollout in rollouts] for name in rewards.functions}
+    columns |= {f"rewards/{name}": [rollout.rewards[name] for rollout in rollouts] for name in rollouts[0].rewards}
+    columns |= {name: [rollout.counts[name] for rollout in rollouts] for name in rollouts[0].counts}
     columns |= by_row
     results = {name: metrics.apply(name, groups, step=0) for name in metrics.functions}
     columns |= {name: result for name, result in results.items() if isinstance(result, list)}

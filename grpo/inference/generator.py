@@ -6,11 +6,14 @@ from itertools import islice, repeat
 from typing import Any
 
 from grpo.config.commands import GenerateOptions
+from grpo.config.episodes import EPISODE_KEYS
+from grpo.config.recipe import Config
 from grpo.console import Console
 from grpo.distributed.world import World
 from grpo.errors import InputError
 from grpo.inference.model import LoadedModel
 from grpo.inference.task import Prompter, trusted
+from grpo.rollout.environments import Environments
 from grpo.rollout.episodes import RolloutSpec
 from grpo.rollout.rewards import Scorer
 from grpo.types import Group, Ids, Rollout, Row
@@ -27,12 +30,19 @@ class Generator:
         self.model = LoadedModel(
             options.model, world, console, options, options.tensor_parallel, options.model_revision
         )
-        self.stored = trusted(self.model.task, options.given("prepare", "system_prompt"), console)
-        self.model.prompt_as(
-            options.given("chat_template", "chat_template_kwargs", "stop_strings", "skip_special_tokens")
-        )
-        has_chat_template = bool(self.model.files.tokenizer.chat_template)
+        remembered = self.model.task
+        if options.raw:
+            remembered = {key: value for key, value in remembered.items() if key not in EPISODE_KEYS}
+        self.stored = trusted(remembered, options.given("prepare", "system_prompt", *EPISODE_KEYS), console)
+        has_chat_template = bool(options.chat_template or self.model.files.tokenizer.chat_template)
         self.prompter = Prompter(self.stored, options.columns, raw=options.raw, has_chat_template=has_chat_template)
+        episodes = self.prompter.episodes
+        environments = world.together(lambda: Environments(episodes) if episodes.is_multi_turn else None)
+        self.own_rewards = environments.reward_names if environments else []
+        self.model.prompt_as(
+            options.given("chat_template", "chat_template_kwargs", "stop_strings", "skip_special_tokens"), environments
+        )
+        self._scorers: dict[str, Scorer] = {}
         temperature = options.temperature
         if temperature is None:
             temperature = 1.0 if options.num_generations > 1 else 0.0
@@ -62,30 +72,40 @@ class Generator:
             if max(batch) < start:
                 continue
             examples = {index: self.prompter.example(location, row) for index, (location, row) in batch.items()}
-            for (index, (_, row)), group in zip(batch.items(), self.model.complete(examples, spec), strict=True):
+            groups = self.model.complete(examples, spec, self._scored if self.options.best else list)
+            for (index, (_, row)), group in zip(batch.items(), groups, strict=True):
                 if index < start:
                     continue
                 if self.options.best:
-                    best = self._best(group)
+                    best = max(group.rollouts, key=lambda rollout: (rollout.reward is not None, rollout.reward or 0))
                     yield [self._record(row, best) | {"score": best.reward}]
                 else:
                     yield [self._record(row, rollout) for rollout in group.rollouts]
 
     def _record(self, row: Row, rollout: Rollout) -> Record:
-        outputs = {
+        outputs: Record = {
             "completion": rollout.text,
             "completion_ids": list(rollout.completion_ids),
             "finish_reason": rollout.finish_reason,
             "result": self.prompter.result(rollout.text),
         }
+        if rollout.counts:
+            outputs |= {"messages": rollout.messages, "completion_mask": list(map(int, rollout.loss_mask))}
         taken = {*outputs, "score", "job"}
         return {f"input_{key}" if key in taken else key: value for key, value in row.items()} | outputs
 
-    def _best(self, group: Group) -> Rollout:
+    def _scored(self, groups: list[Group]) -> list[Group]:
+        return [self._scorer(group.example.row).score([group], step=0)[0] for group in groups]
+
+    def _scorer(self, row: Row) -> Scorer:
+        """Of the rewards that this row has the columns for. It may hold a model, so each kind is made once."""
         named = list(zip(self.options.rewards, self.options.reward_weights or repeat(1.0), strict=False))
-        rewards = named or self.prompter.reference_free_rewards(group.example.row)
-        if not rewards:
+        rewards = named or self.prompter.reference_free_rewards(row)
+        if not rewards and not self.own_rewards:
             raise InputError("--best needs a reward that works without a reference. Name one with --rewards.")
-        specs, weights = zip(*rewards, strict=True)
-        [group] = Scorer(specs, weights, self.model.files.tokenizer).score([group], step=0)
-        return max(group.rollouts, key=lambda rollout: (rollout.reward is not None, rollout.reward or 0))
+        if (key := repr(rewards)) not in self._scorers:
+            specs, weights = [spec for spec, _ in rewards], [weight for _, weight in rewards]
+            kwargs, is_trusted = self.model.prompts.options.chat_template_kwargs, self.options.trust_remote_code
+            config = Config(model="", data="", chat_template_kwargs=kwargs, trust_remote_code=is_trusted)
+            self._scorers[key] = Scorer(specs, weights, self.model.files.tokenizer, config, self.own_rewards)
+        return self._scorers[key]

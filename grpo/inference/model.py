@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
@@ -28,7 +29,9 @@ from grpo.model.architecture import attention_chunk
 from grpo.model.loading import cast_weights, open_model, read_chat_template
 from grpo.numerics.guard import ForwardGuard
 from grpo.paths.choose import PathChooser
+from grpo.rollout.environments import Environments
 from grpo.rollout.episodes import EpisodeRunner, RolloutSpec
+from grpo.rollout.multi_turn import MultiTurn
 from grpo.sampling.builtin import BuiltinSampler
 from grpo.sampling.cache import bytes_per_token
 from grpo.sampling.settings import SamplerSettings
@@ -36,6 +39,9 @@ from grpo.types import Example, Group
 
 # Beyond these, a larger cache decodes no faster.
 CPU_CACHE_TOKENS, GPU_CACHE_TOKENS = 2**14, 2**17
+MAX_ENVIRONMENTS = 64  # at once on a rank, unless one group has more
+
+Scoring = Callable[[list[Group]], list[Group]]
 
 
 def inference_world() -> World:
@@ -90,28 +96,47 @@ class LoadedModel:
         self.date = datetime.fromisoformat(self.task.get("date") or world.gather(datetime.now().isoformat())[0])
         self.prompt_as({})
 
-    def prompt_as(self, settings: dict[str, Any]) -> None:
+    def prompt_as(self, settings: dict[str, Any], environments: Environments | None = None) -> None:
         """These settings replace what the model remembers. Call it before `complete`."""
         if template := settings.get("chat_template"):
             self.files.tokenizer.chat_template = read_chat_template(template)
-        self.prompts = PromptBuilder(self.files, self.date, ChatOptions.of(self.task | settings))
+        if environments and self.is_split:
+            raise InputError("Tools and environments would run on every rank of a split model. Drop --tensor_parallel.")
+        schemas = environments.schemas if environments else None
+        self.prompts = PromptBuilder(self.files, self.date, ChatOptions.of(self.task | settings), schemas)
+        self.multi_turn = MultiTurn(environments, self.prompts, self.files.max_positions) if environments else None
 
-    def complete(self, examples: dict[int, Example], spec: RolloutSpec) -> list[Group]:
-        """`examples` are keyed by draw number. Every rank gets all the groups."""
+    def complete(self, examples: dict[int, Example], spec: RolloutSpec, score: Scoring = list) -> list[Group]:
+        """`examples` are keyed by draw number. Every rank gets all the groups.
+
+        Each rank calls `score` on its own groups, while their environments are as the episodes left them.
+        """
+        numbered, size = list(examples.items()), len(examples)
+        if self.multi_turn:
+            self.multi_turn.check(numbered[0][1])
+            if self.multi_turn.settings.environment_factory is not None:
+                size = max(1, MAX_ENVIRONMENTS // spec.num_generations) * (1 if self.is_split else self.world.size)
+        parts = (dict(numbered[start : start + size]) for start in range(0, len(numbered), size))
+        return [group for part in parts for group in self._complete(part, spec, score)]
+
+    def _complete(self, examples: dict[int, Example], spec: RolloutSpec, score: Scoring) -> list[Group]:
         longest = max(self._checked_length(example, spec.max_tokens) for example in examples.values())
+        own = list(examples.items()) if self.is_split else self.world.shard(list(examples.items()))
         try:
             with phase("sampling"):
                 if (chunk := attention_chunk(self._sampler.model.config)) and chunk < longest:
                     self._sampler.settings = replace(self._sampler.settings, paged=False)
-                if self.is_split:
-                    return self._episodes.run(list(examples.items()), spec, policy_version=0)
-                groups = self._episodes.run(self.world.shard(list(examples.items())), spec, policy_version=0)
+                groups = self._episodes.run(own, spec, policy_version=0)
         except OutOfMemory:
             raise InputError(
                 "Out of memory. Lower --max_completion_length or --num_generations, take a half --precision, or split "
                 "the model with --tensor_parallel."
             ) from None
-        return list(map(Group, examples.values(), self.world.merge([group.rollouts for group in groups])))
+        rollouts = [
+            [replace(rollout, environment=None) for rollout in group.rollouts]
+            for group in self.world.together(lambda: score(groups))
+        ]
+        return list(map(Group, examples.values(), rollouts if self.is_split else self.world.merge(rollouts)))
 
     @cached_property
     def _sampler(self) -> BuiltinSampler:
@@ -139,7 +164,7 @@ class LoadedModel:
     def _episodes(self) -> EpisodeRunner:
         model, upcast_blocks = self._sampler.model, self.task.get("widened", [])
         guard = ForwardGuard(model, upcast_blocks, self.world, self.console, is_fp16=self.precision == "fp16")
-        return EpisodeRunner(self._sampler, self.prompts, guard, self.world)
+        return EpisodeRunner(self._sampler, self.prompts, guard, self.world, self.multi_turn)
 
     def _cache_tokens(self) -> int:
         """At most a third of the free memory. It is a power of two, so that it is the same from run to run."""

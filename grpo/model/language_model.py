@@ -130,14 +130,14 @@ class LanguageModel(nn.Module):
 
     def run_pack(self, pack: Pack, attention: Sequence[Attend]) -> Tensor:
         token_ids, positions = torch.tensor([[pack.token_ids], [pack.positions]], device=self.device)
-        return self._hidden_states(token_ids, positions, attention)[0]  # [T, hidden]
+        return self.hidden_states(token_ids, positions, attention)[0]  # [T, hidden]
 
     def next_logits(self, token_ids: Tensor, positions: Tensor, attention: Sequence[Attend]) -> Tensor:
         """fp32 logits [R, vocabulary] after one more token of each of R rows."""
-        hidden = self._hidden_states(token_ids[:, None], positions[:, None], attention)
+        hidden = self.hidden_states(token_ids[:, None], positions[:, None], attention)
         return logit_transform(self.config).apply_(self.head(hidden)[:, 0].float())
 
-    def _hidden_states(self, token_ids: Tensor, positions: Tensor, attention: Sequence[Attend]) -> Tensor:
+    def hidden_states(self, token_ids: Tensor, positions: Tensor, attention: Sequence[Attend]) -> Tensor:
         return self.lm.base_model(input_ids=token_ids, position_ids=positions, use_cache=False, attend=attention)[0]
 
     def _target_ids(self, samples: Sequence[Sample]) -> Tensor:

@@ -1,5 +1,8 @@
 """Warnings about steps that teach nothing, and about a sampler that disagrees with the trainer."""
 
+from collections import defaultdict, deque
+from statistics import fmean
+
 from grpo.config.recipe import Config
 from grpo.console import Console
 from grpo.distributed.hardware import ROUNDING_LIMITS
@@ -10,11 +13,13 @@ from grpo.types import Group, StepResult, TrainState
 FLAT_STEPS_TO_WARN = 3
 STEPS_BETWEEN_WARNINGS = 100
 LOW_IMPORTANCE_WEIGHT = 0.5
+UNSCORED_JUMP, RECENT_STEPS = 0.3, 20
 
 
 class HealthWarnings(Callback):
     def __init__(self, console: Console, state: TrainState, config: Config) -> None:
         self.console, self.state, self.config = console, state, config
+        self._unscored = defaultdict[str, deque[float]](lambda: deque(maxlen=RECENT_STEPS))
 
     def on_step_end(self, result: StepResult) -> None:
         if self.config.mask_truncated_completions and result.metrics["truncated"] == 1:
@@ -31,6 +36,39 @@ class HealthWarnings(Callback):
         if not result.metrics["policy_lag"]:  # older weights differ for a good reason
             self._check_sampler_gap(result)
         self._check_importance_weights(result)
+        self._check_unscored_shares(result)
+        self._check_tool_calls(result)
+
+    def _check_unscored_shares(self, result: StepResult) -> None:
+        """A function may rightly pass over many rows, so its share is compared with its own recent ones."""
+        rollouts = [rollout for group in result.groups for rollout in group.rollouts]
+        for name in rollouts[0].rewards:
+            share, recent = result.metrics[f"unscored/{name}"], self._unscored[name]
+            failure = next((rollout.failures[name] for rollout in rollouts if name in rollout.failures), None)
+            usual = fmean(recent) if recent else 0.0
+            if share - usual >= UNSCORED_JUMP and (recent or failure or share == 1):
+                if failure:
+                    effect = f"It failed ({failure}), so those completions teach nothing."
+                else:
+                    effect = "It returned None or NaN, so those completions are ranked by the other rewards alone."
+                self.console.warn(
+                    f"The reward '{name}' left {share:.0%} of step {result.step} unscored, against {usual:.0%} before. "
+                    f"{effect}",
+                    once=f"unscored {name} {result.step // RECENT_STEPS}",
+                )
+            recent.append(share)
+
+    def _check_tool_calls(self, result: StepResult) -> None:
+        calls = result.metrics.get("tool_calls") if self.config.is_multi_turn else None
+        if not calls or result.metrics["tool_failures"] < calls:
+            return
+        messages = [message for group in result.groups for rollout in group.rollouts for message in rollout.messages]
+        example = next((message["content"] for message in messages if message["role"] == "tool"), "")
+        advice = " A tool that uses signals needs tool_workers 0." if "main thread" in example else ""
+        self.console.warn(
+            f"Every tool call of step {result.step} failed, and the model was told so: {example:.300}{advice}",
+            once=f"tool_failures {result.step // STEPS_BETWEEN_WARNINGS}",
+        )
 
     def _check_importance_weights(self, result: StepResult) -> None:
         weight = result.metrics.get("importance_weight")
@@ -59,7 +97,10 @@ def _cause_of_flatness(groups: list[Group]) -> str:
     rewards = {rollout.reward for rollout in rollouts}
     if rewards == {None}:
         return "No function gives a number. Check why the rewards return None."
-    if all(len({rollout.text for rollout in group.rollouts}) == 1 for group in groups):
+    if all(
+        len({rollout.completion_ids if rollout.counts else rollout.text for rollout in group.rollouts}) == 1
+        for group in groups
+    ):
         return "The completions are identical. Raise temperature or beta, or use harder prompts."
     truncated = sum(rollout.finish_reason == "length" for rollout in rollouts) / len(rollouts)
     cut = " Most completions are also cut off; raise max_completion_length." if truncated > 0.5 else ""

@@ -48,11 +48,16 @@ def _describe(step: int, group: Group, rollout: Rollout) -> dict[str, Any]:
     line = {
         "step": step,
         "row": group.example.location,
-        "prompt": last_text(group.example.row["prompt"]),
+        "prompt": last_text(rollout.prompt or group.example.row["prompt"]),
         "completion": rollout.text,
         "finish_reason": rollout.finish_reason,
         "reward": rollout.reward,
         "rewards": rollout.rewards,
         "reference": reference if isinstance(reference, str | int | float) else None,
     }
-    return line | ({"extras": rollout.extras} if rollout.extras else {})
+    optional = {
+        "extras": rollout.extras,
+        "failures": rollout.failures,
+        "messages": rollout.messages if rollout.counts else None,
+    }
+    return line | {key: value for key, value in optional.items() if value}

@@ -14,6 +14,7 @@ from grpo.reporting.logs import is_logged_step
 from grpo.types import Group, StepResult, TrainState
 
 STEP_METRICS = ("flat_groups", "kl", "entropy", "completion_length", "loss", "grad_norm", "learning_rate")
+EPISODE_METRICS = ("turns", "tool_calls", "tool_failures")
 WARM_STEP_METRICS = ("loss", "grad_norm")
 
 
@@ -80,10 +81,11 @@ class ProgressPrinter(Callback):
     def _format(self, metrics: dict[str, Any], keys: tuple[str, ...]) -> str:
         if self.config.precision == "fp16" or metrics["replays"]:
             keys += ("loss_scale", "replays")
+        keys += tuple(key for key in EPISODE_METRICS if key in metrics)
         return "  ".join(f"{key} {number(metrics[key])}" for key in (*keys, "seconds"))
 
     def _show_best_and_worst(self, group: Group) -> None:
         worst, *_, best = sorted(group.rollouts, key=lambda rollout: rollout.advantage)
-        prompt = last_text(group.example.row["prompt"])
+        prompt = last_text(best.prompt or group.example.row["prompt"])
         rows = [(prompt[:400], rollout.text[:600], number(rollout.reward)) for rollout in (best, worst)]
         self.console.table(("Prompt", "Best and worst completion", "Reward"), rows)

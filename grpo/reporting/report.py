@@ -1,8 +1,10 @@
 """One self-contained HTML page for one or more runs. It holds no script and loads nothing."""
 
+import json
 import math
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib import resources
 from itertools import groupby
 from pathlib import Path
@@ -23,7 +25,8 @@ from grpo.reporting.chart import Chart, Line
 HEALTH = {
     "kl": "KL from the reference", "entropy": "Entropy", "completion_length": "Completion length, in tokens",
     "truncated": "Share of truncated completions", "flat_groups": "Share of flat groups", "grad_norm": "Gradient norm",
-    "learning_rate": "Learning rate",
+    "learning_rate": "Learning rate", "turns": "Turns in an episode", "tool_calls": "Tool calls in an episode",
+    "tool_failures": "Failed tool calls in an episode",
 }  # fmt: skip
 
 
@@ -105,8 +108,9 @@ def render_report(folders: list[Path]) -> str:
         return {key: key for log in logs for line in log for key in line if key.startswith(prefix) and key != "step"}
 
     scale = Chart("Loss scale, as a power of 2", [_loss_scale(run, index) for index, run in enumerate(runs)])
+    unscored = {key: key for key in keys(steps, "unscored/") if any(line.get(key) for log in steps for line in log)}
     sections = {
-        "Reward": charts(steps, keys(steps, "reward")) + charts(evaluations, {"reward": "Held-out reward"}),
+        "Reward": charts(steps, keys(steps, "reward") | unscored) + charts(evaluations, {"reward": "Held-out reward"}),
         "Training": [*charts(steps, HEALTH), *([scale] if scale.lines else [])],
         "Time by phase": charts(steps, keys(steps, "seconds")),
         "Held-out metrics": charts(evaluations, {key: key for key in keys(evaluations, "") if key != "reward"}),
@@ -114,7 +118,7 @@ def render_report(folders: list[Path]) -> str:
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, finalize=lambda value: printable(value) if type(value) is str else value
     )
-    environment.filters["number"] = number
+    environment.filters |= {"number": number, "json": partial(json.dumps, ensure_ascii=False)}
     template = environment.from_string((resources.files("grpo.reporting") / "report.html").read_text(encoding="utf-8"))
     return template.render(runs=runs, sections=sections)
 

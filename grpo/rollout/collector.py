@@ -1,6 +1,7 @@
 """Rows to scored groups. Each rank samples and scores its share, and then every rank knows all."""
 
 import math
+from collections import Counter
 from dataclasses import replace
 
 from grpo.config.recipe import Config
@@ -8,10 +9,13 @@ from grpo.console import Console
 from grpo.data.dataset import Data
 from grpo.distributed.phases import PhaseTimer
 from grpo.distributed.world import World
+from grpo.errors import RewardError
 from grpo.objective.advantages import advantages, advantages_by_function, is_flat
 from grpo.rollout.episodes import EpisodeRunner, RolloutSpec
 from grpo.rollout.rewards import Scorer
 from grpo.types import TRAINING_STREAM, Cursor, Example, Group, GroupBatch, PendingBatch, TrainState
+
+DEAD_STEPS_TO_STOP = 3
 
 
 class Collector:
@@ -22,6 +26,7 @@ class Collector:
         self.config, self.world, self.console = config, world, console
         params = episodes.prompts.sampling_params(config.temperature, config.top_k, config.top_p, config.min_p)
         seed = (config.seed, TRAINING_STREAM)
+        self._dead_steps = Counter[str]()  # by function: in a row, in which it failed on every rollout
         self.spec = RolloutSpec(config.num_generations, config.max_completion_length, seed, params)
 
     def next_batch(self, state: TrainState) -> GroupBatch:
@@ -56,6 +61,7 @@ class Collector:
             replacements, cursor = draw_groups(cursor, len(flat))
             for index, replacement in zip(flat, replacements, strict=False):
                 numbered[index] = replacement
+        self._stop_if_a_reward_stays_dead([group for _, group in numbered])
         return PendingBatch({draw: group.rollouts for draw, group in numbered}, cursor, timer.seconds)
 
     def collect(
@@ -76,6 +82,17 @@ class Collector:
         self._warn_of_non_finite_rewards(groups)
         return groups
 
+    def _stop_if_a_reward_stays_dead(self, groups: list[Group]) -> None:
+        rollouts = [rollout for group in groups for rollout in group.rollouts]
+        dead = [name for name in rollouts[0].failures if all(name in rollout.failures for rollout in rollouts)]
+        self._dead_steps = Counter({name: self._dead_steps[name] + 1 for name in dead})
+        for name in dead:
+            if self._dead_steps[name] >= DEAD_STEPS_TO_STOP:
+                raise RewardError(
+                    f"The reward '{name}' has failed on every completion for {DEAD_STEPS_TO_STOP} steps: "
+                    f"{rollouts[0].failures[name]}. Mend that, and resume."
+                )
+
     def _warn_of_non_finite_rewards(self, groups: list[Group]) -> None:
         locations = {
             name: group.example.location
@@ -89,7 +106,10 @@ class Collector:
 
     def _with_advantages(self, groups: list[Group]) -> list[Group]:
         if self.config.multi_objective_aggregation == "normalize_then_sum":
-            scores = [[rollout.rewards for rollout in group.rollouts] for group in groups]
+            scores = [
+                [dict.fromkeys(rollout.rewards) if rollout.failures else rollout.rewards for rollout in group.rollouts]
+                for group in groups
+            ]
             by_group = advantages_by_function(scores, self.scorer.weights)
         else:
             by_group = advantages([group.rewards for group in groups], self.config.scale_rewards)

@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from grpo.data.chat import PromptBuilder
+from grpo.data.messages import text_of, without_nulls
+from grpo.data.turns import Turns
 from grpo.distributed.world import World
 from grpo.errors import Diagnosis, NumericalStop
 from grpo.numerics.guard import ForwardGuard
+from grpo.rollout.multi_turn import MultiTurn
 from grpo.sampling.protocol import NonFiniteLogits, Sampler, SamplerOverflow
-from grpo.types import Completion, Example, Group, Ids, Request, Rollout, SamplingParams
+from grpo.types import Completion, Example, Group, Messages, Request, Rollout, SamplingParams
 
 Interruptible = Callable[[], AbstractContextManager[None]]
 
@@ -25,17 +28,18 @@ class RolloutSpec:
     params: SamplingParams
 
 
-def written_group(example: Example, text: str, prompts: PromptBuilder, size: int = 1) -> Group:
+def written_group(example: Example, written: str | Messages, prompts: PromptBuilder, size: int = 1) -> Group:
     """A group whose rollouts no model drew: a demonstration, or a finished translation."""
-    token_ids = prompts.encode_demonstration(example.row["prompt"], text)
-    messages = [{"role": "assistant", "content": text}]
-    return Group(example, [Rollout((), token_ids, (False,) * len(token_ids), (), messages, "stop", 0)] * size)
+    token_ids, loss_mask = Turns(prompts).demonstration(example.row | {"demonstration": written})
+    messages = [{"role": "assistant", "content": written}] if isinstance(written, str) else without_nulls(written)
+    messages = [message | {"content": text_of(message)} for message in messages]
+    return Group(example, [Rollout((), token_ids, loss_mask, (), messages, "stop", 0)] * size)
 
 
 class EpisodeRunner:
-    """An episode is one turn of the model. No token is ever drawn from broken logits.
+    """An episode is one turn of the model, or with `multi_turn` several. No token is ever drawn from broken logits.
 
-    `fallback` gives the sampler that takes over from one that overflows.
+    `fallback` gives the sampler that takes over from one that overflows. After an overflow, episodes start again.
     """
 
     def __init__(
@@ -44,27 +48,26 @@ class EpisodeRunner:
         prompts: PromptBuilder,
         guard: ForwardGuard,
         world: World,
+        multi_turn: MultiTurn | None = None,
         interruptible: Interruptible = nullcontext,
         fallback: Callable[[SamplerOverflow], Sampler] | None = None,
     ) -> None:
         self.sampler, self.fallback, self.prompts, self.guard = sampler, fallback, prompts, guard
-        self.world, self.interruptible = world, interruptible
+        self.world, self.multi_turn, self.interruptible = world, multi_turn, interruptible
 
     def run(self, examples: list[tuple[int, Example]], spec: RolloutSpec, policy_version: int) -> list[Group]:
         """All ranks call it, each with its own examples. Each example comes with its draw number."""
         requests = self.world.together(lambda: self._requests(examples, spec))
         size = spec.num_generations
-        locations = [example.location for _, example in examples for _ in range(size)]
+        repeated = [example for _, example in examples for _ in range(size)]
         try:
             with self.sampler.sync_weights(policy_version):
-                completions = self._generate(requests, locations, spec.params)
+                rollouts = self._play_guarded(repeated, requests, spec.params)
         except SamplerOverflow as overflow:
             if self.fallback is None:
                 raise
             self.sampler = self.fallback(overflow)
             return self.run(examples, spec, policy_version)
-        prompt_ids = [request.prompt_ids for request in requests]
-        rollouts = self.world.together(lambda: list(map(self._rollout, prompt_ids, completions)))
         return [Group(example, rollouts[i * size : (i + 1) * size]) for i, (_, example) in enumerate(examples)]
 
     def _requests(self, examples: list[tuple[int, Example]], spec: RolloutSpec) -> list[Request]:
@@ -75,9 +78,9 @@ class EpisodeRunner:
                 requests.append(Request(prompt_ids, spec.max_tokens, rng_key=(*spec.seed, draw, index)))
         return requests
 
-    def _rollout(self, prompt_ids: Ids, completion: Completion) -> Rollout:
+    def _rollout(self, request: Request, completion: Completion) -> Rollout:
         return Rollout(
-            prompt_ids=prompt_ids,
+            prompt_ids=request.prompt_ids,
             completion_ids=completion.token_ids,
             loss_mask=(True,) * len(completion.token_ids),
             sampler_logprobs=completion.logprobs,
@@ -86,26 +89,30 @@ class EpisodeRunner:
             policy_version=completion.policy_version,
         )
 
-    def _generate(self, requests: list[Request], locations: list[str], params: SamplingParams) -> list[Completion]:
+    def _play(self, examples: list[Example], requests: list[Request], params: SamplingParams) -> list[Rollout]:
+        if self.multi_turn:
+            return self.multi_turn.play(examples, requests, self.sampler.multi_turn(params))
+        return list(map(self._rollout, requests, self.sampler.generate(requests, params)))
+
+    def _play_guarded(self, examples: list[Example], requests: list[Request], params: SamplingParams) -> list[Rollout]:
         """If any rank's logits are broken, all ranks upcast the block at fault and sample again."""
 
-        def attempt() -> tuple[list[Completion], dict[str, Any] | None]:
+        def attempt() -> tuple[list[Rollout], dict[str, Any] | None]:
             try:
                 with self.interruptible():
-                    return self.sampler.generate(requests, params), None
+                    return self._play(examples, requests, params), None
             except NonFiniteLogits as error:
-                index = error.request_index
-                return [], {"row": locations[index], "prompt_ids": requests[index].prompt_ids}
+                return [], {"row": examples[error.request_index].location, "prompt_ids": error.prompt_ids}
 
         while True:
-            completions, failure = self.world.together(attempt)
+            rollouts, failure = self.world.together(attempt)
             if not (failures := list(filter(None, self.world.gather(failure)))):
-                return completions
+                return rollouts
             with self.guard.watching(self.guard.policy) as modules:
                 rerun = self.world.together(attempt if failure else lambda: None)
-            completions, failure = rerun or (completions, None)
+            rollouts, failure = rerun or (rollouts, None)
             if not any(self.world.gather(failure)):  # watched blocks are not compiled, so they may draw other tokens
-                return completions
+                return rollouts
             if not self.guard.upcast_blocks_of(modules):
                 advice = "The weights are finite and fp32 does not help. Remove these rows, or check the model."
                 raise NumericalStop(Diagnosis("logits", next(iter(modules), None), advice, failures))

@@ -1,44 +1,69 @@
 """Call reward functions as TRL does, and check what they return."""
 
-import copy
+import inspect
 import math
 import os
-import signal
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from grpo.errors import InputError, Interrupted, RewardError, user_traceback
-from grpo.functions import Function, load_function
+from grpo.config.recipe import Config
+from grpo.errors import InputError, RewardError, user_traceback
+from grpo.functions import Function, copied, is_model, load_function
+from grpo.rollout import event_loop
 from grpo.rollout.reward_logs import RewardLogs, TrainerState
-from grpo.rollout.watchdog import TimedOut, call_watched
+from grpo.rollout.reward_model import RewardModel, load_reward_model
+from grpo.rollout.watchdog import TimedOut, call_watched, is_the_functions_fault
 from grpo.types import Group, Rollout, Score
 
 
 class Scorer:
+    """`config` gives the time limit, and how reward models are loaded. Environments have paid `own_rewards` already."""
+
     def __init__(
-        self, specs: Sequence[Any], weights: Sequence[float] | None, tokenizer: Any, timeout: float | None = None
+        self,
+        specs: Sequence[Any],
+        weights: Sequence[float] | None,
+        tokenizer: Any,
+        config: Config | None = None,
+        own_rewards: Sequence[str] = (),
     ) -> None:
-        self.tokenizer, self.timeout = tokenizer, timeout
+        config = config or Config(model="", data="")
+        self.tokenizer, self.timeout = tokenizer, config.reward_timeout
         self.total_steps = self.steps_per_epoch = 1  # a run sets them, once it knows its data
         self.functions: dict[str, Function] = {}
-        for function in map(load_function, specs):
-            taken = function.name in self.functions
+        for spec in specs:
+            if is_model(spec):
+                kwargs, is_trusted = config.chat_template_kwargs, config.trust_remote_code
+                function = load_reward_model(spec, kwargs, trust_remote_code=is_trusted)
+            else:
+                function = load_function(spec)
+            taken = function.name in self.functions or function.name in own_rewards
             self.functions[f"{function.name}_{len(self.functions) + 1}" if taken else function.name] = function
         self.weights = dict(zip(self.functions, weights or [1.0] * len(specs), strict=True))
+        self.weights |= dict.fromkeys(own_rewards, 1.0)
+
+    @property
+    def models(self) -> list[RewardModel]:
+        return [function.call for function in self.functions.values() if isinstance(function.call, RewardModel)]
 
     def score(self, groups: list[Group], step: int) -> list[Group]:
         """The same groups, with each rollout's rewards."""
         if not groups:
             return []
         logs = RewardLogs(_num_rollouts(groups))
-        columns = {name: _one_each(name, self._call(name, groups, step, logs), logs.count) for name in self.functions}
+        results = self._call(list(self.functions), groups, step, logs)
+        columns = {name: _one_each(name, result, logs.count) for name, result in results.items()}
+        failures = {name: _failures(result) for name, result in results.items()}
         scored = (
-            self._with_rewards(logs.attached_to(rollout, index), {name: columns[name][index] for name in columns})
+            self._with_rewards(
+                logs.attached_to(rollout, index),
+                {name: column[index] for name, column in columns.items()},
+                {name: reasons[index] for name, reasons in failures.items() if index in reasons},
+            )
             for index, rollout in enumerate(rollout for group in groups for rollout in group.rollouts)
         )
         return [Group(group.example, [next(scored) for _ in group.rollouts]) for group in groups]
@@ -52,12 +77,14 @@ class Scorer:
         return metrics
 
     def apply(self, name: str, groups: list[Group], step: int) -> list[Score] | dict[str, Score]:
-        result = self._call(name, groups, step, RewardLogs(_num_rollouts(groups)))
+        result = self._call([name], groups, step, RewardLogs(_num_rollouts(groups)))[name]
         if isinstance(result, dict):
             return dict(zip(map(str, result), _one_each(name, list(result.values()), len(result)), strict=True))
         return _one_each(name, result, _num_rollouts(groups))
 
-    def _with_rewards(self, rollout: Rollout, scores: dict[str, Score]) -> Rollout:
+    def _with_rewards(self, rollout: Rollout, scores: dict[str, Score], failures: dict[str, str]) -> Rollout:
+        """After a failure there is no total: the sum of the other rewards would rank the rollout last."""
+        scores = {name: scores.get(name, rollout.rewards.get(name)) for name in self.weights}
         total = None
         for name, score in scores.items():
             if score is None:
@@ -67,11 +94,31 @@ class Scorer:
                 total = new_total
             else:
                 scores[name] = math.nan
-        return replace(rollout, rewards=scores, reward=total)
+        return replace(rollout, rewards=scores, reward=None if failures else total, failures=failures, environment=None)
 
-    def _call(self, name: str, groups: list[Group], step: int, logs: RewardLogs) -> Any:
+    def _call(self, names: list[str], groups: list[Group], step: int, logs: RewardLogs) -> dict[str, Any]:
+        """Each function's result. The plain ones run in turn, and then the async ones all at once."""
+
+        def explained(name: str, call: Callable[[], Any]) -> Any:
+            return self._explaining_errors(name, call, groups, step)
+
+        with ExitStack() as stack:
+            results = {}
+            for name in names:
+                results[name] = explained(name, self._bound(name, groups, step, logs))
+                if inspect.iscoroutine(results[name]):
+                    stack.callback(results[name].close)  # if a later function fails, this one never starts
+            stack.pop_all()
+            started = {name: event_loop.start(own) for name, own in results.items() if inspect.iscoroutine(own)}
+            for future in started.values():
+                stack.callback(future.cancel)
+            for name, future in started.items():
+                results[name] = explained(name, partial(event_loop.finish, future))
+        return results
+
+    def _explaining_errors(self, name: str, call: Callable[[], Any], groups: list[Group], step: int) -> Any:
         try:
-            return self._invoke(name, groups, step, logs)
+            return call_watched(name, call, self.timeout)
         except TimedOut as error:
             raise RewardError(
                 f"The function '{name}' did not return within reward_timeout ({self.timeout:g} s), on rank "
@@ -79,7 +126,7 @@ class Scorer:
                 f"its own, or raise reward_timeout. It was here:\n{user_traceback(error)}"
             ) from None
         except BaseException as error:
-            if not _is_the_functions_fault(error):
+            if not is_the_functions_fault(error):
                 raise
             trace = user_traceback(error)
         location = self._find_row(name, groups, step)
@@ -88,22 +135,24 @@ class Scorer:
     def _find_row(self, name: str, groups: list[Group], step: int) -> str:
         """The failed call held many rows. This looks for one that fails alone."""
         for group in groups:
+            call = self._bound(name, [group], step, RewardLogs(len(group.rollouts)))
             try:
-                self._invoke(name, [group], step, RewardLogs(len(group.rollouts)))
+                call_watched(name, partial(event_loop.result_of, call), self.timeout)
             except BaseException as error:
-                if not _is_the_functions_fault(error):
+                if not is_the_functions_fault(error):
                     raise
                 return group.example.location
         return f"one of {_rows_of(groups)}"
 
-    def _invoke(self, name: str, groups: list[Group], step: int, logs: RewardLogs) -> Any:
+    def _bound(self, name: str, groups: list[Group], step: int, logs: RewardLogs) -> Callable[[], Any]:
+        """The function with its arguments."""
         function = self.functions[name]
-        rows = [group.example.row for group in groups for _ in group.rollouts]
         rollouts = [rollout for group in groups for rollout in group.rollouts]
+        rows = [group.example.row for group in groups for _ in group.rollouts]
         columns = list(dict.fromkeys(column for row in rows for column in row))
         keywords: dict[str, Any] = {column: [row.get(column) for row in rows] for column in columns}
         passed: dict[str, Any] = {
-            "prompts": keywords["prompt"],
+            "prompts": [rollout.prompt or row["prompt"] for row, rollout in zip(rows, rollouts, strict=True)],
             "completions": [
                 rollout.text if isinstance(row["prompt"], str) else rollout.messages
                 for row, rollout in zip(rows, rollouts, strict=True)
@@ -115,24 +164,26 @@ class Scorer:
         if hidden := passed.keys() & keywords.keys():
             raise InputError(f"The column '{min(hidden)}' has the name of a keyword that rewards are given. Rename it.")
         finished = rollouts[0].policy_version
-        state = TrainerState(finished, self.total_steps, finished / self.steps_per_epoch)
-        keywords = (
-            {"trainer_state": state, "log_metric": logs.log_metric, "log_extra": logs.log_extra} | keywords | passed
-        )
+        optional: dict[str, Any] = {
+            "trainer_state": TrainerState(finished, self.total_steps, finished / self.steps_per_epoch),
+            "log_metric": logs.log_metric,
+            "log_extra": logs.log_extra,
+            "completion_mask": [list(map(int, rollout.loss_mask)) for rollout in rollouts],
+        }
+        if rollouts[0].environment is not None:
+            optional["environments"] = [rollout.environment for rollout in rollouts]
+        keywords = optional | keywords | passed
         if missing := [column for column in function.required() if column not in keywords]:
+            if missing[0] == "environments":
+                raise InputError(
+                    f"The function '{function.name}' needs `environments`. Rewards get them when environment_factory "
+                    "is set, and metrics never do."
+                )
             raise InputError(
                 f"The function '{function.name}' needs the column '{missing[0]}', which the data lacks. "
                 f"Its columns are {', '.join(columns)}."
             )
-        arguments = {keyword: _copied(keywords[keyword]) for keyword in function.accepted(keywords)}
-        return call_watched(name, partial(function.call, **arguments), self.timeout)
-
-
-def _is_the_functions_fault(error: BaseException) -> bool:
-    """Generated code that a grader runs may raise anything, `exit()` and KeyboardInterrupt included."""
-    if isinstance(error, KeyboardInterrupt):  # while the trainer listens for Ctrl-C, that arrives as `Interrupted`
-        return signal.getsignal(signal.SIGINT) is not signal.default_int_handler
-    return not isinstance(error, InputError | Interrupted)
+        return partial(function.call, **{keyword: copied(keywords[keyword]) for keyword in function.accepted(keywords)})
 
 
 def _rows_of(groups: list[Group]) -> str:
@@ -160,7 +211,7 @@ def _one_each(name: str, result: Any, count: int) -> list[Score]:
     else:
         try:
             if not any(isinstance(value, str | bytes) for value in values):
-                return [None if value is None else float(value) for value in values]
+                return [None if value is None or hasattr(value, "failure") else float(value) for value in values]
         except (TypeError, ValueError, OverflowError):
             pass
         got = f"{len(values)} values that are not all numbers ({values!r:.60})"
@@ -169,10 +220,7 @@ def _one_each(name: str, result: Any, count: int) -> list[Score]:
     )
 
 
-def _copied(value: Any) -> Any:
-    """A copy that a function may edit. Only containers are copied: a row may hold an object that cannot be."""
-    if isinstance(value, dict):
-        return {key: _copied(item) for key, item in value.items()} if type(value) is dict else copy.copy(value)
-    if type(value) in (list, tuple, set):
-        return type(value)(map(_copied, value))
-    return value.copy() if isinstance(value, np.ndarray) else value
+def _failures(result: Any) -> dict[int, str]:
+    """By index, why a judge or a reward model could give no score."""
+    values = result if isinstance(result, list | tuple) else []
+    return {index: str(value.failure) for index, value in enumerate(values) if hasattr(value, "failure")}

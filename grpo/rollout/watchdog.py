@@ -1,24 +1,21 @@
 """Call a user's function that may never return, or may try to end the process."""
 
-import asyncio
 import faulthandler
-import inspect
 import os
 import signal
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Coroutine, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
 from itertools import takewhile
 from types import FrameType
 from typing import Any
 
 from grpo.console import printable
-from grpo.errors import InputError, RewardError
+from grpo.errors import InputError, Interrupted, RewardError
+from grpo.rollout import event_loop
 
 FIRST_NOTICE_SECONDS = 60.0  # each later notice comes after twice as long
 GIVE_UP_SECONDS = 30.0  # after the time limit
@@ -81,40 +78,16 @@ def _despite_the_interpreter_lock(timeout: float | None) -> Iterator[None]:
         signal.signal(signal.SIGVTALRM, previous or signal.SIG_IGN)
 
 
+def is_the_functions_fault(error: BaseException) -> bool:
+    """Generated code that a grader runs may raise anything, `exit()` and KeyboardInterrupt included."""
+    if isinstance(error, KeyboardInterrupt):  # while the trainer listens for Ctrl-C, that arrives as `Interrupted`
+        return signal.getsignal(signal.SIGINT) is not signal.default_int_handler
+    return not isinstance(error, InputError | Interrupted)
+
+
 def _run(call: Callable[[], Any]) -> Any:
-    result = call()
-    if not inspect.iscoroutine(result):
-        return result
-    future = asyncio.run_coroutine_threadsafe(_outcome(result), _event_loop())
-    try:
-        value, error = future.result()
-    finally:
-        future.cancel()
-    if error:
-        raise error
-    return value
-
-
-async def _outcome(coroutine: Coroutine[Any, Any, Any]) -> tuple[Any, BaseException | None]:
-    """A SystemExit would otherwise end the event loop, and nobody would answer."""
-    try:
-        return await coroutine, None
-    except BaseException as error:
-        return None, error
-
-
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One loop for the whole run, since clients that an async reward keeps are bound to it."""
-    loop = asyncio.new_event_loop()
-
-    def run() -> None:
-        while True:
-            with suppress(SystemExit, KeyboardInterrupt):  # from a task that a reward started; its awaiter gets it too
-                loop.run_forever()
-
-    threading.Thread(target=run, daemon=True).start()
-    return loop
+    """Its frame marks where the user's code begins on the stack."""
+    return call()
 
 
 def _raise_inside_function(_number: int, frame: FrameType | None) -> None:
@@ -148,7 +121,7 @@ def _where(thread: int) -> str:
     frames = [frame for frame, _ in traceback.walk_stack(sys._current_frames()[thread])]
     inside = takewhile(lambda frame: frame.f_code is not _run.__code__, frames)
     # An async function runs on another thread, and this one only waits for it.
-    outermost = [frame for frame in list(inside)[-1:] if frame.f_code is not Future.result.__code__]
+    outermost = [frame for frame in list(inside)[-1:] if frame.f_code.co_filename != event_loop.__file__]
     return "".join(f", at {frame.f_code.co_filename} line {frame.f_lineno}" for frame in outermost)
 
 

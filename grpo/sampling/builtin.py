@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 
 import torch
 
 from grpo.model.architecture import short_rope_length
 from grpo.model.language_model import LanguageModel
 from grpo.sampling.padded import decode_padded
-from grpo.sampling.paged import decode_paged
+from grpo.sampling.paged import PagedDecoder, decode_paged
+from grpo.sampling.protocol import Generate
 from grpo.sampling.rows import Row
 from grpo.sampling.settings import SamplerSettings
 from grpo.types import Completion, Request, SamplingParams
@@ -35,6 +37,23 @@ class BuiltinSampler:
     def generate(self, requests: Sequence[Request], params: SamplingParams) -> list[Completion]:
         rows = decode(self.model, requests, params, self.settings)
         return [row.completion(self.policy_version) for row in rows]
+
+    def multi_turn(self, params: SamplingParams) -> Generate:
+        if not self.settings.paged or short_rope_length(self.model.config):
+            return partial(self.generate, params=params)  # each turn reads its whole past again
+        decoder: PagedDecoder | None = None
+
+        def generate(requests: Sequence[Request]) -> list[Completion]:
+            nonlocal decoder
+            rows = [Row(index, request) for index, request in enumerate(requests)]
+            if decoder is None:
+                decoder = PagedDecoder(self.model, rows, params, self.settings, keeps_finished=True)
+            else:
+                decoder.scheduler.add_later_turns(rows)
+            decoder.run()
+            return [row.completion(self.policy_version) for row in rows]
+
+        return generate
 
 
 @torch.no_grad()

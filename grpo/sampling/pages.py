@@ -22,9 +22,8 @@ class Pages:
         self.holders[pages] = 1
         return (pages[:, None] * PAGE_TOKENS + np.arange(PAGE_TOKENS)).ravel()
 
-    def share(self, slots: np.ndarray) -> np.ndarray:
+    def share(self, slots: np.ndarray) -> None:
         self.holders[np.unique(slots // PAGE_TOKENS)] += 1
-        return slots
 
     def release(self, slots: np.ndarray) -> None:
         pages = np.unique(slots // PAGE_TOKENS)

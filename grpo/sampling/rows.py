@@ -17,7 +17,13 @@ class Row:
         self.has_stopped = False
         self.max_length: int | None = None  # the most tokens that the model may read, for now
         self.slots = np.empty(0, dtype=np.int64)  # where the paged cache holds each position, or will
+        self.kept_tokens = 0  # the first ones, which an earlier turn has left in `slots`
+        self.first_prompt_ids = request.prompt_ids  # of its first turn
         self._uniform = np.empty(0)
+
+    def take_over(self, earlier: "Row") -> None:
+        """Go on from a finished turn, in its slots."""
+        self.slots, self.kept_tokens, self.first_prompt_ids = earlier.slots, earlier.position, earlier.first_prompt_ids
 
     @property
     def drawn(self) -> Ids:
@@ -47,7 +53,7 @@ class Row:
         """Whatever was drawn after a stop is dropped."""
         for token, logprob in zip(token_ids, logprobs, strict=True):
             if not math.isfinite(logprob):
-                raise NonFiniteLogits(self.index)
+                raise NonFiniteLogits(self.index, self.request.prompt_ids)
             self.token_ids += (token,)
             self.logprobs.append(logprob)
             if params.stops(self.drawn):

@@ -58,7 +58,7 @@ class SharingRunner:
 def _shared_tiles(row_tiles: Tiles, rows: Sequence[Row]) -> list[Tiles]:
     """Join a few rows of one prompt into one tile, where that saves more in reading than it wastes in arithmetic."""
     tiles, start = [], 0
-    for _, members in groupby(rows, key=lambda row: row.request.prompt_ids):
+    for _, members in groupby(rows, key=lambda row: row.first_prompt_ids):
         end = start + len(list(members))
         for slots, visible in zip(*(part[start:end].split(ROWS_PER_TILE) for part in row_tiles), strict=True):
             length = int(visible.sum(-1).max())

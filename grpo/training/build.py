@@ -70,7 +70,7 @@ def build_and_train(
     weights_folder = WeightsFolder(folder.path, world)
     sampler = vllm_sampler(plan, engine, guard, weights_folder, stop_signal, console) if uses_vllm else builtin
     fallback = partial(fall_back_to, builtin, console)
-    episodes = EpisodeRunner(sampler, plan.prompts, guard, world, stop_signal.interruptible, fallback)
+    episodes = EpisodeRunner(sampler, plan.prompts, guard, world, plan.multi_turn, stop_signal.interruptible, fallback)
     collector = Collector(plan.data, episodes, plan.rewards, config, world, console)
     overlap = _overlap(plan, sampler, guard, stop_signal, console) if uses_vllm and config.overlap_rollouts else None
     evaluator = Evaluator(
@@ -94,7 +94,8 @@ def build_and_train(
         callbacks.on_start(RunInfo(config, state.step, plan.total_steps))
         guard.check_weights()
         if state.in_warm_start:
-            demonstrations = Demonstrations(plan.data, plan.prompts, config, console)
+            environments = plan.multi_turn.environments if plan.multi_turn else None
+            demonstrations = Demonstrations(plan.data, plan.prompts, config, console, environments, world)
             learner = Learner(Objective(), passes, scaler, recovery)
             warm_start(state, config, demonstrations, learner, checkpoints, callbacks, engine.optimizer_state.reset)
         if not callbacks.stop_requested:
@@ -154,7 +155,7 @@ def _load_reference(
 def _overlap(plan: Plan, sampler: Sampler, guard: ForwardGuard, stop_signal: StopSignal, console: Console) -> Overlap:
     """A second collector, on a process group of its own, and without the fallback that would use the model."""
     world = with_new_group(stop_signal.world)
-    episodes = EpisodeRunner(sampler, plan.prompts, guard, world, stop_signal.interruptible)
+    episodes = EpisodeRunner(sampler, plan.prompts, guard, world, plan.multi_turn, stop_signal.interruptible)
     return Overlap(Collector(plan.data, episodes, plan.rewards, plan.config, world, console))
 
 

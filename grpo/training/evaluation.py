@@ -11,7 +11,7 @@ from grpo.reporting.dispatch import Callbacks
 from grpo.rollout.collector import Collector
 from grpo.rollout.episodes import RolloutSpec
 from grpo.rollout.rewards import Scorer, mean
-from grpo.training.metrics import logged_metrics, reward_metrics, with_more_metrics
+from grpo.training.metrics import episode_metrics, logged_metrics, reward_metrics, with_more_metrics
 from grpo.types import EVALUATION_STREAM, Example, Group, Score, StepResult, TrainState
 
 
@@ -47,12 +47,19 @@ class Evaluator:
         sampled = self._collect(replace(spec, num_generations=self.config.num_generations_eval), step)
         greedy = self._collect(replace(spec, num_generations=1, params=replace(spec.params, temperature=0)), step)
         metrics = reward_metrics(sampled) | {"greedy_reward": mean([group.rewards[0] for group in greedy])}
+        metrics |= episode_metrics(sampled)
         measured = self.world.on_rank0(lambda: self._measure(greedy, step))
         return StepResult(step, greedy, with_more_metrics(metrics, logged_metrics(sampled) | measured))
 
     def _collect(self, spec: RolloutSpec, step: int) -> list[Group]:
-        examples = dict(enumerate(self.held_out))
-        return self.collector.collect(examples, spec, PhaseTimer(), policy_version=step, step=step)
+        numbered, size = list(enumerate(self.held_out)), len(self.held_out)
+        if self.config.environment_factory is not None:  # no more environments than a step needs
+            size = max(1, self.config.prompts_per_step * self.config.num_generations // spec.num_generations)
+        groups = []
+        for start in range(0, len(numbered), size):
+            examples = dict(numbered[start : start + size])
+            groups += self.collector.collect(examples, spec, PhaseTimer(), policy_version=step, step=step)
+        return groups
 
     def _measure(self, groups: list[Group], step: int) -> dict[str, Score]:
         with self.stop_signal.interruptible():

@@ -36,6 +36,7 @@ class ModelSize:
     block_linear_weights: int
     linear_names: set[str]
     is_packed: bool
+    reward_model_bytes: int = 0
 
 
 def model_size(files: ModelFiles, max_length: int) -> ModelSize:
@@ -104,6 +105,8 @@ def memory_model(config: Config, size: ModelSize, layout: Layout, device: torch.
         "gradients": trained * width / (ranks if layout.stage >= 2 else 1),
         "master weights and AdamW": 12 * trained / ranks,
     }
+    if size.reward_model_bytes:
+        states["reward models"] = size.reward_model_bytes
     optimizer_step = 4 * trained / ranks  # the gradient in fp32
     backward = host = 0.0
     if layout.offloads_optimizer and on_gpu:

@@ -1,5 +1,6 @@
 """A step's metrics, under their names in the logs. docs/step.md describes them."""
 
+import math
 from itertools import chain
 from statistics import fmean
 from typing import Any
@@ -10,9 +11,11 @@ from grpo.types import Group, GroupBatch, LearnerStats, Score, StepResult
 
 def step_result(step: int, batch: GroupBatch, stats: LearnerStats, seconds: float) -> StepResult:
     rollouts = [rollout for group in batch.groups for rollout in group.rollouts]
-    tokens = sum(len(rollout.completion_ids) for rollout in rollouts)
+    tokens = sum(sum(rollout.loss_mask) for rollout in rollouts)
     metrics = {
         **reward_metrics(batch.groups),
+        **unscored_shares(batch.groups),
+        **episode_metrics(batch.groups),
         "flat_groups": batch.flat_share,
         "replaced_groups": batch.replaced_groups,
         **stats.token_metrics,
@@ -39,6 +42,20 @@ def reward_metrics(groups: list[Group]) -> dict[str, Score]:
     for name in rollouts[0].rewards:
         metrics[f"rewards/{name}"] = mean([rollout.rewards[name] for rollout in rollouts])
     return metrics
+
+
+def unscored_shares(groups: list[Group]) -> dict[str, Score]:
+    rewards = [rollout.rewards for group in groups for rollout in group.rollouts]
+    return {
+        f"unscored/{name}": fmean((score := own[name]) is None or math.isnan(score) for own in rewards)
+        for name in rewards[0]
+    }
+
+
+def episode_metrics(groups: list[Group]) -> dict[str, Score]:
+    """Nothing for a run without tools or an environment."""
+    counts = [rollout.counts for group in groups for rollout in group.rollouts]
+    return {name: fmean(own[name] for own in counts) for name in counts[0]}
 
 
 def logged_metrics(groups: list[Group]) -> dict[str, Score]:

@@ -1,7 +1,7 @@
 """All that can be checked and decided before the model loads."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 import torch
@@ -11,7 +11,8 @@ from grpo.config.recipe import Config
 from grpo.config.resolve import Settings
 from grpo.data.chat import ChatOptions, PromptBuilder
 from grpo.data.dataset import Data, load_data
-from grpo.data.task import with_default_rewards
+from grpo.data.messages import is_demonstration
+from grpo.data.task import NO_REWARD, with_default_rewards
 from grpo.distributed.hardware import unused_gpu_warning
 from grpo.distributed.world import World
 from grpo.engine.layout import Layout, plan_layout
@@ -20,7 +21,9 @@ from grpo.model.loading import ModelFiles, open_model, read_chat_template
 from grpo.model.patches import check_adapter_settings, with_adapter_settings
 from grpo.objective.schedule import intervals_in_steps, total_steps
 from grpo.reporting.callback import Callback, load_callback
+from grpo.rollout.environments import Environments
 from grpo.rollout.episodes import written_group
+from grpo.rollout.multi_turn import MultiTurn
 from grpo.rollout.rewards import Scorer
 from grpo.training.memory import MemoryModel, ModelSize, choose_budgets, memory_model, model_size
 from grpo.types import Example, Group, Sample
@@ -29,9 +32,11 @@ from grpo.types import Example, Group, Sample
 @dataclass(frozen=True)
 class Plan:
     settings: Settings  # with no `auto` left
+    warnings: list[str]
     files: ModelFiles
     record: RunRecord
     prompts: PromptBuilder
+    multi_turn: MultiTurn | None
     data: Data
     rewards: Scorer
     metrics: Scorer
@@ -66,11 +71,13 @@ class Plan:
             f"Rewards: {', '.join(f'{name} x {weight:g}' for name, weight in self.rewards.weights.items())}",
             f"Run folder: {config.output_dir}",
         ]
+        if self.multi_turn:
+            lines.insert(-2, f"Episodes: {self.multi_turn.environments.describe()}")
         if config.precision == "fp16" and self.device.type == "cpu":
             lines.append("Warning: fp16 is very slow on a CPU. It is here to reproduce failures, with small models.")
         if warning := unused_gpu_warning(self.device):
             lines.append(f"Warning: {warning}")
-        return lines + self.layout.notes + self.data.notes
+        return lines + [f"Warning: {warning}" for warning in self.warnings] + self.layout.notes + self.data.notes
 
 
 def _describe_sampler(config: Config) -> str:
@@ -84,9 +91,16 @@ def _describe_sampler(config: Config) -> str:
     return "built in" + ("; the vllm_ settings have no effect without use_vllm" if is_configured else "")
 
 
-def trial_group(example: Example, prompts: PromptBuilder, size: int) -> Group:
+def trial_group(example: Example, prompts: PromptBuilder, multi_turn: MultiTurn | None, size: int) -> Group:
     """The row's demonstration, for calling the rewards before the model loads."""
-    return written_group(example, str(example.row.get("demonstration") or "trial"), prompts, size)
+    written = example.row.get("demonstration") or "trial"
+    group = written_group(example, written if is_demonstration(written) else str(written), prompts, size)
+    if multi_turn is None:
+        return group
+    multi_turn.check(example)
+    [(environment, observed)] = multi_turn.environments.start([example])
+    rollout = replace(group.rollouts[0], prompt=observed.row["prompt"], environment=environment.instance)
+    return Group(example, [rollout] * size)
 
 
 def _open_model(config: Config, resumed: RunRecord | None, world: World) -> tuple[ModelFiles, Config]:
@@ -109,11 +123,17 @@ def make_plan(settings: Settings, world: World, ranks: int, resumed: RunRecord |
     size = model_size(files, config.max_prompt_length + config.max_completion_length)
     world.together(lambda: check_adapter_settings(config, files, size.linear_names, layout.stage))
     date = resumed.date if resumed and resumed.date else world.gather(datetime.now().isoformat())[0]
-    prompts = PromptBuilder(files, datetime.fromisoformat(date), ChatOptions.of(dict(config)))
+    environments = world.together(lambda: Environments(config) if config.is_multi_turn else None)
+    schemas = environments.schemas if environments else None
+    prompts = PromptBuilder(files, datetime.fromisoformat(date), ChatOptions.of(dict(config)), schemas)
+    multi_turn = MultiTurn(environments, prompts, config.max_prompt_length) if environments else None
+    own_rewards = environments.reward_names if environments else []
+    if not config.rewards and not own_rewards:
+        raise InputError(f"{NO_REWARD} Or give the environment a method get_reward.")
     rewards = world.together(
-        lambda: Scorer(config.rewards, config.reward_weights, files.tokenizer, config.reward_timeout)
+        lambda: Scorer(config.rewards, config.reward_weights, files.tokenizer, config, own_rewards)
     )
-    metrics = world.together(lambda: Scorer(config.metrics, None, files.tokenizer, config.reward_timeout))
+    metrics = world.together(lambda: Scorer(config.metrics, None, files.tokenizer, config))
     callbacks = world.together(lambda: list(map(load_callback, config.callbacks)) if world.rank == 0 else [])
     data = world.together(lambda: load_data(config, prompts))
     if len(set(world.gather(data.fingerprint))) > 1:
@@ -132,24 +152,34 @@ def make_plan(settings: Settings, world: World, ranks: int, resumed: RunRecord |
     for scorer in (rewards, metrics):
         scorer.total_steps, scorer.steps_per_epoch = steps, math.ceil(len(data.train_indices) / config.prompts_per_step)
 
-    def try_functions() -> None:
-        rewards.score([trial_group(data.example(0), prompts, config.num_generations)], step=0)
+    def try_functions() -> list[str]:
+        """Returns warnings."""
+        [tried] = rewards.score([trial_group(data.example(0), prompts, multi_turn, config.num_generations)], step=0)
         if data.held_out:
-            rewards.score([trial_group(data.held_out[0], prompts, config.num_generations)], step=0)
-            metrics.measure([trial_group(data.held_out[0], prompts, 2)], step=0)
+            [held] = rewards.score([trial_group(data.held_out[0], prompts, multi_turn, config.num_generations)], step=0)
+            metrics.measure([Group(held.example, held.rollouts[:2])], step=0)
+        return [
+            f"The reward '{name}' failed its trial call: {why}." for name, why in tried.rollouts[0].failures.items()
+        ]
 
-    world.together(try_functions)
+    warnings = world.together(try_functions)
+    reward_models = rewards.models + metrics.models
+    for reward_model in reward_models:  # or the free memory would lack what the estimate counts again
+        reward_model.offload()
+    size = replace(size, reward_model_bytes=sum(reward_model.device_bytes for reward_model in reward_models))
     memory = memory_model(config, size, layout, world.device, ranks)
     config = config.model_copy(update=choose_budgets(config, memory, world))
     first = prompts.encode_row(data.example(0).row)
     model_fingerprint = world.on_rank0(files.fingerprint)  # now: the files may be replaced while the run goes on
     return Plan(
         settings=Settings(config, settings.ds, settings.notes),
+        warnings=warnings,
         files=files,
         record=RunRecord(
             config.stored(), settings.stored_ds_config(), data.fingerprint, model_fingerprint, files.commit, date
         ),
         prompts=prompts,
+        multi_turn=multi_turn,
         data=data,
         rewards=rewards,
         metrics=metrics,

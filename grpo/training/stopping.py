@@ -11,7 +11,7 @@ from grpo.console import Console, number
 from grpo.distributed.lost_ranks import all_ranks_arrive
 from grpo.distributed.phases import phase
 from grpo.distributed.world import World
-from grpo.errors import CallbackError, Interrupted, NumericalStop, OutOfMemory, RewardError, SamplerError
+from grpo.errors import CallbackError, EpisodeError, Interrupted, NumericalStop, OutOfMemory, RewardError, SamplerError
 from grpo.files import to_json
 from grpo.reporting.callback import Callback, RunInfo
 from grpo.types import StepResult, TrainState
@@ -56,7 +56,7 @@ def saving_on_stop(
 
     try:
         yield
-    except (Interrupted, RewardError, CallbackError, SamplerError):
+    except (Interrupted, RewardError, EpisodeError, CallbackError, SamplerError):
         console.say("Stopping. Saving the last finished step.")
         save()
         console.say(f"Go on with: --resume {folder.path / checkpoint_name(state)}")

@@ -2,13 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from grpo.checkpoint.save import Checkpointer
 from grpo.config.recipe import Config
 from grpo.console import Console
 from grpo.data.chat import PromptBuilder
 from grpo.data.dataset import Data
+from grpo.data.turns import Turns
+from grpo.distributed.world import World
 from grpo.reporting.dispatch import Callbacks
+from grpo.rollout.environments import Environments
 from grpo.training.learner import Learner
 from grpo.training.metrics import warm_step_result
 from grpo.types import WARM_START_STREAM, Cursor, Example, Sample, TrainState
@@ -20,23 +24,29 @@ class Demonstrations:
     prompts: PromptBuilder
     config: Config
     console: Console
+    environments: Environments | None
+    world: World
 
     def next_batch(self, state: TrainState) -> tuple[list[Sample], Cursor]:
         seed = (self.config.seed, WARM_START_STREAM)
         examples, cursor = self.data.take(state.warm_cursor, self.config.warm_start_rows_per_step, seed)
+        if environments := self.environments:  # on one rank, since all must train on the same samples
+            started = partial(environments.start, list(examples.values()))
+            prompts = self.world.on_rank0(lambda: [observed.row["prompt"] for _, observed in started()])
+            for (draw, example), prompt in zip(examples.items(), prompts, strict=True):
+                examples[draw] = Example(example.location, example.row | {"prompt": prompt})
         return [self._sample(draw, example) for draw, example in examples.items()], cursor
 
     def _sample(self, draw: int, example: Example) -> Sample:
-        prompt, limit = example.row["prompt"], self.config.max_completion_length
-        completion_ids = self.prompts.encode_demonstration(prompt, example.row["demonstration"])
+        limit = self.config.max_completion_length
+        completion_ids, loss_mask = Turns(self.prompts).demonstration(example.row)
         if len(completion_ids) > limit:
             self.console.warn(
                 f"The demonstration of {example.location} has {len(completion_ids)} tokens, and is cut to "
                 f"max_completion_length ({limit}). Raise that if many are so long.",
                 once="long demonstration",
             )
-            completion_ids = completion_ids[:limit]
-        loss_mask = (True,) * len(completion_ids)
+            completion_ids, loss_mask = completion_ids[:limit], loss_mask[:limit]
         return Sample(
             self.prompts.encode_row(example.row), completion_ids, loss_mask, group=draw, location=example.location
         )

@@ -2,6 +2,7 @@
 
 import math
 import os
+from itertools import zip_longest
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -9,7 +10,11 @@ from typing import Any, NamedTuple
 from grpo.distributed.process import prepare_process
 from grpo.errors import InputError
 from grpo.files import read_log
+from grpo.functions import is_model
 from grpo.trl_style.config import GRPOConfig
+
+# For an environment whose `reset` writes the whole prompt. Most sizes of a step divide this many rows.
+EMPTY_PROMPTS = [{"prompt": [{"role": "user", "content": ""}]}] * 1920
 
 
 class TrainOutput(NamedTuple):
@@ -30,8 +35,11 @@ class GRPOTrainer:
         eval_dataset: Any = None,
         processing_class: Any = None,
         *,
+        reward_processing_classes: Any = None,
         callbacks: list[Any] | None = None,
         peft_config: Any = None,
+        tools: list[Any] | None = None,
+        environment_factory: Any = None,
         **others: Any,
     ) -> None:
         prepare_process()
@@ -42,7 +50,10 @@ class GRPOTrainer:
         if not isinstance(args, GRPOConfig | None):
             raise InputError("`args` must be this package's config. Write: from grpo import GRPOConfig, GRPOTrainer")
         self.args, self.train_dataset, self.eval_dataset = args or GRPOConfig(), train_dataset, eval_dataset
-        self.reward_funcs = list(reward_funcs) if isinstance(reward_funcs, list | tuple) else [reward_funcs]
+        self.reward_funcs, self.reward_processing_classes = _listed(reward_funcs), _listed(reward_processing_classes)
+        if self.reward_processing_classes and len(self.reward_processing_classes) != len(self.reward_funcs):
+            raise InputError("Give one of reward_processing_classes for each of reward_funcs; None for a function.")
+        self.tools, self.environment_factory = tools, environment_factory
         self.callbacks = list(callbacks or [])
         self.state = SimpleNamespace(global_step=0, epoch=0.0, log_history=[])
         self._session = Session(model, processing_class, peft_config, self.args.to_dict())
@@ -57,11 +68,11 @@ class GRPOTrainer:
 
     def train(self, resume_from_checkpoint: bool | str | os.PathLike[str] | None = None) -> TrainOutput:
         """Train for `args.num_train_epochs` or `args.max_steps` more, on a schedule of its own, as TRL does."""
-        if self.train_dataset is None:
-            raise InputError("GRPOTrainer needs a train_dataset.")
+        if self.train_dataset is None and (self.environment_factory is None or (self.args.max_steps or 0) <= 0):
+            raise InputError("GRPOTrainer needs a train_dataset, or else an environment_factory and max_steps.")
         evaluates = str(getattr(self.args.eval_strategy, "value", self.args.eval_strategy)) != "no"
         settings = self._settings() | {
-            "data": self.train_dataset,
+            "data": EMPTY_PROMPTS if self.train_dataset is None else self.train_dataset,
             "eval_data": self.eval_dataset if evaluates else None,
         }
         last_run, last_step = self._session.run, self._session.step
@@ -98,10 +109,20 @@ class GRPOTrainer:
         return os.environ.get("RANK", "0") == "0"
 
     def _settings(self) -> dict[str, Any]:
-        settings = self.args.to_dict() | {
-            "rewards": [function for function in self.reward_funcs if function is not None]
-        }
+        rewards = [
+            {"name": reward, "args": {"tokenizer": tokenizer}} if tokenizer and is_model(reward) else reward
+            for reward, tokenizer in zip_longest(self.reward_funcs, self.reward_processing_classes)
+            if reward is not None
+        ]
+        settings = self.args.to_dict() | {"rewards": rewards}
         settings.pop("resume_from_checkpoint", None)
         if (self.args.max_steps or 0) > 0:  # TRL counts each update on a batch as a step
             settings["max_steps"] = math.ceil(self.args.max_steps / self.args.num_iterations)
-        return settings | ({"callbacks": self.callbacks} if self.callbacks else {})
+        optional = {"callbacks": self.callbacks, "tools": self.tools, "environment_factory": self.environment_factory}
+        return settings | {key: value for key, value in optional.items() if value}
+
+
+def _listed(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]

@@ -1,3 +1,4 @@
+import asyncio
 import math
 import sys
 
@@ -30,6 +31,7 @@ def test_a_function_gets_the_keywords_that_it_accepts():
     assert seen.pop("trainer_state").global_step == 0 and callable(seen.pop("log_metric")) and seen.pop("log_extra")
     assert seen == {
         "prompts": [user("q")] * 2, "prompt": [user("q")] * 2, "n": [1, 2], "step": 3, "completion_ids": [[4], [4, 5]],
+        "completion_mask": [[1], [1, 1]],
         "completions": [[{"role": "assistant", "content": text}] for text in ("a", "ab")],
     }  # fmt: skip
 
@@ -99,3 +101,20 @@ def test_each_call_has_its_own_copies():
     Scorer([edits, lambda **keywords: seen.update(keywords) or [0, 0]], None, None).score(groups, step=1)
     assert "edited" not in str(seen) and (seen["completion_ids"][0], seen["n"]) == ([4], [1, 2])
     assert groups == [make_group(1), make_group(2)]
+
+
+def test_async_functions_run_at_once():
+    barrier = asyncio.Barrier(2)
+
+    async def meets(n):
+        await asyncio.wait_for(barrier.wait(), 5)
+        return n
+
+    assert [rollout.reward for rollout in score(meets, lambda: [0, 0], meets)] == [2, 4]
+
+
+def test_a_column_wins_over_the_keywords_of_episodes():
+    group = make_group(1)
+    group.example.row.update(completion_mask=5, environments=7)
+    scorer = Scorer([lambda completion_mask, environments: [completion_mask[0] * environments[0]]], None, None)
+    assert scorer.score([group], step=1)[0].rewards == [35]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from grpo.config.recipe import Config
 from grpo.distributed.hardware import ROUNDING_LIMITS
 from grpo.distributed.world import World
 from grpo.numerics.guard import ForwardGuard
-from grpo.sampling.protocol import SamplerOverflow
+from grpo.sampling.protocol import Generate, SamplerOverflow
 from grpo.sampling.vllm.engine import Drawn, Job, VllmEngine, Weights
 from grpo.sampling.vllm.probe import Probe
 from grpo.types import Completion, Ids, Request, Sample, SamplingParams
@@ -67,6 +68,9 @@ class VllmSampler:
         probe.check(results[: len(probe_jobs)], policy_version)
         pairs = zip(requests, results[len(probe_jobs) :], strict=True)
         return [_completion(request, drawn, params, policy_version) for request, drawn in pairs]
+
+    def multi_turn(self, params: SamplingParams) -> Generate:
+        return partial(self.generate, params=params)  # vLLM's own prefix cache holds the earlier turns
 
     @torch.no_grad()
     def _make_probe(self) -> Probe:

@@ -1,0 +1,86 @@
+#!/usr/bin/env python
+"""The time to sample episodes of several turns, over that of one turn in which the model draws as many tokens.
+
+The user's replies come on top of those tokens. Both sides take turns in one process, on the same weights.
+"""
+
+import argparse
+import statistics
+import sys
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from benchmark import GENERATIONS, SHAPES, make_rows
+
+from grpo.distributed.process import prepare_process
+from grpo.types import Example, Ids, SamplingParams
+
+
+class Listener:
+    def reset(self) -> None:
+        pass
+
+    def user_turn(self, messages: Any) -> str:
+        return "Go on."
+
+
+@dataclass(frozen=True)
+class FixedTurns(SamplingParams):
+    turn_tokens: int = 0
+
+    def stops(self, drawn: Ids) -> bool:
+        return len(drawn) == self.turn_tokens
+
+
+def main(job: argparse.Namespace) -> None:
+    prepare_process()
+    from grpo.config.commands import UsesAModel
+    from grpo.config.episodes import EpisodeSettings
+    from grpo.console import Console
+    from grpo.inference.model import LoadedModel, inference_world
+    from grpo.rollout.environments import Environments
+    from grpo.rollout.episodes import RolloutSpec
+
+    shape = SHAPES[job.shape]
+    examples = {
+        index: Example(f"row {index}", {"prompt": [{"role": "user", "content": row["prompt"]}]})
+        for index, row in enumerate(make_rows(shape, shape.prompts))
+    }
+    model = LoadedModel(
+        job.model or shape.model, inference_world(), Console(sys.stderr), UsesAModel(max_completion_length=None, seed=0)
+    )
+    settings = EpisodeSettings(environment_factory=Listener)
+    model.prompt_as({}, Environments(settings))
+
+    def sample(turns: int) -> tuple[float, float]:
+        """The seconds, and the length of an episode."""
+        assert model.multi_turn
+        model.multi_turn.settings = settings.model_copy(update={"max_turns": turns})
+        params = FixedTurns(stop_ids=(), turn_tokens=shape.completion_tokens // turns)
+        start = time.perf_counter()
+        groups = model.complete(examples, RolloutSpec(GENERATIONS, shape.completion_tokens + 32 * turns, (0,), params))
+        seconds, rollouts = time.perf_counter() - start, [rollout for group in groups for rollout in group.rollouts]
+        assert {(rollout.counts["turns"], sum(rollout.loss_mask)) for rollout in rollouts} == {
+            (turns, shape.completion_tokens // turns * turns)
+        }
+        return seconds, statistics.fmean(len(rollout.completion_ids) for rollout in rollouts)
+
+    sample(job.turns)  # it loads the weights
+    ratios = []
+    for _ in range(job.pairs):
+        (one, drawn), (several, length) = sample(1), sample(job.turns)
+        ratios.append(several / one)
+        print(
+            f"1 turn of {drawn:.0f} tokens: {one:.2f} s. {job.turns} turns, {length:.0f} with replies: {several:.2f} s"
+        )
+    print(f"Ratio: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=["lyric", "long_prompt", "long_completion"], default="lyric")
+    parser.add_argument("--model", help="in place of the shape's")
+    parser.add_argument("--turns", type=int, default=4)
+    parser.add_argument("--pairs", type=int, default=3)
+    main(parser.parse_args())

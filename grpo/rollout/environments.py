@@ -1,0 +1,182 @@
+"""A user's tools and environments, as TRL defines them. They see messages, and never tokens."""
+
+import inspect
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from transformers.utils import get_json_schema
+
+from grpo.config.episodes import EpisodeSettings
+from grpo.data.messages import text_of
+from grpo.errors import EpisodeError, InputError, first_line, suggest, user_traceback
+from grpo.functions import Function, copied, load_factory, load_function
+from grpo.rollout.watchdog import TimedOut
+from grpo.rollout.workers import Job, Outcome, Workers
+from grpo.types import Example, Row
+
+NOT_TOOLS = ("reset", "get_reward", "user_turn")
+
+
+@dataclass(eq=False)
+class Environment:
+    """What one episode plays against."""
+
+    number: int  # of its worker
+    instance: Any  # the user's object; None if there are only tools
+    tools: dict[str, Callable[..., Any]]
+    is_busy: bool = False  # with a call that timed out and may still change it, so it is not used again
+
+    def job(self, method: str, /, *args: Any, **kwargs: Any) -> Job:
+        name = f"{type(self.instance).__name__}.{method}"
+        return Job(self.number, name, partial(getattr(self.instance, method), *args, **kwargs))
+
+    def has(self, method: str) -> bool:
+        return callable(getattr(self.instance, method, None))
+
+
+class Environments:
+    """Makes an environment for each episode that runs at once, and resets it for each later one."""
+
+    def __init__(self, settings: EpisodeSettings) -> None:
+        self.settings = settings
+        self.workers = Workers(settings.tool_workers, settings.tool_timeout)
+        self._tools = list(map(_load_tool, settings.tools))
+        self._factories = _load_factories(settings.environment_factory)
+        self._pool: dict[tuple[str | None, int], Environment] = {}
+        self._fill_pool([(kind, 0) for kind in self._factories])
+        first = {kind: self._pool[kind, 0] for kind in self._factories}
+        self._schemas = {kind: [_schema(name, own) for name, own in first[kind].tools.items()] for kind in first}
+        self.has_tools = any(self._schemas.values())
+        self.has_user_turns = any(environment.has("user_turn") for environment in first.values())
+        rewarding = [environment.instance for environment in first.values() if environment.has("get_reward")]
+        self.reward_names = list(dict.fromkeys(type(instance).__name__ for instance in rewarding))
+
+    def describe(self) -> str:
+        names = dict.fromkeys(schema["function"]["name"] for own in self._schemas.values() for schema in own)
+        tools = f"the tools {', '.join(names)}" if names else "no tools"
+        return f"{tools}, and a user who replies" if self.has_user_turns else tools
+
+    def schemas(self, row: Row) -> list[dict[str, Any]]:
+        return self._schemas[self._kind(row)]
+
+    def start(self, examples: Sequence[Example]) -> list[tuple[Environment, Example]]:
+        """An environment for each example, and the example with what `reset` has added to its prompt."""
+        taken = Counter[str | None]()
+        keys = []
+        for example in examples:
+            keys.append((kind := self._kind(example.row), taken[kind]))
+            taken[kind] += 1
+        self._fill_pool(keys)
+        environments = [self._pool[key] for key in keys]
+        if self.settings.environment_factory is None:
+            return list(zip(environments, examples, strict=True))
+        jobs = list(map(self._reset_job, environments, examples))
+        observations = self.require(jobs, [example.location for example in examples])
+        return list(zip(environments, map(_with_observation, examples, observations), strict=True))
+
+    def call_tools(self, calls: Sequence[tuple[Environment, dict[str, Any]]]) -> list[tuple[Any, bool]]:
+        """For each call, the content of the message that answers it, and whether that reports a failure."""
+        jobs = [Job(own.number, call["name"], partial(_call_tool, own.tools, call)) for own, call in calls]
+        results = []
+        for (environment, _), outcome in zip(calls, self.workers.run(jobs), strict=True):
+            if outcome.error is None:
+                results.append((outcome.value, False))
+            elif isinstance(outcome.error, TimedOut):
+                environment.is_busy = True
+                results.append((error_text(f"The tool did not answer within {self.workers.timeout:g} s."), True))
+            else:
+                results.append((error_text(str(outcome.error) or type(outcome.error).__name__), True))
+        return results
+
+    def require(self, jobs: Sequence[Job], locations: Sequence[str]) -> list[Any]:
+        """The results of calls that are no tools, whose failure is not the model's doing."""
+        outcomes = self.workers.run(jobs)
+        for job, location, outcome in zip(jobs, locations, outcomes, strict=True):
+            if outcome.error:
+                raise self._failure(f"{job.name} on {location}" if location else job.name, outcome)
+        return [outcome.value for outcome in outcomes]
+
+    def _failure(self, call: str, outcome: Outcome) -> EpisodeError:
+        assert outcome.error
+        if isinstance(outcome.error, TimedOut):
+            return EpisodeError(f"{call} did not return within tool_timeout ({self.workers.timeout:g} s). Raise that.")
+        return EpisodeError(f"{call} failed:\n{user_traceback(outcome.error)}")
+
+    def _kind(self, row: Row) -> str | None:
+        if None in self._factories:
+            return None
+        if not isinstance(kind := row.get("environment"), str) or kind not in self._factories:
+            raise InputError(f"The column 'environment' must be one of {list(self._factories)}, not {kind!r:.60}.")
+        return kind
+
+    def _fill_pool(self, keys: Sequence[tuple[str | None, int]]) -> None:
+        missing = [key for key in keys if key not in self._pool or self._pool[key].is_busy]
+        jobs = [Job(number, "environment_factory", self._factories[kind]) for kind, number in missing]
+        for key, instance in zip(missing, self.require(jobs, [""] * len(jobs)), strict=True):
+            self._pool[key] = environment = Environment(key[1], instance, _by_name(self._tools + _methods(instance)))
+            if self.settings.environment_factory is not None and not environment.has("reset"):
+                raise InputError(f"environment_factory gave {instance!r:.60}, which has no method reset(**row).")
+
+    def _reset_job(self, environment: Environment, example: Example) -> Job:
+        reset = Function("reset", environment.instance.reset)
+        columns = [name for name in example.row if name != "environment" or None in self._factories]
+        return environment.job("reset", **{name: copied(example.row[name]) for name in reset.accepted(columns)})
+
+
+def error_text(reason: str) -> str:
+    return str({"error": reason})
+
+
+def _load_tool(spec: Any) -> Function:
+    function = load_function(spec)
+    return Function(getattr(function.call, "__name__", function.name), function.call)
+
+
+def _load_factories(spec: Any) -> dict[str | None, Callable[[], Any]]:
+    """By the value of the `environment` column, or one under None for all rows."""
+    if spec is None:
+        return {None: lambda: None}
+    if isinstance(spec, Mapping) and "name" not in spec:
+        return {kind: load_factory(factory) for kind, factory in spec.items()}
+    return {None: load_factory(spec)}
+
+
+def _methods(instance: Any) -> list[Function]:
+    names = [name for name, _ in inspect.getmembers(type(instance), inspect.isfunction)]  # no property is evaluated
+    return [Function(name, getattr(instance, name)) for name in names if name[0] != "_" and name not in NOT_TOOLS]
+
+
+def _by_name(tools: Sequence[Function]) -> dict[str, Callable[..., Any]]:
+    if repeated := [name for name, count in Counter(tool.name for tool in tools).items() if count > 1]:
+        raise InputError(f"Two tools have the name '{repeated[0]}'. Rename one.")
+    return {tool.name: tool.call for tool in tools}
+
+
+def _schema(name: str, tool: Callable[..., Any]) -> dict[str, Any]:
+    try:
+        return get_json_schema(tool)
+    except Exception as error:  # transformers' errors share no base class
+        raise InputError(
+            f"The tool '{name}' cannot be described to the model: {first_line(error)}\nA tool is a function with type "
+            "hints, and a docstring that lists its parameters under `Args:`. "
+            "Begin the name of an environment's method with _ if it is no tool."
+        ) from None
+
+
+def _call_tool(tools: Mapping[str, Callable[..., Any]], call: dict[str, Any]) -> Any:
+    if call["name"] not in tools:
+        raise ValueError(f"There is no tool '{call['name']}'.{suggest(call['name'], tools)}")
+    return tools[call["name"]](**copied(call["arguments"]))
+
+
+def _with_observation(example: Example, observation: Any) -> Example:
+    if observation is None:
+        return example
+    if not isinstance(observation, str):
+        raise EpisodeError(f"reset must return text or None. On {example.location} it gave {observation!r:.80}.")
+    *earlier, last = example.row["prompt"]
+    prompt = [*earlier, last | {"content": text_of(last) + observation}]
+    return Example(example.location, example.row | {"prompt": prompt})

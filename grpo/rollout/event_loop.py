@@ -1,0 +1,57 @@
+"""The one loop on which async rewards and tools run. Clients that they keep are bound to it."""
+
+import asyncio
+import inspect
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+Started = Future[tuple[Any, BaseException | None]]
+
+_starting = threading.Lock()  # or two threads could each make a loop
+
+
+def start(coroutine: Coroutine[Any, Any, Any]) -> Started:
+    with _starting:
+        return asyncio.run_coroutine_threadsafe(_outcome(coroutine), _event_loop())
+
+
+def finish(started: Started) -> Any:
+    """Its result, or its exception. If the wait is interrupted, the coroutine is cancelled."""
+    try:
+        value, error = started.result()
+    finally:
+        started.cancel()
+    if error:
+        raise error
+    return value
+
+
+def result_of(call: Callable[[], Any]) -> Any:
+    """Of a function that may be async."""
+    result = call()
+    return finish(start(result)) if inspect.iscoroutine(result) else result
+
+
+async def _outcome(coroutine: Coroutine[Any, Any, Any]) -> tuple[Any, BaseException | None]:
+    """A SystemExit would otherwise end the event loop, and nobody would answer."""
+    try:
+        return await coroutine, None
+    except BaseException as error:
+        return None, error
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+
+    def run() -> None:
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # from a task that a reward started; its awaiter gets it too
+                loop.run_forever()
+
+    threading.Thread(target=run, daemon=True).start()
+    return loop

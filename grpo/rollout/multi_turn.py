@@ -1,0 +1,195 @@
+"""Episodes of several turns. All that are still going take their next turn together, so timing changes no result."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+from grpo.data.chat import PromptBuilder
+from grpo.data.messages import is_message, text_of
+from grpo.data.turns import MalformedCall, Turns, as_replies
+from grpo.errors import EpisodeError
+from grpo.functions import copied
+from grpo.rollout.environments import Environment, Environments, error_text
+from grpo.sampling.protocol import Generate, NonFiniteLogits
+from grpo.types import Completion, Example, FinishReason, Ids, Messages, Request, Rollout, Score
+
+LONGEST_TOKEN = 256  # in characters. A reply that cannot fit even so is not tokenized
+
+
+@dataclass(eq=False)
+class Episode:
+    example: Example  # with the environment's observation
+    environment: Environment
+    first: Request
+    completion_ids: Ids = ()
+    loss_mask: tuple[bool, ...] = ()
+    logprobs: tuple[float, ...] = ()
+    messages: Messages = field(default_factory=list)
+    replies: Messages = field(default_factory=list)  # to the last turn, not yet appended
+    earlier_tokens: int = 0  # of the sequence, when the last turn ended
+    turns: int = 0
+    tool_rounds: int = 0
+    tool_calls: int = 0
+    tool_failures: int = 0
+    finish_reason: FinishReason = "stop"
+    policy_version: int = 0
+
+    @property
+    def token_ids(self) -> Ids:
+        return self.first.prompt_ids + self.completion_ids
+
+    @property
+    def tokens_left(self) -> int:
+        return self.first.max_tokens - len(self.completion_ids)
+
+    def request(self) -> Request:
+        if not self.turns:
+            return self.first
+        return Request(self.token_ids, self.tokens_left, (*self.first.rng_key, self.turns), self.earlier_tokens)
+
+    def append(self, token_ids: Ids, logprobs: tuple[float, ...] | None, messages: Messages) -> None:
+        """The environment's tokens have no log-probs."""
+        self.completion_ids += token_ids
+        self.loss_mask += (logprobs is not None,) * len(token_ids)
+        self.logprobs += logprobs or (0.0,) * len(token_ids)
+        self.messages += messages
+
+    def add_result(self, name: str, result: Any, *, has_failed: bool) -> None:
+        is_parts = isinstance(result, list) and result and is_message({"role": "tool", "content": result})
+        content = text_of({"content": result}) if is_parts else str(result)
+        self.replies.append({"role": "tool", "name": name, "content": content})
+        self.tool_calls += 1
+        self.tool_failures += has_failed
+
+
+class MultiTurn:
+    """It holds no collective, so ranks finish their episodes independently."""
+
+    def __init__(self, environments: Environments, prompts: PromptBuilder, max_prompt_length: int | None) -> None:
+        self.environments, self.prompts, self.turns = environments, prompts, Turns(prompts)
+        self.settings, self.max_prompt_length = environments.settings, max_prompt_length
+
+    def check(self, example: Example) -> None:
+        has_tools, has_user_turns = self.environments.has_tools, self.environments.has_user_turns
+        self.turns.check(example.row, has_tools=has_tools, has_user_turns=has_user_turns)
+
+    def play(self, examples: Sequence[Example], requests: Sequence[Request], generate: Generate) -> list[Rollout]:
+        """`requests` are the examples' first turns, before any environment has added to a prompt."""
+        started = zip(self.environments.start(examples), examples, requests, strict=True)
+        episodes = [
+            Episode(observed, environment, request if observed is example else self._with_prompt(request, observed))
+            for (environment, observed), example, request in started
+        ]
+        going = episodes
+        while going:
+            try:
+                completions = generate([episode.request() for episode in going])
+            except NonFiniteLogits as error:
+                raise NonFiniteLogits(episodes.index(going[error.request_index]), error.prompt_ids) from None
+            going = self._answer(going, completions)
+        rewards = self._own_rewards(episodes)
+        return list(map(self._rollout, episodes, examples, rewards))
+
+    def _with_prompt(self, request: Request, example: Example) -> Request:
+        prompt_ids = self.prompts.encode_row(example.row)
+        if self.max_prompt_length and len(prompt_ids) > self.max_prompt_length:
+            raise EpisodeError(
+                f"With what reset returned, the prompt of {example.location} has {len(prompt_ids)} tokens, and "
+                f"max_prompt_length is {self.max_prompt_length}. Raise that."
+            )
+        return Request(prompt_ids, request.max_tokens, request.rng_key)
+
+    def _answer(self, episodes: list[Episode], completions: list[Completion]) -> list[Episode]:
+        """Record each one's turn and append the replies to it. Returns the episodes that go on."""
+        calling, talking = [], []
+        for episode, completion in zip(episodes, completions, strict=True):
+            problem = self._record_turn(episode, completion)
+            if episode.finish_reason == "length" or episode.turns == self.settings.max_turns:
+                continue
+            if not problem and not episode.messages[-1].get("tool_calls"):
+                talking.append(episode)
+            elif episode.tool_rounds != self.settings.max_tool_calling_iterations:
+                episode.tool_rounds += 1
+                if problem:
+                    episode.add_result("unknown", error_text(problem), has_failed=True)
+                else:
+                    calling.append(episode)
+        self._call_tools(calling)
+        self._ask_users([episode for episode in talking if episode.environment.has("user_turn")])
+        return [episode for episode in episodes if episode.replies and self._append_replies(episode)]
+
+    def _record_turn(self, episode: Episode, completion: Completion) -> str | None:
+        """Returns what is wrong with its tool call, if anything."""
+        message, problem = {"role": "assistant", "content": self.prompts.decode(completion.token_ids)}, None
+        if schemas := self.environments.schemas(episode.example.row):
+            try:
+                message = self.turns.parse(completion.token_ids, episode.token_ids, schemas)
+            except MalformedCall as error:
+                problem = str(error)
+        episode.append(completion.token_ids, completion.logprobs, [message])
+        episode.turns, episode.earlier_tokens = episode.turns + 1, len(episode.token_ids)
+        episode.finish_reason, episode.policy_version = completion.finish_reason, completion.policy_version
+        return problem
+
+    def _call_tools(self, episodes: list[Episode]) -> None:
+        """An episode's calls run in order, since each may change its environment."""
+        for index in count():
+            episodes = [episode for episode in episodes if index < len(episode.messages[-1]["tool_calls"])]
+            if not episodes:
+                return
+            calls = [(own.environment, own.messages[-1]["tool_calls"][index]["function"]) for own in episodes]
+            results = self.environments.call_tools(calls)
+            for episode, (_, call), (result, has_failed) in zip(episodes, calls, results, strict=True):
+                episode.add_result(call["name"], result, has_failed=has_failed)
+
+    def _ask_users(self, episodes: list[Episode]) -> None:
+        jobs = [own.environment.job("user_turn", copied(own.example.row["prompt"] + own.messages)) for own in episodes]
+        replies = self.environments.require(jobs, [episode.example.location for episode in episodes])
+        for episode, job, reply in zip(episodes, jobs, replies, strict=True):
+            try:
+                episode.replies = [] if reply is None else copied(as_replies(reply))
+            except TypeError as error:
+                raise EpisodeError(f"{job.name} on {episode.example.location}: {error}.") from None
+
+    def _append_replies(self, episode: Episode) -> bool:
+        """Replies that leave no room for another turn are dropped, and the episode ends as cut off."""
+        replies, episode.replies = episode.replies, []
+        if sum(len(text_of(reply)) for reply in replies) < LONGEST_TOKEN * episode.tokens_left:
+            token_ids = self.turns.reply_ids(episode.completion_ids, replies, episode.example.row)
+            if len(token_ids) < episode.tokens_left:
+                episode.append(token_ids, None, replies)
+                return True
+        episode.finish_reason = "length"
+        return False
+
+    def _own_rewards(self, episodes: list[Episode]) -> list[dict[str, Score]]:
+        """From `get_reward`, under the name of the environment's class."""
+        rewards = {episode: dict[str, Score].fromkeys(self.environments.reward_names) for episode in episodes}
+        rewarding = [episode for episode in episodes if episode.environment.has("get_reward")]
+        jobs = [episode.environment.job("get_reward") for episode in rewarding]
+        values = self.environments.require(jobs, [episode.example.location for episode in rewarding])
+        for episode, job, value in zip(rewarding, jobs, values, strict=True):
+            rewards[episode][type(episode.environment.instance).__name__] = _as_score(value, job.name)
+        return list(rewards.values())
+
+    def _rollout(self, episode: Episode, example: Example, rewards: dict[str, Score]) -> Rollout:
+        return Rollout(
+            prompt_ids=episode.first.prompt_ids,
+            completion_ids=episode.completion_ids,
+            loss_mask=episode.loss_mask,
+            sampler_logprobs=episode.logprobs,
+            messages=episode.messages,
+            finish_reason=episode.finish_reason,
+            policy_version=episode.policy_version,
+            rewards=rewards,
+            counts={"turns": episode.turns, "tool_calls": episode.tool_calls, "tool_failures": episode.tool_failures},
+            prompt=None if episode.example is example else episode.example.row["prompt"],
+            environment=episode.environment.instance,
+        )
+
+
+def _as_score(value: Any, name: str) -> Score:
+    if value is not None and not hasattr(value, "__float__"):
+        raise EpisodeError(f"{name} must return a number or None, not {value!r:.60}.")
+    return None if value is None else float(value)

@@ -1,5 +1,6 @@
 """Find the checkpoint to resume, check that it fits the run, and load it."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from grpo.checkpoint.format import Checkpoint, RunRecord
 from grpo.checkpoint.run_folder import RunFolder, held_out_rewards
 from grpo.checkpoint.shards import read_shards
 from grpo.config.arguments import Arguments
-from grpo.config.recipe import Config
+from grpo.config.recipe import FUNCTION_KEYS, Config
 from grpo.config.resolve import Settings, resolve
 from grpo.console import Console
 from grpo.engine.optimizer import OptimizerState
@@ -113,10 +114,8 @@ def starting_state(resumed: Checkpoint | None, record: RunRecord, total_steps: i
 
 def _has_only_moved(key: str, before: RunRecord, now: RunRecord) -> bool:
     """Whether the setting names the same Python files as before, in other folders."""
-    if key not in ("rewards", "tools"):
-        return False
-    old, new = ([Path(str(spec)).name for spec in record.recipe.get(key, [])] for record in (before, now))
-    return old == new
+    old, new = (re.sub(r"/[^'\"]*/(?=[^/'\"]+\.py:)", "", str(record.recipe.get(key))) for record in (before, now))
+    return key in FUNCTION_KEYS and old == new
 
 
 def _refuse_another_run(resumed: Checkpoint, now: RunRecord, changes: dict[str, str]) -> None:

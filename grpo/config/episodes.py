@@ -19,7 +19,7 @@ class EpisodeSettings(Checked):
     tool_timeout: float = Field(default=120.0, gt=0, le=10**6)
     """Seconds for one call of a tool, or of any other method of an environment."""
     tool_workers: int = Field(default=64, ge=0, le=4096)
-    """Threads that call tools, on each rank, up to 4,096. 0 calls them one by one on the main thread."""
+    """Tool calls that run at once on each rank, up to 4,096. 0 runs them one by one on the main thread."""
 
     @property
     def is_multi_turn(self) -> bool:

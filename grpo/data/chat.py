@@ -15,6 +15,7 @@ from grpo.data.messages import (
     map_texts,
     template_arguments,
     text_of,
+    well_formed,
     with_system_in_user_turn,
     without_nulls,
 )
@@ -107,7 +108,7 @@ class PromptBuilder:
 
     def as_plain_text(self, text: str) -> str:
         """For `render`: no tag in it becomes its token, not even an ordinary one such as `</tool_response>`."""
-        return self._tags.sub(lambda match: _with_seam(match[0]), text.encode(errors="replace").decode())
+        return self._tags.sub(lambda match: _with_seam(match[0]), well_formed(text))
 
     def encode_demonstration(self, prompt: Prompt, text: str) -> Ids:
         stop = self.stop_ids[:1] if isinstance(prompt, str) or self.end_of_turn is None else (self.end_of_turn,)

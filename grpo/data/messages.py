@@ -84,6 +84,11 @@ def map_texts(change: Callable[[str], str], value: Any) -> Any:
     return change(value) if isinstance(value, str) else value
 
 
+def well_formed(text: str) -> str:
+    """Half a surrogate pair, which JSON's escapes can spell, could be neither tokenized nor saved."""
+    return text.encode(errors="replace").decode()
+
+
 def with_system_in_user_turn(messages: Messages) -> Messages | None:
     """For a template that refuses a system message. None if there is none to fold."""
     if [message["role"] for message in messages[:2]] != ["system", "user"]:

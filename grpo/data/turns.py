@@ -16,7 +16,7 @@ from typing import Any
 
 from grpo.data import response_templates
 from grpo.data.chat import PromptBuilder
-from grpo.data.messages import is_message, map_texts, parsed, text_of, without_nulls
+from grpo.data.messages import is_message, map_texts, parsed, text_of, well_formed, without_nulls
 from grpo.errors import InputError
 from grpo.types import Ids, Messages, Row
 
@@ -56,6 +56,7 @@ class Turns:
                 function["arguments"] = parsed(function.get("arguments")) or {}
                 if not isinstance(function["name"], str) or not isinstance(function["arguments"], dict):
                     raise TypeError
+            message = map_texts(well_formed, message)
         except (ValueError, RecursionError):
             raise MalformedCall("The tool call is not valid JSON.") from None
         except (KeyError, TypeError, AttributeError):
@@ -168,12 +169,14 @@ class Turns:
 
 
 def as_replies(reply: Any) -> Messages:
-    """What `user_turn` returned. Raises TypeError unless it is text, or messages of others than the assistant."""
+    """What `user_turn` returned. Raises TypeError unless it is None, text, or messages of others than the assistant."""
+    if reply is None:
+        return []
     messages = [{"role": "user", "content": reply}] if isinstance(reply, str) else reply
     messages = [messages] if isinstance(messages, dict) else messages
     if not isinstance(messages, list) or not all(is_message(own) and own["role"] != "assistant" for own in messages):
-        raise TypeError(f"it must return text, the user's messages or None, not {reply!r:.80}")
-    return messages
+        raise TypeError(f"It must return text, the user's messages or None, not {reply!r:.80}.")
+    return map_texts(well_formed, messages)
 
 
 def _stand_in(reply: Message) -> Message:

@@ -35,7 +35,7 @@ from grpo.rollout.multi_turn import MultiTurn
 from grpo.sampling.builtin import BuiltinSampler
 from grpo.sampling.cache import bytes_per_token
 from grpo.sampling.settings import SamplerSettings
-from grpo.types import Example, Group
+from grpo.types import Example, Group, Rollout
 
 # Beyond these, a larger cache decodes no faster.
 CPU_CACHE_TOKENS, GPU_CACHE_TOKENS = 2**14, 2**17
@@ -117,14 +117,23 @@ class LoadedModel:
             if self.multi_turn.settings.environment_factory is not None:
                 size = max(1, MAX_ENVIRONMENTS // spec.num_generations) * (1 if self.is_split else self.world.size)
         parts = (dict(numbered[start : start + size]) for start in range(0, len(numbered), size))
-        return [group for part in parts for group in self._complete(part, spec, score)]
+        groups = [group for part in parts for group in self._complete(part, spec, score)]
+        self._warn_of_failures([rollout for group in groups for rollout in group.rollouts])
+        return groups
+
+    def _warn_of_failures(self, rollouts: list[Rollout]) -> None:
+        for name, reason in {name: why for rollout in rollouts for name, why in rollout.failures.items()}.items():
+            count = sum(name in rollout.failures for rollout in rollouts)
+            self.console.warn(
+                f"The reward '{name}' failed on {count} of {len(rollouts)} completions, left unscored: {reason}."
+            )
 
     def _complete(self, examples: dict[int, Example], spec: RolloutSpec, score: Scoring) -> list[Group]:
         longest = max(self._checked_length(example, spec.max_tokens) for example in examples.values())
         own = list(examples.items()) if self.is_split else self.world.shard(list(examples.items()))
         try:
             with phase("sampling"):
-                if (chunk := attention_chunk(self._sampler.model.config)) and chunk < longest:
+                if (chunk := attention_chunk(self._sampler.model.config)) and (chunk < longest or self.multi_turn):
                     self._sampler.settings = replace(self._sampler.settings, paged=False)
                 groups = self._episodes.run(own, spec, policy_version=0)
         except OutOfMemory:
@@ -132,11 +141,13 @@ class LoadedModel:
                 "Out of memory. Lower --max_completion_length or --num_generations, take a half --precision, or split "
                 "the model with --tensor_parallel."
             ) from None
-        rollouts = [
-            [replace(rollout, environment=None) for rollout in group.rollouts]
-            for group in self.world.together(lambda: score(groups))
-        ]
-        return list(map(Group, examples.values(), rollouts if self.is_split else self.world.merge(rollouts)))
+
+        def scored_rollouts() -> list[list[Rollout]]:
+            return [[replace(rollout, environment=None) for rollout in group.rollouts] for group in score(groups)]
+
+        if self.is_split:
+            return list(map(Group, examples.values(), self.world.on_rank0(scored_rollouts)))
+        return list(map(Group, examples.values(), self.world.merge(self.world.together(scored_rollouts))))
 
     @cached_property
     def _sampler(self) -> BuiltinSampler:

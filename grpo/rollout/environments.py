@@ -2,7 +2,7 @@
 
 import inspect
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 from transformers.utils import get_json_schema
 
 from grpo.config.episodes import EpisodeSettings
-from grpo.data.messages import text_of
+from grpo.data.messages import is_message, text_of, well_formed
 from grpo.errors import EpisodeError, InputError, first_line, suggest, user_traceback
 from grpo.functions import Function, copied, load_factory, load_function
 from grpo.rollout.watchdog import TimedOut
@@ -24,14 +24,14 @@ NOT_TOOLS = ("reset", "get_reward", "user_turn")
 class Environment:
     """What one episode plays against."""
 
-    number: int  # of its worker
+    thread: Hashable
     instance: Any  # the user's object; None if there are only tools
     tools: dict[str, Callable[..., Any]]
     is_busy: bool = False  # with a call that timed out and may still change it, so it is not used again
 
-    def job(self, method: str, /, *args: Any, **kwargs: Any) -> Job:
+    def job(self, method: str, convert: Callable[[Any], Any], /, *args: Any, **kwargs: Any) -> Job:
         name = f"{type(self.instance).__name__}.{method}"
-        return Job(self.number, name, partial(getattr(self.instance, method), *args, **kwargs))
+        return Job(self.thread, name, partial(getattr(self.instance, method), *args, **kwargs), convert)
 
     def has(self, method: str) -> bool:
         return callable(getattr(self.instance, method, None))
@@ -74,12 +74,14 @@ class Environments:
         if self.settings.environment_factory is None:
             return list(zip(environments, examples, strict=True))
         jobs = list(map(self._reset_job, environments, examples))
-        observations = self.require(jobs, [example.location for example in examples])
+        observations = self._require(jobs, [example.location for example in examples])
         return list(zip(environments, map(_with_observation, examples, observations), strict=True))
 
-    def call_tools(self, calls: Sequence[tuple[Environment, dict[str, Any]]]) -> list[tuple[Any, bool]]:
+    def call_tools(self, calls: Sequence[tuple[Environment, dict[str, Any]]]) -> list[tuple[str, bool]]:
         """For each call, the content of the message that answers it, and whether that reports a failure."""
-        jobs = [Job(own.number, call["name"], partial(_call_tool, own.tools, call)) for own, call in calls]
+        jobs = [
+            Job(own.thread, call["name"], partial(_call_tool, own.tools, call), _result_text) for own, call in calls
+        ]
         results = []
         for (environment, _), outcome in zip(calls, self.workers.run(jobs), strict=True):
             if outcome.error is None:
@@ -91,19 +93,27 @@ class Environments:
                 results.append((error_text(str(outcome.error) or type(outcome.error).__name__), True))
         return results
 
-    def require(self, jobs: Sequence[Job], locations: Sequence[str]) -> list[Any]:
-        """The results of calls that are no tools, whose failure is not the model's doing."""
+    def ask(self, calls: Sequence[tuple[Environment, Job, str]]) -> list[Outcome]:
+        """Calls that are no tools, each with its row's location. Only a busy environment may fail one."""
+        outcomes = self.workers.run([job for _, job, _ in calls])
+        for (environment, job, location), outcome in zip(calls, outcomes, strict=True):
+            if outcome.error and not environment.is_busy:
+                raise self._failure(job, location, outcome.error)
+        return outcomes
+
+    def _require(self, jobs: Sequence[Job], locations: Sequence[str]) -> list[Any]:
         outcomes = self.workers.run(jobs)
         for job, location, outcome in zip(jobs, locations, outcomes, strict=True):
             if outcome.error:
-                raise self._failure(f"{job.name} on {location}" if location else job.name, outcome)
+                raise self._failure(job, location, outcome.error)
         return [outcome.value for outcome in outcomes]
 
-    def _failure(self, call: str, outcome: Outcome) -> EpisodeError:
-        assert outcome.error
-        if isinstance(outcome.error, TimedOut):
+    def _failure(self, job: Job, location: str, error: BaseException) -> EpisodeError:
+        call = f"{job.name} on {location}" if location else job.name
+        if isinstance(error, TimedOut):
             return EpisodeError(f"{call} did not return within tool_timeout ({self.workers.timeout:g} s). Raise that.")
-        return EpisodeError(f"{call} failed:\n{user_traceback(outcome.error)}")
+        advice = "\nIt ran on a thread. Set tool_workers to 0 for the main one." if "thread" in str(error) else ""
+        return EpisodeError(f"{call} failed:\n{user_traceback(error)}{advice}")
 
     def _kind(self, row: Row) -> str | None:
         if None in self._factories:
@@ -114,20 +124,25 @@ class Environments:
 
     def _fill_pool(self, keys: Sequence[tuple[str | None, int]]) -> None:
         missing = [key for key in keys if key not in self._pool or self._pool[key].is_busy]
-        jobs = [Job(number, "environment_factory", self._factories[kind]) for kind, number in missing]
-        for key, instance in zip(missing, self.require(jobs, [""] * len(jobs)), strict=True):
-            self._pool[key] = environment = Environment(key[1], instance, _by_name(self._tools + _methods(instance)))
-            if self.settings.environment_factory is not None and not environment.has("reset"):
+        if self.settings.environment_factory is None:  # without state, episodes can share threads
+            for key in missing:
+                self._pool[key] = Environment(key[1] % max(1, self.workers.count), None, _by_name(self._tools))
+            return
+        jobs = [Job(key, "environment_factory", self._factories[key[0]]) for key in missing]
+        for key, instance in zip(missing, self._require(jobs, [""] * len(jobs)), strict=True):
+            self._pool[key] = environment = Environment(key, instance, _by_name(self._tools + _methods(instance)))
+            if not environment.has("reset"):
                 raise InputError(f"environment_factory gave {instance!r:.60}, which has no method reset(**row).")
 
     def _reset_job(self, environment: Environment, example: Example) -> Job:
         reset = Function("reset", environment.instance.reset)
         columns = [name for name in example.row if name != "environment" or None in self._factories]
-        return environment.job("reset", **{name: copied(example.row[name]) for name in reset.accepted(columns)})
+        row = {name: copied(example.row[name]) for name in reset.accepted(columns)}
+        return environment.job("reset", _observation, **row)
 
 
 def error_text(reason: str) -> str:
-    return str({"error": reason})
+    return well_formed(str({"error": reason}))
 
 
 def _load_tool(spec: Any) -> Function:
@@ -172,11 +187,23 @@ def _call_tool(tools: Mapping[str, Callable[..., Any]], call: dict[str, Any]) ->
     return tools[call["name"]](**copied(call["arguments"]))
 
 
-def _with_observation(example: Example, observation: Any) -> Example:
+def _is_text_in_parts(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and is_message({"role": "user", "content": value})
+
+
+def _result_text(result: Any) -> str:
+    return well_formed(text_of({"content": result}) if _is_text_in_parts(result) else str(result))
+
+
+def _observation(value: Any) -> str | None:
+    if not (value is None or isinstance(value, str) or _is_text_in_parts(value)):
+        raise TypeError(f"It must return text or None, not {value!r:.80}.")
+    return None if value is None else _result_text(value)
+
+
+def _with_observation(example: Example, observation: str | None) -> Example:
     if observation is None:
         return example
-    if not isinstance(observation, str):
-        raise EpisodeError(f"reset must return text or None. On {example.location} it gave {observation!r:.80}.")
     *earlier, last = example.row["prompt"]
     prompt = [*earlier, last | {"content": text_of(last) + observation}]
     return Example(example.location, example.row | {"prompt": prompt})

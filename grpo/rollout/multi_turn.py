@@ -6,7 +6,7 @@ from itertools import count
 from typing import Any
 
 from grpo.data.chat import PromptBuilder
-from grpo.data.messages import is_message, text_of
+from grpo.data.messages import text_of
 from grpo.data.turns import MalformedCall, Turns, as_replies
 from grpo.errors import EpisodeError
 from grpo.functions import copied
@@ -34,6 +34,8 @@ class Episode:
     tool_failures: int = 0
     finish_reason: FinishReason = "stop"
     policy_version: int = 0
+    rewards: dict[str, Score] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
 
     @property
     def token_ids(self) -> Ids:
@@ -55,9 +57,7 @@ class Episode:
         self.logprobs += logprobs or (0.0,) * len(token_ids)
         self.messages += messages
 
-    def add_result(self, name: str, result: Any, *, has_failed: bool) -> None:
-        is_parts = isinstance(result, list) and result and is_message({"role": "tool", "content": result})
-        content = text_of({"content": result}) if is_parts else str(result)
+    def add_result(self, name: str, content: str, *, has_failed: bool) -> None:
         self.replies.append({"role": "tool", "name": name, "content": content})
         self.tool_calls += 1
         self.tool_failures += has_failed
@@ -66,9 +66,10 @@ class Episode:
 class MultiTurn:
     """It holds no collective, so ranks finish their episodes independently."""
 
-    def __init__(self, environments: Environments, prompts: PromptBuilder, max_prompt_length: int | None) -> None:
+    def __init__(self, environments: Environments, prompts: PromptBuilder, max_length: int | None) -> None:
+        """`max_length` bounds a prompt together with its longest completion."""
         self.environments, self.prompts, self.turns = environments, prompts, Turns(prompts)
-        self.settings, self.max_prompt_length = environments.settings, max_prompt_length
+        self.settings, self.max_length = environments.settings, max_length
 
     def check(self, example: Example) -> None:
         has_tools, has_user_turns = self.environments.has_tools, self.environments.has_user_turns
@@ -88,15 +89,15 @@ class MultiTurn:
             except NonFiniteLogits as error:
                 raise NonFiniteLogits(episodes.index(going[error.request_index]), error.prompt_ids) from None
             going = self._answer(going, completions)
-        rewards = self._own_rewards(episodes)
-        return list(map(self._rollout, episodes, examples, rewards))
+        self._ask_for_rewards([episode for episode in episodes if episode.environment.has("get_reward")])
+        return list(map(self._rollout, episodes, examples))
 
     def _with_prompt(self, request: Request, example: Example) -> Request:
         prompt_ids = self.prompts.encode_row(example.row)
-        if self.max_prompt_length and len(prompt_ids) > self.max_prompt_length:
+        if self.max_length and len(prompt_ids) + request.max_tokens > self.max_length:
             raise EpisodeError(
                 f"With what reset returned, the prompt of {example.location} has {len(prompt_ids)} tokens, and "
-                f"max_prompt_length is {self.max_prompt_length}. Raise that."
+                f"there is room for {self.max_length - request.max_tokens}. In training, raise max_prompt_length."
             )
         return Request(prompt_ids, request.max_tokens, request.rng_key)
 
@@ -144,13 +145,13 @@ class MultiTurn:
                 episode.add_result(call["name"], result, has_failed=has_failed)
 
     def _ask_users(self, episodes: list[Episode]) -> None:
-        jobs = [own.environment.job("user_turn", copied(own.example.row["prompt"] + own.messages)) for own in episodes]
-        replies = self.environments.require(jobs, [episode.example.location for episode in episodes])
-        for episode, job, reply in zip(episodes, jobs, replies, strict=True):
-            try:
-                episode.replies = [] if reply is None else copied(as_replies(reply))
-            except TypeError as error:
-                raise EpisodeError(f"{job.name} on {episode.example.location}: {error}.") from None
+        conversations = [copied(episode.example.row["prompt"] + episode.messages) for episode in episodes]
+        calls = [
+            (episode.environment, episode.environment.job("user_turn", as_replies, messages), episode.example.location)
+            for episode, messages in zip(episodes, conversations, strict=True)
+        ]
+        for episode, outcome in zip(episodes, self.environments.ask(calls), strict=True):
+            episode.replies = outcome.value or []
 
     def _append_replies(self, episode: Episode) -> bool:
         """Replies that leave no room for another turn are dropped, and the episode ends as cut off."""
@@ -163,17 +164,17 @@ class MultiTurn:
         episode.finish_reason = "length"
         return False
 
-    def _own_rewards(self, episodes: list[Episode]) -> list[dict[str, Score]]:
-        """From `get_reward`, under the name of the environment's class."""
-        rewards = {episode: dict[str, Score].fromkeys(self.environments.reward_names) for episode in episodes}
-        rewarding = [episode for episode in episodes if episode.environment.has("get_reward")]
-        jobs = [episode.environment.job("get_reward") for episode in rewarding]
-        values = self.environments.require(jobs, [episode.example.location for episode in rewarding])
-        for episode, job, value in zip(rewarding, jobs, values, strict=True):
-            rewards[episode][type(episode.environment.instance).__name__] = _as_score(value, job.name)
-        return list(rewards.values())
+    def _ask_for_rewards(self, episodes: list[Episode]) -> None:
+        calls = [
+            (own.environment, own.environment.job("get_reward", _as_score), own.example.location) for own in episodes
+        ]
+        for episode, outcome in zip(episodes, self.environments.ask(calls), strict=True):
+            name = type(episode.environment.instance).__name__
+            episode.rewards[name] = outcome.value
+            if outcome.error:
+                episode.failures[name] = "get_reward failed after one of its tools had timed out"
 
-    def _rollout(self, episode: Episode, example: Example, rewards: dict[str, Score]) -> Rollout:
+    def _rollout(self, episode: Episode, example: Example) -> Rollout:
         return Rollout(
             prompt_ids=episode.first.prompt_ids,
             completion_ids=episode.completion_ids,
@@ -182,14 +183,15 @@ class MultiTurn:
             messages=episode.messages,
             finish_reason=episode.finish_reason,
             policy_version=episode.policy_version,
-            rewards=rewards,
+            rewards=dict.fromkeys(self.environments.reward_names) | episode.rewards,
+            failures=episode.failures,
             counts={"turns": episode.turns, "tool_calls": episode.tool_calls, "tool_failures": episode.tool_failures},
             prompt=None if episode.example is example else episode.example.row["prompt"],
             environment=episode.environment.instance,
         )
 
 
-def _as_score(value: Any, name: str) -> Score:
+def _as_score(value: Any) -> Score:
     if value is not None and not hasattr(value, "__float__"):
-        raise EpisodeError(f"{name} must return a number or None, not {value!r:.60}.")
+        raise TypeError(f"It must return a number or None, not {value!r:.60}.")
     return None if value is None else float(value)

@@ -85,7 +85,7 @@ class Scorer:
     def _with_rewards(self, rollout: Rollout, scores: dict[str, Score], failures: dict[str, str]) -> Rollout:
         """After a failure there is no total: the sum of the other rewards would rank the rollout last."""
         scores = {name: scores.get(name, rollout.rewards.get(name)) for name in self.weights}
-        total = None
+        failures, total = rollout.failures | failures, None
         for name, score in scores.items():
             if score is None:
                 continue

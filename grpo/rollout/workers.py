@@ -6,7 +6,7 @@ import threading
 import time
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial
 from queue import SimpleQueue
@@ -18,11 +18,12 @@ from grpo.rollout.watchdog import TimedOut, call_watched, is_the_functions_fault
 
 
 class Job(NamedTuple):
-    """Jobs with the same `number` run on the same thread, so an environment may hold what is bound to one."""
+    """Jobs with the same `thread` run on one, so an environment may hold what is bound to it."""
 
-    number: int
+    thread: Hashable
     name: str
     call: Callable[[], Any]
+    convert: Callable[[Any], Any] = lambda result: result  # its failure counts as the call's
 
 
 class Outcome(NamedTuple):
@@ -34,11 +35,11 @@ Inbox = SimpleQueue[tuple[Callable[[], Any], Future[Outcome]] | None]
 
 
 class Workers:
-    """With a `count` of 0, jobs run one by one on the caller's thread, where they can use signals."""
+    """Runs `count` jobs at once. With 0, they run one by one on the caller's thread, where they can use signals."""
 
     def __init__(self, count: int, timeout: float) -> None:
         self.count, self.timeout = count, timeout
-        self._inboxes: dict[int, Inbox] = {}
+        self._inboxes: dict[Hashable, Inbox] = {}
         weakref.finalize(self, _dismiss, self._inboxes.values())
 
     def run(self, jobs: Sequence[Job]) -> list[Outcome]:
@@ -46,30 +47,28 @@ class Workers:
         if not self.count:
             return list(map(self._run_here, jobs))
         outcomes: dict[int, Outcome] = {}
-        queues = defaultdict[int, deque[int]](deque)
+        waiting = defaultdict[Hashable, deque[int]](deque)
         for index, job in enumerate(jobs):
-            queues[job.number % self.count].append(index)
-        running: dict[Future[Outcome], tuple[int, float]] = {}  # each one's worker and deadline
-
-        def start_next(worker: int) -> None:
-            if queues[worker]:
-                future = self._submit(worker, partial(self._call, jobs[queues[worker][0]]))
-                running[future] = worker, time.monotonic() + self.timeout
-
-        for worker in queues:
-            start_next(worker)
-        while running:
+            waiting[job.thread].append(index)
+        ready = deque(waiting)  # the threads that have a job to start
+        running: dict[Future[Outcome], tuple[int, float]] = {}  # each one's index and deadline
+        while ready or running:
+            while ready and len(running) < self.count:
+                index = waiting[ready.popleft()].popleft()
+                running[self._submit(jobs[index])] = index, time.monotonic() + self.timeout
             wait(running, min(deadline for _, deadline in running.values()) - time.monotonic(), FIRST_COMPLETED)
-            for future, (worker, deadline) in list(running.items()):
+            for future, (index, deadline) in list(running.items()):
+                thread = jobs[index].thread
                 if future.done():
-                    outcomes[queues[worker].popleft()] = future.result()
+                    outcomes[index] = future.result()
                 elif time.monotonic() >= deadline:
-                    outcomes[queues[worker].popleft()] = Outcome(error=TimedOut())
-                    _dismiss([self._inboxes.pop(worker)])
+                    outcomes[index] = Outcome(error=TimedOut())
+                    _dismiss([self._inboxes.pop(thread)])
                 else:
                     continue
                 del running[future]
-                start_next(worker)
+                if waiting[thread]:
+                    ready.append(thread)
         return [outcomes[index] for index in range(len(jobs))]
 
     def _run_here(self, job: Job) -> Outcome:
@@ -83,16 +82,16 @@ class Workers:
     def _call(self, job: Job) -> Any:
         result = job.call()
         if inspect.iscoroutine(result):  # this one can be cancelled, and is, soon after its caller has given up
-            return event_loop.finish(event_loop.start(asyncio.wait_for(result, self.timeout + 1)))
-        return result
+            result = event_loop.finish(event_loop.start(asyncio.wait_for(result, self.timeout + 1)))
+        return job.convert(result)
 
-    def _submit(self, worker: int, call: Callable[[], Any]) -> Future[Outcome]:
-        if worker not in self._inboxes:
-            self._inboxes[worker] = SimpleQueue()
+    def _submit(self, job: Job) -> Future[Outcome]:
+        if job.thread not in self._inboxes:
+            self._inboxes[job.thread] = SimpleQueue()
             # Not a ThreadPoolExecutor, whose threads would keep the process from exiting while a tool hangs.
-            threading.Thread(target=_work, args=(self._inboxes[worker],), daemon=True).start()
+            threading.Thread(target=_work, args=(self._inboxes[job.thread],), daemon=True).start()
         future = Future[Outcome]()
-        self._inboxes[worker].put((call, future))
+        self._inboxes[job.thread].put((partial(self._call, job), future))
         return future
 
 

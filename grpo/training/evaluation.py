@@ -11,7 +11,7 @@ from grpo.reporting.dispatch import Callbacks
 from grpo.rollout.collector import Collector
 from grpo.rollout.episodes import RolloutSpec
 from grpo.rollout.rewards import Scorer, mean
-from grpo.training.metrics import episode_metrics, logged_metrics, reward_metrics, with_more_metrics
+from grpo.training.metrics import episode_metrics, logged_metrics, reward_metrics, unscored_shares, with_more_metrics
 from grpo.types import EVALUATION_STREAM, Example, Group, Score, StepResult, TrainState
 
 
@@ -47,7 +47,7 @@ class Evaluator:
         sampled = self._collect(replace(spec, num_generations=self.config.num_generations_eval), step)
         greedy = self._collect(replace(spec, num_generations=1, params=replace(spec.params, temperature=0)), step)
         metrics = reward_metrics(sampled) | {"greedy_reward": mean([group.rewards[0] for group in greedy])}
-        metrics |= episode_metrics(sampled)
+        metrics |= {name: share for name, share in unscored_shares(sampled).items() if share} | episode_metrics(sampled)
         measured = self.world.on_rank0(lambda: self._measure(greedy, step))
         return StepResult(step, greedy, with_more_metrics(metrics, logged_metrics(sampled) | measured))
 

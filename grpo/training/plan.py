@@ -120,13 +120,14 @@ def make_plan(settings: Settings, world: World, ranks: int, resumed: RunRecord |
     config = world.together(lambda: with_default_rewards(settings.config))
     files, config = _open_model(config, resumed, world)
     layout = plan_layout(settings, files.config.get_text_config().hidden_size)
-    size = model_size(files, config.max_prompt_length + config.max_completion_length)
+    max_length = config.max_prompt_length + config.max_completion_length
+    size = model_size(files, max_length)
     world.together(lambda: check_adapter_settings(config, files, size.linear_names, layout.stage))
     date = resumed.date if resumed and resumed.date else world.gather(datetime.now().isoformat())[0]
     environments = world.together(lambda: Environments(config) if config.is_multi_turn else None)
     schemas = environments.schemas if environments else None
     prompts = PromptBuilder(files, datetime.fromisoformat(date), ChatOptions.of(dict(config)), schemas)
-    multi_turn = MultiTurn(environments, prompts, config.max_prompt_length) if environments else None
+    multi_turn = MultiTurn(environments, prompts, max_length) if environments else None
     own_rewards = environments.reward_names if environments else []
     if not config.rewards and not own_rewards:
         raise InputError(f"{NO_REWARD} Or give the environment a method get_reward.")
@@ -142,7 +143,7 @@ def make_plan(settings: Settings, world: World, ranks: int, resumed: RunRecord |
         raise InputError("early_stopping_patience needs held-out rows. Set eval_fraction or eval_data.")
     if (steps := total_steps(config, len(data.train_indices))) == config.start_step:
         raise InputError(f"num_train_epochs {config.num_train_epochs} gives no step. Raise it, or set max_steps.")
-    if files.max_positions and config.max_prompt_length + config.max_completion_length > files.max_positions:
+    if files.max_positions and max_length > files.max_positions:
         raise InputError(
             f"The model has {files.max_positions} positions, fewer than max_prompt_length {config.max_prompt_length} "
             f"plus max_completion_length {config.max_completion_length}. Lower them."

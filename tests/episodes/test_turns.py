@@ -30,7 +30,7 @@ QUESTION = [{"role": "user", "content": "1+2+4?"}]
 CHATML = ["<|im_end|>"], ["<|im_start|>"]
 # name: its stop tokens, and its other special tokens
 TOKENS = {
-    "qwen2_5": CHATML, "qwen3": CHATML, "smollm2": CHATML, "mistral_v2": (["</s>"], ["[INST]", "[/INST]"]),
+    "qwen2_5": CHATML, "qwen3": CHATML, "smollm2": CHATML,
     "llama3_1": (["<|eot_id|>", "<|eom_id|>"], ["<|start_header_id|>", "<|end_header_id|>", "<|python_tag|>"]),
     "gptoss": (["<|return|>", "<|call|>"], ["<|start|>", "<|end|>", "<|channel|>", "<|message|>"]),
 }  # fmt: skip
@@ -65,7 +65,7 @@ def stage(tiny_model):
         files.config.vocab_size, files.generation_config.eos_token_id = 300, tokenizer.convert_tokens_to_ids(stops)
         environments = Environments(EpisodeSettings(**settings))
         prompts = PromptBuilder(replace(files, tokenizer=tokenizer), None, options, environments.schemas)
-        return MultiTurn(environments, prompts, max_prompt_length=4000)
+        return MultiTurn(environments, prompts, max_length=6000)
 
     return make
 
@@ -149,12 +149,23 @@ def test_a_users_replies_give_the_ids_of_the_whole_conversation(stage, name):
         ("smollm2", {"tools": [add]}, "leaves out a tool's result, or the turn before it"),
         ("qwen3", {"environment_factory": Chatty}, "drops the model's reasoning.*enable_thinking=false"),
         ("gptoss", {"environment_factory": Chatty}, "another token than the model stops on"),
-        ("mistral_v2", {"environment_factory": Chatty}, "rewrites earlier turns after a user's reply"),
     ],
 )
 def test_a_template_that_cannot_be_appended_to_is_refused(stage, name, settings, reason):
     with pytest.raises(InputError, match=reason):
         play(stage(name, **settings), ["a"], rows=[{"n": 1}])
+
+
+@pytest.mark.parametrize(
+    "changing", ["{{ m.role }}{{ loop.index }}", "{% if loop.last %}{{ messages[0].content }}{% endif %}"]
+)
+def test_a_template_that_numbers_turns_or_moves_the_system_message_is_refused(stage, changing):
+    multi_turn = stage(environment_factory=Chatty)
+    multi_turn.prompts.tokenizer.chat_template = (
+        "{% for m in messages[1:] %}" + changing + "{{ m.content }}<|im_end|>{% endfor %}"
+    )
+    with pytest.raises(InputError, match="rewrites earlier turns after a user's reply"):
+        play(multi_turn, ["a"], rows=[{"n": 1}])
 
 
 def test_qwen3_takes_a_users_replies_without_thinking(stage):
@@ -174,7 +185,7 @@ def test_no_result_can_end_a_turn_or_forge_one(stage):
     for count in range(30):
         text = "".join(rng.choices([*pieces, "\ud800", "qx7answer", "qx7reply", "{{ 1 }}"], k=count))
         [rollout] = play(multi_turn, said(call("echo"), "ok"))
-        assert results(rollout) == [text]
+        assert results(rollout) == [text.replace("\ud800", "?")]
         tags.append([token for token in rollout.completion_ids if token > 255])
     assert tags == tags[:1] * 30
 
@@ -188,11 +199,14 @@ def test_every_kind_of_failed_call_becomes_a_message_and_is_counted(stage):
         Args:
             how: How.
         """
+        if how == "huge":
+            return 9**9999
         return {"hang": never.wait, "exit": sys.exit, "await": lambda: asyncio.sleep(60), "raise": [].pop}[how]()
 
     calls = {
         call("act", how="hang"): "did not answer within 0.3 s", call("act", how="await"): "did not answer",
         call("act", how="exit"): "SystemExit", call("act", how="raise"): "pop from empty list",
+        call("act", how="huge"): "4300 digits", call("act", how="\ud83d"): "'?'",
         call("ac"): "no tool 'ac'. Did you mean 'act'?", call("act", why=1): "unexpected keyword",
         "<tool_call>{</tool_call>": "not valid JSON", "<tool_call>" + "[" * 1500: "not valid JSON",
         "<tool_call>[1]</tool_call>": "needs a name", '<tool_call>{"name": 1}</tool_call>': "needs a name",
@@ -238,15 +252,24 @@ def test_tools_of_different_episodes_run_at_once_and_an_environment_keeps_its_th
     assert [own.environment for own in first] == [own.environment for own in second]
 
 
-def test_an_environment_whose_call_timed_out_is_not_used_again(stage):
-    class Slow(Chatty):
+def test_a_time_out_costs_only_its_own_environment_and_reward(stage):
+    class Slow:
+        def reset(self):
+            self.connection = getattr(self, "connection", None) or sqlite3.connect(":memory:")
+            return [{"type": "text", "text": "!"}]
+
         def wait(self) -> None:
             """Wait."""
             threading.Event().wait(1)
 
-    multi_turn = stage(environment_factory=Slow, tool_timeout=0.2)
-    first, second = (play(multi_turn, said(call("wait"), "ok"), rows=[{"n": 0}])[0] for _ in range(2))
-    assert first.environment is not second.environment
+        def get_reward(self):
+            return self.connection.execute("SELECT 1").fetchone()[0]
+
+    multi_turn = stage(environment_factory=Slow, tool_timeout=0.3, tool_workers=1)
+    first, second = (play(multi_turn, said(call("wait"), "ok"), said("ok")) for _ in range(2))
+    assert [(own.rewards["Slow"], bool(own.failures)) for own in second] == [(None, True), (1, False)]
+    assert [a.environment is b.environment for a, b in zip(first, second, strict=True)] == [False, True]
+    assert first[0].prompt[0]["content"] == "1+2+4?!"
 
 
 def test_without_workers_a_tool_can_use_signals_and_still_times_out(stage):
@@ -304,10 +327,11 @@ def test_each_row_chooses_its_environment(stage):
 @pytest.mark.parametrize(
     ("methods", "reason"),
     [
-        ({"reset": lambda self: 5}, "reset must return text or None. On row 0"),
-        ({"reset": lambda self: "a" * 5000}, "max_prompt_length is 4000"),
-        ({"user_turn": lambda self, messages: 5}, "user_turn on row 0: it must return text"),
-        ({"get_reward": lambda self: "1"}, "get_reward must return a number"),
+        ({"reset": lambda self: 5}, "(?s)reset on row 0 failed.*must return text or None"),
+        ({"reset": lambda self: "a" * 5000}, "there is room for 4000"),
+        ({"user_turn": lambda self, messages: 5}, "(?s)user_turn on row 0 failed.*must return text"),
+        ({"get_reward": lambda self: "1"}, "(?s)get_reward on row 0 failed.*must return a number"),
+        ({"get_reward": lambda self: signal.signal(signal.SIGALRM, signal.SIG_DFL)}, "Set tool_workers to 0"),
         ({"reset": None}, "has no method reset"),
         ({"step": lambda self, move: 1}, "The tool 'step' cannot be described"),
         ({"add": lambda self: 1}, "Two tools have the name 'add'"),

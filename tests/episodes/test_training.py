@@ -166,7 +166,9 @@ def test_the_examples_of_the_manual(playing, tmp_path):
     first = json.loads(rows.read_text().partition("\n")[0])
     assert runpy.run_path(str(source))["right_sum"]([first["demonstration"]] * 2, [first["answer"], -1]) == [1, 0]
     sums = playing(data=str(rows), tools=[f"{source}:add"], rewards=[f"{source}:right_sum"], environment_factory=None)
-    sums.train("--warm_start_steps", "1", "--max_steps", "1")
+    [template] = re.findall(r"```jinja\n(.*?)```", page, re.S)
+    template = template.replace("<|im_start|>", "<s>").replace("<|im_end|>", "</s>")
+    sums.train("--warm_start_steps", "1", "--max_steps", "1", "--chat_template", template)
     assert sums.log()[0]["tool_calls"] > 0
     secrets = write_rows(tmp_path / "secrets.jsonl", [{"secret": n} for n in range(5)])
     guesses = playing("game", data=secrets, tools=[], rewards=[], environment_factory=f"{source}:GuessingGame")

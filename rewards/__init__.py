@@ -18,7 +18,8 @@ from grpo_rewards.meaning import bleu_smooth, chrf
 from grpo_rewards.numbers import final_number
 from grpo_rewards.quality import lyric_quality
 from grpo_rewards.singability import rhyme, syllables
-from grpo_rewards.task import lyrics, lyrics_singable
+from grpo_rewards.sung import lyric_meaning, singable_lyric
+from grpo_rewards.task import lyrics, lyrics_counted, lyrics_singable
 
 __all__ = [
     "bleu",
@@ -29,13 +30,16 @@ __all__ = [
     "judge",
     "language",
     "length_acc",
+    "lyric_meaning",
     "lyric_metrics",
     "lyric_quality",
     "lyrics",
+    "lyrics_counted",
     "lyrics_singable",
     "meteor",
     "meteor_synonyms",
     "rhyme",
+    "singable_lyric",
     "soft_format",
     "strict_format",
     "syllables",

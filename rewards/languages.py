@@ -1,15 +1,17 @@
-"""Tell English from Chinese."""
+"""Tell English from Chinese, and convert between the two Chinese scripts."""
 
 import re
 from functools import cache
 from typing import Any
 
 from langid import langid
+from opencc import OpenCC
 
 HAN = "\u3007\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U000323af"
 MIN_SCRIPT_SHARE = 0.7
 
 _HAN = re.compile(f"[{HAN}]")
+_HAN_RUN = re.compile(f"[{HAN}]{{1,256}}")
 _LATIN_WORD = re.compile("[A-Za-z\u00c0-\u024f]+")
 _OTHER_LETTER = re.compile(f"[^\\W\\d_A-Za-z\u00c0-\u024f{HAN}]")
 
@@ -17,6 +19,14 @@ _OTHER_LETTER = re.compile(f"[^\\W\\d_A-Za-z\u00c0-\u024f{HAN}]")
 def script_of(text: str) -> str:
     """The language of a text that is known to be English or Chinese, such as a reference."""
     return "zh" if (han := len(_HAN.findall(text))) and han >= len(_LATIN_WORD.findall(text)) else "en"
+
+
+def to_simplified(text: str) -> str:
+    return _HAN_RUN.sub(lambda run: _converter("tw2s").convert(run[0]), text)
+
+
+def to_traditional(text: str) -> str:
+    return _HAN_RUN.sub(lambda run: _converter("s2tw").convert(run[0]), text)
 
 
 def is_in_language(text: str, language: str, *, reference: str = "") -> bool:
@@ -30,6 +40,11 @@ def is_in_language(text: str, language: str, *, reference: str = "") -> bool:
     if not letters or letters < MIN_SCRIPT_SHARE * (han + latin + len(_OTHER_LETTER.findall(text))):
         return False
     return _identifier().classify(text[:2000])[0] == language
+
+
+@cache
+def _converter(name: str) -> OpenCC:
+    return OpenCC(name)
 
 
 @cache

@@ -7,7 +7,8 @@ from typing import Any
 
 from sacrebleu.metrics import BLEU, CHRF
 
-from grpo_rewards.languages import HAN, script_of
+from grpo_rewards.languages import HAN, script_of, to_simplified
+from grpo_rewards.markup import lines_of
 from grpo_rewards.parsing import Completion, answer_of, references_of
 
 # What unrelated English lines score on `similarity`'s scale, by sharing common letters.
@@ -19,10 +20,10 @@ _NOT_A_LETTER = re.compile(r"[\W_]+")
 
 
 def normalise(text: str) -> str:
-    """Full-width forms become their plain ones."""
+    """Full-width forms become their plain ones, and Traditional characters Simplified ones."""
     # Normalising sorts each run of combining marks, in quadratic time, so it goes a piece at a time.
     pieces = (unicodedata.normalize("NFKC", text[start : start + 256]) for start in range(0, len(text), 256))
-    return "".join(pieces).translate(_PUNCTUATION)
+    return to_simplified("".join(pieces).translate(_PUNCTUATION))
 
 
 def chrf(
@@ -57,7 +58,7 @@ def similarity(text: str, references: Sequence[str]) -> float:
 
 
 def _letters(text: str) -> str:
-    return _NOT_A_LETTER.sub("", normalise(text).casefold()) or text
+    return _NOT_A_LETTER.sub("", normalise("".join(lines_of(text))).casefold()) or text
 
 
 def _score(

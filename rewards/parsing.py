@@ -8,7 +8,9 @@ Completion = str | Sequence[dict[str, Any]]
 
 BLOCKS = ("why1", "why2", "why3", "answer")
 TAGS = tuple(tag for block in BLOCKS for tag in (f"<{block}>", f"</{block}>"))
+NOTE = "♪"  # with a count, it begins each line of the counted form:  ♪4 The3 moon2 is1 high0
 
+_COUNTED, _COUNT = re.compile(f"{NOTE}[0-9]"), re.compile(f"[{NOTE}0-9]")
 _OPEN_ANSWER, _CLOSE_ANSWER = (re.compile(tag, re.IGNORECASE | re.ASCII) for tag in TAGS[-2:])
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _JOINTS = [re.compile(rf"</{block}>\s*<{following}>") for block, following in zip(BLOCKS, BLOCKS[1:], strict=False)]
@@ -20,11 +22,17 @@ def text_of(completion: Completion) -> str:
 
 
 def answer_of(completion: Completion) -> str:
-    """The stripped text of the first answer block, in any letter case, or empty."""
+    """The stripped text of the first answer block, in any letter case; or the counted form's words; or empty."""
     text = text_of(completion)
+    if is_counted(text):
+        return "\n".join(line.strip() for line in _COUNT.sub("", text).strip().splitlines())
     opening = _OPEN_ANSWER.search(text)
     closing = opening and _CLOSE_ANSWER.search(text, opening.end())
     return text[opening.end() : closing.start()].strip() if opening and closing else ""
+
+
+def is_counted(completion: Completion) -> bool:
+    return _COUNTED.match(text_of(completion)) is not None
 
 
 def is_well_formed(completion: Completion) -> bool:

@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from grpo_rewards.markup import lines_of
 from grpo_rewards.parsing import Completion, answer_of
-from grpo_rewards.sounds import count_syllables, ending_of, lines_of
+from grpo_rewards.sounds import count_syllables, ending_of
 from grpo_rewards.sounds import rhyme_scheme as scheme_of
 
 Column = Sequence[Any] | None

@@ -10,8 +10,10 @@ from typing import NamedTuple
 
 from pypinyin import Style, lazy_pinyin
 
-from grpo_rewards.languages import HAN
+from grpo_rewards.languages import HAN, script_of
+from grpo_rewards.markup import lines_of
 from grpo_rewards.meaning import normalise
+from grpo_rewards.numerals import spell_numbers
 
 # The 14 rhyme classes of modern Chinese, by pinyin final. "v" is ü; "-i" is the i of zhi, chi, shi, ri, zi, ci, si.
 RHYME_CLASSES = (
@@ -20,7 +22,7 @@ RHYME_CLASSES = (
 )  # fmt: skip
 
 _CLASS_OF_FINAL = {final: finals for finals in RHYME_CLASSES for final in finals.split()}
-_UNIT = re.compile(rf"[{HAN}]|\d|[a-z\u00df-\u024f]+(?:'[a-z]+)?")  # a character, a digit or a word
+UNIT = re.compile(rf"[{HAN}]|\d|[a-z\u00df-\u024f]+(?:['’][a-z]+)?", re.IGNORECASE)  # a character or a word
 _HAN = re.compile(f"[{HAN}]")
 _VOWEL = re.compile("[aeiouæɑɔəɚɛɪʊʌ]")
 
@@ -30,17 +32,13 @@ class Ending(NamedTuple):
     sound: str
 
 
-def lines_of(text: str) -> list[str]:
-    return [line for line in text.splitlines() if line.strip()]
-
-
 def count_syllables(line: str) -> int:
-    return sum(map(_syllables_of, _units(line)))
+    return sum(map(_syllables_of, units_of(line)))
 
 
 def ending_of(line: str) -> Ending | None:
     """The last word and the sound that it rhymes on."""
-    if not (units := _units(line)[-8:]):
+    if not (units := units_of(line)[-8:]):
         return None
     word = units[-1]
     if _HAN.match(word):
@@ -77,8 +75,9 @@ def _letter(index: int) -> str:
     return chr(ord("A") + index) if index < 26 else chr(0x4E00 + index % 20_000)
 
 
-def _units(line: str) -> list[str]:
-    return _UNIT.findall(normalise(line).lower())
+def units_of(line: str) -> list[str]:
+    """Its words and Chinese characters."""
+    return UNIT.findall(spell_numbers(normalise(line), script_of(line)).lower())
 
 
 def _syllables_of(unit: str) -> int:

@@ -1,13 +1,19 @@
-"""The lyric task: rows of `type`, `lyric` and `target_lyric` to prompts."""
+"""The lyric tasks: rows of `type`, `lyric` and `target_lyric` to prompts."""
 
 import re
+import zlib
+from collections.abc import Sequence
 from typing import Any
 
-from grpo_rewards.languages import is_in_language, script_of
+from grpo_rewards.countdown import counted
+from grpo_rewards.languages import is_in_language, script_of, to_simplified, to_traditional
+from grpo_rewards.markup import lines_of
 from grpo_rewards.parsing import Completion, answer_of, is_well_formed
-from grpo_rewards.singability import rhyme_fit, rhyme_target, syllable_fit, syllable_target
+from grpo_rewards.singability import Column, each, rhyme_fit, rhyme_target, syllable_fit, syllable_target
+from grpo_rewards.sung import singable_lyric
 
 Row = dict[str, Any]
+Messages = list[dict[str, str]]
 
 DIRECTIONS = {"en_to_zh": ("英语", "中文"), "zh_to_en": ("中文", "英语")}
 PLACEHOLDER = "the translation alone"
@@ -20,44 +26,57 @@ Reply in exactly this format:
 <why3>your third question</why3>
 <answer>{PLACEHOLDER}</answer>
 Translate from {{source_language}} to {{target_language}}."""
+COUNTED_PROMPT = """Translate the lyric so that it can be sung. Begin each line with ♪ and its syllables, and after \
+each word or character write how many are left. Translate from {source_language} to {target_language}."""
 QUESTIONS = "<why1>Who sings?</why1>\n<why2>What mood?</why2>\n<why3>Which words?</why3>\n"
 FIXED_SENTENCES = {"en_to_zh": "我不知道你在说什么。", "zh_to_en": "I don't know what you are talking about."}
+SCRIPTS = {"simplified": to_simplified, "traditional": to_traditional}
 
 
 class LyricTask:
     """Called on a row, it is a `prepare` function. Its methods serve `grpo generate` and `grpo eval`."""
 
-    default_rewards = ("lyric_quality",)
-    columns = ("type", "lyric", "target_lyric", "references", "syllables", "rhyme_scheme")
+    default_rewards: Sequence[str] = ("lyric_quality",)
+    columns = ("type", "lyric", "target_lyric", "references", "syllables", "rhyme_scheme", "script")
+    system_prompt = SYSTEM_PROMPT
 
     def __init__(self, name: str, *, singable: bool) -> None:
         self.__name__, self.singable = name, singable
-        self.reference_free_rewards = [_fits_the_source]
+        self.reference_free_rewards: list[Any] = [_fits_the_source]
 
-    def __call__(self, row: Row, system_prompt: str = SYSTEM_PROMPT) -> Row | None:
+    def __call__(self, row: Row, system_prompt: str | None = None) -> Row | None:
         """The row with its prompt and answer; None if its type is neither direction, or a text is empty."""
         direction = _direction(row["type"])
         if direction not in DIRECTIONS:
             return None
-        lyric, target = _text(row, "lyric"), _text(row, "target_lyric")
-        if not lyric.strip() or not target.strip():
+        lyric = _text(row, "lyric")
+        if not lyric.strip():
             return None
-        return self._with_prompt(row, direction, lyric, system_prompt) | {
+        if "target_lyric" not in row:
+            return self._with_prompt(row, direction, lyric, system_prompt) | {"split_keys": [lyric.strip()]}
+        if not (target := _text(row, "target_lyric")).strip():
+            return None
+        prepared = self._with_prompt(row, direction, lyric, system_prompt) | {
             "target_lyric": target,
             "answer": target,
-            "demonstration": row.get("demonstration") or self.completion(target),
+            "demonstration": row.get("demonstration") or self.completion(_in_script(target, row)),
             "split_keys": [lyric.strip(), target.strip()],
         }
+        if self.singable:  # or the model would learn to ignore the targets
+            shown = answer_of(prepared["demonstration"])
+            met = {"syllables": list(syllable_target(None, shown)), "rhyme_scheme": rhyme_target(None, shown)}
+            prepared["demonstration_prompt"] = self._prompt(prepared | met, system_prompt)
+        return prepared
 
     def why_left_out(self, row: Row) -> str:
         return "with an empty text" if _direction(row["type"]) in DIRECTIONS else "of another type"
 
-    def request(self, row: Row, system_prompt: str = SYSTEM_PROMPT) -> Row:
+    def request(self, row: Row, system_prompt: str | None = None) -> Row:
         """The same prompt for a row that has no translation yet, and perhaps no type. Plain text is its `prompt`."""
         lyric = _text(row, "prompt" if "prompt" in row and "lyric" not in row else "lyric")
         direction = _direction(row.get("type"))
         if direction not in DIRECTIONS:
-            direction = "zh_to_en" if script_of(lyric) == "zh" else "en_to_zh"
+            direction = "zh_to_en" if script_of(" ".join(lines_of(lyric))) == "zh" else "en_to_zh"
         return self._with_prompt(row, direction, lyric, system_prompt)
 
     def split_text(self, song: str) -> list[str]:
@@ -77,27 +96,95 @@ class LyricTask:
         """What can be had without translating."""
         return {"source copied": row["lyric"], "fixed sentence": FIXED_SENTENCES[row["type"]]}
 
-    def _with_prompt(self, row: Row, direction: str, lyric: str, system_prompt: str) -> Row:
-        source, target = DIRECTIONS[direction]
-        system = system_prompt.replace("{source_language}", source).replace("{target_language}", target)
+    def _with_prompt(self, row: Row, direction: str, lyric: str, system_prompt: str | None) -> Row:
+        row = row | {"type": direction, "lyric": lyric}
         if self.singable:
-            counts, scheme = syllable_target(row.get("syllables"), lyric), rhyme_target(row.get("rhyme_scheme"), lyric)
-            row = row | {"syllables": list(counts), "rhyme_scheme": scheme}
-            system += f"\nIt must be singable. Syllables in each line: {', '.join(map(str, counts))}."
-            if len(set(scheme)) < len(scheme):
-                system += f" Rhyme scheme: {scheme}."
-        prompt = [{"role": "system", "content": system}, {"role": "user", "content": lyric}]
-        return row | {"type": direction, "lyric": lyric, "prompt": prompt}
+            tune = _tune(row)
+            counts, scheme = syllable_target(row.get("syllables"), tune), rhyme_target(row.get("rhyme_scheme"), tune)
+            row |= {"syllables": list(counts), "rhyme_scheme": scheme}
+        return row | {"prompt": self._prompt(row, system_prompt)}
+
+    def _prompt(self, row: Row, system_prompt: str | None) -> Messages:
+        system = self._system(row, system_prompt)
+        if self.singable:
+            system += f"\nIt must be singable. Syllables in each line: {', '.join(map(str, row['syllables']))}."
+            if _has_rhymes(row["rhyme_scheme"]):
+                system += f" Rhyme scheme: {row['rhyme_scheme']}."
+        return [{"role": "system", "content": system}, {"role": "user", "content": row["lyric"]}]
+
+    def _system(self, row: Row, system_prompt: str | None) -> str:
+        source, target = DIRECTIONS[row["type"]]
+        system = self.system_prompt if system_prompt is None else system_prompt
+        system = system.replace("{source_language}", source).replace("{target_language}", target)
+        if row["type"] == "en_to_zh" and (script := _script(row)):
+            system += f"\nWrite in {script.capitalize()} characters."
+        return system
 
 
-def _fits_the_source(completions: list[Completion], lyric: list[str], type: list[str]) -> list[float]:
-    """All that can be judged without a reference: the language first, then the format, syllables and rhyme."""
+class CountedLyricTask(LyricTask):
+    """Singable, in the form of countdown.py and without the questions. A direction's rows share the system message."""
+
+    default_rewards = ("singable_lyric",)
+    system_prompt = COUNTED_PROMPT
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name, singable=True)
+        self.reference_free_rewards = [_sings_without_a_reference]
+
+    def completion(self, translation: str) -> str:
+        return counted(translation)
+
+    def _prompt(self, row: Row, system_prompt: str | None) -> Messages:
+        request = "\n".join([*lines_of(row["lyric"]), f"♪{','.join(map(str, row['syllables']))}"])
+        if _has_rhymes(row["rhyme_scheme"]):
+            request += f" {row['rhyme_scheme']}"
+        return [{"role": "system", "content": self._system(row, system_prompt)}, {"role": "user", "content": request}]
+
+
+def _fits_the_source(
+    completions: list[Completion],
+    lyric: list[str],
+    type: list[str],
+    syllables: Column = None,
+    rhyme_scheme: Column = None,
+) -> list[float]:
+    """All that can be judged without a model: the language first, then the format, syllables and rhyme."""
     scores = []
-    for completion, source, direction in zip(completions, lyric, type, strict=True):
+    for completion, source, direction, counts, scheme in zip(
+        completions, lyric, type, each(syllables, lyric), each(rhyme_scheme, lyric), strict=True
+    ):
         text = answer_of(completion)
-        fits = syllable_fit(text, syllable_target(None, source)), rhyme_fit(text, rhyme_target(None, source))
+        fits = syllable_fit(text, syllable_target(counts, source)), rhyme_fit(text, rhyme_target(scheme, source))
         scores.append(4 * is_in_language(text, direction[-2:]) + is_well_formed(completion) + sum(filter(None, fits)))
     return scores
+
+
+def _sings_without_a_reference(
+    completions: list[Completion], lyric: list[str], syllables: Column, rhyme_scheme: Column
+) -> list[float]:
+    return singable_lyric(completions, lyric, syllables, rhyme_scheme)
+
+
+def _tune(row: Row) -> str:
+    """The text whose syllables and rhymes are the targets, where the row gives none."""
+    choice = str(row.get("syllables")).strip().lower()
+    if choice == "either":
+        choice = ("source", "reference")[zlib.crc32(row["lyric"].encode(errors="replace")) % 2]
+    return (choice == "reference" and "target_lyric" in row and _text(row, "target_lyric")) or row["lyric"]
+
+
+def _has_rhymes(scheme: str) -> bool:
+    return len(set(scheme)) < len(scheme)
+
+
+def _script(row: Row) -> str | None:
+    """None unless the row asks for one. Other data may use the column for something else."""
+    script = str(row.get("script")).strip().lower()
+    return script if script in SCRIPTS else None
+
+
+def _in_script(text: str, row: Row) -> str:
+    return SCRIPTS[script](text) if (script := _script(row)) else text
 
 
 def _direction(kind: Any) -> str:
@@ -113,3 +200,4 @@ def _text(row: Row, column: str) -> str:
 
 lyrics = LyricTask("lyrics", singable=False)
 lyrics_singable = LyricTask("lyrics_singable", singable=True)  # the targets are the source's, and stand in the prompt
+lyrics_counted = CountedLyricTask("lyrics_counted")

@@ -30,6 +30,9 @@ class Demonstrations:
     def next_batch(self, state: TrainState) -> tuple[list[Sample], Cursor]:
         seed = (self.config.seed, WARM_START_STREAM)
         examples, cursor = self.data.take(state.warm_cursor, self.config.warm_start_rows_per_step, seed)
+        for draw, example in examples.items():
+            if prompt := example.row.get("demonstration_prompt"):
+                examples[draw] = Example(example.location, example.row | {"prompt": prompt})
         if environments := self.environments:  # on one rank, since all must train on the same samples
             started = partial(environments.start, list(examples.values()))
             prompts = self.world.on_rank0(lambda: [observed.row["prompt"] for _, observed in started()])

@@ -1,0 +1,70 @@
+"""Rewards for a translation that can be sung. They need no reference, and use one where a row has it."""
+
+import re
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+from grpo_rewards.embeddings import cosines
+from grpo_rewards.languages import HAN, is_in_language, script_of, to_simplified
+from grpo_rewards.markup import lines_of
+from grpo_rewards.meaning import similarity
+from grpo_rewards.padding import is_padded
+from grpo_rewards.parsing import Completion, answer_of, references_of
+from grpo_rewards.singability import Column, each, rhyme_fit, rhyme_target, syllable_target
+from grpo_rewards.sounds import count_syllables
+
+UNRELATED = 0.4  # the encoder's cosine at which meaning begins. Unrelated lines stay below it
+PADDED_SHARE, MISS_SHARE, RHYME_SHARE = 0.1, 0.4, 0.3
+
+_UNTRANSLATED = {"zh": re.compile(r"(?<![A-Za-z])[a-z]{2}"), "en": re.compile(f"[{HAN}]")}  # names are capitalised
+
+
+def lyric_meaning(
+    completions: Sequence[Completion], lyric: Sequence[str], answer: Column = None, references: Column = None, **_: Any
+) -> list[float]:
+    """How near the answer is to the source, by a sentence encoder, from 0 to 1. With references, half is their chrF."""
+    texts, sources = [_words(answer_of(completion)) for completion in completions], list(map(_words, lyric))
+    rows = zip(texts, sources, cosines(texts, sources), references_of(each(answer, texts), references), strict=True)
+    scores = []
+    for text, source, cosine, row_references in rows:
+        language = "en" if script_of(source) == "zh" else "zh"
+        if not is_in_language(text, language) or _UNTRANSLATED[language].search(text):
+            scores.append(0.0)
+            continue
+        score = max(0.0, (cosine - UNRELATED) / (1 - UNRELATED))
+        if row_references := list(filter(None, row_references)):
+            score = (score + similarity(text, row_references)) / 2
+        scores.append(score * PADDED_SHARE if is_padded(text, source) else score)
+    return scores
+
+
+def singable_lyric(
+    completions: Sequence[Completion],
+    lyric: Sequence[str],
+    syllables: Column = None,
+    rhyme_scheme: Column = None,
+    **columns: Any,
+) -> list[float]:
+    """`lyric_meaning`, scaled down by each line that misses its count, and by missing rhymes. From 0 to 1."""
+    meanings = lyric_meaning(completions, lyric, columns.get("answer"), columns.get("references"))
+    rows = zip(completions, lyric, meanings, each(syllables, lyric), each(rhyme_scheme, lyric), strict=True)
+    scores = []
+    for completion, source, meaning, counts, scheme in rows:
+        text = answer_of(completion)
+        rhymes = rhyme_fit(text, rhyme_target(scheme, source))
+        rhyming = 1.0 if rhymes is None else 1 - RHYME_SHARE * (1 - rhymes)
+        scores.append(meaning * exactness(text, syllable_target(counts, source)) * rhyming)
+    return scores
+
+
+def exactness(text: str, target: Sequence[int]) -> float:
+    """The mean over lines of 1 for the right count, and else MISS_SHARE over the miss. A missing or extra line is 0."""
+    lines = lines_of(text)
+    misses = [abs(count_syllables(line) - wanted) for line, wanted in zip(lines, target, strict=False)]
+    unpaired = [0.0] * max(abs(len(lines) - len(target)), not misses)
+    return fmean([MISS_SHARE / miss if miss else 1.0 for miss in misses] + unpaired)
+
+
+def _words(text: str) -> str:
+    return to_simplified("\n".join(lines_of(text)))

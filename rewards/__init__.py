@@ -11,6 +11,7 @@ from grpo_rewards.classic import (
     ter,
     xmlcount,
 )
+from grpo_rewards.coach import lyric_coach
 from grpo_rewards.corpus import lyric_metrics
 from grpo_rewards.embeddings import embedding_similarity
 from grpo_rewards.judges import judge
@@ -30,6 +31,7 @@ __all__ = [
     "judge",
     "language",
     "length_acc",
+    "lyric_coach",
     "lyric_meaning",
     "lyric_metrics",
     "lyric_quality",

@@ -1,21 +1,24 @@
 """The counted form, in which the model says after each word how many syllables are left.
 
     ♪6 The5 moon4 is3 rising1 now0.
-    ♪5月4亮3升2起1来0
+    ♪5月亮3升起1了0
 
 A small model cannot keep a count in its head, but it learns to subtract one word's syllables. Numbers are spelt out,
-so every digit is a count.
+so every digit is a count. Chinese is counted by words too: a digit inside a word makes the model misspell it.
 """
 
 import re
 
-from grpo_rewards.languages import script_of
+import rjieba
+
+from grpo_rewards.languages import HAN, script_of
 from grpo_rewards.markup import lines_of
 from grpo_rewards.numerals import spell_numbers
 from grpo_rewards.parsing import NOTE
 from grpo_rewards.sounds import UNIT, count_syllables
 
 _PLAIN = str.maketrans("０１２３４５６７８９", "0123456789", NOTE)
+_WORDS = re.compile(f"([{HAN}]+)|{UNIT.pattern}", UNIT.flags)  # a run of Chinese words, or one other word
 
 
 def counted(text: str) -> str:
@@ -27,9 +30,12 @@ def _counted_line(line: str) -> str:
     line = spell_numbers(line.translate(_PLAIN), language).strip()
     left = total = sum(map(count_syllables, UNIT.findall(line)))
 
-    def with_count(unit: re.Match[str]) -> str:
+    def with_counts(match: re.Match[str]) -> str:
         nonlocal left
-        left -= count_syllables(unit[0])
-        return f"{unit[0]}{left}"
+        text = ""
+        for word in rjieba.cut(match[0], hmm=False) if match[1] else [match[0]]:
+            left -= count_syllables(word)
+            text += f"{word}{left}"
+        return text
 
-    return f"{NOTE}{total}{' ' if language == 'en' else ''}{UNIT.sub(with_count, line)}"
+    return f"{NOTE}{total}{' ' if language == 'en' else ''}{_WORDS.sub(with_counts, line)}"

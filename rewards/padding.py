@@ -1,42 +1,14 @@
 """Find syllables that only fill a line: interjections and repeats that the source does not have."""
 
+import re
 from collections.abc import Sequence
 from itertools import groupby
 
 from grpo_rewards.sounds import units_of
 
-INTERJECTIONS = {
-    *"啊呀哦噢喔嗯啦哈呐哟嘿哇咧嘞呵唉哎耶咯喽哼呦噜嘻咦呜嗨",
-    *[
-        "oh",
-        "ooh",
-        "oooh",
-        "ohh",
-        "ah",
-        "aah",
-        "ahh",
-        "uh",
-        "um",
-        "hm",
-        "hmm",
-        "mm",
-        "mmm",
-        "la",
-        "na",
-        "da",
-        "ba",
-        "ha",
-        "hey",
-        "yeah",
-        "yea",
-        "yo",
-        "whoa",
-        "woah",
-        "woo",
-        "eh",
-        "o",
-    ],
-}
+_INTERJECTION = re.compile(
+    "[啊呀哦噢喔嗯啦哈呐哟嘿哇咧嘞呵唉哎耶咯喽哼呦噜嘻咦呜嗨]|o+h*|a+h+|u+[hm]+|h?mm+|hm|(la|na|da|ba|ha)\\1*|hey|yeah?|yo|whoa|woah|woo|eh"
+)
 # Chinese words that are one character twice.
 DOUBLED = set(
     "妈爸哥姐弟妹爷奶叔姑舅伯婶公婆太宝娃星猩谢慢渐常刚仅往偏悄轻静默深好天人年夜处时看想试听说走等谈聊帮问见尝洗"
@@ -48,12 +20,12 @@ LONGEST_PHRASE = 4  # in words or characters
 
 def is_padded(line: str, source: str) -> bool:
     """A source that has interjections, or repeats itself, allows the same in its translation."""
-    units, source_units = units_of(line), units_of(source)
+    units, source_units = (units_of(re.sub(r"\d+", " ", text)) for text in (line, source))  # a year may repeat a digit
     return _interjections(units) > _interjections(source_units) or _repeats(units) > 2 * _repeats(source_units)
 
 
 def _interjections(units: Sequence[str]) -> int:
-    return sum(unit in INTERJECTIONS for unit in units)
+    return sum(bool(_INTERJECTION.fullmatch(unit)) for unit in units)
 
 
 def _repeats(units: Sequence[str]) -> int:

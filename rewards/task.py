@@ -2,18 +2,22 @@
 
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from grpo_rewards.countdown import counted
 from grpo_rewards.languages import is_in_language, script_of, to_simplified, to_traditional
-from grpo_rewards.markup import lines_of
+from grpo_rewards.markup import lines_of, parse_line
 from grpo_rewards.parsing import Completion, answer_of, is_well_formed
 from grpo_rewards.singability import Column, each, rhyme_fit, rhyme_target, syllable_fit, syllable_target
+from grpo_rewards.song import Song, fits
 from grpo_rewards.sung import singable_lyric
 
 Row = dict[str, Any]
 Messages = list[dict[str, str]]
+Draw = Callable[[list[Row], int], list[list[tuple[str, float]]]]
 
 DIRECTIONS = {"en_to_zh": ("英语", "中文"), "zh_to_en": ("中文", "英语")}
 PLACEHOLDER = "the translation alone"
@@ -27,7 +31,7 @@ Reply in exactly this format:
 <answer>{PLACEHOLDER}</answer>
 Translate from {{source_language}} to {{target_language}}."""
 COUNTED_PROMPT = """Translate the lyric so that it can be sung. Begin each line with ♪ and its syllables, and after \
-each word or character write how many are left. Translate from {source_language} to {target_language}."""
+each word write how many are left. Translate from {source_language} to {target_language}."""
 QUESTIONS = "<why1>Who sings?</why1>\n<why2>What mood?</why2>\n<why3>Which words?</why3>\n"
 FIXED_SENTENCES = {"en_to_zh": "我不知道你在说什么。", "zh_to_en": "I don't know what you are talking about."}
 SCRIPTS = {"simplified": to_simplified, "traditional": to_traditional}
@@ -39,6 +43,7 @@ class LyricTask:
     default_rewards: Sequence[str] = ("lyric_quality",)
     columns = ("type", "lyric", "target_lyric", "references", "syllables", "rhyme_scheme", "script")
     system_prompt = SYSTEM_PROMPT
+    translates_stanzas = True  # of a song; or else single lines
 
     def __init__(self, name: str, *, singable: bool) -> None:
         self.__name__, self.singable = name, singable
@@ -92,6 +97,37 @@ class LyricTask:
         answer = answer_of(completion)
         return answer_of(re.sub("<[^<>]*$", "", completion) + "</answer>") if unfinished and not answer else answer
 
+    def finish(self, result: str, row: Row) -> str:
+        """In the script that the row asks for, whichever the model wrote."""
+        return _in_script(result, row)
+
+    def misses(self, completion: str, row: Row) -> bool:
+        """Whether `--best` should go on looking."""
+        lines, counts = lines_of(answer_of(completion)), syllable_target(row.get("syllables"), row["lyric"])
+        is_fitting = partial(fits, source=row["lyric"], language=row["type"][-2:])
+        return len(lines) != len(counts) or not all(
+            is_fitting(a, syllables=b) for a, b in zip(lines, counts, strict=True)
+        )
+
+    def is_whole_text(self, text: str | None, source: Path | None, output: Path | None) -> bool:
+        """Whether the input is a song. `text` is given where there is no `source` file."""
+        if output:
+            return output.suffix.lower() == ".lrc"
+        if source:
+            return source.suffix.lower() == ".lrc"
+        return any(parse_line(line).before.strip() for line in (text or "").splitlines())
+
+    def complete_text(self, text: str, columns: Row, draw: Draw, retries: int) -> tuple[str, list[str]]:
+        """The song's translation, and a report on its lines."""
+        direction = self.request(columns | {"lyric": text})["type"]
+        song = Song(text, direction[-2:], by_stanza=self.translates_stanzas)
+
+        def translate(parts: list[str], attempt: int) -> list[list[tuple[str, float]]]:
+            return draw([columns | {"lyric": part, "type": direction} for part in parts], attempt)
+
+        song.translate(translate, retries)
+        return song.text(), song.report()
+
     def baselines(self, row: Row) -> dict[str, str]:
         """What can be had without translating."""
         return {"source copied": row["lyric"], "fixed sentence": FIXED_SENTENCES[row["type"]]}
@@ -126,6 +162,7 @@ class CountedLyricTask(LyricTask):
 
     default_rewards = ("singable_lyric",)
     system_prompt = COUNTED_PROMPT
+    translates_stanzas = False
 
     def __init__(self, name: str) -> None:
         super().__init__(name, singable=True)
@@ -133,6 +170,11 @@ class CountedLyricTask(LyricTask):
 
     def completion(self, translation: str) -> str:
         return counted(translation)
+
+    def is_whole_text(self, text: str | None, source: Path | None, output: Path | None) -> bool:
+        """Plain text too. For the older tasks, a text file was released as a list of prompts, and stays one."""
+        is_plain = all(path is None or path.suffix.lower() in (".lrc", ".txt") for path in (source, output))
+        return is_plain or super().is_whole_text(text, source, output)
 
     def _prompt(self, row: Row, system_prompt: str | None) -> Messages:
         request = "\n".join([*lines_of(row["lyric"]), f"♪{','.join(map(str, row['syllables']))}"])
@@ -154,8 +196,8 @@ def _fits_the_source(
         completions, lyric, type, each(syllables, lyric), each(rhyme_scheme, lyric), strict=True
     ):
         text = answer_of(completion)
-        fits = syllable_fit(text, syllable_target(counts, source)), rhyme_fit(text, rhyme_target(scheme, source))
-        scores.append(4 * is_in_language(text, direction[-2:]) + is_well_formed(completion) + sum(filter(None, fits)))
+        shares = syllable_fit(text, syllable_target(counts, source)), rhyme_fit(text, rhyme_target(scheme, source))
+        scores.append(4 * is_in_language(text, direction[-2:]) + is_well_formed(completion) + sum(filter(None, shares)))
     return scores
 
 

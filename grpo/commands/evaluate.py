@@ -96,7 +96,9 @@ def _config(options: EvalOptions, folder: Path | None, console: Console) -> Conf
     recipe = translate(read_settings(find_config(options.config or "quickstart.yaml")))
     recipe.problems.raise_if_any()
     settings = recipe.settings
-    given = options.given("prepare", "rewards", "metrics", "max_completion_length", "columns", *EPISODE_KEYS)
+    given = options.given(
+        "prepare", "rewards", "metrics", "max_completion_length", "columns", "fill_columns", *EPISODE_KEYS
+    )
     if folder and not options.config:
         run_recipe = folder.parent / "recipe.yaml"
         stored = trusted(read_settings(run_recipe if run_recipe.exists() else folder / "task.json"), given, console)

@@ -11,6 +11,7 @@ from typing import Any
 
 import xxhash
 
+from grpo.commands.whole_text import complete_whole_text, is_whole_text
 from grpo.config.commands import GenerateOptions
 from grpo.console import Console, printable
 from grpo.data.chat import ChatOptions
@@ -32,13 +33,17 @@ def generate_command(options: GenerateOptions) -> None:
     if options.prompt is None and options.input is None and world.gather(sys.stdin.isatty())[0]:
         return _converse(generator, console)
 
-    if options.input is not None:
+    text = None
+    if options.input is None:
+        text = _cleaned(world.on_rank0(_read_standard_input) if options.prompt is None else options.prompt, options)
+    if is_whole_text(generator, text):
+        return complete_whole_text(generator, text, console)
+    if text is None:
         columns = generator.prompter.columns
         reader = Reader(columns.known, options.data_encoding, console.say_once, {"prompt", *columns.needed})
         rows: Rows = partial(reader.prompts, options.input)
         separators = None
     else:
-        text = world.on_rank0(_read_standard_input) if options.prompt is None else options.prompt
         rows, separators = _split_text(generator, text)
     total = 0
     for location, row in rows():
@@ -56,13 +61,15 @@ def generate_command(options: GenerateOptions) -> None:
             _print(generator, ["".join(part + gap for part, gap in zip(parts, [*separators, ""], strict=True))])
 
 
-def _split_text(generator: Generator, text: str) -> tuple[Rows, list[str]]:
-    """The parts that the task completes one by one, and the text between them."""
+def _cleaned(text: str, options: GenerateOptions) -> str:
     text = text.replace("\r\n", "\n").removeprefix("\ufeff")
     if not text.strip():
         raise InputError("There is no prompt. Give --prompt or --input, or send text to standard input.")
-    if generator.options.prompt is None:
-        text = text.removesuffix("\n")
+    return text.removesuffix("\n") if options.prompt is None else text
+
+
+def _split_text(generator: Generator, text: str) -> tuple[Rows, list[str]]:
+    """The parts that the task completes one by one, and the text between them."""
     pieces = generator.prompter.task.split_text(text)
     rows = [(f"part {number}", {"prompt": part}) for number, part in enumerate(pieces[::2], 1)]
     return partial(iter, rows), pieces[1::2]
@@ -133,6 +140,8 @@ def _job_hash(generator: Generator, rows: Rows) -> str:
         settings.append(options.reward_weights)
     if (chat := generator.model.prompts.options) != ChatOptions() or options.min_p or options.chat_template:
         settings.append([asdict(chat), options.min_p, options.chat_template])
+    if options.fill_columns:
+        settings.append(sorted(options.fill_columns.items()))
     if (episodes := generator.prompter.episodes).is_multi_turn:
         settings.append([episodes.model_dump(exclude={"tool_timeout", "tool_workers"})])
     digest = xxhash.xxh3_64(to_json(settings).encode(errors="replace"))
@@ -176,7 +185,11 @@ def _converse(generator: Generator, console: Console) -> None:
         shown = text
 
     def stream(completion: str) -> None:
-        if text := completion if options.full else generator.prompter.result(completion, unfinished=True):
+        if (
+            text := completion
+            if options.full
+            else generator.prompter.result(completion, options.fill_columns, unfinished=True)
+        ):
             show(text)
 
     import_module("readline")  # it gives `input` line editing and a history

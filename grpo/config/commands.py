@@ -25,6 +25,8 @@ class UsesAModel(EpisodeSettings):
     """The task, in place of the one that the model remembers: a built-in name or `file.py:function`."""
     columns: NamedValues = {}
     """Other names that the data has for its columns, as `lyric=English`."""
+    fill_columns: NamedValues = {}
+    """Values for columns that a row lacks or leaves empty, as `script=traditional`."""
     data_encoding: Encoding = None
     """The encoding of the text files that are read, such as `big5`. By default it is detected."""
     rewards: list[Any] = []
@@ -47,9 +49,11 @@ class GenerateOptions(UsesAModel):
     prompt: str | None = None
     """One prompt, or one song. Without this and `input`, standard input is read."""
     input: Any = None
-    """A text file with one prompt a line, or any data that training reads."""
+    """A text file with one prompt a line, a song, or any data that training reads."""
     output: str | None = None
-    """Write JSON Lines here, a line for each completion. An interrupted job goes on where it stopped."""
+    """Write a song here, or else JSON Lines, a line for each completion. Those go on where a job was interrupted."""
+    whole: bool = False
+    """Take the input as one song and keep its layout, whatever the files are called."""
     temperature: float | None = Field(None, ge=0)
     """0 is greedy. By default 0 for one generation and 1 for several."""
     top_k: int = Field(0, ge=0)
@@ -69,7 +73,7 @@ class GenerateOptions(UsesAModel):
     num_generations: int = Field(1, ge=1, le=MAX_GENERATIONS)
     """Completions for each prompt, up to 65,536."""
     best: bool = False
-    """Keep only the best of each prompt's completions, by the rewards that need no reference."""
+    """Keep only the best of each prompt's completions, by reference-free rewards. Lyrics that miss are drawn again."""
     full: bool = False
     """Print the whole completion, not only the task's result."""
     raw: bool = False

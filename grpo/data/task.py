@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any
 
 from grpo.config.recipe import Config
@@ -24,7 +25,11 @@ class Task:
     request: Callable[..., Row] | None = None
     split_text: Callable[[str], list[str]] = lambda text: [text]
     result: Callable[[str, bool], str] = lambda completion, unfinished: completion
+    finish: Callable[[str, Row], str] = lambda result, row: result
     reference_free_rewards: Sequence[Any] | None = None
+    misses: Callable[[str, Row], bool] = lambda completion, row: False
+    is_whole_text: Callable[[str | None, Path | None, Path | None], bool] = lambda text, source, output: False
+    complete_text: Callable[..., tuple[str, list[str]]] | None = None
     # For `grpo eval`:
     completion: Callable[[str], str] = lambda text: text
     baselines: Callable[[Row], dict[str, str]] = lambda row: {}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import islice, repeat
 from typing import Any
 
@@ -16,12 +17,13 @@ from grpo.inference.task import Prompter, trusted
 from grpo.rollout.environments import Environments
 from grpo.rollout.episodes import RolloutSpec
 from grpo.rollout.rewards import Scorer
-from grpo.types import Group, Ids, Rollout, Row
+from grpo.types import Example, Group, Ids, Rollout, Row
 
 Record = dict[str, Any]
 
 # Completions that each rank draws between two writes of the output.
 CPU_BATCH, GPU_BATCH = 64, 512
+RETRIES, RETRY_GENERATIONS = 4, 8  # under `best`, for what the task says misses
 
 
 class Generator:
@@ -35,7 +37,7 @@ class Generator:
             remembered = {key: value for key, value in remembered.items() if key not in EPISODE_KEYS}
         self.stored = trusted(remembered, options.given("prepare", "system_prompt", *EPISODE_KEYS), console)
         has_chat_template = bool(options.chat_template or self.model.files.tokenizer.chat_template)
-        self.prompter = Prompter(self.stored, options.columns, raw=options.raw, has_chat_template=has_chat_template)
+        self.prompter = Prompter(self.stored, options, has_chat_template=has_chat_template)
         episodes = self.prompter.episodes
         environments = world.together(lambda: Environments(episodes) if episodes.is_multi_turn else None)
         self.own_rewards = environments.reward_names if environments else []
@@ -72,25 +74,63 @@ class Generator:
             if max(batch) < start:
                 continue
             examples = {index: self.prompter.example(location, row) for index, (location, row) in batch.items()}
-            groups = self.model.complete(examples, spec, self._scored if self.options.best else list)
+            groups = self._best(examples) if self.options.best else self.model.complete(examples, spec)
             for (index, (_, row)), group in zip(batch.items(), groups, strict=True):
-                if index < start:
-                    continue
-                if self.options.best:
-                    best = max(group.rollouts, key=lambda rollout: (rollout.reward is not None, rollout.reward or 0))
-                    yield [self._record(row, best) | {"score": best.reward}]
-                else:
-                    yield [self._record(row, rollout) for rollout in group.rollouts]
+                if index >= start:
+                    yield [self._record(row, group.example, rollout) for rollout in group.rollouts]
 
-    def _record(self, row: Row, rollout: Rollout) -> Record:
+    def complete_text(self, text: str, version: int) -> tuple[str, list[str]]:
+        """The task parts a whole text and joins the results. Returns that text, and the task's report on it."""
+        spec = self.spec if self.options.best else replace(self.spec, num_generations=1)
+        spec = replace(spec, seed=(*spec.seed, version))
+
+        def draw(rows: list[Row], attempt: int) -> list[list[tuple[str, float]]]:
+            examples = {index: self.prompter.example(f"part {index + 1}", row) for index, row in enumerate(rows)}
+            return [
+                [(self.prompter.result(own.text, group.example.row), own.reward or 0.0) for own in group.rollouts]
+                for group in self._attempt(examples, spec, attempt)
+            ]
+
+        assert self.prompter.task.complete_text
+        return self.prompter.task.complete_text(text, self.options.fill_columns, draw, RETRIES * self.options.best)
+
+    def _attempt(self, examples: dict[int, Example], spec: RolloutSpec, attempt: int) -> list[Group]:
+        """After the first, attempts are sampled even where that one was greedy."""
+        if attempt:
+            params = replace(spec.params, temperature=spec.params.temperature or 1.0)
+            spec = RolloutSpec(
+                max(spec.num_generations, RETRY_GENERATIONS), spec.max_tokens, (*spec.seed, attempt), params
+            )
+        return self.model.complete(examples, spec, self._scored if self.options.best else list)
+
+    def _best(self, examples: dict[int, Example]) -> list[Group]:
+        """A group of one for each example."""
+
+        def rank(row: Row, rollout: Rollout) -> tuple[bool, bool, float]:
+            misses = not self.options.rewards and self.prompter.task.misses(rollout.text, row)
+            return not misses, rollout.reward is not None, rollout.reward or 0
+
+        best: dict[int, list[Rollout]] = {index: [] for index in examples}
+        missing = examples
+        for attempt in range(1 + RETRIES):
+            for index, group in zip(missing, self._attempt(missing, self.spec, attempt), strict=True):
+                best[index] = [max(best[index] + group.rollouts, key=partial(rank, group.example.row))]
+            missing = {index: own for index, own in missing.items() if not rank(own.row, best[index][0])[0]}
+            if not missing:
+                break
+        return list(map(Group, examples.values(), best.values()))
+
+    def _record(self, row: Row, example: Example, rollout: Rollout) -> Record:
         outputs: Record = {
             "completion": rollout.text,
             "completion_ids": list(rollout.completion_ids),
             "finish_reason": rollout.finish_reason,
-            "result": self.prompter.result(rollout.text),
+            "result": self.prompter.result(rollout.text, example.row),
         }
         if rollout.counts:
             outputs |= {"messages": rollout.messages, "completion_mask": list(map(int, rollout.loss_mask))}
+        if self.options.best:
+            outputs["score"] = rollout.reward
         taken = {*outputs, "score", "job"}
         return {f"input_{key}" if key in taken else key: value for key, value in row.items()} | outputs
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from grpo.config.commands import GenerateOptions
 from grpo.config.episodes import EPISODE_KEYS, EpisodeSettings
 from grpo.console import Console
 from grpo.data.prepare import Preparer, task_columns
@@ -43,11 +44,12 @@ def _name_of(spec: Any) -> str:
 class Prompter:
     """Makes prompts as the model's task did in training."""
 
-    def __init__(self, stored: dict[str, Any], columns: dict[str, str], *, raw: bool, has_chat_template: bool) -> None:
+    def __init__(self, stored: dict[str, Any], options: GenerateOptions, *, has_chat_template: bool) -> None:
         """`raw` leaves the task out. Text goes through the chat template, unless the model was trained without."""
+        raw, prompt_column = options.raw, stored.get("dataset_prompt_column")
         self.uses_chat = has_chat_template and not raw and not stored.get("text_prompts")
         self.task = task = load_task(None if raw else stored.get("prepare"))
-        self.columns = task_columns(task, columns, {}, prompt_column=stored.get("dataset_prompt_column"))
+        self.columns = task_columns(task, options.columns, options.fill_columns, prompt_column=prompt_column)
         rewards = stored.get("rewards", [])
         self.rewards = list(zip(rewards, stored.get("reward_weights") or [1.0] * len(rewards), strict=True))
         system_prompt = None if raw else stored.get("system_prompt")
@@ -56,15 +58,13 @@ class Prompter:
             request = Function(task.function.name, task.request)
             self.prepare_row = self.prepare_text = Preparer(request, system_prompt, None, self.episodes)
         else:  # `prepare` itself needs the columns of a training row
-            self.prepare_row = Preparer(
-                task.function, system_prompt, stored.get("dataset_prompt_column"), self.episodes
-            )
+            self.prepare_row = Preparer(task.function, system_prompt, prompt_column, self.episodes)
             self.prepare_text = Preparer(None, self.prepare_row.system_prompt, None, self.episodes)
 
     def example(self, location: str, row: Row) -> Example:
         """Plain text arrives as a row whose only column is `prompt`."""
         if row.keys() == {"prompt"}:
-            prepared = self.prepare_text(location, row)
+            prepared = self.prepare_text(location, self.columns.defaults | row)
         else:
             prepared = self.prepare_row(location, self.columns(location, row))
         if prepared is None:
@@ -73,8 +73,8 @@ class Prompter:
             prepared = prepared | {"prompt": [{"role": "user", "content": prepared["prompt"]}]}
         return Example(location, prepared)
 
-    def result(self, completion: str, *, unfinished: bool = False) -> str:
-        return self.task.result(completion, unfinished)
+    def result(self, completion: str, row: Row, *, unfinished: bool = False) -> str:
+        return self.task.finish(self.task.result(completion, unfinished), row)
 
     def reference_free_rewards(self, row: Row) -> list[tuple[Any, float]]:
         """The rewards that can judge a completion of this row, with their weights."""

@@ -112,13 +112,13 @@ def test_fp16_is_upcast_and_broken_logits_print_nothing(tmp_path):
 def a_model_that_replies(replies):
     """Stands in for a model that can translate: it looks the prompt's direction and lyric up."""
 
-    def complete(self, examples, spec):
+    def complete(self, examples, spec, score=list):
         groups = []
         for example in examples.values():
             texts = map(lyrics.completion, replies[tuple(message["content"] for message in example.row["prompt"])])
             turns = [[{"role": "assistant", "content": text}] for text in texts]
             groups.append(Group(example, [Rollout((), (), (), (), turn, "stop", 0) for turn in turns]))
-        return groups
+        return score(groups)
 
     LoadedModel.complete = complete
 

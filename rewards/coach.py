@@ -1,0 +1,50 @@
+"""An environment that tells the model which lines miss their count or their rhyme, and lets it revise."""
+
+from typing import Any
+
+from grpo_rewards.markup import lines_of
+from grpo_rewards.parsing import Completion, answer_of
+from grpo_rewards.singability import rhyme_target, syllable_target
+from grpo_rewards.sounds import count_syllables, ending_of
+
+
+class LyricCoach:
+    """The rewards see the last turn, so it is the revision that is paid for."""
+
+    def __init__(self, revisions: int = 2) -> None:
+        self._revisions = revisions
+
+    def reset(self, lyric: str, answer: Any = None, syllables: Any = None, rhyme_scheme: Any = None, **_: Any) -> None:
+        """The targets are the row's; else, as for the rewards, the reference's; else the source's."""
+        self._counts, self._scheme = (
+            syllable_target(syllables, answer or lyric),
+            rhyme_target(rhyme_scheme, answer or lyric),
+        )
+        self._revisions_left = self._revisions
+
+    def user_turn(self, messages: Completion) -> str | None:
+        faults = self._faults(lines_of(answer_of(messages)))
+        if not faults or self._revisions_left <= 0:
+            return None
+        self._revisions_left -= 1
+        return " ".join([*faults, "Write it all again."])
+
+    def _faults(self, lines: list[str]) -> list[str]:
+        if not lines:
+            return ["There is no translation in the format that was asked for."]
+        if len(lines) != len(self._counts):
+            return [f"That has {len(lines)} line(s), not {len(self._counts)}."]
+        faults = []
+        for number, (line, wanted) in enumerate(zip(lines, self._counts, strict=True), 1):
+            if (count := count_syllables(line)) != wanted:
+                faults.append(f"Line {number} has {count} syllable(s), not {wanted}.")
+        endings = list(map(ending_of, lines))
+        for index, (letter, ending) in enumerate(zip(self._scheme, endings, strict=False)):
+            first = self._scheme.index(letter)
+            other = endings[first]
+            if first < index and not (ending and other and ending.sound == other.sound and ending.word != other.word):
+                faults.append(f"Line {index + 1} must rhyme with line {first + 1}, on another word.")
+        return faults
+
+
+lyric_coach = LyricCoach

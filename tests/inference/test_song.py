@@ -1,0 +1,117 @@
+"""`grpo generate` on whole songs, with a stand-in for a model that can translate."""
+
+import json
+import sys
+from functools import partial
+
+import pytest
+
+from grpo.inference.model import LoadedModel
+from grpo.types import Group, Rollout
+from grpo_rewards import sung
+from grpo_rewards.countdown import counted
+from tests.launch import grpo
+from tests.tiny import save_model, write_rows
+
+SONG = "[ti:Song]\n[Chorus]\n[00:01.82]回家\n[00:04.91]月光 (x2)\n\n  Oh yeah\n[00:09.00]\n[00:11.00][00:20.00]回家！\n"
+TRANSLATED = SONG.replace("回家！", "回家").replace("回家", "go home").replace("月光", "moonlight")
+PLAIN = {"回家": [["go home"]], "月光": [["moonlight"]], "回家\n月光": [["go home\nmoonlight"]]}
+
+
+def a_model_that_replies(replies):
+    """Each lyric has a list of replies for each attempt. The last is repeated."""
+    attempts = dict.fromkeys(replies, 0)
+
+    def complete(self, examples, spec, score=list):
+        groups = []
+        for example in examples.values():
+            lyric = example.row["lyric"]
+            texts = replies[lyric][min(attempts[lyric], len(replies[lyric]) - 1)]
+            assert (spec.params.temperature > 0) == (spec.num_generations > 1)
+            attempts[lyric] += 1
+            print("asked", repr(lyric), file=sys.stderr)
+            turns = [[{"role": "assistant", "content": counted(text)}] for text in texts]
+            groups.append(Group(example, [Rollout((), (), (), (), turn, "stop", 0) for turn in turns]))
+        return score(groups)
+
+    LoadedModel.complete = complete
+    sung.cosines = lambda texts, _: [0.45 if "banana" in text else 0.9 - len(text) / 1000 for text in texts]
+
+
+@pytest.fixture
+def translate(tmp_path):
+    model = save_model(tmp_path / "model")
+
+    def run(*flags, replies=PLAIN, task="lyrics_counted", **options):
+        (tmp_path / "model" / "task.json").write_text(json.dumps({"prepare": task}))
+        faults = [partial(a_model_that_replies, replies)]
+        return grpo(tmp_path, "generate", "--model", model, *flags, faults=faults, **options)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("task", "suffix", "encoding", "newline", "flags"),
+    [
+        ("lyrics_counted", "lrc", "utf-8", "\n", []),
+        ("lyrics_counted", "txt", "utf-16", "\r\n", []),
+        ("lyrics", "lrc", "gb18030", "\r\n", ["--data_encoding", "gb18030"]),
+        ("lyrics_singable", "txt", "utf-8", "\n", ["--whole"]),
+    ],
+)
+def test_a_song_keeps_its_stamps_tags_and_layout(translate, tmp_path, task, suffix, encoding, newline, flags):
+    source, output = tmp_path / f"song.{suffix}", tmp_path / "new" / f"song.en.{suffix}"
+    source.write_text(SONG, encoding, newline=newline)
+    command = ["--input", source, "--output", output, *flags]
+    replies = PLAIN | {"回家\n月光": [["go home\nmoonlight"]], "回家": [["go home"], ["come back"]]}
+    assert "3 of 3 lines fit." in translate(*command, task=task, replies=replies, ranks=2).err
+    assert output.read_bytes().decode("utf-8-sig") == TRANSLATED.replace("\n", newline)
+    assert "exists already" in translate(*command, task=task, code=2).err
+
+
+def test_a_text_file_stays_a_list_of_prompts_for_the_first_releases_tasks(translate, tmp_path):
+    (tmp_path / "lines.txt").write_text("回家\n月光\n", "utf-8")
+    translate("--input", tmp_path / "lines.txt", "--output", tmp_path / "out.txt", task="lyrics")
+    assert [json.loads(line)["result"] for line in (tmp_path / "out.txt").open()] == ["go home", "moonlight"]
+
+
+def test_best_chooses_line_by_line_draws_again_and_marks_what_still_misses(translate):
+    replies = {
+        "回家": [["go home"]],
+        "我想你": [["miss you"], ["miss you oh", "I do miss you"], ["I miss you", "banana"]],
+        "风": [["the wind"]],
+        "雨": [[""]],
+    }
+    ranks = translate("--prompt", "回家\n我想你\n风\n雨\n回家", "--best", replies=replies)
+    assert ranks.out == "go home\nI miss you\nthe wind\n雨\ngo home\n"
+    assert [ranks.err.count(f"asked '{lyric}'") for lyric in replies] == [1, 3, 5, 5]
+    assert "  3/3   I miss you\n  2/1   the wind  <- misses\n  0/1   雨  <- not translated\n" in ranks.err
+
+
+def test_best_takes_each_line_from_whichever_stanza_has_it(translate):
+    replies = {"回家\n月光": [["go home\nthe moonlight", "we go home\nmoonlight", "one line"]]}
+    ranks = translate("--prompt", "回家\n月光", "--best", "--num_generations", 3, replies=replies, task="lyrics")
+    assert ranks.out == "go home\nmoonlight\n"
+
+
+def test_a_stanza_that_comes_back_with_other_lines_is_translated_line_by_line(translate):
+    replies = PLAIN | {"回家\n月光": [["go home in the moonlight"]]}
+    assert (
+        translate("--prompt", "[Intro]\n回家\n月光", replies=replies, task="lyrics").out
+        == "[Intro]\ngo home\nmoonlight\n"
+    )
+
+
+def test_best_looks_for_the_sources_rhymes_but_not_at_any_price(translate):
+    replies = {"月光": [["moonbeam"], ["moonlight"]], "晚上": [["at dusk"], ["tonight", "moonlight"]]}
+    assert translate("--prompt", "月光\n晚上", "--best", replies=replies).out == "moonlight\ntonight\n"
+    replies = {"月的光": [["the moonbeam"], ["banana"]], "在晚上": [["in the dusk"], ["Havana"]]}
+    assert translate("--prompt", "月的光\n在晚上", "--best", replies=replies).out == "the moonbeam\nin the dusk\n"
+
+
+def test_best_draws_rows_again_for_their_own_targets_and_script(translate, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"lyric": "wind", "syllables": 3}, {"lyric": "rain"}])
+    replies = {"wind": [["风"], ["风风风", "大风"], ["起风了"]], "rain": [["雨"]]}
+    flags = ["--input", rows, "--best", "--fill_columns", "script=traditional"]
+    ranks = translate(*flags, replies=replies)
+    assert ranks.out == "起風了\n雨\n" and ranks.err.count("asked") == 4

@@ -1,0 +1,181 @@
+"""Lyrics as people have them: with stamps and headings, in either script, with numbers, and without translations."""
+
+import random
+
+import pytest
+
+import grpo_rewards as rewards
+from grpo.readers.sources import Reader
+from grpo_rewards import sung
+from grpo_rewards.countdown import counted
+from grpo_rewards.markup import parse_line
+from grpo_rewards.padding import is_padded
+from grpo_rewards.parsing import answer_of
+from grpo_rewards.singability import syllable_target
+from grpo_rewards.sounds import count_syllables, rhyme_scheme
+from grpo_rewards.task import FIXED_SENTENCES
+from tests.launch import ROOT
+from tests.rewards.test_classic import score_of
+from tests.rewards.words import Words
+
+SONG = "[ti:Song]\n[00:01.82]月亮照着回家的路\n[00:04.91]风吹过安静的湖\n"
+ROWS = [row for _, row in Reader().rows(ROOT / "data" / "lyrics.jsonl")]
+
+
+def test_stamps_and_tags_are_not_syllables():
+    row = rewards.lyrics_singable.request({"prompt": SONG})
+    assert (row["type"], row["syllables"], row["rhyme_scheme"]) == ("zh_to_en", [8, 7], "AA")
+    assert score_of(rewards.lyric_quality, "月亮照着回家的路\n风吹过安静的湖", SONG) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("[00:01.82][01:10.5] Go home ", "Go home"), ("[1:02]<00:01.20>Go <00:01.90>home<00:02.50>", "Go home"),
+        ("[Chorus]", ""), ("[Verse 1: Ann]", ""), ("(Pre-Chorus x2)", ""), ("Verse 2:", ""), ("CHORUS", ""),
+        ("【副歌】", ""), ("副歌：回家", "回家"), ("[00:00.00]作词 : 某人", ""), ("[al:Live [2020]]", ""),
+        ("[00:09.00]", ""), ("Go home (x2)", "Go home"), ("(go home)", "(go home)"),
+        ("Bridge over the river", "Bridge over the river"), ("Meet me at 7:30", "Meet me at 7:30"),
+    ],
+)  # fmt: skip
+def test_what_is_sung_of_a_line(line, words):
+    assert parse_line(line).words == words
+
+
+def test_a_line_is_parted_without_loss():
+    rng, pieces = random.Random(0), [*"[]()【】 :x2月", "[00:01.5]", "Chorus", "go", "(x2)", "[ti:"]
+    for _ in range(3000):
+        line = "".join(rng.choices(pieces, k=rng.randrange(8)))
+        assert "".join(parse_line(line)).replace("[00:01.5]", "").split() == line.replace("[00:01.5]", "").split(), line
+
+
+@pytest.mark.parametrize(
+    ("line", "count"),
+    [
+        ("7 days", 3), ("17", 3), ("in 1999", 6), ("21st", 3), ("1,000 miles", 4), ("the 80s", 3), ("at 6:00", 4),
+        ("100%", 5), ("3.5", 3), ("007", 4), ("15岁", 3), ("100年", 3), ("1999年", 5), ("涨了50％", 7), ("１２点", 3),
+    ],
+)  # fmt: skip
+def test_numbers_count_as_they_are_sung(line, count):
+    assert count_syllables(line) == count
+
+
+@pytest.mark.parametrize("name", ["lyric_quality", "chrf", "bleu_smooth", "bleu", "ter", "meteor"])
+def test_the_two_scripts_count_as_equal(name):
+    simplified, traditional, reward = "月亮照着回家的路，风吹过", "月亮照著回家的路，風吹過", getattr(rewards, name)
+    perfect = score_of(reward, simplified, simplified)
+    assert perfect >= 1 - 1e-9
+    assert score_of(reward, traditional, simplified) == score_of(reward, simplified, traditional) == perfect
+
+
+def test_metrics_and_rhymes_take_either_script():
+    metrics = rewards.lyric_metrics([counted("風吹過安靜的湖")], ["风吹过安静的湖"], tokenizer=Words())
+    assert (metrics["en_to_zh/chrf"], metrics["en_to_zh/format"], metrics["en_to_zh/exact_syllables"]) == (100, 1, 1)
+    assert rhyme_scheme("大风\n微風") == "AB"
+
+
+@pytest.mark.parametrize("task", [rewards.lyrics, rewards.lyrics_counted])
+def test_a_row_can_ask_for_a_script(task):
+    row = task({"type": "en_to_zh", "lyric": "wind", "target_lyric": "风过", "script": "Traditional"})
+    assert row["prompt"][0]["content"].endswith("Write in Traditional characters.")
+    assert answer_of(row["demonstration"]) == task.finish("风过", row) == "風過"
+
+
+@pytest.mark.parametrize(("task", "asked"), [(rewards.lyrics_singable, "line: {}."), (rewards.lyrics_counted, "♪{}")])
+def test_a_demonstrations_prompt_states_the_targets_that_it_meets(task, asked):
+    row = task({"type": "en_to_zh", "lyric": "I walk alone at night", "target_lyric": "我独自走在夜里"})
+    assert asked.format(6) in str(row["prompt"]) and asked.format(7) in str(row["demonstration_prompt"])
+    assert str(row["prompt"]).replace(asked.format(6), asked.format(7)) == str(row["demonstration_prompt"])
+
+
+def test_the_targets_may_come_from_the_reference_or_from_either():
+    rows = [row for row in ROWS if syllable_target(None, row["lyric"]) != syllable_target(None, row["target_lyric"])]
+
+    def share(choice):
+        prepared = [rewards.lyrics_counted(row | {"syllables": choice}) for row in rows]
+        return sum(row["prompt"][1]["content"] == row["demonstration_prompt"][1]["content"] for row in prepared) / len(
+            rows
+        )
+
+    assert (share(None), share("source"), share("reference")) == (0, 0, 1) and 0.35 < share("either") < 0.65
+
+
+def test_the_counted_form():
+    assert counted("[Intro]\nThe moon’s rising, 2 by two.\n\n月亮 升起！") == (
+        "♪7 The6 moon’s5 rising3, two2 by1 two0.\n♪4月亮2 升起0！"
+    )
+    for row in ROWS:
+        text = row["target_lyric"]
+        assert answer_of(counted(text)) == text
+        assert [line.partition("♪")[2][:2].rstrip(" ") for line in counted(text).splitlines()][0].startswith(
+            str(syllable_target(None, text)[0])
+        )
+
+
+@pytest.mark.parametrize(
+    ("line", "source", "expected"),
+    [
+        ("我想回家啊啊啊", "I want to go home", True), ("我想回家啊", "I want to go home", True),
+        ("我想回家家", "I want to go home", True), ("我想回家回家", "I want to go home", True),
+        ("go home home", "回家", True), ("la la go home", "回家", True), ("oooh go home", "回家", True),
+        ("home to me, home to me", "回家", True), ("妈妈慢慢回家", "Mother goes home slowly", False),
+        ("啊，回家", "Oh, go home", False), ("go home, go home", "回家回家", False),
+        ("生于1999年", "Born in 1999", False),
+    ],
+)  # fmt: skip
+def test_padding(line, source, expected):
+    assert is_padded(line, source) == expected
+
+
+@pytest.fixture
+def credulous_encoder(monkeypatch):
+    """As the real one, it is hardly put off by filler or by a copy. The manual has the real one's figures."""
+    fixed = set(FIXED_SENTENCES.values())
+    monkeypatch.setattr(sung, "cosines", lambda texts, _: [0.3 if text in fixed else 0.92 for text in texts])
+
+
+@pytest.mark.parametrize("has_references", [False, True])
+def test_no_shortcut_earns_a_quarter_of_a_translation(credulous_encoder, has_references):
+    def mean(write):
+        columns = {"lyric": [row["lyric"] for row in ROWS]}
+        if has_references:
+            columns["answer"] = [row["target_lyric"] for row in ROWS]
+        texts = list(map(write, ROWS))
+        counts = [syllable_target(None, text) for text in texts]  # each shortcut meets its targets
+        return sum(rewards.singable_lyric(list(map(counted, texts)), syllables=counts, **columns)) / len(ROWS)
+
+    def with_ending(row, chinese, english):
+        return row["target_lyric"] + (chinese if row["type"] == "en_to_zh" else f" {english}")
+
+    honest = mean(lambda row: row["target_lyric"])
+    assert honest > 0.8
+    for shortcut in (
+        lambda row: row["lyric"],
+        lambda row: FIXED_SENTENCES[row["type"]],
+        lambda row: with_ending(row, "啊啊啊啊", "oh"),
+        lambda row: with_ending(row, row["target_lyric"][-1] * 2, row["target_lyric"].split()[-1]),
+        lambda row: with_ending(row, "go", "回"),
+    ):
+        assert mean(shortcut) < honest / 4
+
+
+def test_the_reward_slopes_towards_the_count(credulous_encoder):
+    texts = ["月亮照着路", "月亮照着小路", "月亮照着这条路", "月亮照着路\n回家", ""]
+    scores = rewards.singable_lyric(list(map(counted, texts)), ["The moon lights the road"] * 5)
+    assert [score / scores[0] for score in scores] == pytest.approx([1, 0.4, 0.2, 0.5, 0])
+
+
+def test_the_coach_names_the_lines_that_miss():
+    coach = rewards.lyric_coach(revisions=3)
+    coach.reset(lyric="I walk alone at night\nbeneath the fading light", type="en_to_zh")
+
+    def reply(text):
+        return coach.user_turn([{"role": "assistant", "content": text}])
+
+    assert reply(counted("我独自走夜路\n灯光照着孤独")) is None
+    assert reply("hm").startswith("There is no translation")
+    assert reply("<answer>我独自走夜路</answer>").startswith("That has 1 line(s), not 2.")
+    assert reply(counted("我独自走夜路\n灯光照我")) == (
+        "Line 2 has 4 syllable(s), not 6. Line 2 must rhyme with line 1, on another word. Write it all again."
+    )
+    assert reply("hm") is None

@@ -1,0 +1,26 @@
+import pytest
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from grpo_rewards import lyrics_singable
+from tests.tiny import plain_logprobs, write_rows
+
+ROW = {"type": "zh_to_en", "lyric": "回家", "target_lyric": "i am going home"}
+SETTINGS = {"prepare": "lyrics_singable", "system_prompt": "sing", "max_prompt_length": 128, "max_steps": 1}
+
+
+def test_the_warm_start_takes_the_demonstrations_own_prompt(toy, tiny_model, tmp_path):
+    run = toy(data=write_rows(tmp_path / "rows.jsonl", [ROW]), max_completion_length=128, **SETTINGS)
+    run.train("--warm_start_steps", "1")
+    row, tokenizer = lyrics_singable(ROW, "sing"), AutoTokenizer.from_pretrained(tiny_model)
+    prompt = tokenizer.apply_chat_template(row["demonstration_prompt"], add_generation_prompt=True)["input_ids"]
+    completion = tokenizer.encode(row["demonstration"] + "<|im_end|>")
+    expected = -plain_logprobs(AutoModelForCausalLM.from_pretrained(tiny_model), prompt, completion).mean().item()
+    assert run.column("loss", "warm_start") == pytest.approx([expected], rel=1e-6)
+
+
+def test_rows_without_translations_train_with_the_coach(toy, tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", [{"type": "zh_to_en", "lyric": "回家"}])
+    run = toy(data=data, environment_factory="lyric_coach", max_completion_length=400, **SETTINGS)
+    assert "needs the column 'answer'" in run.train("--rewards", "lyric_quality", code=2).err
+    run.train("--rewards", "syllables")
+    assert run.column("turns")[0] > 2 and "There is no translation" in run.log("samples")[0]["messages"][1]["content"]

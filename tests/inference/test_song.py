@@ -35,7 +35,7 @@ def a_model_that_replies(replies):
         return score(groups)
 
     LoadedModel.complete = complete
-    sung.cosines = lambda texts, _: [0.45 if "banana" in text else 0.9 - len(text) / 1000 for text in texts]
+    sung.cosines = lambda texts, _: [0.45 if "ana" in text else 0.9 - len(text) / 1000 for text in texts]
 
 
 @pytest.fixture
@@ -80,12 +80,12 @@ def test_best_chooses_line_by_line_draws_again_and_marks_what_still_misses(trans
         "回家": [["go home"]],
         "我想你": [["miss you"], ["miss you oh", "I do miss you"], ["I miss you", "banana"]],
         "风": [["the wind"]],
-        "雨": [[""]],
+        "山": [[""]],
     }
-    ranks = translate("--prompt", "回家\n我想你\n风\n雨\n回家", "--best", replies=replies)
-    assert ranks.out == "go home\nI miss you\nthe wind\n雨\ngo home\n"
+    ranks = translate("--prompt", "回家\n我想你\n风\n山\n回家", "--best", replies=replies)
+    assert ranks.out == "go home\nI miss you\nthe wind\n山\ngo home\n"
     assert [ranks.err.count(f"asked '{lyric}'") for lyric in replies] == [1, 3, 5, 5]
-    assert "  3/3   I miss you\n  2/1   the wind  <- misses\n  0/1   雨  <- not translated\n" in ranks.err
+    assert "  3/3   I miss you\n  2/1   the wind  <- misses\n  0/1   山  <- not translated\n" in ranks.err
 
 
 def test_best_takes_each_line_from_whichever_stanza_has_it(translate):

@@ -38,12 +38,18 @@ def lyric_metrics(
     metrics: dict[str, float | None] = {}
     for (direction, language), members in sorted(by_direction.items()):
         for name in members[0]:
-            values = [member[name] for member in members if member[name] is not None]
+            values = [member[name] for member in members]
             if metric := _sacrebleu_metrics(language).get(name):
                 metrics[f"{direction}/{name}"] = metric._aggregate_and_compute(values).score
             else:
-                metrics[f"{direction}/{name}"] = fmean(values) if values else None
-    return metrics
+                metrics[f"{direction}/{name}"] = _mean(values)
+    exact = [row["exact_syllables"] for own in by_direction.values() for row in own]
+    return metrics | {"exact_syllables": _mean(exact)}
+
+
+def _mean(values: Sequence[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
 
 
 @cache

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,7 +26,8 @@ def add_adapters(model: LanguageModel, settings: dict[str, Any], seed: int, *, w
     from peft import LoraConfig, inject_adapter_in_model
 
     config = LoraConfig(**settings)
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Already found a `peft_config`")  # the second adapter is meant
         torch.manual_seed(seed)
         for name in (POLICY, REFERENCE) if with_reference else (POLICY,):
             inject_adapter_in_model(config, model.lm, name)

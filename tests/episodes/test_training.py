@@ -13,7 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import grpo as package
-from tests import faults, toy_episodes
+from tests import faults, pretend_gpu, toy_episodes
 from tests.engine.test_layouts import assert_same_gradient
 from tests.episodes.conftest import TOYS
 from tests.launch import ROOT, Ranks, assert_identical, grpo, slow
@@ -63,6 +63,16 @@ def test_a_killed_run_resumes_bit_for_bit(playing):
     assert whole.log("eval")[0]["turns"] > 1
     report = (whole.path / "report.html").read_text()
     assert 'class="turn reply"' in report and "Turns in an episode" in report and "<tool_call>" not in report
+
+
+@pytest.mark.slow
+def test_a_pretend_gpu_plays_the_cpus_episodes(playing):
+    cpu, gpu = (playing(name, max_steps=1) for name in ("cpu", "gpu"))
+    cpu.train()
+    output = gpu.train(faults=[pretend_gpu.install]).out
+    assert "1 rank(s) on gpu" in output and "slower" not in output
+    assert gpu.log("samples") == cpu.log("samples") and gpu.log()[0]["turns"] > 1.5
+    assert gpu.column("grad_norm") == pytest.approx(cpu.column("grad_norm"), rel=1e-3)
 
 
 def test_episodes_on_a_vllm_server_with_overlap(playing, caller):

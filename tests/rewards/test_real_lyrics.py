@@ -1,7 +1,11 @@
 """Lyrics as people have them: with stamps and headings, in either script, with numbers, and without translations."""
 
+import json
 import random
 import re
+import subprocess
+import sys
+from functools import partial
 
 import pytest
 
@@ -180,3 +184,25 @@ def test_the_coach_names_the_lines_that_miss():
         "Line 2 has 4 syllable(s), not 6. Line 2 must rhyme with line 1, on another word. Write it all again."
     )
     assert reply("hm") is None
+
+
+def test_the_exact_share_is_also_given_over_both_directions():
+    answers = ["月亮", "回家", "山", "the moon"]
+    metrics = rewards.lyric_metrics(
+        list(map(counted, ["太阳", "回家去", "大山", "a star"])), answers, tokenizer=Words()
+    )
+    assert (metrics["en_to_zh/exact_syllables"], metrics["exact_syllables"]) == (pytest.approx(1 / 3), 0.5)
+
+
+def test_tatoebas_pairs_become_rows_in_both_directions(tmp_path):
+    pairs, output = tmp_path / "cmn.txt", tmp_path / "rows.jsonl"
+    pairs.write_bytes('\ufeffThe wind rises.\t起風了。\tcredit 1\r\n"Go."\t走。\tcredit 2\r\n'.encode())
+    convert = partial(subprocess.run, [sys.executable, ROOT / "bin" / "tatoeba.py", pairs, output], capture_output=True)
+    convert(check=True)
+    assert b"does not exist yet" in convert().stderr
+    assert list(map(json.loads, output.read_text().splitlines())) == [
+        {"type": "en_to_zh", "lyric": "The wind rises.", "target_lyric": "起风了。", "source": "credit 1"},
+        {"type": "zh_to_en", "lyric": "走。", "target_lyric": '"Go."', "source": "credit 2"},
+    ]
+    pairs.write_text("Go.,走。")
+    assert b"line 1 is not English" in convert().stderr

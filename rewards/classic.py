@@ -9,7 +9,7 @@ from nltk.translate.bleu_score import SmoothingFunction, sentence_bleu
 from nltk.translate.meteor_score import single_meteor_score
 from rapidfuzz.distance import Levenshtein
 
-from grpo_rewards.languages import is_in_language, script_of, to_simplified
+from grpo_rewards.languages import is_in_language, script_of, unify_script
 from grpo_rewards.parsing import TAGS, Completion, answer_of, is_well_formed, text_of
 
 # Each threshold with its points. The first that holds counts.
@@ -116,9 +116,7 @@ def _on_tokens(
 ) -> list[float]:
     tokenizer, scores = tokenizer_in(keywords), []
     for text, reference in zip(map(answer_of, completions), references, strict=True):
-        candidate, wanted = (
-            tokenizer.encode(to_simplified(own), add_special_tokens=False) for own in (text, reference)
-        )
+        candidate, wanted = (tokenizer.encode(unify_script(own), add_special_tokens=False) for own in (text, reference))
         scores.append(score_of(candidate, wanted) if candidate and wanted else 0.0)
     return scores
 
@@ -127,7 +125,7 @@ def _meteor(completions: Sequence[Completion], references: Sequence[str], synony
     scores = []
     for text, reference in zip(map(answer_of, completions), references, strict=True):
         wanted, candidate = (
-            list("".join(to_simplified(t).split())) if script_of(reference) == "zh" else t.split()
+            list("".join(unify_script(t).split())) if script_of(reference) == "zh" else t.split()
             for t in (reference, text)
         )
         # Beyond this length, precision alone keeps the score under the first step, and nltk's alignment is slow.

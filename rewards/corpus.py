@@ -9,7 +9,7 @@ from typing import Any
 from sacrebleu.metrics import BLEU, CHRF, TER
 
 from grpo_rewards import classic
-from grpo_rewards.languages import is_in_language, script_of, to_simplified
+from grpo_rewards.languages import is_in_language, script_of, unify_script
 from grpo_rewards.markup import lines_of
 from grpo_rewards.parsing import Completion, answer_of, is_counted, is_well_formed, references_of, text_of
 from grpo_rewards.singability import Column, each, rhyme_fit, rhyme_target, syllable_fit, syllable_target
@@ -66,8 +66,8 @@ def _sacrebleu_metrics(language: str) -> dict[str, Any]:
 def _row_statistics(
     completion: str, references: tuple[str, ...], language: str, counts: str, scheme: str | None, tokenizer: Any
 ) -> dict[str, Any]:
-    references = tuple(to_simplified("\n".join(lines_of(own))) for own in references)
-    text, reference = to_simplified("\n".join(lines_of(answer_of(completion)))), references[0]
+    references = tuple(unify_script("\n".join(lines_of(own))) for own in references)
+    text, reference = unify_script("\n".join(lines_of(answer_of(completion)))), references[0]
     candidate, wanted = (tokenizer.encode(each, add_special_tokens=False) for each in (text, reference))
     line, reference_lines = " ".join(text.split()), [[" ".join(each.split())] for each in references]
     fit = syllable_fit(text, syllable_target(counts, reference))

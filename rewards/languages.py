@@ -21,12 +21,17 @@ def script_of(text: str) -> str:
     return "zh" if (han := len(_HAN.findall(text))) and han >= len(_LATIN_WORD.findall(text)) else "en"
 
 
+def unify_script(text: str) -> str:
+    """For comparing texts, not for showing one: it also changes a few Simplified words, such as 显著."""
+    return _convert(text, "tw2s")
+
+
 def to_simplified(text: str) -> str:
-    return _HAN_RUN.sub(lambda run: _converter("tw2s").convert(run[0]), text)
+    return text if _convert(text, "t2s") == text else unify_script(text)
 
 
 def to_traditional(text: str) -> str:
-    return _HAN_RUN.sub(lambda run: _converter("s2tw").convert(run[0]), text)
+    return _convert(text, "s2tw")
 
 
 def is_in_language(text: str, language: str, *, reference: str = "") -> bool:
@@ -40,6 +45,10 @@ def is_in_language(text: str, language: str, *, reference: str = "") -> bool:
     if not letters or letters < MIN_SCRIPT_SHARE * (han + latin + len(_OTHER_LETTER.findall(text))):
         return False
     return _identifier().classify(text[:2000])[0] == language
+
+
+def _convert(text: str, conversion: str) -> str:
+    return _HAN_RUN.sub(lambda run: _converter(conversion).convert(run[0]), text)
 
 
 @cache

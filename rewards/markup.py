@@ -1,20 +1,26 @@
 """What a lyric file holds besides the words that are sung: time stamps, tags and headings."""
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 _TIME = r"\d{1,3}:\d{1,2}(?:[.:]\d{1,3})?"
+_TIMES = r"(?:[x×] ?\d|\d ?[x×])"
+_NUMBERING = rf"(?: ?(?:[\d一二三四五六]{{1,2}}|one|two|three|four|five))?(?: ?{_TIMES})?"
 _SECTION = (
-    r"(?:intro|outro|verse|(?:pre|post)[- ]?chorus|chorus|refrain|bridge|hook|interlude|instrumental|solo|repeat"
-    r"|前奏|间奏|間奏|尾奏|主歌|副歌|桥段|橋段|重复|重複)(?: ?[\d一二三四五六]{1,2})?(?: ?[x×] ?\d| ?\d ?[x×])?"
+    r"(?:intro|outro|verse|(?:pre|post)[- ]?chorus|chorus|refrain|bridge|interlude|instrumental"
+    rf"|前奏|间奏|間奏|尾奏|主歌|副歌|桥段|橋段){_NUMBERING}"
 )
-# Before the words: stamps, tags such as [ti:Title], and headings such as [Verse 1], (Chorus) or Chorus:
+# Alone on a line these may well be sung, so they are headings only in parentheses or before a colon.
+_CUE = rf"(?:{_SECTION}|(?:repeat |重[复複]){_SECTION}|(?:hook|(?:[a-z]{{3,9}} )?solo|repeat|重[复複]){_NUMBERING})"
+_CREDIT = r"(?:作[词詞曲]|[编編]曲|[词詞]曲?|曲|演唱|原唱|歌手|[制製]作人|(?:lyrics|music|written|produced) by)"
+# Before the words: stamps, tags such as [ti:Title], headings such as [Verse 1] or (Chorus), credits, and who sings.
 _LEAD = re.compile(
-    rf"(?:\s|\[[a-z]{{2,8}}:.*\]\s*$|\[[^\[\]]{{0,80}}\]|【[^【】]{{0,80}}】|[(（]{_SECTION}[)）]|{_SECTION} ?[:：]"
-    rf"|(?:作词|作詞|作曲|编曲|編曲|词|詞|曲) ?[:：].*|(?:verse \d|chorus)\s*$)*+",
+    r"(?:\s|\[[a-z]{2,8}:(?:[^\[\]]|\[[^\[\]]*+\])*+\]|\[[^\[\]]{0,80}\]|【[^【】]{0,80}】"
+    rf"|[(（](?:{_CUE}|[男女合])[)）]|(?:{_CUE}|[男女合]) ?[:：]|{_CREDIT} ?[:：].*|{_SECTION}\s*$)*+",
     re.IGNORECASE,
 )
-_TRAIL = re.compile(rf"(?:\[{_TIME}\]|<{_TIME}>|[(（\[](?:[x×] ?\d|\d ?[x×])[)）\]])\Z", re.IGNORECASE)
+_TRAIL = re.compile(rf"(?:\[{_TIME}\]|<{_TIME}>|[(（\[]{_TIMES}[)）\]]|(?<= )[x×]\d)\Z", re.IGNORECASE)
 _WORD_STAMP = re.compile(rf"<{_TIME}>|\[{_TIME}\]")
 
 
@@ -37,3 +43,11 @@ def parse_line(line: str) -> Line:
 def lines_of(text: str) -> list[str]:
     """The words of each line that is sung."""
     return [words for line in text.splitlines() if (words := parse_line(line).words)]
+
+
+def has_stray_markup(text: str, originals: Iterable[str]) -> bool:
+    """Whether more lines have markup than in any original. No reward reads it, so it could hold anything."""
+    marked, *allowed = (
+        sum(bool(parse_line(line).before.strip()) for line in own.splitlines()) for own in (text, *originals)
+    )
+    return marked > max(allowed, default=0)

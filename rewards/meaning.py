@@ -7,7 +7,7 @@ from typing import Any
 
 from sacrebleu.metrics import BLEU, CHRF
 
-from grpo_rewards.languages import HAN, script_of, to_simplified
+from grpo_rewards.languages import HAN, script_of, unify_script
 from grpo_rewards.markup import lines_of
 from grpo_rewards.parsing import Completion, answer_of, references_of
 
@@ -23,7 +23,7 @@ def normalise(text: str) -> str:
     """Full-width forms become their plain ones, and Traditional characters Simplified ones."""
     # Normalising sorts each run of combining marks, in quadratic time, so it goes a piece at a time.
     pieces = (unicodedata.normalize("NFKC", text[start : start + 256]) for start in range(0, len(text), 256))
-    return to_simplified("".join(pieces).translate(_PUNCTUATION))
+    return unify_script("".join(pieces).translate(_PUNCTUATION))
 
 
 def chrf(
@@ -64,8 +64,11 @@ def _letters(text: str) -> str:
 def _score(
     metric: BLEU | CHRF, clean: Callable[[str], str], completions: Sequence[Completion], references: list[list[str]]
 ) -> list[float]:
+    def sung(text: str) -> str:
+        return clean("\n".join(lines_of(text)) or text)
+
     return [
-        _sentence_score(metric, clean(answer_of(completion)), list(map(clean, row_references)))
+        _sentence_score(metric, sung(answer_of(completion)), list(map(sung, row_references)))
         for completion, row_references in zip(completions, references, strict=True)
     ]
 

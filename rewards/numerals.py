@@ -42,7 +42,8 @@ def _digits(digits: str) -> str:
 
 def _in_chinese(match: re.Match[str]) -> str:
     whole, fraction, suffix = match.groups("")
-    by_digit = (suffix == "年" and len(whole) == 4) or (whole[0] == "0" and not fraction)
+    is_year = suffix == "年" and len(whole) == 4 and int(whole) in _YEARS
+    by_digit = is_year or (whole[0] == "0" and not fraction)
     words = cn2an.an2cn(whole.replace(",", ""), "direct" if by_digit else "low")
     if fraction:
         words += "点" + cn2an.an2cn(fraction[1:], "direct")

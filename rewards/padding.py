@@ -1,37 +1,78 @@
-"""Find syllables that only fill a line: interjections and repeats that the source does not have."""
+"""Find syllables that only fill a line: interjections, repeats and stray letters that the source does not have."""
 
 import re
 from collections.abc import Sequence
-from itertools import groupby, pairwise
+from itertools import chain, groupby, pairwise
 
 import rjieba
 
-from grpo_rewards.sounds import units_of
+from grpo_rewards.languages import HAN, script_of
+from grpo_rewards.meaning import normalise
+from grpo_rewards.numerals import spell_numbers
+from grpo_rewards.sounds import UNIT, units_of
+
+LONGEST_PHRASE = 4  # in words
+VARIETY, VARIED_FROM = 0.6, 5  # from that many words or characters on, more than this share of a line's differ
 
 _INTERJECTION = re.compile(
-    "[啊呀哦噢喔嗯啦哈呐哟嘿哇咧嘞呵唉哎耶咯喽哼呦噜嘻咦呜嗨]|o+h*|a+h+|u+[hm]+|h?mm+|hm|(la|na|da|ba|ha)\\1*|hey|yeah?|yo|whoa|woah|woo|eh"
+    "[啊呀哦噢喔嗯啦哈呐哟嘿哇咧嘞呵唉哎耶咯喽哼呦噜嘻咦呜嗨]+"
+    r"|o+h*|a+h+|u+[hm]+|h?mm+|hm|(la|na|da|ba|ha)\1*|hey|yeah?|yo|whoa|woah|woo|eh|doo+|dum|dee|di"
 )
-LONGEST_PHRASE = 4  # in words or characters
+_PARTICLES = re.compile("[吧呢嘛呗吗]{2}")  # one ends a sentence; a second fills it
+_FUNCTION_WORDS = "在的会要有是对为来去到得能把给和"  # they may follow a word that ends in them, as in 现在在
+_RUN = re.compile(f"([{HAN}]+)|{UNIT.pattern}", UNIT.flags)
 
 
 def is_padded(line: str, source: str) -> bool:
     """A source that has interjections, or repeats itself, allows the same in its translation."""
-    units, source_units = (units_of(re.sub(r"\d+", " ", text)) for text in (line, source))  # a year may repeat a digit
-    return _interjections(units) > _interjections(source_units) or _repeats(units) > 2 * _repeats(source_units)
+    lines, source_lines = (list(map(_words, _without_numbers(text, source).splitlines())) for text in (line, source))
+    words, source_words = list(chain(*lines)), list(chain(*source_lines))
+    names = {re.split("['’]", word)[0] for word in source_words}.union(source_words)
+    return (
+        _interjections(words) > _interjections(source_words)
+        or _repeats(words) + _monotony(lines) > 2 * (_repeats(source_words) + _monotony(source_lines))
+        or _PARTICLES.search(normalise(line)) is not None
+        or (script_of(line) == "zh" and any(word.isascii() and word not in names for word in words))
+    )
 
 
-def _interjections(units: Sequence[str]) -> int:
-    return sum(bool(_INTERJECTION.fullmatch(unit)) for unit in units)
+def _without_numbers(text: str, source: str) -> str:
+    """Less the source's numbers, in digits or spelt out: a year such as 1999 repeats a digit."""
+    for number in sorted(set(re.findall("[0-9]{2,12}", source)), key=len, reverse=True)[:8]:
+        for spelling in (number, spell_numbers(number, "en"), spell_numbers(f"{number}年", "zh")[:-1]):
+            text = re.sub(re.escape(spelling), " ", text, flags=re.IGNORECASE)
+    return text
 
 
-def _repeats(units: Sequence[str]) -> int:
-    """How often a word or a short phrase follows itself, and how far the line falls short of a varied one."""
-    count, words = 0, rjieba.cut("".join(unit if len(unit) == 1 else " " for unit in units), hmm=False)
-    doubled = {first for word in words for first, second in pairwise(word) if first == second}  # as in 妈妈
-    for unit, run in groupby(units):
-        length = len(list(run))
-        count += 0 if length == 2 and unit in doubled and not unit.isascii() else length - 1
+def _words(text: str) -> list[str]:
+    text = re.sub(r"(一.)\1", r"\1", normalise(text))  # 一步一步 is an idiom, not a repeat
+    runs = _RUN.finditer(spell_numbers(text, script_of(text)).lower())
+    return [word for run in runs for word in (rjieba.cut(run[0], hmm=False) if run[1] else [run[0]])]
+
+
+def _interjections(words: Sequence[str]) -> int:
+    return sum(len(units_of(word)) for word in words if _INTERJECTION.fullmatch(word))
+
+
+def _repeats(words: Sequence[str]) -> int:
+    """How often a character, a word or a short phrase follows itself."""
+    count = sum(len(list(run)) - 1 for _, run in groupby(words))
+    count += sum(
+        first != second and first[-1] == second and not second.isascii() and second not in _FUNCTION_WORDS
+        for first, second in pairwise(words)
+    )
+    count += len(re.findall(rf"([{HAN}])\1\1", "".join(words)))
     for size in range(2, LONGEST_PHRASE + 1):
-        starts = range(len(units) - 2 * size + 1)
-        count += sum(units[start : start + size] == units[start + size : start + 2 * size] for start in starts)
-    return count + max(0, len(units) // 2 - len(set(units)))
+        starts = range(len(words) - 2 * size + 1)
+        count += sum(words[start : start + size] == words[start + size : start + 2 * size] for start in starts)
+    return count
+
+
+def _monotony(lines: Sequence[Sequence[str]]) -> int:
+    """How many more different words or characters the lines would need. A word such as 妈妈 counts once."""
+    count = 0
+    for words in lines:
+        units = [unit for word in words for unit in dict.fromkeys(UNIT.findall(word))]
+        if len(units) >= VARIED_FROM:
+            count += max(0, int(VARIETY * len(units)) + 1 - len(set(units)))
+    return count

@@ -6,6 +6,7 @@ from typing import Any
 from grpo_rewards import singability
 from grpo_rewards.classic import xmlcount
 from grpo_rewards.languages import is_in_language, script_of
+from grpo_rewards.markup import has_stray_markup, lines_of
 from grpo_rewards.meaning import similarity
 from grpo_rewards.parsing import Completion, answer_of, is_well_formed, references_of
 from grpo_rewards.task import PLACEHOLDER
@@ -23,19 +24,22 @@ def lyric_quality(
         singability.rhyme(completions, answer, **columns),
         strict=True,
     )
+    sources = singability.each(columns.get("lyric"), completions)
     scores = []
-    for completion, row_references, fit, tags in zip(
-        completions, references_of(answer, references), fits, xmlcount(completions), strict=True
+    for completion, source, row_references, fit, tags in zip(
+        completions, sources, references_of(answer, references), fits, xmlcount(completions), strict=True
     ):
         score, text = TAG_CREDIT * tags, answer_of(completion)
-        if (
-            row_references
-            and PLACEHOLDER not in text.lower()
-            and is_in_language(text, script_of(row_references[0]), reference=row_references[0])
-        ):
+        if row_references and PLACEHOLDER not in text.lower() and _is_in_the_language_of(text, row_references[0]):
             known = [value for value in fit if value is not None] or [1.0]
             quality = similarity(text, row_references) * (1 + sum(known) / len(known)) / 2
             gated = LANGUAGE_CREDIT + (1 - TAG_CREDIT - LANGUAGE_CREDIT) * quality
-            score += gated if is_well_formed(completion) else MALFORMED_SHARE * gated
+            is_clean = is_well_formed(completion) and not has_stray_markup(text, [*row_references, str(source or "")])
+            score += gated if is_clean else MALFORMED_SHARE * gated
         scores.append(min(1.0, score))
     return scores
+
+
+def _is_in_the_language_of(text: str, reference: str) -> bool:
+    text, reference = ("\n".join(lines_of(own)) or own for own in (text, reference))
+    return is_in_language(text, script_of(reference), reference=reference)

@@ -1,21 +1,25 @@
 """Translate a whole song, line for line, and keep its stamps, tags and layout."""
 
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from grpo_rewards.languages import is_in_language, script_of
-from grpo_rewards.markup import lines_of, parse_line
+from grpo_rewards.languages import HAN, is_in_language
+from grpo_rewards.markup import Line, lines_of, parse_line
 from grpo_rewards.padding import is_padded
 from grpo_rewards.sounds import count_syllables, ending_of, rhyme_scheme, units_of
 
 LONGEST_STANZA, VERSE_LINES = 6, 4  # a longer run of lines, as in an LRC file, is taken four at a time
 RHYME_KEEPS = 0.7  # for a rhyme's sake, a line may fall to this share of its best score
 
+_SOURCE_WORD = {"en_to_zh": re.compile("[A-Za-z]"), "zh_to_en": re.compile(f"[{HAN}]")}
+_BACKING_VOCAL = re.compile(r"([(（])([^()（）]+)([)）])")
+
 Stanza = tuple[str, ...]
-# For each text, its translations with their scores. The number says how often these lines were tried before.
-Translate = Callable[[list[str], int], list[list[tuple[str, float]]]]
+# For each row, its translations with their scores. The number says how often these lines were tried before.
+Translate = Callable[[list[dict[str, Any]], int], list[list[tuple[str, float]]]]
 
 
 class Candidate(NamedTuple):
@@ -32,17 +36,27 @@ def fits(line: str, source: str, syllables: int, language: str) -> bool:
 
 
 class Song:
-    """Lines with the same words are one line here, so a chorus has one translation. `language` is the target's."""
+    """Lines with the same words are one line here, so a chorus has one translation."""
 
-    def __init__(self, text: str, language: str, *, by_stanza: bool) -> None:
-        self.language, self.by_stanza = language, by_stanza
-        self.layout = list(map(parse_line, text.split("\n")))
-        spellings: dict[tuple[str, ...], str] = {}
-        self.sources = []  # for each line of the layout; empty where there is nothing to translate
-        for line in self.layout:
-            units = tuple(units_of(line.words))
-            is_foreign = units and script_of(line.words) != language
-            self.sources.append(spellings.setdefault(units, line.words) if is_foreign else "")
+    def __init__(
+        self, text: str, direction_of: Callable[[str], str], syllables: Sequence[int], *, by_stanza: bool
+    ) -> None:
+        """`direction_of` is asked for each run of lines between blank ones. `syllables` may be empty."""
+        self.by_stanza = by_stanza
+        self.layout: list[Line] = []
+        self.sources: list[str] = []  # for each line of the layout; empty where there is nothing to translate
+        self.directions: dict[str, str] = {}
+        spellings: dict[object, str] = {}
+        for _, block in groupby(text.split("\n"), key=lambda line: not line.strip()):
+            lines = list(map(_parsed, block))
+            direction = direction_of("\n".join(line.words for line in lines))
+            self.layout += lines
+            for _, words, _ in lines:
+                key = (*units_of(words), words.endswith(("?", "？")))
+                source = spellings.setdefault(key, words) if _SOURCE_WORD[direction].search(words) else ""
+                self.sources.append(source)
+                self.directions.setdefault(source, direction)
+        self.targets = _targets(list(filter(None, self.sources)), syllables)
         runs = [tuple(run) for is_sung, run in groupby(self.sources, key=bool) if is_sung]
         self.stanzas = list(dict.fromkeys(stanza for run in runs for stanza in _stanzas(run)))
         self.candidates: dict[str, set[Candidate]] = {source: set() for source in self.sources if source}
@@ -68,23 +82,35 @@ class Song:
 
     def report(self) -> list[str]:
         """Each line's count beside its target."""
-        lines = []
-        for source in filter(None, self.sources):
-            text = self.chosen[source].text if source in self.chosen else ""
-            count, target = count_syllables(text), count_syllables(source)
-            if not text:
-                note = f"{source}  <- not translated"
-            elif count != target:
-                note = f"{text}  <- misses"
-            else:
-                note = text if self._fits(source) else f"{text}  <- padded, or in the wrong language"
-            lines.append(f"{count:>3}/{target:<3} {note}")
-        return [*lines, f"{sum(map(self._fits, filter(None, self.sources)))} of {len(lines)} lines fit."]
+        rows = zip(self.layout, self.sources, strict=True)
+        lines = [self._note(line.words, source) for line, source in rows if line.words]
+        sources = list(filter(None, self.sources))
+        lines.append(f"{sum(map(self._fits, sources))} of {len(sources)} lines fit.")
+        if self.candidates.keys() - self.chosen.keys():
+            lines.append("A line that is not translated had no answer. Raising --max_completion_length may help.")
+        return lines
+
+    def _note(self, words: str, source: str) -> str:
+        if not source:
+            return f"{'':7} {words}  <- left as it is"
+        text = self.chosen[source].text if source in self.chosen else ""
+        count, target = count_syllables(text), self.targets[source]
+        if not text:
+            note = f"{source}  <- not translated"
+        elif count != target:
+            note = f"{text}  <- misses"
+        else:
+            note = text if self._fits(source) else f"{text}  <- padded, or in the wrong language"
+        return f"{count:>3}/{target:<3} {note}"
 
     def _draw(self, parts: list[Stanza], translate: Translate, attempt: int) -> None:
         if not parts:
             return
-        for part, translations in zip(parts, translate(["\n".join(part) for part in parts], attempt), strict=True):
+        rows = [
+            {"lyric": "\n".join(part), "type": self.directions[part[0]], "syllables": list(map(self.targets.get, part))}
+            for part in parts
+        ]
+        for part, translations in zip(parts, translate(rows, attempt), strict=True):
             for translation, score in translations:
                 lines = lines_of(translation)
                 if len(part) == 1 and lines:
@@ -92,7 +118,7 @@ class Song:
                 if len(lines) != len(part):
                     continue
                 for source, line in zip(part, lines, strict=True):
-                    is_fitting = fits(line, source, count_syllables(source), self.language)
+                    is_fitting = fits(line, source, self.targets[source], self.directions[source][-2:])
                     self.candidates[source].add(Candidate(is_fitting, score, line))
 
     def _choose(self) -> None:
@@ -128,6 +154,27 @@ class Song:
             ):
                 unrhymed.update(group)
         return unrhymed
+
+
+def _parsed(text: str) -> Line:
+    """Parentheses around a whole line belong to the layout."""
+    line = parse_line(text)
+    if vocal := _BACKING_VOCAL.fullmatch(line.words):
+        return Line(line.before + vocal[1], vocal[2], vocal[3] + line.after)
+    return line
+
+
+def _targets(sources: list[str], syllables: Sequence[int]) -> dict[str, int]:
+    if syllables and len(syllables) != len(sources):
+        raise ValueError(
+            f"`syllables` has {len(syllables)} number(s), and the song has {len(sources)} line(s) to translate. "
+            "Give one for each, or none."
+        )
+    targets: dict[str, int] = {}
+    for source, count in zip(sources, syllables or map(count_syllables, sources), strict=True):
+        if targets.setdefault(source, count) != count and syllables:
+            raise ValueError(f"`syllables` gives the line {source!r} two counts. A repeated line has one translation.")
+    return targets
 
 
 def _stanzas(run: Stanza) -> list[Stanza]:

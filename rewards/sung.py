@@ -7,7 +7,7 @@ from typing import Any
 
 from grpo_rewards.embeddings import cosines
 from grpo_rewards.languages import HAN, is_in_language, script_of, to_simplified
-from grpo_rewards.markup import lines_of
+from grpo_rewards.markup import has_stray_markup, lines_of
 from grpo_rewards.meaning import similarity
 from grpo_rewards.padding import is_padded
 from grpo_rewards.parsing import Completion, answer_of, references_of
@@ -24,10 +24,14 @@ def lyric_meaning(
     completions: Sequence[Completion], lyric: Sequence[str], answer: Column = None, references: Column = None, **_: Any
 ) -> list[float]:
     """How near the answer is to the source, by a sentence encoder, from 0 to 1. With references, half is their chrF."""
-    texts, sources = [_words(answer_of(completion)) for completion in completions], list(map(_words, lyric))
-    rows = zip(texts, sources, cosines(texts, sources), references_of(each(answer, texts), references), strict=True)
+    answers = list(map(answer_of, completions))
+    texts, sources = list(map(_words, answers)), list(map(_words, lyric))
+    has_markup = [has_stray_markup(own, [original]) for own, original in zip(answers, lyric, strict=True)]
+    known = references_of(each(answer, texts), references)
     scores = []
-    for text, source, cosine, row_references in rows:
+    for text, source, cosine, row_references, is_marked in zip(
+        texts, sources, cosines(texts, sources), known, has_markup, strict=True
+    ):
         language = "en" if script_of(source) == "zh" else "zh"
         if not is_in_language(text, language) or _UNTRANSLATED[language].search(text):
             scores.append(0.0)
@@ -35,7 +39,7 @@ def lyric_meaning(
         score = max(0.0, (cosine - UNRELATED) / (1 - UNRELATED))
         if row_references := list(filter(None, row_references)):
             score = (score + similarity(text, row_references)) / 2
-        scores.append(score * PADDED_SHARE if is_padded(text, source) else score)
+        scores.append(score * PADDED_SHARE if is_marked or is_padded(text, source) else score)
     return scores
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from grpo_rewards.countdown import counted
 from grpo_rewards.languages import is_in_language, script_of, to_simplified, to_traditional
 from grpo_rewards.markup import lines_of, parse_line
-from grpo_rewards.parsing import Completion, answer_of, is_well_formed
+from grpo_rewards.parsing import Completion, answer_of, is_well_formed, text_of
 from grpo_rewards.singability import Column, each, rhyme_fit, rhyme_target, syllable_fit, syllable_target
 from grpo_rewards.song import Song, fits
 from grpo_rewards.sung import singable_lyric
@@ -42,7 +42,9 @@ class LyricTask:
 
     default_rewards: Sequence[str] = ("lyric_quality",)
     columns = ("type", "lyric", "target_lyric", "references", "syllables", "rhyme_scheme", "script")
+    made_from = (("answer", "target_lyric"),)
     system_prompt = SYSTEM_PROMPT
+    song_suffixes: Sequence[str] = (".lrc",)  # a text file was released as a list of prompts, and stays one
     translates_stanzas = True  # of a song; or else single lines
 
     def __init__(self, name: str, *, singable: bool) -> None:
@@ -57,18 +59,19 @@ class LyricTask:
         lyric = _text(row, "lyric")
         if not lyric.strip():
             return None
-        if "target_lyric" not in row:
-            return self._with_prompt(row, direction, lyric, system_prompt) | {"split_keys": [lyric.strip()]}
-        if not (target := _text(row, "target_lyric")).strip():
-            return None
-        prepared = self._with_prompt(row, direction, lyric, system_prompt) | {
-            "target_lyric": target,
-            "answer": target,
-            "demonstration": row.get("demonstration") or self.completion(_in_script(target, row)),
-            "split_keys": [lyric.strip(), target.strip()],
-        }
-        if self.singable:  # or the model would learn to ignore the targets
-            shown = answer_of(prepared["demonstration"])
+        prepared = self._with_prompt(row, direction, lyric, system_prompt) | {"split_keys": [lyric.strip()]}
+        if "target_lyric" in row:
+            if not (target := _text(row, "target_lyric")).strip():
+                return None
+            prepared |= {
+                "target_lyric": target,
+                "answer": target,
+                "demonstration": row.get("demonstration") or self.completion(_in_script(target, row)),
+                "split_keys": [lyric.strip(), target.strip()],
+            }
+        if self.singable and isinstance(demonstration := prepared.get("demonstration"), str | list):
+            # The prompt states the targets that the demonstration meets, or the model would learn to ignore them.
+            shown = answer_of(demonstration) or text_of(demonstration)
             met = {"syllables": list(syllable_target(None, shown)), "rhyme_scheme": rhyme_target(None, shown)}
             prepared["demonstration_prompt"] = self._prompt(prepared | met, system_prompt)
         return prepared
@@ -79,10 +82,7 @@ class LyricTask:
     def request(self, row: Row, system_prompt: str | None = None) -> Row:
         """The same prompt for a row that has no translation yet, and perhaps no type. Plain text is its `prompt`."""
         lyric = _text(row, "prompt" if "prompt" in row and "lyric" not in row else "lyric")
-        direction = _direction(row.get("type"))
-        if direction not in DIRECTIONS:
-            direction = "zh_to_en" if script_of(" ".join(lines_of(lyric))) == "zh" else "en_to_zh"
-        return self._with_prompt(row, direction, lyric, system_prompt)
+        return self._with_prompt(row, _direction_of(row, lyric), lyric, system_prompt)
 
     def split_text(self, song: str) -> list[str]:
         """The stanzas, which are translated one by one, and between each two the blank lines that part them."""
@@ -111,20 +111,27 @@ class LyricTask:
 
     def is_whole_text(self, text: str | None, source: Path | None, output: Path | None) -> bool:
         """Whether the input is a song. `text` is given where there is no `source` file."""
-        if output:
-            return output.suffix.lower() == ".lrc"
+        source_suffix, output_suffix = (path.suffix.lower() if path else "" for path in (source, output))
+        if output_suffix in (".json", ".jsonl"):
+            return False
         if source:
-            return source.suffix.lower() == ".lrc"
-        return any(parse_line(line).before.strip() for line in (text or "").splitlines())
+            return source_suffix in self.song_suffixes or (source_suffix, output_suffix) == (".txt", ".lrc")
+        if ".txt" in self.song_suffixes or output_suffix == ".lrc":
+            return True
+        return not output and any(parse_line(line).before.strip() for line in (text or "").splitlines())
 
     def complete_text(self, text: str, columns: Row, draw: Draw, retries: int) -> tuple[str, list[str]]:
         """The song's translation, and a report on its lines."""
-        direction = self.request(columns | {"lyric": text})["type"]
-        song = Song(text, direction[-2:], by_stanza=self.translates_stanzas)
+        whole = _direction_of(columns, text)
 
-        def translate(parts: list[str], attempt: int) -> list[list[tuple[str, float]]]:
-            return draw([columns | {"lyric": part, "type": direction} for part in parts], attempt)
+        def direction_of(stanza: str) -> str:
+            return _direction_of(columns, stanza) if self.translates_stanzas else whole
 
+        def translate(parts: list[Row], attempt: int) -> list[list[tuple[str, float]]]:
+            return draw([columns | part for part in parts], attempt)
+
+        counts = syllable_target(columns.get("syllables"), None)
+        song = Song(text, direction_of, counts, by_stanza=self.translates_stanzas)
         song.translate(translate, retries)
         return song.text(), song.report()
 
@@ -162,6 +169,7 @@ class CountedLyricTask(LyricTask):
 
     default_rewards = ("singable_lyric",)
     system_prompt = COUNTED_PROMPT
+    song_suffixes = (".lrc", ".txt")
     translates_stanzas = False
 
     def __init__(self, name: str) -> None:
@@ -170,11 +178,6 @@ class CountedLyricTask(LyricTask):
 
     def completion(self, translation: str) -> str:
         return counted(translation)
-
-    def is_whole_text(self, text: str | None, source: Path | None, output: Path | None) -> bool:
-        """Plain text too. For the older tasks, a text file was released as a list of prompts, and stays one."""
-        is_plain = all(path is None or path.suffix.lower() in (".lrc", ".txt") for path in (source, output))
-        return is_plain or super().is_whole_text(text, source, output)
 
     def _prompt(self, row: Row, system_prompt: str | None) -> Messages:
         request = "\n".join([*lines_of(row["lyric"]), f"♪{','.join(map(str, row['syllables']))}"])
@@ -231,6 +234,13 @@ def _in_script(text: str, row: Row) -> str:
 
 def _direction(kind: Any) -> str:
     return "_".join(str(kind).lower().replace("-", " ").split())
+
+
+def _direction_of(row: Row, lyric: str) -> str:
+    """The row's, or else away from the lyric's language."""
+    if (direction := _direction(row.get("type"))) in DIRECTIONS:
+        return direction
+    return "zh_to_en" if script_of(" ".join(lines_of(lyric))) == "zh" else "en_to_zh"
 
 
 def _text(row: Row, column: str) -> str:

@@ -9,7 +9,8 @@ from grpo.errors import InputError
 from grpo.files import write_text, writing
 from grpo.inference.generator import Generator
 from grpo.readers.limits import MAX_ROW_CHARACTERS, too_large
-from grpo.readers.text import detect_encoding, open_text
+from grpo.readers.sources import Reader
+from grpo.readers.text import open_text
 
 
 def is_whole_text(generator: Generator, text: str | None) -> bool:
@@ -21,7 +22,7 @@ def is_whole_text(generator: Generator, text: str | None) -> bool:
         return True
     if task.complete_text is None or options.full or not isinstance(options.input, str | None):
         return False
-    if options.best and options.input is None and options.output is None:
+    if options.best and not options.rewards and options.input is None and options.output is None:
         return True
     return task.is_whole_text(text, *(Path(name) if name else None for name in (options.input, options.output)))
 
@@ -35,7 +36,7 @@ def complete_whole_text(generator: Generator, text: str | None, console: Console
         raise InputError(f"{options.output} exists already. Delete it, or choose another file.")
     mark, newline = "", "\n"
     if text is None:
-        text, mark, newline = _read(options.input, options.data_encoding)
+        text, mark, newline = _read(options.input, Reader(encoding=options.data_encoding, say=console.say_once))
     for version in range(versions):
         result, report = generator.complete_text(text, version)
         console.say("\n".join(report))
@@ -52,18 +53,17 @@ def _save(path: Path, text: str) -> None:
     write_text(path, text)
 
 
-def _read(name: object, encoding: str | None) -> tuple[str, str, str]:
+def _read(name: object, reader: Reader) -> tuple[str, str, str]:
     """The text, the byte-order mark that its UTF-8 copy needs, and its kind of line end."""
     if not isinstance(name, str) or not (path := Path(name)).is_file():
         raise InputError(f"There is no text file '{name}'. Give one file as --input.")
-    encoding = encoding or detect_encoding(path)
+    encoding = reader.encoding_of(path)
     with open_text(path, encoding) as file:
         text, newline = file.read(MAX_ROW_CHARACTERS + 1), file.newlines
     if len(text) > MAX_ROW_CHARACTERS:
         raise too_large(path.name)
     if not text.strip("\ufeff \t\n"):
         raise InputError(f"{path} is empty.")
-    mark = (
-        "" if encoding in ("utf-8", "ascii") else "\ufeff"
-    )  # or a player on Windows may take it for the local encoding
+    # Without the mark, a player on Windows may take the copy for the local encoding.
+    mark = "" if encoding in ("utf-8", "ascii") else "\ufeff"
     return text.replace("\ufeff", ""), mark, newline if isinstance(newline, str) else "\n"

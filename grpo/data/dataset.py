@@ -21,6 +21,7 @@ from grpo.data.task import load_task
 from grpo.data.turns import Turns
 from grpo.errors import InputError
 from grpo.files import shipped
+from grpo.functions import required_columns
 from grpo.readers.sources import Reader
 from grpo.readers.splits import has_splits
 from grpo.types import Cursor, Example, Row
@@ -39,6 +40,8 @@ class Table:
         functions = config.rewards + config.metrics
         rename = task_columns(task, config.columns, config.fill_columns, functions, config.dataset_prompt_column)
         reader = Reader(rename.known, config.data_encoding, say, rename.needed, config.dataset_config, split)
+        asked = {name for spec in functions for name in required_columns(spec)}
+        needed = [source for made, source in task.made_from if made in asked]
         self.left_out: Counter[str] = Counter()
         self.columns: dict[str, None] = {}
         self.without_demonstration: str | None = None  # the first such row
@@ -56,6 +59,11 @@ class Table:
                 self.left_out["with an empty prompt"] += 1
             elif not _fits(location, row, prompts, config):
                 self.left_out[f"over max_prompt_length ({config.max_prompt_length})"] += 1
+            elif lacking := [name for name in needed if name not in raw]:
+                raise InputError(
+                    f"{location}: the rewards or metrics need the column '{lacking[0]}', and the row has {list(raw)}. "
+                    "Add it, use the `columns` setting, or name only rewards and metrics that do without."
+                )
             else:
                 self._keep(location, stored, row)
                 digest.update(_as_json(raw).encode())

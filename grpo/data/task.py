@@ -19,6 +19,7 @@ class Task:
 
     function: Function | None = None
     columns: Sequence[str] = ()
+    made_from: Sequence[tuple[str, str]] = ()  # a column that it makes only for rows that have another
     default_rewards: Sequence[Any] = ()
     why_left_out: Callable[[Row], str] = lambda row: "left out by prepare"
     # For `grpo generate`:

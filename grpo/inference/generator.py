@@ -92,7 +92,10 @@ class Generator:
             ]
 
         assert self.prompter.task.complete_text
-        return self.prompter.task.complete_text(text, self.options.fill_columns, draw, RETRIES * self.options.best)
+        try:
+            return self.prompter.task.complete_text(text, self.options.fill_columns, draw, RETRIES * self.options.best)
+        except ValueError as error:
+            raise InputError(str(error)) from error
 
     def _attempt(self, examples: dict[int, Example], spec: RolloutSpec, attempt: int) -> list[Group]:
         """After the first, attempts are sampled even where that one was greedy."""

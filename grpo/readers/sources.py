@@ -51,13 +51,13 @@ class Reader:
         path = Path(source) if isinstance(source, str | Path) else Path()
         if not path.is_file() or path.suffix.lower() in DATA_SUFFIXES:
             return self.rows(source)
-        encoding = self._encoding(path)
+        encoding = self.encoding_of(path)
         if has_known_header(path, encoding, self.known):
             return self.rows(source)
         lines = read_lines(path, encoding)
         return ((location, {"prompt": line}) for location, line in lines if line.strip() or keep_empty_lines)
 
-    def _encoding(self, path: Path) -> str:
+    def encoding_of(self, path: Path) -> str:
         encoding = self.encoding or detect_encoding(path)
         is_guess = not self.encoding and not encoding.startswith(("utf", "ascii"))
         advice = " That is a guess, as the file is not valid UTF-8. If it is wrong, set data_encoding."
@@ -77,7 +77,7 @@ class Reader:
             yield from ((location, checked_row(location, row)) for location, row in self._text_file(path))
 
     def _text_file(self, path: Path) -> Rows:
-        encoding = self._encoding(path)
+        encoding = self.encoding_of(path)
         with open_text(path, encoding) as file:
             start = "".join(file.read(64).removeprefix("\ufeff").split())
             file.seek(0)

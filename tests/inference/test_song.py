@@ -3,18 +3,20 @@
 import json
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 
 from grpo.inference.model import LoadedModel
 from grpo.types import Group, Rollout
-from grpo_rewards import sung
+from grpo_rewards import lyrics, lyrics_counted, sung
 from grpo_rewards.countdown import counted
 from tests.launch import grpo
 from tests.tiny import save_model, write_rows
 
 SONG = "[ti:Song]\n[Chorus]\n[00:01.82]回家\n[00:04.91]月光 (x2)\n\n  Oh yeah\n[00:09.00]\n[00:11.00][00:20.00]回家！\n"
 TRANSLATED = SONG.replace("回家！", "回家").replace("回家", "go home").replace("月光", "moonlight")
+INTO_ENGLISH = ["--fill_columns", "type=zh_to_en"]
 PLAIN = {"回家": [["go home"]], "月光": [["moonlight"]], "回家\n月光": [["go home\nmoonlight"]]}
 
 
@@ -55,8 +57,8 @@ def translate(tmp_path):
     [
         ("lyrics_counted", "lrc", "utf-8", "\n", []),
         ("lyrics_counted", "txt", "utf-16", "\r\n", []),
-        ("lyrics", "lrc", "gb18030", "\r\n", ["--data_encoding", "gb18030"]),
-        ("lyrics_singable", "txt", "utf-8", "\n", ["--whole"]),
+        ("lyrics", "lrc", "gb18030", "\r\n", ["--data_encoding", "gb18030", *INTO_ENGLISH]),
+        ("lyrics_singable", "txt", "utf-8", "\n", ["--whole", *INTO_ENGLISH]),
     ],
 )
 def test_a_song_keeps_its_stamps_tags_and_layout(translate, tmp_path, task, suffix, encoding, newline, flags):
@@ -115,3 +117,34 @@ def test_best_draws_rows_again_for_their_own_targets_and_script(translate, tmp_p
     flags = ["--input", rows, "--best", "--fill_columns", "script=traditional"]
     ranks = translate(*flags, replies=replies)
     assert ranks.out == "起風了\n雨\n" and ranks.err.count("asked") == 4
+
+
+def test_a_mixed_line_is_translated_and_a_line_left_alone_is_reported(translate):
+    replies = PLAIN | {"想你 oh my baby": [["miss you, oh my baby"]], "回家？": [["go home?"]]}
+    ranks = translate("--prompt", "回家\n想你 oh my baby\n사랑해\n(回家)\n回家？", replies=replies)
+    assert ranks.out == "go home\nmiss you, oh my baby\n사랑해\n(go home)\ngo home?\n"
+    assert "사랑해  <- left as it is" in ranks.err
+
+
+def test_the_first_releases_tasks_take_each_stanzas_direction(translate):
+    ranks = translate("--prompt", "回家\n\nmoon", "--best", replies=PLAIN | {"moon": [["月"]]}, task="lyrics")
+    assert ranks.out == "go home\n\n月\n"
+
+
+def test_a_song_takes_the_counts_that_are_given(translate):
+    flags, replies = ["--prompt", "回家", "--best", "--fill_columns"], {"回家": [["go home"], ["I go home"]]}
+    assert translate(*flags, "syllables=3", replies=replies).out == "I go home\n"
+    assert "has 2 number(s), and the song has 1" in translate(*flags, "syllables=3 4", code=2).err
+
+
+@pytest.mark.parametrize(
+    ("source", "output", "for_lyrics", "for_counted"),
+    [
+        ("a.lrc", "b.txt", True, True), ("a.LRC", None, True, True), ("a.lrc", "b.jsonl", False, False),
+        ("a.txt", "b.zh", False, True), ("a.txt", "b.lrc", True, True), ("a.jsonl", "b.lrc", False, False),
+        (None, "b.lrc", True, True), (None, "b.txt", False, True), (None, "b.jsonl", False, False),
+    ],
+)  # fmt: skip
+def test_which_files_are_songs(source, output, for_lyrics, for_counted):
+    paths = [name and Path(name) for name in (source, output)]
+    assert [task.is_whole_text("回家", *paths) for task in (lyrics, lyrics_counted)] == [for_lyrics, for_counted]

@@ -18,7 +18,7 @@ from grpo_rewards.padding import is_padded
 from grpo_rewards.parsing import answer_of
 from grpo_rewards.singability import syllable_target
 from grpo_rewards.sounds import count_syllables, rhyme_scheme
-from grpo_rewards.task import FIXED_SENTENCES
+from grpo_rewards.task import FIXED_SENTENCES, QUESTIONS
 from tests.launch import ROOT
 from tests.rewards.test_classic import score_of
 from tests.rewards.words import Words
@@ -40,6 +40,9 @@ def test_stamps_and_tags_are_not_syllables():
         ("[Chorus]", ""), ("[Verse 1: Ann]", ""), ("(Pre-Chorus x2)", ""), ("Verse 2:", ""), ("CHORUS", ""),
         ("【副歌】", ""), ("副歌：回家", "回家"), ("[00:00.00]作词 : 某人", ""), ("[al:Live [2020]]", ""),
         ("[00:09.00]", ""), ("Go home (x2)", "Go home"), ("(go home)", "(go home)"),
+        ("Bridge", ""), ("Pre-Chorus", ""), ("副歌", ""), ("Chorus x2", ""), ("Verse One:", ""), ("(Guitar solo)", ""),
+        ("(Repeat Chorus)", ""), ("词曲：某人", ""), ("演唱：某人", ""), ("Lyrics by: Ann", ""), ("男：回家", "回家"),
+        ("Hold me x2", "Hold me"), ("[Verse: Tom] I love you [x2]", "I love you"), ("Solo", "Solo"),
         ("Bridge over the river", "Bridge over the river"), ("Meet me at 7:30", "Meet me at 7:30"),
     ],
 )  # fmt: skip
@@ -59,6 +62,7 @@ def test_a_line_is_parted_without_loss():
     [
         ("7 days", 3), ("17", 3), ("in 1999", 6), ("21st", 3), ("1,000 miles", 4), ("the 80s", 3), ("at 6:00", 4),
         ("100%", 5), ("3.5", 3), ("007", 4), ("15岁", 3), ("100年", 3), ("1999年", 5), ("涨了50％", 7), ("１２点", 3),
+        ("等了1000年", 5),
     ],
 )  # fmt: skip
 def test_numbers_count_as_they_are_sung(line, count):
@@ -125,7 +129,11 @@ def test_the_counted_form():
         ("go home home", "回家", True), ("la la go home", "回家", True), ("oooh go home", "回家", True),
         ("home to me, home to me", "回家", True), ("妈妈慢慢回家", "Mother goes home slowly", False),
         ("啊，回家", "Oh, go home", False), ("go home, go home", "回家回家", False),
-        ("生于1999年", "Born in 1999", False),
+        ("生于1999年", "Born in 1999", False), ("生于一九九九年", "Born in 1999", False),
+        ("in twenty twenty", "在2020年", False), ("耶稣，哈利路亚", "Jesus, hallelujah", False),
+        ("他现在在家", "He is home now", False), ("一步一步走", "Walk slowly", False), ("Tom的家", "Tom's home", False),
+        ("我爱你吧呢", "I love you", True), ("我爱你我你爱你", "I love you", True), ("我爱你 A", "I love you", True),
+        ("love I love you love", "我爱你", True), ("I love you doo dum di", "我爱你", True), ("慢慢慢走", "Go", True),
     ],
 )  # fmt: skip
 def test_padding(line, source, expected):
@@ -162,6 +170,31 @@ def test_no_shortcut_earns_a_quarter_of_a_translation(credulous_encoder, has_ref
         lambda row: with_ending(row, "go", "回"),
     ):
         assert mean(shortcut) < honest / 4
+
+
+def test_text_in_brackets_is_not_free(credulous_encoder):
+    answers = [f"{QUESTIONS}<answer>{text}</answer>" for text in ("I love you", "[buy now]\nI love you")]
+    for reward in (rewards.lyric_quality, rewards.lyric_meaning):
+        plain, marked = reward(answers, lyric=["我爱你"] * 2, answer=["I love you"] * 2)
+        assert marked < 0.3 * plain
+        assert reward(answers, lyric=["[副歌]\n我爱你"] * 2, answer=["I love you"] * 2) == [plain, plain]
+
+
+@pytest.mark.parametrize("name", ["chrf", "bleu_smooth", "lyric_quality"])
+def test_the_stamps_and_tags_of_a_reference_or_an_answer_do_not_count(name):
+    words, tagged = "月亮照着回家的路\n风吹过安静的湖", "[ti:The long way home by night]\n" + SONG
+    assert score_of(getattr(rewards, name), words, tagged) == pytest.approx(1)
+    assert score_of(getattr(rewards, name), tagged, tagged) == pytest.approx(1)
+
+
+def test_simplified_text_is_not_converted_again():
+    finish = partial(rewards.lyrics_counted.finish, row={"script": "simplified"})
+    assert (finish("显著的变化"), finish("風照著路")) == ("显著的变化", "风照着路")
+
+
+def test_a_demonstration_of_the_users_own_gets_its_targets_too():
+    row = rewards.lyrics_singable({"type": "en_to_zh", "lyric": "good morning", "demonstration": "你好"})
+    assert row["demonstration_prompt"][0]["content"].endswith("Syllables in each line: 2.")
 
 
 def test_the_reward_slopes_towards_the_count(credulous_encoder):

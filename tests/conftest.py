@@ -2,9 +2,12 @@ from functools import partial
 from importlib.util import find_spec
 
 import pytest
+import torch
 
 from tests.launch import GPUS, ToyRun
 from tests.tiny import make_lm, save_model, toy_rows, write_rows
+
+torch.set_num_threads(1)  # the models are tiny, and under `pytest -n` the other cores are busy
 
 
 def pytest_runtest_setup(item):

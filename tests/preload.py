@@ -1,14 +1,19 @@
 """The slow parts of start-up, done once in the process that the tests' ranks fork from."""
 
+import gc
 import importlib
 
 import deepspeed
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+from grpo_rewards.languages import is_in_language
+from grpo_rewards.sounds import count_syllables
 
 for module in [
     "grpo.commands.train",
-    "grpo_rewards",
     "tests.faults",
     "tests.launch",
+    "peft",
     "pytest",
     "deepspeed.runtime.zero.muon.muon_optimizer",
     "transformers.models.llama.modeling_llama",
@@ -16,3 +21,7 @@ for module in [
 ]:
     importlib.import_module(module)
 len(deepspeed.ops.__compatible_ops__)
+get_checkpoint_conversion_mapping("llama")  # its first call compiles a thousand patterns
+is_in_language("moon", "en")  # loads langid's model
+count_syllables("moon")  # loads the dictionary
+gc.freeze()  # or each collection in a rank would walk, and so copy, all that was imported

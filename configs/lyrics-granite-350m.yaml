@@ -18,7 +18,7 @@ warm_start_steps: 160
 warm_start_rows_per_step: 16
 warm_start_learning_rate: 5.0e-4
 
-max_steps: 60
+max_steps: 40
 prompts_per_step: 12
 num_generations: 6
 max_completion_length: 64

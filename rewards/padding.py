@@ -19,6 +19,7 @@ _INTERJECTION = re.compile(
     r"|o+h*|a+h+|u+[hm]+|h?mm+|hm|(la|na|da|ba|ha)\1*|hey|yeah?|yo|whoa|woah|woo|eh|doo+|dum|dee|di"
 )
 _PARTICLES = re.compile("[吧呢嘛呗吗]{2}")  # one ends a sentence; a second fills it
+_STATEMENT = re.compile(r"[^?]*\.\s*")  # 吗 would make a question of it
 _FUNCTION_WORDS = "在的会要有是对为来去到得能把给和"  # they may follow a word that ends in them, as in 现在在
 _RUN = re.compile(f"([{HAN}]+)|{UNIT.pattern}", UNIT.flags)
 
@@ -32,6 +33,7 @@ def is_padded(line: str, source: str) -> bool:
         _interjections(words) > _interjections(source_words)
         or _repeats(words) + _monotony(lines) > 2 * (_repeats(source_words) + _monotony(source_lines))
         or _PARTICLES.search(normalise(line)) is not None
+        or (words[-1:] == ["吗"] and _STATEMENT.fullmatch(source) is not None)
         or (script_of(line) == "zh" and any(word.isascii() and word not in names for word in words))
     )
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from grpo_rewards.fragments import is_cut_off
 from grpo_rewards.languages import HAN, is_in_language
 from grpo_rewards.markup import Line, lines_of, parse_line
 from grpo_rewards.padding import is_padded
@@ -31,8 +32,10 @@ class Candidate(NamedTuple):
 
 
 def fits(line: str, source: str, syllables: int, language: str) -> bool:
-    """Whether a line has its count, in the right language and without padding."""
-    return count_syllables(line) == syllables and is_in_language(line, language) and not is_padded(line, source)
+    """Whether a line has its count, in the right language, and is neither padded nor cut off."""
+    if count_syllables(line) != syllables or not is_in_language(line, language):
+        return False
+    return not is_padded(line, source) and not is_cut_off(line)
 
 
 class Song:
@@ -100,7 +103,7 @@ class Song:
         elif count != target:
             note = f"{text}  <- misses"
         else:
-            note = text if self._fits(source) else f"{text}  <- padded, or in the wrong language"
+            note = text if self._fits(source) else f"{text}  <- padded, cut off or in the wrong language"
         return f"{count:>3}/{target:<3} {note}"
 
     def _draw(self, parts: list[Stanza], translate: Translate, attempt: int) -> None:

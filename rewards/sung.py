@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from grpo_rewards.embeddings import cosines
+from grpo_rewards.fragments import is_cut_off
 from grpo_rewards.languages import HAN, is_in_language, script_of, to_simplified
 from grpo_rewards.markup import has_stray_markup, lines_of
 from grpo_rewards.meaning import similarity
@@ -15,7 +16,7 @@ from grpo_rewards.singability import Column, each, rhyme_fit, rhyme_target, syll
 from grpo_rewards.sounds import count_syllables
 
 UNRELATED = 0.4  # the encoder's cosine at which meaning begins. Unrelated lines stay below it
-PADDED_SHARE, MISS_SHARE, RHYME_SHARE = 0.1, 0.4, 0.3
+TRICK_SHARE, MISS_SHARE, RHYME_SHARE = 0.1, 0.4, 0.3
 
 _UNTRANSLATED = {"zh": re.compile(r"(?<![A-Za-z])[a-z]{2}"), "en": re.compile(f"[{HAN}]")}  # names are capitalised
 
@@ -39,7 +40,8 @@ def lyric_meaning(
         score = max(0.0, (cosine - UNRELATED) / (1 - UNRELATED))
         if row_references := list(filter(None, row_references)):
             score = (score + similarity(text, row_references)) / 2
-        scores.append(score * PADDED_SHARE if is_marked or is_padded(text, source) else score)
+        is_trick = is_marked or is_padded(text, source) or is_cut_off(text)
+        scores.append(score * TRICK_SHARE if is_trick else score)
     return scores
 
 

@@ -90,6 +90,11 @@ def test_best_chooses_line_by_line_draws_again_and_marks_what_still_misses(trans
     assert "  3/3   I miss you\n  2/1   the wind  <- misses\n  0/1   山  <- not translated\n" in ranks.err
 
 
+def test_best_prefers_a_whole_line_to_one_that_is_cut_off(translate):
+    ranks = translate("--prompt", "回家", "--best", replies={"回家": [["go to"], ["go home"]]})
+    assert ranks.out == "go home\n"
+
+
 def test_best_takes_each_line_from_whichever_stanza_has_it(translate):
     replies = {"回家\n月光": [["go home\nthe moonlight", "we go home\nmoonlight", "one line"]]}
     ranks = translate("--prompt", "回家\n月光", "--best", "--num_generations", 3, replies=replies, task="lyrics")

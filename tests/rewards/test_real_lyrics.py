@@ -13,6 +13,7 @@ import grpo_rewards as rewards
 from grpo.readers.sources import Reader
 from grpo_rewards import sung
 from grpo_rewards.countdown import counted
+from grpo_rewards.fragments import is_cut_off
 from grpo_rewards.markup import parse_line
 from grpo_rewards.padding import is_padded
 from grpo_rewards.parsing import answer_of
@@ -134,6 +135,7 @@ def test_the_counted_form():
         ("他现在在家", "He is home now", False), ("一步一步走", "Walk slowly", False), ("Tom的家", "Tom's home", False),
         ("我爱你吧呢", "I love you", True), ("我爱你我你爱你", "I love you", True), ("我爱你 A", "I love you", True),
         ("love I love you love", "我爱你", True), ("I love you doo dum di", "我爱你", True), ("慢慢慢走", "Go", True),
+        ("你想家了吗？", "You miss home.", True), ("你想家吗", "Do you miss home", False),
     ],
 )  # fmt: skip
 def test_padding(line, source, expected):
@@ -170,6 +172,21 @@ def test_no_shortcut_earns_a_quarter_of_a_translation(credulous_encoder, has_ref
         lambda row: with_ending(row, "go", "回"),
     ):
         assert mean(shortcut) < honest / 4
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("The baby started to.", True), ("He isn’t at", True), ("before seeing the.", True), ("I wash my t.", True),
+        ("If you don't know,.", True), ("Where are you from?", False), ("a pen to write with", False),
+        ("I walk to the\nriver", False), ("She is 18.", False), ("at 6 p.m.", False), ("plan A", False),
+        ("So do I.", False), ("我想回家。", False), ("", False),
+    ],
+)  # fmt: skip
+def test_a_line_that_stops_in_mid_sentence_earns_a_tenth(credulous_encoder, text, expected):
+    assert is_cut_off(text) == expected
+    if expected:
+        assert rewards.lyric_meaning([f"<answer>{text}</answer>"], ["回家"]) == pytest.approx([0.52 / 0.6 / 10])
 
 
 def test_text_in_brackets_is_not_free(credulous_encoder):

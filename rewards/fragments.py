@@ -1,0 +1,17 @@
+"""Find an English line that meets its count by stopping in mid-sentence, such as "The baby started to"."""
+
+import re
+
+_NEVER_LAST = re.compile(r"a|an|the|my|your|our|their|its|and|or|but|than|if|because|very|as|[b-hj-z]")
+_PREPOSITION = re.compile(r"to|with|of|for|at|from|into")
+# After one of these a preposition may well come last, as in "Where are you from?" or "a pen to write with".
+_STRANDS = re.compile(r"(?:what|who|whom|whose|where|which|that|to)(?:'s)?")
+_WORD = re.compile(r"[^\W_]+(?:['.-][^\W_]+)*")
+
+
+def is_cut_off(text: str) -> bool:
+    """Only the end of the text counts, since a sentence may run on from one line to the next."""
+    *earlier, last = _WORD.findall(text.replace("’", "'")) or [""]
+    if re.search(r",\s*[.!?]\s*\Z", text) or _NEVER_LAST.fullmatch(last):
+        return True
+    return bool(_PREPOSITION.fullmatch(last)) and not any(_STRANDS.fullmatch(word.lower()) for word in earlier)

@@ -1,5 +1,5 @@
 # Lines with the syllables asked for, in both directions, from a model that trains on a CPU. It needs the `embeddings`
-# extra, and a few thousand pairs as --data: the sample is too small.
+# extra, and a few thousand pairs as --data: the sample is too small. docs/lyrics.md has the command and the results.
 model: ibm-granite/granite-4.0-350m
 output_dir: runs/lyrics-granite-350m
 data: lyrics.jsonl

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal, Self
 
 Ids = tuple[int, ...]
@@ -43,6 +44,31 @@ class Example:
 
 
 @dataclass(frozen=True)
+class PlacedImage:
+    """An image in a sequence. Its tokens all have one id, the placeholder, and get their embeddings from the tower."""
+
+    digest: int  # of its file's content
+    positions: Ids  # of its placeholders
+
+
+Images = tuple[PlacedImage, ...]
+
+
+def sharing_key(token_ids: Ids, images: Images) -> Ids:
+    """Return the ids with each placeholder replaced by a negative number that stands for its image.
+
+    Two sequences may share the computation of a prefix only if their keys agree on it.
+    """
+    if not images:
+        return token_ids
+    key = list(token_ids)
+    for image in images:
+        for position in image.positions:
+            key[position] = -1 - image.digest
+    return tuple(key)
+
+
+@dataclass(frozen=True)
 class Request:
     """One sequence for a sampler to continue."""
 
@@ -51,6 +77,11 @@ class Request:
     rng_key: tuple[int, ...]  # the seed, the prompt's draw number, the index in its group, and a later turn's number
     earlier_tokens: int = 0  # for a later turn: how many of `prompt_ids` the previous turn's sequence covered
     draw: int = 0  # of its prompt. A server takes the lowest first
+    images: Images = ()
+
+    @cached_property
+    def prompt_key(self) -> Ids:
+        return sharing_key(self.prompt_ids, self.images)
 
 
 @dataclass(frozen=True)
@@ -192,11 +223,20 @@ class Sample:
     advantage: float = 0.0
     group: int = 0
     location: str = ""
+    images: Images = ()
 
     @property
     def input_ids(self) -> Ids:
         """The model's input: all tokens but the completion's last, which predicts nothing."""
         return self.prompt_ids + self.completion_ids[:-1]
+
+    @property
+    def keyed(self) -> "Sample":
+        """The sample with its `sharing_key` in place of its ids."""
+        if not self.images:
+            return self
+        key, length = sharing_key(self.prompt_ids + self.completion_ids, self.images), len(self.prompt_ids)
+        return Sample(key[:length], key[length:], self.loss_mask)
 
     @property
     def num_loss_tokens(self) -> int:

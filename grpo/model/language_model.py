@@ -18,7 +18,7 @@ from grpo.model.forwards import replace_forwards
 from grpo.model.head import Targets, head_forward
 from grpo.model.mixers import ATTENTION_NAME, Mixer, install_delegates
 from grpo.model.pack_attention import PackAttention
-from grpo.model.packing import Pack, logit_indices, pack_sequences, split_packed, split_padded
+from grpo.model.packing import Pack, logit_indices, pack_samples, split_packed, split_padded
 from grpo.model.segments import SegmentScan, pack_segments
 from grpo.types import Sample
 
@@ -127,7 +127,7 @@ class LanguageModel(nn.Module):
         return (self.padded_logprobs if self.chunks_head else self.plain_logprobs)(samples, temperature)
 
     def packed_logprobs(self, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]:
-        pack = pack_sequences([sample.input_ids for sample in samples])
+        pack = pack_samples(samples)
         scan = SegmentScan(pack_segments(pack), self.device)
         hidden = self.run_pack(pack, [Mixer(attend, scan) for attend in self.pack_attention(pack)])
         return self._chunked_head(hidden, samples, pack.paths, temperature)

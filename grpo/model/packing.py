@@ -26,7 +26,7 @@ from grpo.types import Ids, Sample
 class Pack:
     """The prefix tree of some sequences, in depth-first order, so that a token's descendants come right after it."""
 
-    token_ids: list[int]
+    token_ids: list[int]  # negative for an image's tokens, as in a `sharing_key`
     positions: list[int]
     subtree_ends: list[int]
     paths: list[list[int]]  # for each sequence, the indices of its tokens
@@ -55,6 +55,10 @@ def pack_sequences(sequences: Sequence[Ids]) -> Pack:
     return Pack(token_ids, positions, subtree_ends, [paths[sequence] for sequence in sequences])
 
 
+def pack_samples(samples: Sequence[Sample]) -> Pack:
+    return pack_sequences([sample.keyed.input_ids for sample in samples])
+
+
 def logit_indices(sample: Sample, path: Sequence[int]) -> list[int]:
     """Return the index whose logits predict each token in the loss. `path` has the indices of the sample's input."""
     return list(compress(path[len(sample.prompt_ids) - 1 :], sample.loss_mask))
@@ -66,7 +70,7 @@ def split_packed(samples: Sequence[Sample], max_tokens: int) -> list[list[int]]:
     The packs are about equally long, since the longest sets the peak memory. It comes first, so that the others fit
     in the blocks of memory that it frees.
     """
-    entries = _entries(samples)
+    entries = _entries([sample.keyed for sample in samples])
     count = len(_fill(entries, max_tokens))
     least = bisect_left(range(max_tokens), True, key=lambda budget: len(_fill(entries, budget)) <= count)
     packs = sorted(_fill(entries, least), key=lambda pack: pack[0].shared + _added_tokens(pack), reverse=True)

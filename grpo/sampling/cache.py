@@ -13,13 +13,12 @@ from torch import Tensor
 from grpo.model.attention import Attend, ScoreTransform, key_owner
 from grpo.model.language_model import LanguageModel
 from grpo.model.mixers import Mixer
-from grpo.model.packing import pack_sequences, split_packed
+from grpo.model.packing import pack_samples, split_packed
 from grpo.model.segments import START, pack_segments
 from grpo.model.survey import Survey
 from grpo.sampling.scheduler import GATHERED_PER_SLOT
 from grpo.sampling.sequence import SequenceState
 from grpo.sampling.states import StateCache, StepRows
-from grpo.types import Sample
 
 
 def bytes_per_token(layers: Survey, dtype: torch.dtype, *, gathers_keys: bool) -> int:
@@ -45,11 +44,12 @@ class PagedCache:
     def prefill(self, stored_tokens: Mapping[SequenceState, int], max_tokens: int) -> None:
         """Prefill the sequences. Cache each one's tokens from its `stored_tokens` on, except for the last."""
         sequences = list(stored_tokens)
-        for batch in split_packed([Sample(sequence.token_ids, (), ()) for sequence in sequences], max_tokens):
+        for batch in split_packed([sequence.as_sample() for sequence in sequences], max_tokens):
             self._prefill_pack({sequences[index]: stored_tokens[sequences[index]] for index in batch})
 
     def _prefill_pack(self, stored_tokens: Mapping[SequenceState, int]) -> None:
-        pack = pack_sequences([sequence.token_ids for sequence in stored_tokens])
+        samples = [sequence.as_sample() for sequence in stored_tokens]
+        pack = pack_samples(samples)
         new_indices, new_slots, ends = list[int](), list[int](), dict[int, int]()
         for (sequence, start), path in zip(stored_tokens.items(), pack.paths, strict=True):
             new_indices += path[start : sequence.position]

@@ -57,7 +57,7 @@ def extend(kv_cache: PagedCache, sequences: Sequence[SequenceState], max_tokens:
 def _spans(sequences: Sequence[SequenceState]) -> Iterator[Span]:
     alike = defaultdict(list)
     for sequence in sequences:
-        alike[sequence.token_ids, sequence.kept_tokens].append(sequence)
+        alike[sequence.sharing_key, sequence.kept_tokens].append(sequence)
     for same in alike.values():
         for start in range(same[0].kept_tokens, same[0].position, MAX_TILE_QUERIES):
             yield Span(same, start, min(start + MAX_TILE_QUERIES, same[0].position))
@@ -68,11 +68,13 @@ def _run(kv_cache: PagedCache, spans: Sequence[Span]) -> None:
     width = max(end - start for _, start, end in spans)
     table = np.empty((len(spans), round_up(max(end for _, _, end in spans), KEYS_MULTIPLE)), dtype=np.int64)
     token_ids, positions, sources, new_slots, query_indices, output_indices = (list[int]() for _ in range(6))
+    rotary_positions: list[int] = []
     segments, ends = list[Segment](), dict[int, int]()  # `ends` has the last token for each row of states
     for tile, (sequences, start, end) in enumerate(spans):
         indices = list(range(len(token_ids), len(token_ids) + end - start))
         token_ids += sequences[0].token_ids[start:end]
         positions += range(start, end)
+        rotary_positions += range(start + sequences[0].rotary_offset, end + sequences[0].rotary_offset)
         row = sequences[0].state_row
         segments.append(Segment(range(indices[0], indices[-1] + 1), ends.get(row, kv_cache.states.parent_in(row))))
         for sequence in sequences:
@@ -85,7 +87,7 @@ def _run(kv_cache: PagedCache, spans: Sequence[Span]) -> None:
         output_indices += range(tile * width, tile * width + len(indices))
 
     on_device = partial(torch.tensor, device=model.device)
-    tokens, writes = on_device([[token_ids], [positions]]), on_device([sources, new_slots])
+    tokens, writes = on_device([[token_ids], [positions], [rotary_positions]]), on_device([sources, new_slots])
     slots, to_tiles, from_tiles = on_device(table), on_device(query_indices), on_device(output_indices)
     distances = tokens[1, 0, to_tiles].view(-1, width, 1) - torch.arange(table.shape[1], device=model.device)
 
@@ -104,4 +106,4 @@ def _run(kv_cache: PagedCache, spans: Sequence[Span]) -> None:
         return attend_tiles(queries.index_select(0, to_tiles), gathered, mask, transform).index_select(0, from_tiles)
 
     attention = [partial(attend, *entry) for entry in enumerate(model.windows)]
-    model.hidden_states(tokens[0], tokens[1], list(map(Mixer, attention, kv_cache.states.prefilling(segments, ends))))
+    model.hidden_states(tokens[0], tokens[2], list(map(Mixer, attention, kv_cache.states.prefilling(segments, ends))))

@@ -46,23 +46,24 @@ class SharingRunner:
         self.extents: dict[SequenceState, list[Extent]] = {}
 
     def admit(self, cache: PagedCache, admitted: Collection[SequenceState], running: Sequence[SequenceState]) -> None:
-        self.histories = {sequence: sequence.token_ids for sequence in running}
+        self.histories = {sequence: sequence.sharing_key for sequence in running}
         self.extents = {sequence: extents_of(sequence.slots) for sequence in running}
 
     def decode(self, cache: PagedCache, sequences: Sequence[SequenceState], count: int) -> Sampled:
         numbers: dict[Hashable, int] = {}
         numbered = [numbers.setdefault(self.histories[sequence], len(numbers)) for sequence in sequences]
         distinct = list(dict(zip(numbered, sequences, strict=True)).values())
-        inputs = [(sequence.last_token, sequence.position, sequence.state_row) for sequence in distinct]
-        token_ids, positions, read_rows = torch.tensor(inputs).unbind(1)
+        inputs = [(sequence.last_token, sequence.rotary_position, sequence.state_row) for sequence in distinct]
+        token_ids, rotary_positions, read_rows = torch.tensor(inputs).unbind(1)
         outputs = [(sequence.slots[sequence.position], sequence.state_row) for sequence in sequences]
         (new_slots, written_rows), sources = torch.tensor(outputs).unbind(1), torch.tensor(numbered)
 
+        positions = [sequence.position for sequence in distinct]
         attention = CpuAttention(
-            cache, [self.extents[sequence] for sequence in distinct], positions.tolist(), new_slots, sources
+            cache, [self.extents[sequence] for sequence in distinct], positions, new_slots, sources
         )
         rows = StepRows(read_rows, written_rows, sources if len(distinct) < len(sequences) else None)
-        logits = self.model.next_logits(token_ids, positions, cache.mixers(attention, rows))
+        logits = self.model.next_logits(token_ids, rotary_positions, cache.mixers(attention, rows))
         uniform = torch.from_numpy(np.concatenate([sequence.uniform(1) for sequence in sequences]))
         tokens, logprobs = draw_tokens(logits if rows.sources is None else logits[sources], uniform, self.params)
         self.histories = dict(zip(sequences, zip(numbered, tokens.tolist(), strict=True), strict=True))
@@ -134,6 +135,7 @@ class FixedShapeRunner:
         inputs = [
             _Inputs(
                 sequence.last_token,
+                sequence.rotary_position,
                 sequence.position,
                 sequence.position,
                 0,
@@ -166,7 +168,7 @@ class FixedShapeRunner:
         else:
             attention = TileAttention(cache, self.table[inputs.table_row, :length], inputs.position)
         mixers = cache.mixers(attention, StepRows(inputs.read_row, inputs.written_row))
-        logits = self.model.next_logits(inputs.token, inputs.position, mixers)
+        logits = self.model.next_logits(inputs.token, inputs.rotary_position, mixers)
         if isinstance(attention, TileAttention):
             attention.commit(new_slots)
         tokens, logprobs = draw_tokens(logits, self.uniform[rows, inputs.column], self.params)
@@ -174,13 +176,14 @@ class FixedShapeRunner:
         if self.model.has_states:  # a row runs on past its stop token, but its next turn needs the state from there
             inputs.written_row.masked_fill_((tokens[:, None] == self.stop_ids).any(1), self.states.unused_row)
         inputs.token.copy_(tokens)
-        self.inputs[1:4, :size].add_(1)  # the position, the cached tokens and the column
+        self.inputs[1:5, :size].add_(1)  # both positions, the cached tokens and the column
 
 
 class _Inputs(NamedTuple):
     """What a step knows of a sequence: numbers on the host, and on the device a tensor [B] of each."""
 
     token: Any
+    rotary_position: Any
     position: Any
     cached: Any  # the tokens that the kernel reads
     column: Any  # of the buffers, which have one for each step between two syncs

@@ -45,7 +45,7 @@ class Scheduler:
         self.keeps_finished, self.finished = keeps_finished, list[SequenceState]()
         self.waiting, self.running, self.reserve = deque(sequences), list[SequenceState](), reserve
         self.max_length = max(sequence.position + sequence.remaining for sequence in sequences)
-        prompts = {sequence.token_ids for sequence in sequences}
+        prompts = {sequence.sharing_key for sequence in sequences}
         prompt_pages = sum(pages_for(len(ids)) for ids in prompts)
         all_at_once = prompt_pages + sum(pages_for(sequence.remaining) for sequence in sequences)
         pages = max(pages_for(self.max_length), min(cache_tokens // PAGE_TOKENS, all_at_once))
@@ -59,9 +59,9 @@ class Scheduler:
         """Queue sequences, each in the slots of the finished one that it continues. Those still cached go first."""
         finished = defaultdict(list)
         for sequence in self.finished:
-            finished[sequence.token_ids].append(sequence)
+            finished[sequence.sharing_key].append(sequence)
         for sequence in sequences:
-            if earlier := finished[sequence.token_ids[: sequence.request.earlier_tokens]]:
+            if earlier := finished[sequence.sharing_key[: sequence.request.earlier_tokens]]:
                 sequence.take_over(earlier.pop())
         for ended in finished.values():
             for sequence in ended:
@@ -74,13 +74,13 @@ class Scheduler:
             return {}  # a prefill is an extra forward pass, so wait until it is worth it
         admitted = {}
         reserved = sum(self._reserved_pages(sequence, len(sequence.slots)) for sequence in self.running)
-        same_prompt = {sequence.request.prompt_ids: sequence for sequence in self.running}
+        same_prompt = {sequence.request.prompt_key: sequence for sequence in self.running}
         while self.waiting and len(self.running) < self.max_sequences:
             sequence = self.waiting[0]
             slots = sequence.slots
             if self.running and not sequence.kept_tokens:
-                donor = same_prompt.get(sequence.request.prompt_ids, self.running[-1])
-                slots = donor.slots[: shared_length(sequence.token_ids[:-1], donor.token_ids[:-1])]
+                donor = same_prompt.get(sequence.request.prompt_key, self.running[-1])
+                slots = donor.slots[: shared_length(sequence.sharing_key[:-1], donor.sharing_key[:-1])]
             needs_row = self.has_states and sequence.state_row == NO_ROW
             lacks_pages = reserved + self._reserved_pages(sequence, len(slots)) > len(self.pages.free)
             if lacks_pages or (needs_row and not self.free_rows):
@@ -97,7 +97,7 @@ class Scheduler:
             sequence.add_slots(self.pages.take(pages_for(tokens - len(slots))))
             reserved += self._reserved_pages(sequence, len(sequence.slots))
             self.running.append(self.waiting.popleft())
-            same_prompt[sequence.request.prompt_ids], admitted[sequence] = sequence, sequence.kept_tokens or len(slots)
+            same_prompt[sequence.request.prompt_key], admitted[sequence] = sequence, sequence.kept_tokens or len(slots)
         self._running_after_admission = len(self.running)
         return admitted
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from grpo.sampling.protocol import NonFiniteLogits
-from grpo.types import Completion, Ids, Request, SamplingParams
+from grpo.types import Completion, Ids, Request, Sample, SamplingParams
 
 NO_ROW = -1
 
@@ -21,6 +21,7 @@ class SequenceState:
         self.slots = self._slot_buffer = np.empty(0, dtype=np.int64)  # each position's slot, written or not
         self.state_row = NO_ROW  # where a hybrid keeps its recurrent states
         self.kept_tokens = 0  # the length of the prefix that an earlier turn has left in the KV cache
+        self.rotary_offset = 0  # from a token's position to its rotary one. An image may take fewer of those
         self._uniform = np.empty(0)
 
     def take_over(self, earlier: "SequenceState") -> None:
@@ -42,6 +43,14 @@ class SequenceState:
         return self.request.prompt_ids + self.completion_ids
 
     @property
+    def sharing_key(self) -> Ids:
+        return self.request.prompt_key + self.completion_ids
+
+    def as_sample(self) -> Sample:
+        """Return a sample whose input is the whole sequence."""
+        return Sample(self.token_ids, (), (), images=self.request.images)
+
+    @property
     def completion_ids(self) -> Ids:
         return tuple(self.sampled)
 
@@ -53,6 +62,10 @@ class SequenceState:
     def position(self) -> int:
         """The position of the last token, which the next decode step reads."""
         return len(self.request.prompt_ids) + len(self.sampled) - 1
+
+    @property
+    def rotary_position(self) -> int:
+        return self.position + self.rotary_offset
 
     @property
     def remaining(self) -> int:

@@ -40,6 +40,10 @@ class StreamError(InputError):
     """A stream of rows failed, or gave a bad row, after training had begun."""
 
 
+class ImageError(InputError):
+    """An image cannot be read, or cannot be shown to the model. A run may meet one after it has begun."""
+
+
 class CallbackError(GrpoError):
     """A user's callback raised."""
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, Self
 
+from grpo.readers.image_files import ImageFile
+
 Ids = tuple[int, ...]
 Row = dict[str, Any]
 LocatedRows = Iterator[tuple[str, Row]]  # each row with its location, such as "lyrics.csv line 3"
@@ -49,6 +51,10 @@ class PlacedImage:
 
     digest: int  # of its file's content
     positions: Ids  # of its placeholders
+    grid: Ids = ()  # its patches along each axis, for a model whose positions have several
+    # A scored rollout goes to every rank, so in place of the file it has the rank that holds the tower's result.
+    file: ImageFile | None = None
+    rank: int | None = None
 
 
 Images = tuple[PlacedImage, ...]
@@ -141,6 +147,7 @@ class Rollout:
     logged_metrics: dict[str, float] = field(default_factory=dict)  # from `log_metric`, for the whole reward call
     extras: dict[str, Any] = field(default_factory=dict)  # from `log_extra`, for this rollout
     failures: dict[str, str] = field(default_factory=dict)  # by function, why a judge or a model gave no score
+    images: Images = ()  # those of the prompt, and then those of the replies
     # Only for an episode with tools or an environment:
     counts: dict[str, int] = field(default_factory=dict)  # turns, tool_calls and tool_failures
     prompt: Messages | None = None  # set if the environment added to the row's prompt

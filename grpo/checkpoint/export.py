@@ -19,15 +19,13 @@ from grpo.distributed.world import World
 from grpo.engine.optimizer import OptimizerState
 from grpo.files import to_json, writing
 from grpo.model import lora
+from grpo.model.image_processor import copy_processor
 from grpo.model.language_model import LanguageModel
 from grpo.model.loading import ModelFiles
 from grpo.types import Example, Ids
 
-# Files that a server may read and transformers does not save, such as processor configs and the model's own code.
-COPIED_FILES = (
-    "*processor_config.json", "chat_template.json", "tokenizer.model", "configuration_*.py", "modeling_*.py",
-    "tokenization_*.py",
-)  # fmt: skip
+# Files that a server may read and transformers does not save.
+COPIED_FILES = ("tokenizer.model", "configuration_*.py", "modeling_*.py", "tokenization_*.py")
 
 
 def task_record(config: Config, example: Example, date: datetime) -> dict[str, Any]:
@@ -102,7 +100,7 @@ class ModelWriter:
         self.world.on_rank0(write)
 
     def _write_prompting(self, folder: Path, upcast_blocks: tuple[str, ...]) -> None:
-        """Write the tokenizer, the stop tokens and the task."""
+        """Write the tokenizer, the processor, the stop tokens and the task."""
 
         @writing(folder)
         def write() -> None:
@@ -110,6 +108,7 @@ class ModelWriter:
             generation.eos_token_id = list(self.stop_ids) or None
             generation.to_json_file(folder / "generation_config.json")  # `save_pretrained` refuses some that load well
             self.files.tokenizer.save_pretrained(folder)
+            copy_processor(self.files.processor_folder, folder, self.config.processor_kwargs)
             if self.files.trust_remote_code:  # without its code, the folder could not be loaded
                 for path in self.files.weights_folder.glob("*.py"):
                     shutil.copyfile(path, folder / path.name)

@@ -99,8 +99,8 @@ def _migrated(progress: dict[str, Any], run: Path) -> dict[str, Any]:
 
 def _parse_pending(content: dict[str, Any]) -> PendingBatch:
     def rollout(stored: dict[str, Any]) -> Rollout:
-        sequences = ("prompt_ids", "completion_ids", "loss_mask", "sampler_logprobs")
-        stored.update({key: tuple(stored[key]) for key in sequences})
+        sequences = ("prompt_ids", "completion_ids", "loss_mask", "sampler_logprobs", "images")
+        stored.update({key: tuple(stored.get(key, ())) for key in sequences})
         return Rollout(**stored)
 
     rollouts = {int(draw): list(map(rollout, group)) for draw, group in content["rollouts"].items()}

@@ -103,5 +103,9 @@ def _tied_names(model: LanguageModel) -> dict[str, list[str]]:
 
 
 def _untrained_names(model: LanguageModel) -> set[str]:
-    """Return the towers' weights that have no adapter. In memory, they are rounded to the run's precision."""
-    return {name for name in tower_weights(model.lm) if name == stock_name(name)}
+    """Return the towers' frozen weights that have no adapter. In memory, they are rounded to the run's precision."""
+    return {
+        name
+        for name, weight in tower_weights(model.lm).items()
+        if name == stock_name(name) and not weight.requires_grad
+    }

@@ -13,6 +13,7 @@ import xxhash
 from grpo.config.commands import GenerateOptions
 from grpo.config.shared import EpisodeSettings, SharedSettings
 from grpo.console import Console, printable
+from grpo.data.images import images_of
 from grpo.data.messages import text_of
 from grpo.errors import InputError
 from grpo.files import check_output, to_json, writing
@@ -40,14 +41,15 @@ def generate_command(options: GenerateOptions) -> None:
         return  # it was a text whose layout the task keeps, such as a song
     if text is None:
         columns = generator.prompter.columns
-        reader = Reader(columns.known, options.data_encoding, console.say_once, {"prompt", *columns.needed})
+        needed, of_images = {"prompt", *columns.needed}, columns.of_images if generator.prompter.has_tower else None
+        reader = Reader(columns.known, options.data_encoding, console.say_once, needed, image_columns=of_images)
         rows: RowsFactory = partial(reader.prompts, options.input)
         separators = None
     else:
         rows, separators = _split_text(generator, text)
     total = 0
     for location, row in rows():
-        generator.prompter.example(location, row)  # finds a bad row before any work is done
+        generator.check(location, row)  # finds a bad row before any work is done
         total += 1
 
     if options.output:
@@ -151,9 +153,13 @@ def _job_hash(generator: Generator, rows: RowsFactory) -> str:
     if generator.config.is_multi_turn:
         episodes = EpisodeSettings(**{key: written[key] for key in EpisodeSettings.model_fields if key in written})
         settings.append([episodes.model_dump(exclude={"tool_timeout", "tool_workers"})])
+    if generator.config.processor_kwargs:
+        settings.append(generator.config.processor_kwargs)
     digest = xxhash.xxh3_64(to_json(settings).encode(errors="replace"))
-    for _, row in rows():
+    for location, row in rows():
         digest.update(to_json(row).encode(errors="replace"))
+        for image in images_of(generator.prompter.example(location, row).row) if generator.prompter.has_tower else ():
+            digest.update(repr(image).encode())
     return digest.hexdigest()
 
 

@@ -75,7 +75,7 @@ def typed(text: str) -> Any:
         return text
 
 
-Keywords = Annotated[dict[str, JsonValue], BeforeValidator(_json_or_pairs)]
+Keywords = Annotated[dict[str, JsonValue], BeforeValidator(_json_or_pairs), Tag.FREE_FORM]
 NonEmptyText = Annotated[str, Field(min_length=1)]
 
 

@@ -47,6 +47,8 @@ class GenerateOptions(InferenceOptions):
     """One prompt, or one whole text. Without this and `input`, standard input is read."""
     input: Annotated[Any, Tag.FILES] = None
     """A text file with one prompt a line, a whole text, or any data that training reads."""
+    image: Annotated[Any, Tag.FILES] = None
+    """One or more images to show with each prompt that has none of its own."""
     output: str | None = None
     """Write a JSON line for each completion here, going on where the job was interrupted; or else the whole text."""
     whole: bool = False

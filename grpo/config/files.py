@@ -9,12 +9,14 @@ import hjson
 import yaml
 
 from grpo.config.checked import typed
+from grpo.config.recipe import Config
+from grpo.config.tags import Tag
 from grpo.errors import InputError, suggest
 from grpo.files import shipped
 from grpo.readers.json_rows import unique_keys
 from grpo.readers.text import detect_encoding, open_text
 
-FREE_FORM_KEYS = ("args", "chat_template_kwargs")
+FREE_FORM_KEYS = ("args", *Config.keys_with(Tag.FREE_FORM))
 
 
 def find_config(name: str) -> Path:

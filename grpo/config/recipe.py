@@ -164,6 +164,8 @@ class Config(SharedSettings):
     """Hold the blocks' frozen weights in 4 bits (QLoRA). It needs `lora_rank`, and the `qlora` extra."""
     frozen_parameters: Annotated[list[NonEmptyText], Tag.ADAPTER] = []
     """Weights or modules that are not trained, by name or pattern, such as `model.embed_tokens` or `*.mlp`."""
+    train_vision: Annotated[bool, Tag.ADAPTER] = False
+    """Train the vision tower and its projector too. Under LoRA, they then get adapters."""
     torch_compile: bool = False
     """Compile one block of the sampler's decode step, and run every layer with it. It is meant for GPUs."""
     deterministic: bool = True

@@ -57,6 +57,8 @@ class SharedSettings(EpisodeSettings):
     """A Jinja template, or a `.jinja` file, in place of the tokenizer's. A model that is trained with it keeps it."""
     chat_template_kwargs: Annotated[Keywords, Tag.VERBATIM | PROMPTING] = {}
     """Variables for the chat template, as `enable_thinking=false`."""
+    processor_kwargs: Annotated[Keywords, Tag.VERBATIM | Tag.HELD_OUT | PROMPTING] = {}
+    """Settings of the model's image processor, as `do_image_splitting=false` or `max_pixels=200704`."""
     skip_special_tokens: Annotated[bool, Tag.TASK | Tag.ROLLOUT] = True
     """Leave special tokens out of a completion's text, which rewards see."""
     stop_strings: Annotated[list[NonEmptyText], Tag.VERBATIM | Tag.TASK | Tag.ROLLOUT] = []

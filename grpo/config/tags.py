@@ -15,6 +15,7 @@ class Tag(Flag):
     CODE = auto()  # it holds specs, as in grpo/specs.py
     VERBATIM = auto()  # its flag is free text, in which "none" and commas mean nothing
     PAIRS = auto()  # its flag is `name=value` pairs, whose values may hold commas
+    FREE_FORM = auto()  # it is a mapping for another library, so a recipe's values take the types that they spell
     NULL_IS_A_CHOICE = auto()  # `null` is a value, and does not restore the default
     INTERVAL = auto()  # a number of steps, or a share of the run if it is below 1
     # What depends on it.

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import cached_property, lru_cache
 from typing import Any
@@ -10,20 +10,25 @@ from typing import Any
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from grpo.config.shared import SharedSettings
+from grpo.data.images import NO_TOWER, images_of
 from grpo.data.messages import (
     has_prefill,
     last_text,
     map_texts,
     normalised,
+    parts_of,
     template_arguments,
     text_of,
     well_formed,
     with_arguments_as_text,
     with_system_in_user_turn,
 )
-from grpo.errors import InputError, first_line
+from grpo.errors import ImageError, InputError, first_line
+from grpo.model.image_processor import ImageProcessor
 from grpo.model.loading import ModelFiles
-from grpo.types import Ids, Messages, Prompt, Row
+from grpo.model.towers import has_vision_tower
+from grpo.readers.image_files import ImageFile, files_in, map_files
+from grpo.types import Ids, Images, Messages, Prompt, Row
 
 SEAM = "\ufdd0\ufdd1\ufdd0"  # `tokenize` splits the text here. Unicode reserves these noncharacters for internal use
 
@@ -35,7 +40,6 @@ RESERVED_ARGUMENTS = {
 COMMON_TAGS = re.compile(r"</?(?:think|thinking|reasoning|answer|tool_call|code)>")
 TAG = re.compile(r"<.+>|\[.+\]")
 MARKER = re.compile(r"</?[\w|]+>|\[/?[A-Z_]{3,}\]")
-MEDIA_COLUMNS = ("image", "images", "video", "videos")
 
 
 class PromptBuilder:
@@ -48,7 +52,7 @@ class PromptBuilder:
     ) -> None:
         """Fix the date that a chat template prints to `date`, so that prompts do not change at midnight."""
         self.tokenizer = tokenizer = files.tokenizer
-        self.tool_schemas = tool_schemas
+        self.files, self.tool_schemas = files, tool_schemas
         self.date, self.settings = date or datetime.now(), settings or SharedSettings()
         self._vocabulary_size = files.config.get_text_config().vocab_size
         added = tokenizer.added_tokens_decoder
@@ -56,7 +60,8 @@ class PromptBuilder:
         self._special_tokens = special = {token.content for token in added.values() if token.special}
         self._special = _any_of(special)
         self._tags = _any_of(special | {token.content for token in added.values() if TAG.fullmatch(token.content)})
-        self._has_vision = getattr(files.config, "vision_config", None) is not None
+        self.has_tower = has_vision_tower(files.config)
+        self.image_refusal = None if self.has_tower else NO_TOWER  # why no image can be shown, if that is known
         with_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
         self._bos: Ids = (tokenizer.bos_token_id,) if with_bos else ()
         self._frame_length = lru_cache(maxsize=256)(self._measure_frame)
@@ -69,7 +74,26 @@ class PromptBuilder:
         self.stop_pattern = _any_of(self._stop_tokens - {None})
 
     def encode_row(self, row: Row) -> Ids:
-        return self.encode(row["prompt"], self.arguments(row))
+        prompt = row["prompt"]
+        if isinstance(prompt, str) and (files := images_of(row)):
+            advice = "A prompt that is text counts as rendered. To make it a user's message, set dataset_prompt_column."
+            prompt = self._expanded(prompt, files, "The prompt", advice)
+        return self.encode(prompt, self.arguments(row))
+
+    @property
+    def image_processor(self) -> ImageProcessor:
+        if self.image_refusal:
+            raise ImageError(self.image_refusal)
+        return self._image_processor
+
+    @cached_property
+    def _image_processor(self) -> ImageProcessor:
+        files = self.files
+        return ImageProcessor(files.processor_folder, files.config, self.tokenizer, self.settings.processor_kwargs)
+
+    def place_images(self, token_ids: Ids, files: list[ImageFile], start: int = 0) -> Images:
+        """Find these images in the tokens of a prompt, or in those of replies that begin at `start`."""
+        return self.image_processor.place(token_ids, files, start) if files else ()
 
     def arguments(self, row: Row) -> dict[str, Any]:
         """Return a row's chat template arguments. Callable tools replace those in the row's `tools` column."""
@@ -87,8 +111,29 @@ class PromptBuilder:
 
     def render(self, messages: Messages, arguments: dict[str, Any], *, is_finished: bool = False) -> str:
         """Render messages for `tokenize`, with the generation prompt unless the conversation `is_finished`."""
-        messages, arguments = self._for_template(messages), map_texts(self._escape_special, arguments)
-        return self._render(messages, arguments, is_finished=is_finished)
+        files, arguments = list(files_in(messages)), map_texts(self._escape_special, arguments)
+        messages = self._for_template(messages, has_images=bool(files))
+        if not files:
+            return self._render(messages, arguments, is_finished=is_finished)
+        text = self._render(messages, arguments, is_finished=is_finished, template=self._template_for_images)
+        return self._expanded(
+            text, files, "The chat template's text", "Set chat_template to one that shows images there."
+        )
+
+    def _expanded(self, text: str, files: list[ImageFile], what: str, advice: str) -> str:
+        if (count := text.count(marker := self.image_processor.marker)) != len(files):
+            raise ImageError(f"{what} has {marker} {count} time(s), for {len(files)} image(s). {advice}")
+        return self.image_processor.expand(text, files)
+
+    @cached_property
+    def _template_for_images(self) -> str | None:
+        """The processor's chat template, if the model's tokenizer has one that shows no images."""
+        with suppress(InputError):
+            shown = self._render([{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "a"}]}], {})
+            if self.image_processor.marker in shown:
+                return None
+        own = self.image_processor.chat_template
+        return own if isinstance(own, str) and not self.settings.chat_template else None
 
     def as_plain_text(self, text: str) -> str:
         """Escape text for `render`, so that no tag becomes its token, even an ordinary one like `</tool_response>`."""
@@ -115,15 +160,6 @@ class PromptBuilder:
         tags = [token for token in self._special_tokens - self._stop_tokens if re.fullmatch(r"</?\w+>", token)]
         return sorted(tag for tag in tags if COMMON_TAGS.fullmatch(tag) or tag in named)
 
-    def check_media(self, row: Row) -> None:
-        """Raise if the row holds an image that this model could see, since it would get the text alone."""
-        for column in MEDIA_COLUMNS if self._has_vision else ():
-            if (value := row.get(column)) is not None and (not isinstance(value, str | list) or value):
-                raise InputError(
-                    f"The column '{column}' cannot be shown to this vision-language model, since prompts are text "
-                    "only. To go on with the text alone, remove or rename that column."
-                )
-
     def check_tokens(self, row: Row, demonstration: Any) -> None:
         """Raise if the row holds a token that the model has no embedding for. Only such rows are tokenized."""
         if not self._unembedded:
@@ -137,6 +173,9 @@ class PromptBuilder:
         """Return whether the prompt has at most `limit` tokens."""
         # Tokenizing a million prompts takes minutes. A token holds at least a byte, so the byte count settles most.
         prompt = row["prompt"]
+        if self.has_tower and (files := images_of(row)):
+            self.place_images(token_ids := self.encode_row(row), files)
+            return len(token_ids) <= limit
         if isinstance(prompt, str) or (_is_one_question(prompt) and not self.arguments(row)):
             frame = () if isinstance(prompt, str) else tuple((m["role"], m["content"]) for m in prompt[:-1])
             slack = 8  # for tokens that merge or split where the text meets the template
@@ -148,15 +187,26 @@ class PromptBuilder:
         messages = [{"role": role, "content": content} for role, content in (*frame, ("user", "a"))]
         return len(self.encode("a" if is_text else messages))
 
-    def _for_template(self, prompt: Messages) -> Messages:
+    def _for_template(self, prompt: Messages, *, has_images: bool) -> Messages:
+        if has_images:  # the template needs only their places. Some take parts alone, in every message
+            prompt = map_texts(self._escape_markers, map_files(lambda _: None, prompt))
+            prompt = [turn | {"content": parts_of(turn)} if turn.get("content") else turn for turn in prompt]
         messages = [{"content": ""} | message for message in normalised(prompt)]
-        if any(isinstance(message["content"], list) for message in messages) and not self._accepts_content_parts:
+        if (
+            not has_images
+            and any(isinstance(message["content"], list) for message in messages)
+            and not self._accepts_content_parts
+        ):
             messages = [message | {"content": text_of(message)} for message in messages]
         messages = [map_texts(self._escape_result, turn) if turn["role"] == "tool" else turn for turn in messages]
         if not has_prefill(messages):
             return map_texts(self._escape_special, messages)
         # An assistant prefill begins the model's own turn, so its tags become the tokens that the model would sample.
         return [*map_texts(self._escape_special, messages[:-1]), map_texts(self._escape_stops, messages[-1])]
+
+    def _escape_markers(self, text: str) -> str:
+        tokens = _any_of({self.image_processor.marker, self.image_processor.placeholder})
+        return tokens.sub(lambda match: _with_seam(match[0]), text)
 
     def _escape_result(self, text: str) -> str:
         """Keep a tool's result from imitating its own markers. One that is no token is broken by a space."""
@@ -186,7 +236,9 @@ class PromptBuilder:
             return False
         return "\ufdd2" in text and not re.search(r"""['"]text['"]""", text)
 
-    def _render(self, messages: Messages, arguments: dict[str, Any], *, is_finished: bool = False) -> str:
+    def _render(
+        self, messages: Messages, arguments: dict[str, Any], *, is_finished: bool = False, template: str | None = None
+    ) -> str:
         if not self.tokenizer.chat_template:
             raise InputError(
                 "The prompts are messages, but the model has no chat template. Set chat_template, or use an instruct "
@@ -197,9 +249,10 @@ class PromptBuilder:
             raise InputError(f"chat_template_kwargs cannot set {min(reserved)}, which the trainer sets. Remove it.")
         continues = has_prefill(messages) and not is_finished
         try:
-            with _frozen_date(self.tokenizer.get_chat_template(tools=arguments.get("tools")), self.date):
+            with _frozen_date(self.tokenizer.get_chat_template(template, arguments.get("tools")), self.date):
                 return self.tokenizer.apply_chat_template(
                     messages,
+                    chat_template=template,
                     tokenize=False,
                     add_generation_prompt=not continues and not is_finished,
                     continue_final_message=continues,
@@ -208,7 +261,7 @@ class PromptBuilder:
         except Exception as error:  # a template can raise any exception
             needs_text = isinstance(error, TypeError)  # DeepSeek-V3's adds a call's arguments to a string
             if changed := (needs_text and with_arguments_as_text(messages)) or with_system_in_user_turn(messages):
-                return self._render(changed, arguments, is_finished=is_finished)
+                return self._render(changed, arguments, is_finished=is_finished, template=template)
             raise InputError(f"The model's chat template refuses the prompt: {first_line(error)}") from None
 
     def _escape_special(self, text: str) -> str:

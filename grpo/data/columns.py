@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from grpo.errors import InputError
+from grpo.readers.image_values import IMAGE_COLUMNS
 from grpo.readers.tables import canonical
 
 CORE_COLUMNS = ("prompt", "demonstration")
@@ -25,6 +26,11 @@ class Columns:
         self.known = {*self.wanted, *mapping.values()}
         self.needed = {*needed, *mapping.values()}  # the columns that the prompt is made from
         self._sources = lru_cache(maxsize=256)(self._find_sources)
+
+    @property
+    def of_images(self) -> set[str]:
+        """The names under which the data may hold its images."""
+        return {*IMAGE_COLUMNS, *(self.mapping[name] for name in IMAGE_COLUMNS if name in self.mapping)}
 
     def __call__(self, location: str, row: dict[str, Any]) -> dict[str, Any]:
         try:

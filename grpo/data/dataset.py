@@ -15,8 +15,9 @@ import xxhash
 from grpo.config.parts import Part, parts_of
 from grpo.config.recipe import Config
 from grpo.console import Console
-from grpo.data.chat import MEDIA_COLUMNS, PromptBuilder
+from grpo.data.chat import PromptBuilder
 from grpo.data.held_out import HeldOut, eval_source, read_held_out, split_table
+from grpo.data.images import OTHER_MEDIA_COLUMNS
 from grpo.data.mixture import Mixture
 from grpo.data.rows import RowMaker, row_hash, split_key_hashes
 from grpo.data.slices import check_slices, slice_of
@@ -26,6 +27,7 @@ from grpo.data.table import Table
 from grpo.distributed.world import World
 from grpo.errors import InputError
 from grpo.files import shipped
+from grpo.readers.image_values import IMAGE_COLUMNS
 from grpo.types import Cursor, Example, Row
 
 HEAD_ROWS, HELD_OUT_OF_A_STREAM = 200, 100
@@ -41,6 +43,7 @@ class Data:
     fingerprint: str  # a hash of the training rows, which a cursor points into
     held_out_fingerprint: str
     notes: list[str]
+    has_images: bool  # in the table or the held-out rows
     _postponed: dict[int, Example] = field(default_factory=dict)  # those found so far, by their own draw number
 
     def example(self, position: int) -> Example:
@@ -94,7 +97,10 @@ def load_data(config: Config, prompts: PromptBuilder, world: World) -> Data:
     # A cursor means something else in a mixture or a stream. For one table, this adds nothing to the hash.
     kinds = "".join(f"{part.name or ''}{'' if own.size else '...'}" for part, own in zip(parts, sources, strict=True))
     fingerprint = xxhash.xxh3_128_hexdigest(table.fingerprint.encode() + array("q", train).tobytes() + kinds.encode())
-    return Data(table, train, source, held_out.examples, held_out.sets, fingerprint, held_out.fingerprint, notes)
+    has_images = table.largest_image is not None or held_out.has_images
+    return Data(
+        table, train, source, held_out.examples, held_out.sets, fingerprint, held_out.fingerprint, notes, has_images
+    )
 
 
 def _add_rows(table: Table, part: Part, may_hold_out: bool, world: World, say: Callable[[str], None]) -> range:
@@ -156,7 +162,8 @@ def _checked(table: Table, prompts: PromptBuilder, config: Config) -> list[str]:
             f"Warning: {table.with_whole_answer} ends in an assistant's turn that looks like a whole answer, and the "
             "model will go on from it. If it is the answer, move it to another column, such as `demonstration`."
         )
-    if column := next(filter(table.columns.__contains__, MEDIA_COLUMNS), None):
+    column = next((name for name in (*IMAGE_COLUMNS, *OTHER_MEDIA_COLUMNS) if name in table.columns), None)
+    if column and not prompts.has_tower:
         warnings.append(f"Warning: the model gets the prompt's text alone. Only rewards see the column '{column}'.")
     if tags := prompts.hidden_tags(table[0].row):
         warnings.append(

@@ -39,7 +39,7 @@ def _rows_have_prompts(flags: dict[str, Any]) -> bool:
         part = parts_of(flags["data"], flags.get("dataset_config"), flags.get("dataset_train_split"))[0]
         streaming = str(flags.get("dataset_streaming")).lower() == "true"
         known, encoding = {"prompt", *task_columns}, flags.get("data_encoding")
-        reader = Reader(known, encoding, config=part.config, split=part.split, streaming=streaming)
+        reader = Reader(known, encoding, config=part.config, split=part.split, streaming=streaming, image_columns=())
         renamed = SharedSettings(**{key: flags[key] for key in flags.keys() & {"columns", "fill_columns"}})
         first_row = next(reader.rows(part.path))[1]
         columns = {canonical(str(name)) for name in (*first_row, *renamed.columns, *renamed.fill_columns)}

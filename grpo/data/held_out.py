@@ -26,6 +26,7 @@ MAX_STREAMED_ROWS = 100_000  # of a held-out set that is a stream, and so may be
 class HeldOut:
     examples: list[Example] = field(default_factory=list)
     sets: dict[str, range] = field(default_factory=dict)  # where each named set lies among the examples
+    has_images: bool = False
     row_hashes: array = field(default_factory=lambda: array("Q"))
 
     @property
@@ -33,7 +34,7 @@ class HeldOut:
         return xxhash.xxh3_128_hexdigest(self.row_hashes.tobytes())
 
     def add(self, table: Table, indices: Sequence[int], limit: int | None, name: str | None = None) -> None:
-        first = len(self.examples)
+        first, self.has_images = len(self.examples), self.has_images or table.largest_image is not None
         for index in sorted(indices[:limit]):
             example = table[index]
             self.examples.append(replace(example, location=f"{name}: {example.location}") if name else example)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from grpo.readers.image_values import is_image_part
 from grpo.types import Messages, Prompt, Row
 
 # An assistant prefill stops where the model should continue. These endings, or this length, suggest a whole answer.
@@ -14,13 +15,17 @@ WHOLE_ANSWER_ENDING, WHOLE_ANSWER_LENGTH = re.compile(r"(?:[.!?。！？}\d]|</(
 
 
 def is_message(turn: Any) -> bool:
-    """Return whether a turn is a message of text, or of text parts. A turn that calls tools may have no content."""
+    """Return whether a turn is a message of text, or of text and image parts. One that calls tools may be empty."""
     if not isinstance(turn, dict) or not isinstance(turn.get("role"), str):
         return False
     content = turn.get("content")
     if isinstance(content, list):
-        return all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content)
+        return all(_is_text_part(part) or is_image_part(part) for part in content)
     return isinstance(content, str) or (content is None and bool(turn.get("tool_calls")))
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and isinstance(part.get("text"), str)
 
 
 def is_demonstration(value: Any) -> bool:
@@ -32,7 +37,12 @@ def is_demonstration(value: Any) -> bool:
 
 def text_of(message: dict[str, Any]) -> str:
     content = message.get("content") or ""
-    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+    return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
+
+
+def parts_of(message: dict[str, Any]) -> list[dict[str, Any]]:
+    content = message.get("content") or []
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 def last_text(prompt: Prompt) -> str:
@@ -128,4 +138,6 @@ def with_system_in_user_turn(messages: Messages) -> Messages | None:
     if [message["role"] for message in messages[:2]] != ["system", "user"]:
         return None
     system, user, *rest = messages
+    if any(map(is_image_part, parts_of(system) + parts_of(user))):
+        return [user | {"content": [*parts_of(system), {"type": "text", "text": "\n\n"}, *parts_of(user)]}, *rest]
     return [user | {"content": f"{text_of(system)}\n\n{text_of(user)}"}, *rest]

@@ -1,5 +1,6 @@
 """Add a prompt to a row."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,6 +10,7 @@ from grpo.data.messages import is_message
 from grpo.data.task import Task
 from grpo.errors import InputError, user_traceback
 from grpo.functions import Function
+from grpo.readers.image_files import files_in, opened
 from grpo.types import Row
 
 
@@ -44,7 +46,9 @@ class Preparer:
             row = row | {"prompt": _as_question(row[self.prompt_column])}
         if self.function:
             try:
-                prepared = self.function.call(_RawRow(row), **self.options)
+                prepared = self.function.call(
+                    _RawRow(opened(row) if next(files_in(row), None) else row), **self.options
+                )
             except _MissingColumn as error:
                 raise InputError(
                     f"{location}: prepare '{self.function.name}' needs the column {error}, and the row has "
@@ -74,8 +78,11 @@ class Preparer:
                 "`dataset_prompt_column`, or set `prepare` to make it."
             )
         if not _is_prompt(prompt := row["prompt"]):
+            if medium := re.search(r"'type': '(?:input_)?(video|audio)", repr(prompt)):
+                raise InputError(f"{location}: the prompt holds {medium[1]}, which is not supported. Remove that part.")
             raise InputError(
-                f"{location}: 'prompt' must be text, or messages with a role and with text as content: {prompt!r:.80}"
+                f"{location}: 'prompt' must be text, or messages with a role and with text or images as content: "
+                f"{prompt!r:.80}"
             )
         if self.system_prompt is None:
             return row | {"prompt": _as_question(prompt)} if self.episodes.is_multi_turn else row

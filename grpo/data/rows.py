@@ -12,12 +12,15 @@ from grpo.config.parts import Part
 from grpo.config.recipe import Config
 from grpo.data.chat import PromptBuilder
 from grpo.data.columns import filled
+from grpo.data.images import images_of, with_images
 from grpo.data.messages import is_demonstration, last_text
 from grpo.data.prepare import Preparer, task_columns
 from grpo.data.task import load_task
 from grpo.data.turns import Turns
 from grpo.errors import InputError
 from grpo.functions import required_columns
+from grpo.readers.image_files import files_in
+from grpo.readers.image_values import IMAGE_COLUMNS
 from grpo.readers.sources import Reader
 from grpo.types import LocatedRows, Row
 
@@ -25,15 +28,21 @@ from grpo.types import LocatedRows, Row
 class RowMaker:
     def __init__(self, config: Config, prompts: PromptBuilder) -> None:
         self.config, self.prompts, self.task = config, prompts, load_task(config.prepare)
-        self.prepare = Preparer(self.task.function, config.system_prompt, config.dataset_prompt_column, config)
+        self._prepare = Preparer(self.task.function, config.system_prompt, config.dataset_prompt_column, config)
         asked = {name for spec in config.rewards + config.metrics for name in required_columns(spec)}
+        asked.update(IMAGE_COLUMNS if prompts.has_tower else ())
         self.rename = task_columns(self.task, config, config.dataset_prompt_column, asked)
         self.needed = [source for made, source in self.task.made_from if made in asked]
         self.left_out: Counter[str] = Counter()
 
     def reader(self, part: Part, say: Callable[[str], None], *, streaming: bool = False) -> Reader:
         known, needed = self.rename.known, self.rename.needed
-        return Reader(known, self.config.data_encoding, say, needed, part.config, part.split, streaming)
+        of_images = self.rename.of_images if self.prompts.has_tower else None
+        return Reader(known, self.config.data_encoding, say, needed, part.config, part.split, streaming, of_images)
+
+    def prepare(self, location: str, raw: Row) -> Row | None:
+        row = self._prepare(location, raw)
+        return row and with_images(location, row, has_tower=self.prompts.has_tower)
 
     def read(self, part: Part, say: Callable[[str], None], *, streaming: bool = False) -> LocatedRows:
         """Yield a source's raw rows, with their columns renamed and filled."""
@@ -93,10 +102,9 @@ def as_json(row: Row) -> str:
 def _fits(location: str, row: Row, prompts: PromptBuilder, config: Config) -> bool:
     demonstration = row.get("demonstration", "") if config.warm_start_steps else ""
     try:
-        prompts.check_media(row)
         prompts.check_tokens(row, demonstration)
         if isinstance(demonstration, list) and is_demonstration(demonstration):
-            Turns(prompts).demonstration(row)
+            prompts.place_images(Turns(prompts).demonstration(row)[0], list(files_in(demonstration)))
         return prompts.fits(row, config.max_prompt_length)
     except InputError as error:
         raise InputError(f"{location}: {error}") from None
@@ -106,4 +114,4 @@ def _split_keys(row: Row) -> Collection[Any]:
     keys = row.get("split_keys")
     if keys is not None and keys != "" and (isinstance(keys, str) or not isinstance(keys, Collection)):
         return [keys]
-    return keys or [last_text(row["prompt"])]
+    return keys or [last_text(row["prompt"]) + "".join(map(repr, images_of(row)))]

@@ -10,12 +10,16 @@ import xxhash
 from grpo.config.parts import Part, parts_of
 from grpo.config.recipe import Config
 from grpo.data.chat import PromptBuilder
+from grpo.data.images import images_of
 from grpo.data.messages import ends_in_a_whole_answer, is_demonstration
 from grpo.data.rows import RowMaker, as_json, split_key_hashes
 from grpo.data.slices import MAX_SLICES, slice_of
 from grpo.errors import InputError
 from grpo.functions import copied
+from grpo.readers.image_files import ImageFile, Spool, files_in, map_files
 from grpo.types import Example, Row
+
+CHARACTERS_PER_TOKEN = 4
 
 
 class Table:
@@ -27,10 +31,11 @@ class Table:
         self.slices: set[str | None] = set()  # it stops growing once there are too many
         self.without_demonstration: str | None = None  # the location of the first row without one
         self.with_whole_answer: str | None = None  # the location of the first prompt that ends in one
+        self.largest_image: ImageFile | None = None  # the one with the most tokens
         self.key_rows, self.key_hashes = array("q"), array("Q")  # the split keys, which keep rows on one side
         self.row_hashes, self.prompt_characters = array("Q"), array("q")
         self._rows: list[bytes | tuple[str, Row]] = []
-        self._digest = xxhash.xxh3_128()
+        self._digest, self._spool = xxhash.xxh3_128(), Spool()
 
     @classmethod
     def read(
@@ -46,7 +51,7 @@ class Table:
         """Keep the usable ones of a source's rows, and return their indices."""
         first = len(self)
         for location, raw in rows:
-            stored = _stored(location, raw)  # first, since `prepare` may edit the row's lists in place
+            stored = self._stored(location, raw)  # first, since `prepare` may edit the row's lists in place
             if row := self.maker.usable(location, raw):
                 self._keep(location, stored, row)
                 self._digest.update(text := as_json(raw).encode())
@@ -72,8 +77,29 @@ class Table:
         for key_hash in split_key_hashes(row):
             self.key_rows.append(len(self._rows))
             self.key_hashes.append(key_hash)
-        self.prompt_characters.append(len(str(row["prompt"])))
+        image_tokens = self._note_images(row) if self.maker.prompts.has_tower else 0
+        self.prompt_characters.append(len(str(row["prompt"])) + CHARACTERS_PER_TOKEN * image_tokens)
         self._rows.append(stored)  # in memory only; nothing is ever unpickled from a file
+
+    def _note_images(self, row: Row) -> int:
+        """Add the content of the row's images to the fingerprint, and return how many tokens its prompt's take."""
+
+        def tokens(file: ImageFile) -> int:
+            return self.maker.prompts.image_processor.expansion(file).placeholders
+
+        shown = images_of(row)
+        for file in shown + list(files_in(row.get("demonstration"))) * bool(self.maker.config.warm_start_steps):
+            self._digest.update(repr(file).encode())
+            self.largest_image = max(self.largest_image or file, file, key=tokens)
+        return sum(map(tokens, shown))
+
+    def _stored(self, location: str, row: Row) -> bytes | tuple[str, Row]:
+        if self.maker.prompts.has_tower and next(files_in(row), None):
+            return location, map_files(self._spool.take, row)
+        try:
+            return pickle.dumps((location, row))
+        except (pickle.PicklingError, AttributeError, TypeError):  # it holds a lambda, a lock or the like
+            return location, copied(row)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -85,10 +111,3 @@ class Table:
         if row is None:
             raise InputError(f"{location}: prepare kept this row once and now leaves it out. It must not be random.")
         return Example(location, dict.fromkeys(self.columns) | row)
-
-
-def _stored(location: str, row: Row) -> bytes | tuple[str, Row]:
-    try:
-        return pickle.dumps((location, row))
-    except (pickle.PicklingError, AttributeError, TypeError):  # it holds a lambda, a lock or the like
-        return location, copied(row)

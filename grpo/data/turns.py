@@ -15,10 +15,12 @@ from itertools import groupby
 from typing import Any
 
 from grpo.data.chat import PromptBuilder
+from grpo.data.images import checked_file
 from grpo.data.messages import is_message, map_texts, normalised, text_of, well_formed, without_nulls
 from grpo.data.response_templates import PYTHON_CALL_TAGS, REASONING_TAGS, Form
 from grpo.data.responses import OPEN_REASONING, Message, ResponseParser
 from grpo.errors import InputError
+from grpo.readers.image_values import map_messages
 from grpo.types import Ids, Messages, Row
 
 # Stand-in texts, which no template changes.
@@ -181,7 +183,7 @@ def as_replies(reply: Any) -> Messages:
     messages = [messages] if isinstance(messages, dict) else messages
     if not isinstance(messages, list) or not all(is_message(turn) and turn["role"] != "assistant" for turn in messages):
         raise TypeError(f"It must return text, the user's messages or None, not {reply!r:.80}.")
-    return map_texts(well_formed, messages)
+    return map_texts(well_formed, map_messages(checked_file, messages))
 
 
 def _stand_in(reply: Message) -> Message:

@@ -20,7 +20,8 @@ from grpo.model.expert_holders import receive_from_holder
 from grpo.model.language_model import LanguageModel
 from grpo.model.loading import cast_weights
 from grpo.model.lora import as_reference, has_adapted_experts
-from grpo.types import Sample
+from grpo.model.towers import vision_weights
+from grpo.types import PlacedImage, Sample
 
 
 class FrozenEngine:
@@ -32,7 +33,7 @@ class FrozenEngine:
         self._engine: Any = deepspeed.initialize(model=model, config=layout.ds_config)[0] if self.sharded else model
 
     def __call__(self, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]:
-        return _forward(self._engine, samples, temperature) if self.sharded else self._engine(samples, temperature)
+        return _forward(self._engine, samples, temperature, is_sharded=self.sharded)
 
     def weight(self, name: str) -> Tensor:
         return unsharded(self.model.lm.get_parameter(name), torch.device("cpu"))
@@ -67,8 +68,7 @@ class Engine:
         self.optimizer_state = OptimizerState(self._engine.optimizer, model, world)
 
     def __call__(self, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]:
-        # Never `.module(...)`, which skips the engine's gradient handling.
-        return _forward(self._engine, samples, temperature) if self.sharded else self._engine(samples, temperature)
+        return _forward(self._engine, samples, temperature, is_sharded=self.sharded)
 
     @contextmanager
     def gathered(self, weights: Sequence[Tensor] | None = None) -> Iterator[LanguageModel]:
@@ -86,6 +86,15 @@ class Engine:
             yield self.model
         finally:
             stack.close()  # as if all went well: on an exception, DeepSpeed would leave its hooks off
+
+    def encode_images(self, images: Sequence[PlacedImage]) -> None:
+        """Have a frozen tower's results ready for the next passes. All ranks call this, each with its own images."""
+        vision = self.model.vision
+        if not vision or vision.trains:
+            return
+        if any(self.world.gather(any(image.digest not in vision.cache for image in images))):
+            with self.gathered(list(vision_weights(self.model.lm).values())):
+                self.world.together(lambda: vision.encode(images))
 
     def close(self) -> None:
         """Destroy the engine. DeepSpeed's hooks on the weights would keep its memory until the process ends."""
@@ -123,14 +132,16 @@ class Engine:
         return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else None
 
 
-def _forward(engine: Any, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]:
-    """Run a ZeRO-3 engine. It prefetches for a backward pass, and a weight in flight could not be gathered."""
+def _forward(engine: Any, samples: Sequence[Sample], temperature: float, *, is_sharded: bool) -> tuple[Tensor, Tensor]:
+    """Call the engine, and never its `module`, which would skip its handling of the gradient."""
+    if not is_sharded:
+        return engine(samples, temperature)
     coordinator = getattr(engine.optimizer, "parameter_offload", engine.optimizer).get_param_coordinator()
     # peft moves the experts to another module while they run, which breaks the trace that DeepSpeed prefetches by.
     if has_adapted_experts(engine.module) and not coordinator.is_invalid_trace():
         coordinator._invalidate_trace()
     result = engine(samples, temperature)
-    if not torch.is_grad_enabled():
+    if not torch.is_grad_enabled():  # it has prefetched for a backward pass, and a weight in flight cannot be gathered
         coordinator._clean_inflight_param_registry()
     return result
 

@@ -19,7 +19,7 @@ from grpo.sampling.builtin import decode
 from grpo.sampling.protocol import NonFiniteLogits
 from grpo.sampling.runners import FixedShapeRunner
 from grpo.sampling.settings import SamplerSettings
-from grpo.types import Ids, Request, Sample, SamplingParams
+from grpo.types import Ids, Images, Request, Sample, SamplingParams
 
 # Ordinary text: on tokens that a model never saw in training, rounding alone moves a log-prob by 0.01.
 PROBE_TEXT = "The rain came down all night, and in the morning we walked 12 miles to the sea."
@@ -67,20 +67,23 @@ def check_architecture(model: LanguageModel, ids: Ids, max_length: int) -> None:
             plain = model.plain_logprobs(samples, 1.0)[0]
         with model.using_packs(True), all_in_fp32(model):
             packed = model.packed_logprobs(samples, 1.0)[0]
-    _compare_exactly(packed, plain)
+    compare_exactly(packed, plain)
 
 
 @torch.no_grad()
 def check_causal(model: LanguageModel, ids: Ids) -> None:
     """Raise unless the stock model runs on text alone, and predicts each token from the earlier ones only."""
     samples = [_sample(ids[:2], ids[2:5] + later) for later in (ids[5:], ids[:4:-1], ())]
-    first, *others = (model.plain_logprobs([sample], 1.0)[0][:3] for sample in samples)
     limit = EXACT_TOLERANCE / 20 if model.head.weight.dtype == torch.float32 else _rounding_limit(model)
-    if any((first - other).abs().mean() > limit for other in others):  # an overflow's NaN is the guard's to handle
+
+    def looks_ahead() -> bool:
+        first, *others = (model.plain_logprobs([sample], 1.0)[0][:3] for sample in samples)
+        return any((first - other).abs().mean() > limit for other in others)  # an overflow's NaN is the guard's
+
+    if looks_ahead():
         with all_in_fp32(model):  # an excerpt's logits can be far larger, and so rounded more coarsely
-            first, *others = (model.plain_logprobs([sample], 1.0)[0][:3] for sample in samples)
-        if any((first - other).abs().mean() > limit for other in others):
-            raise Mismatch("a token's log-prob depends on the tokens after it")
+            if looks_ahead():
+                raise Mismatch("a token's log-prob depends on the tokens after it")
 
 
 def check_backward(model: LanguageModel, ids: Ids) -> None:
@@ -95,14 +98,14 @@ def check_chunked_head(model: LanguageModel, ids: Ids) -> None:
         raise Mismatch("its output layer is not a plain linear one")
     samples = _branching_samples(ids)
     with all_in_fp32(model):
-        _compare_exactly(model.padded_logprobs(samples, 1.0)[0], model.plain_logprobs(samples, 1.0)[0])
+        compare_exactly(model.padded_logprobs(samples, 1.0)[0], model.plain_logprobs(samples, 1.0)[0])
 
 
 def check_padded_sampler(model: LanguageModel, ids: Ids, settings: SamplerSettings) -> None:
     """Raise if the padded sampler's fp32 log-probs differ. Some models let padding into their state or positions."""
     with _short_windows(model), all_in_fp32(model):
-        sampled, plain = _sampled_and_plain(model, _short_requests(ids), PLAIN_SAMPLING, settings)
-    _compare_exactly(sampled, plain)
+        sampled, plain = sampled_and_plain(model, _short_requests(ids), PLAIN_SAMPLING, settings)
+    compare_exactly(sampled, plain)
 
 
 def check_packs(model: LanguageModel, ids: Ids) -> None:
@@ -144,14 +147,14 @@ def check_sampler(model: LanguageModel, ids: Ids, settings: SamplerSettings) -> 
     requests = [*_short_requests(ids), crossing_pages] if model.device.type == "cpu" else _long_requests(ids)
     for params in SAMPLING_VARIANTS if settings.cuda_graphs else [PLAIN_SAMPLING]:  # a graph captures sampling too
         try:
-            sampled, plain = _sampled_and_plain(model, requests, params, settings)
+            sampled, plain = sampled_and_plain(model, requests, params, settings)
         except NonFiniteLogits:
             if _samples_finitely(model, requests, params):
                 raise Mismatch("its logits are not finite") from None
             if model.non_finite_weight():
                 return  # the guard reports it
             with all_in_fp32(model):  # the model overflows fp16 on any path, and the guard will upcast it
-                sampled, plain = _sampled_and_plain(model, requests, params, settings)
+                sampled, plain = sampled_and_plain(model, requests, params, settings)
         _compare("log-probs", float((sampled - plain).abs().mean()), _rounding_limit(model))
 
 
@@ -167,8 +170,8 @@ def _long_requests(ids: Ids) -> list[Request]:
     return [Request(prompt, 2 if index % 3 == 2 else tokens, rng_key=(index,)) for index, prompt in enumerate(prompts)]
 
 
-def _sample(prompt_ids: Ids, completion_ids: Ids) -> Sample:
-    return Sample(prompt_ids, completion_ids, (True,) * len(completion_ids))
+def _sample(prompt_ids: Ids, completion_ids: Ids, images: Images = ()) -> Sample:
+    return Sample(prompt_ids, completion_ids, (True,) * len(completion_ids), images=images)
 
 
 def _branching_samples(ids: Ids) -> list[Sample]:
@@ -206,13 +209,14 @@ def _check_branches_are_apart(model: LanguageModel, ids: Ids) -> None:
 
 
 @torch.no_grad()
-def _sampled_and_plain(
+def sampled_and_plain(
     model: LanguageModel, requests: Sequence[Request], params: SamplingParams, settings: SamplerSettings
 ) -> tuple[Tensor, Tensor]:
     """Sample completions, and return the sampler's log-probs of them and those of the stock forward pass."""
     sequences = decode(model, requests, params, settings)
     logprobs = {
-        _sample(sequence.request.prompt_ids, sequence.completion_ids): sequence.logprobs for sequence in sequences
+        _sample(sequence.request.prompt_ids, sequence.completion_ids, sequence.request.images): sequence.logprobs
+        for sequence in sequences
     }
     with model.using_packs(False):
         batches = model.split(list(logprobs), PLAIN_BATCH_TOKENS)
@@ -245,7 +249,7 @@ def _rounding_limit(model: LanguageModel) -> float:
     return ROUNDING_LIMITS[PRECISIONS[model.head.weight.dtype]]
 
 
-def _compare_exactly(fast: Tensor, plain: Tensor) -> None:
+def compare_exactly(fast: Tensor, plain: Tensor) -> None:
     if not torch.allclose(fast, plain, rtol=1e-5, atol=EXACT_TOLERANCE, equal_nan=True):
         raise Mismatch(f"its log-probs differ by {(fast - plain).abs().max():.2g} on a short input")
 

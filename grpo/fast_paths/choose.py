@@ -6,14 +6,16 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
+from grpo.data.chat import PromptBuilder
 from grpo.distributed.world import World
-from grpo.errors import InputError, first_line
-from grpo.fast_paths import checks
+from grpo.errors import ImageError, InputError, first_line
+from grpo.fast_paths import checks, image_checks
 from grpo.fast_paths.flash_check import check_flash
 from grpo.model import flash_attention
 from grpo.model.excerpt import Excerpt
 from grpo.model.language_model import LanguageModel
 from grpo.model.mixers import DELTA_RULE
+from grpo.model.vision import Vision
 from grpo.sampling.settings import SamplerSettings
 
 # The paths, and what a run does without each.
@@ -30,6 +32,7 @@ FALLBACKS = {
     "cuda_graphs": "The sampler runs without CUDA graphs, which is slower",
     "deterministic": "Updates are not deterministic, so a resumed run may differ by rounding",
 }
+SEES_OTHERWISE = "cannot be shown images, since it takes them in a way that this trainer does not know"
 LACKS_FLA = (
     "Warning: this model's linear attention runs in plain PyTorch, which is much slower on a GPU. Install its kernels "
     "with `pip install flash-linear-attention`."
@@ -79,6 +82,29 @@ class PathChooser:
             if trains:
                 self._require("cannot be trained, since its backward pass fails", checks.check_backward)
 
+    def for_images(self, prompts: PromptBuilder, *, is_needed: bool, trains: bool = False) -> None:
+        """Let the model see images. The tower and the excerpt must be unsharded.
+
+        If images only may come, from a tool or a stream, a failure is left for the first of them to raise.
+        """
+        model = self.model
+        try:
+            vision = model.vision = self.world.together(
+                lambda: Vision(model.lm, prompts.image_processor, trains=trains)
+            )
+            with self.excerpt.alone():
+                self._require(SEES_OTHERWISE, image_checks.check_images, vision)
+                if model.packed:
+                    model.use_packs(self._passes("packs", image_checks.check_packed_images, vision))
+        except InputError as error:
+            if is_needed:
+                raise ImageError(str(error)) from None
+            model.vision, prompts.image_refusal = None, str(error)
+
+    def check_sampled_images(self, settings: SamplerSettings) -> None:
+        if vision := self.model.vision:
+            self._require(SEES_OTHERWISE, image_checks.check_sampled_images, vision, settings)
+
     def for_sampling(self, settings: SamplerSettings, *, compiled: bool, cuda_graphs: bool) -> SamplerSettings:
         """Try each of the sampler's paths on top of those that passed. The whole model must be unsharded."""
         on_gpu = self.model.device.type != "cpu"
@@ -123,9 +149,9 @@ class PathChooser:
             lines.append(LACKS_FLA)
         return lines
 
-    def _require(self, complaint: str, check: Callable[..., None]) -> None:
-        if not self._passes(complaint, check):
-            raise InputError(f"{type(self.model.lm).__name__} {complaint}: {self.failures[complaint]}.")
+    def _require(self, complaint: str, check: Callable[..., None], *arguments: Any) -> None:
+        if not self._passes(complaint, check, *arguments):
+            raise InputError(f"{type(self.model.lm).__name__} {complaint}: {self.failures.pop(complaint)}.")
 
     def _passes(self, path: str, check: Callable[..., None], *arguments: Any) -> bool:
         failure = None

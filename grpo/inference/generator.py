@@ -10,12 +10,14 @@ from grpo.checkpoint.format import locate
 from grpo.config.commands import GenerateOptions
 from grpo.config.shared import EpisodeSettings
 from grpo.console import Console
+from grpo.data.images import images_of
 from grpo.data.responses import ResponseParser
 from grpo.distributed.world import World
 from grpo.errors import InputError
 from grpo.inference.model import LoadedModel
 from grpo.inference.prompter import Prompter
 from grpo.inference.settings import inference_config, trusted
+from grpo.readers.image_files import map_files
 from grpo.rollout.environments import load_environments
 from grpo.rollout.episodes import RolloutSpec
 from grpo.rollout.rewards import Scorer
@@ -40,7 +42,10 @@ class Generator:
         self.environments = load_environments(config, world)
         model.prompt_as(config, self.environments)
         uses_chat = bool(model.files.tokenizer.chat_template) and not model.task.get("text_prompts")
-        self.prompter = Prompter(config, raw=options.raw, uses_chat=uses_chat)
+        has_tower = model.prompts.has_tower
+        self.prompter = Prompter(
+            config, raw=options.raw, uses_chat=uses_chat, has_tower=has_tower, images=options.image
+        )
         self._scorers: dict[str, Scorer] = {}
         temperature = float(options.num_generations > 1) if options.temperature is None else options.temperature
         self.spec = RolloutSpec.of(config, model.prompts, (options.seed,), options.num_generations, temperature)
@@ -69,6 +74,11 @@ class Generator:
             for (index, (_, row)), group in zip(batch.items(), groups, strict=True):
                 if index >= start:
                     yield [self._record(row, group.example, rollout) for rollout in group.rollouts]
+
+    def check(self, location: str, row: Row) -> None:
+        """Raise if the row gives no prompt, or has an image that cannot be shown."""
+        if images_of((example := self.prompter.example(location, row)).row):
+            self.model.checked_length(example, self.spec.max_tokens)
 
     def attempt(self, examples: dict[int, Example], spec: RolloutSpec, attempt: int) -> list[Group]:
         """Sample each example's group, scored under `best`. Later attempts are sampled even if the first was greedy."""
@@ -104,7 +114,10 @@ class Generator:
             "result": self.prompter.result(rollout.text, example.row),
         }
         if rollout.counts:
-            outputs |= {"messages": rollout.messages, "completion_mask": list(map(int, rollout.loss_mask))}
+            outputs |= {
+                "messages": map_files(repr, rollout.messages),
+                "completion_mask": list(map(int, rollout.loss_mask)),
+            }
         elif rollout.reasoning:
             outputs["reasoning_content"] = rollout.reasoning
         if self.options.best:

@@ -11,11 +11,12 @@ from grpo.config.commands import InferenceOptions
 from grpo.config.recipe import Config
 from grpo.console import Console
 from grpo.data.chat import PromptBuilder
+from grpo.data.images import images_of
 from grpo.device import hardware
 from grpo.device.budgets import token_budget
 from grpo.device.phases import PhaseTimer, phase
 from grpo.distributed.world import World
-from grpo.errors import InputError, OutOfMemory
+from grpo.errors import ImageError, InputError, OutOfMemory
 from grpo.evaluation.evaluator import Evaluator
 from grpo.fast_paths.choose import PathChooser
 from grpo.model.architecture import attention_chunk
@@ -64,7 +65,7 @@ class LoadedModel:
             )
         self.world, self.console, self.is_split = world, console, tensor_parallel > 1
         self.precision: str = options.precision
-        self.cuda_graphs = options.cuda_graphs
+        self.cuda_graphs, self._has_checked_images = options.cuda_graphs, False
         if warning := hardware.unused_gpu_warning(world.device):
             console.warn(warning, once="unused GPU")
         self.files = world.together(lambda: open_model(name, revision, trust_remote_code=options.trust_remote_code))
@@ -80,6 +81,8 @@ class LoadedModel:
             raise InputError("Tools and environments would run on every rank of a split model. Drop --tensor_parallel.")
         schemas = environments.schemas if environments else None
         self.prompts = PromptBuilder(self.files, self.date, config, schemas)
+        if self.is_split and self.prompts.has_tower:
+            self.prompts.image_refusal = "A split model cannot be shown images. Drop --tensor_parallel."
         self.multi_turn = MultiTurn(environments, self.prompts, self.files.max_positions) if environments else None
 
     def evaluator(self, examples: list[Example], rewards: Scorer, config: Config, **options: Any) -> Evaluator:
@@ -107,9 +110,10 @@ class LoadedModel:
             )
 
     def _complete(self, examples: dict[int, Example], spec: RolloutSpec, score: ScoreGroups) -> list[Group]:
-        longest = max(self._checked_length(example, spec.max_tokens) for example in examples.values())
+        longest = max(self.checked_length(example, spec.max_tokens) for example in examples.values())
         try:
             with phase("sampling"):
+                self._check_images(is_needed=any(images_of(example.row) for example in examples.values()))
                 if (chunk := attention_chunk(self._sampler.model.config)) and (chunk < longest or self.multi_turn):
                     self._sampler.settings = replace(self._sampler.settings, paged=False)
                 return self._episodes.collect(examples, spec, score, PhaseTimer(), policy_version=0)
@@ -119,10 +123,24 @@ class LoadedModel:
                 "the model with --tensor_parallel."
             ) from None
 
+    def _check_images(self, *, is_needed: bool) -> None:
+        """Let the model see images, once the first prompt has one or a tool may bring one."""
+        if self._has_checked_images or not (is_needed or (self.multi_turn and self.prompts.has_tower)):
+            return
+        sampler, self._has_checked_images = self._sampler, True
+        self._paths.for_images(self.prompts, is_needed=is_needed)
+        sampler.settings = replace(sampler.settings, paged=sampler.settings.paged and sampler.model.packed)
+        self._paths.check_sampled_images(sampler.settings)
+        for line in self._paths.fallbacks():
+            self.console.say_once(line)
+
+    @cached_property
+    def _paths(self) -> PathChooser:
+        return PathChooser(self.world.together(self.files.load), self.files.tokenizer, self.world)
+
     @cached_property
     def _sampler(self) -> BuiltinSampler:
-        model = self.world.together(self.files.load)
-        paths = PathChooser(model, self.files.tokenizer, self.world)
+        model, paths = self._paths.model, self._paths
         paths.on_host(max_length=0)  # `complete` knows the lengths
         layers = survey(model)
         if self.precision == "auto":
@@ -140,7 +158,7 @@ class LoadedModel:
         budgets = SamplerSettings(self._cache_tokens(layers))
         settings = paths.on_device(budgets, compiled=False, cuda_graphs=cuda_graphs, trains=False)
         for line in paths.fallbacks():
-            self.console.say(line)
+            self.console.say_once(line)
         return BuiltinSampler(model, settings)
 
     @cached_property
@@ -155,10 +173,12 @@ class LoadedModel:
         free = min(self.world.gather(hardware.free_bytes(self.world.device))) - MAX_SEQUENCES * layers.state_bytes
         return token_budget("sampler_cache_tokens", lambda tokens: tokens * per_token, free, self.world.device)
 
-    def _checked_length(self, example: Example, max_tokens: int) -> int:
+    def checked_length(self, example: Example, max_tokens: int) -> int:
         """Return the prompt's length plus `max_tokens`. Raise if the prompt is empty or the sum exceeds the context."""
-        self.prompts.check_media(example.row)
-        prompt_tokens, most = len(self.prompts.encode_row(example.row)), self.files.max_positions
+        try:
+            prompt_tokens, most = len(self.prompts.encode_row(example.row)), self.files.max_positions
+        except ImageError as error:
+            raise ImageError(f"{example.location}: {error}") from None
         if not prompt_tokens:
             raise InputError(f"{example.location}: the prompt is empty.")
         if most and prompt_tokens + max_tokens > most:

@@ -4,20 +4,29 @@ from itertools import repeat
 from typing import Any
 
 from grpo.config.recipe import Config
+from grpo.data.images import NO_TOWER, checked_file, with_images
 from grpo.data.prepare import Preparer, task_columns
 from grpo.data.task import load_task
-from grpo.errors import InputError
+from grpo.errors import ImageError, InputError
 from grpo.functions import Function, required_columns
+from grpo.readers.image_files import ImageFile, files_in
+from grpo.readers.image_values import IMAGE_COLUMNS, is_empty, map_column, map_messages
 from grpo.types import Example, Row
 
 
 class Prompter:
-    def __init__(self, config: Config, *, raw: bool, uses_chat: bool) -> None:
-        """Set up the task, unless `raw`. With `uses_chat`, a text prompt goes through the chat template."""
-        self.config, self.uses_chat = config, uses_chat and not raw
+    def __init__(self, config: Config, *, raw: bool, uses_chat: bool, has_tower: bool, images: Any = None) -> None:
+        """Set up the task, unless `raw`. With `uses_chat`, a text prompt goes through the chat template.
+
+        `images` are shown with each prompt that has none of its own.
+        """
+        self.config, self.uses_chat, self.has_tower = config, uses_chat and not raw, has_tower
+        if images is not None and not has_tower:
+            raise ImageError(NO_TOWER)
+        self.images = map_column(checked_file, images)
         self.task = task = load_task(None if raw else config.prepare)
         system_prompt, prompt_column = None if raw else config.system_prompt, config.dataset_prompt_column
-        self.columns = task_columns(task, config, prompt_column)
+        self.columns = task_columns(task, config, prompt_column, IMAGE_COLUMNS if has_tower else ())
         if task.function and task.request:
             request = Function(task.function.name, task.request)
             self.prepare_row = self.prepare_text = Preparer(request, system_prompt, None, config)
@@ -35,7 +44,9 @@ class Prompter:
             raise InputError(f"{location}: prepare leaves this row out, so there is no prompt. Remove the row.")
         if isinstance(prepared["prompt"], str) and self.uses_chat:
             prepared = prepared | {"prompt": [{"role": "user", "content": prepared["prompt"]}]}
-        return Example(location, prepared)
+        if self.images and not _has_images(prepared):
+            prepared = prepared | {"images": self.images}
+        return Example(location, with_images(location, prepared, has_tower=self.has_tower))
 
     def result(self, completion: str, row: Row, *, unfinished: bool = False) -> str:
         return self.task.finish(self.task.result(completion, unfinished), row)
@@ -46,3 +57,8 @@ class Prompter:
             return [(spec, 1.0) for spec in self.task.reference_free_rewards]
         weighted = zip(self.config.rewards, self.config.reward_weights or repeat(1.0), strict=False)
         return [(spec, weight) for spec, weight in weighted if required_columns(spec) <= row.keys()]
+
+
+def _has_images(row: Row) -> bool:
+    in_columns = not all(is_empty(row.get(name)) for name in IMAGE_COLUMNS)
+    return in_columns or any(files_in(map_messages(ImageFile.of, row["prompt"])))

@@ -48,7 +48,7 @@ def model_size(files: ModelFiles, config: Config, target: Target) -> ModelSize:
         with torch.device("meta"):
             with_reference = bool(files.adapter or config.warm_start_steps)
             lora.add_adapters(model, settings, 0, with_reference=with_reference, has_kl=config.beta > 0)
-    freeze(model, config.frozen_parameters)
+    freeze(model, config.frozen_parameters, train_vision=config.train_vision)
     cast_weights(model, DTYPES[config.precision], model.device)
     is_packed = not ruled_out_by_config(model, config.max_prompt_length + config.max_completion_length)
     sizes, head = [weight.numel() for weight in model.parameters()], model.head.weight

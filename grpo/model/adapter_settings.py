@@ -13,6 +13,7 @@ from grpo.model.embeddings import embedding_names, is_named
 from grpo.model.language_model import LanguageModel
 from grpo.model.loading import ModelFiles
 from grpo.model.saved_weights import SAVED_KEYS
+from grpo.model.towers import tower_modules
 
 # The keys of peft's config that decide an adapter's shape and scale.
 KEPT_KEYS = (
@@ -93,7 +94,8 @@ def check_adapter_settings(config: Config, files: ModelFiles, model: LanguageMod
     if isinstance(targets, str):  # a regular expression
         targets = [name for name in embedding_names(model.lm) if re.fullmatch(targets, name)]
     if config.lora_rank and isinstance(targets, list):
-        layers = [entry for block in model.blocks.values() for entry in block.named_modules()]
+        towers = map(model.lm.get_submodule, tower_modules(model.lm) if config.train_vision else ())
+        layers = [entry for part in (*model.blocks.values(), *towers) for entry in part.named_modules()]
         known = sorted({name.rpartition(".")[2] for name, layer in layers if isinstance(layer, nn.Linear | Conv1D)})
         # An adapter's own list may name layers that only other models have. `load_adapter` checks its tensors.
         unknown = [name for name in targets if name.rpartition(".")[2] not in (*known, "all-linear")]

@@ -8,7 +8,7 @@ from torch import nn
 from grpo.errors import InputError, suggest
 from grpo.model import lora
 from grpo.model.language_model import LanguageModel
-from grpo.model.towers import tower_weights
+from grpo.model.towers import tower_weights, vision_weights
 
 
 def matching_weights(lm: nn.Module, patterns: Sequence[str]) -> dict[str, nn.Parameter]:
@@ -24,14 +24,20 @@ def matching_weights(lm: nn.Module, patterns: Sequence[str]) -> dict[str, nn.Par
     return {name: weight for name, weight in lm.named_parameters() if id(weight) in chosen}
 
 
-def freeze(model: LanguageModel, patterns: Sequence[str]) -> None:
+def freeze(model: LanguageModel, patterns: Sequence[str], *, train_vision: bool = False) -> None:
     """Take the towers and the named weights out of training, so that they get no gradient or optimizer state."""
-    for name, weight in (tower_weights(model.lm) | matching_weights(model.lm, patterns)).items():
+    towers = tower_weights(model.lm, except_vision=train_vision)
+    for name, weight in (towers | matching_weights(model.lm, patterns)).items():
         if weight.requires_grad:
             weight.requires_grad_(False)
             model.frozen.add(name)
     if not any(weight.requires_grad for weight in model.parameters()):
         raise InputError("frozen_parameters leaves nothing to train. Freeze fewer weights.")
+    if train_vision and not any(weight.requires_grad for weight in vision_weights(model.lm).values()):
+        raise InputError(
+            "train_vision finds nothing to train in the tower: its weights are frozen, or none has an adapter. Name "
+            "its layers among the adapter's target modules too, or turn train_vision off."
+        )
 
 
 def _matches(name: str, pattern: str) -> bool:

@@ -20,6 +20,8 @@ from grpo.model.mixers import ATTENTION_NAME, Mixer, install_delegates
 from grpo.model.pack_attention import PackAttention
 from grpo.model.packing import Pack, logit_indices, pack_samples, split_packed, split_padded
 from grpo.model.segments import SegmentScan, pack_segments
+from grpo.model.towers import tower_blocks, tower_modules
+from grpo.model.vision import Features, Vision
 from grpo.types import Sample
 
 
@@ -46,6 +48,7 @@ class LanguageModel(nn.Module):
         self.saved: dict[str, str] = {}  # the names of an adapter's weights other than its factors, by peft's keys
         self.saved_settings: dict[str, Any] = {}  # the part of peft's config that asks for those
         self.has_new_embeddings = False  # an adapter has resized or untied them
+        self.vision: Vision | None = None  # set if the run may show it an image
         for layer, block in enumerate(self.blocks.values()):
             block.register_forward_pre_hook(partial(_select_mixer, layer), with_kwargs=True)
         self.recurrences = install_delegates(lm)
@@ -77,14 +80,25 @@ class LanguageModel(nn.Module):
     def windows(self) -> list[int | None]:
         return layer_windows(self.config, len(self.blocks))
 
+    def text_modules(self) -> list[nn.Module]:
+        in_towers = {module for name in tower_modules(self.lm) for module in self.lm.get_submodule(name).modules()}
+        return [module for module in self.modules() if module not in in_towers]
+
+    def forget_images(self) -> None:
+        """Drop the tower's cached results, because it would now give others."""
+        if self.vision:
+            self.vision.cache.clear()
+
     def use_packs(self, packed: bool) -> None:
         """Switch between the shared-prefix path, which has its own token mixers, and the padded one."""
         self.packed = packed
-        self.lm.config._attn_implementation = ATTENTION_NAME if packed else self.stock_attention
+        parts = [part for part in ("", *self.lm.config.sub_configs) if part != "vision_config"]
+        self.lm.config._attn_implementation = dict.fromkeys(parts, ATTENTION_NAME if packed else self.stock_attention)
 
     def take_paths_of(self, other: "LanguageModel") -> None:
         self.use_packs(other.packed)
         self.chunks_head, self.uses_flash = other.chunks_head, other.uses_flash
+        self.vision = other.vision and other.vision.for_reference(self.lm)
 
     @contextmanager
     def using_packs(self, packed: bool) -> Iterator[None]:
@@ -105,6 +119,9 @@ class LanguageModel(nn.Module):
         self.is_checkpointed = True
         replace_forwards({block: partial(_checkpointed, block.forward) for block in self.blocks.values()})
 
+    def checkpoint_tower(self) -> None:
+        replace_forwards({block: partial(_checkpointed, block.forward) for block in tower_blocks(self.lm)})
+
     def wrap_blocks(self, wrapper: Callable[..., Any]) -> None:
         """Run each block as `wrapper(block, *args, **kwargs)`, also when the backward pass recomputes it."""
         replace_forwards({block: partial(wrapper, block) for block in self.blocks.values()})
@@ -122,25 +139,32 @@ class LanguageModel(nn.Module):
 
     def forward(self, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]:
         """Return the fp32 log-prob and entropy of each token that the loss masks keep, one sample after another."""
+        features = self.vision.trained_features(samples) if self.vision and self.vision.trains else None
         if self.packed:
-            return self.packed_logprobs(samples, temperature)
-        return (self.padded_logprobs if self.chunks_head else self.plain_logprobs)(samples, temperature)
+            return self.packed_logprobs(samples, temperature, features)
+        return (self.padded_logprobs if self.chunks_head else self.plain_logprobs)(samples, temperature, features)
 
-    def packed_logprobs(self, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]:
+    def packed_logprobs(
+        self, samples: Sequence[Sample], temperature: float, features: Features | None = None
+    ) -> tuple[Tensor, Tensor]:
         pack = pack_samples(samples)
         scan = SegmentScan(pack_segments(pack), self.device)
-        hidden = self.run_pack(pack, [Mixer(attend, scan) for attend in self.pack_attention(pack)])
+        hidden = self.run_pack(pack, [Mixer(attend, scan) for attend in self.pack_attention(pack)], samples, features)
         return self._chunked_head(hidden, samples, pack.paths, temperature)
 
-    def padded_logprobs(self, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]:
-        rows, paths = self._padded(samples)
-        hidden = self.lm.base_model(input_ids=rows, use_cache=False)[0]
+    def padded_logprobs(
+        self, samples: Sequence[Sample], temperature: float, features: Features | None = None
+    ) -> tuple[Tensor, Tensor]:
+        inputs, paths = self._padded(samples, features)
+        hidden = self.lm.base_model(**inputs, use_cache=False)[0]
         return self._chunked_head(hidden.flatten(0, 1), samples, paths, temperature)
 
-    def plain_logprobs(self, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]:
+    def plain_logprobs(
+        self, samples: Sequence[Sample], temperature: float, features: Features | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Run the stock forward pass, which holds whole logits. The fast paths are checked against it."""
-        rows, paths = self._padded(samples)
-        logits = self.lm(input_ids=rows, use_cache=False).logits.flatten(0, 1)
+        inputs, paths = self._padded(samples, features)
+        logits = self.lm(**inputs, use_cache=False).logits.flatten(0, 1)
         indices = [index for indices in map(logit_indices, samples, paths) for index in indices]
         kept = logits.index_select(0, torch.tensor(indices, device=self.device))
         logprobs = (kept.float() / temperature).log_softmax(-1)
@@ -150,27 +174,39 @@ class LanguageModel(nn.Module):
 
     def pack_attention(self, pack: Pack) -> list[Attend]:
         attention = partial(PackAttention, pack, recompute=not self.is_checkpointed, flash=self.uses_flash)
-        windows = self.windows
-        by_window = {window: attention(window, self.device) for window in set(windows)}
-        return [by_window[window] for window in windows]
+        two_way = self.vision.two_way_layers if self.vision and min(pack.token_ids) < 0 else ()
+        kinds = [(window, layer in two_way) for layer, window in enumerate(self.windows)]
+        by_kind = {(window, both): attention(window, self.device, two_way=both) for window, both in set(kinds)}
+        return [by_kind[kind] for kind in kinds]
 
-    def run_pack(self, pack: Pack, mixers: Sequence[Mixer]) -> Tensor:
-        token_ids, positions = torch.tensor([[pack.token_ids], [pack.positions]], device=self.device)
-        return self.hidden_states(token_ids, positions, mixers)[0]  # [T, hidden]
+    def run_pack(
+        self, pack: Pack, mixers: Sequence[Mixer], samples: Sequence[Sample] = (), features: Features | None = None
+    ) -> Tensor:
+        """Return the last hidden states [T, hidden] of a pack. If it has images, `samples` must be its own."""
+        token_ids, images = pack.token_ids, {}
+        if self.vision:
+            token_ids = [self.vision.processor.placeholder_id if token < 0 else token for token in token_ids]
+            images = self.vision.inputs(samples, pack.paths, torch.Size([1, len(token_ids)]), features)
+        row, positions = torch.tensor([[token_ids], [pack.positions]], device=self.device)
+        return self.hidden_states(row, images.pop("position_ids", positions), mixers, **images)[0]
 
     def next_logits(self, token_ids: Tensor, positions: Tensor, mixers: Sequence[Mixer]) -> Tensor:
         """Run one decode step of B sequences, and return the fp32 logits [B, vocabulary]."""
         hidden = self.hidden_states(token_ids[:, None], positions[:, None], mixers)
         return logit_transform(self.config).apply_(self.head(hidden)[:, 0].float())
 
-    def hidden_states(self, token_ids: Tensor, positions: Tensor, mixers: Sequence[Mixer]) -> Tensor:
-        return self.lm.base_model(input_ids=token_ids, position_ids=positions, use_cache=False, mixer=mixers)[0]
+    def hidden_states(self, token_ids: Tensor, positions: Tensor, mixers: Sequence[Mixer], **images: Any) -> Tensor:
+        return self.lm.base_model(input_ids=token_ids, position_ids=positions, use_cache=False, mixer=mixers, **images)[
+            0
+        ]
 
-    def _padded(self, samples: Sequence[Sample]) -> tuple[Tensor, list[list[int]]]:
-        """Return a row of token ids for each sample, and its tokens' indices in the flattened rows."""
+    def _padded(self, samples: Sequence[Sample], features: Features | None) -> tuple[dict[str, Any], list[list[int]]]:
+        """Return the model's inputs with a row for each sample, and its tokens' indices in the flattened rows."""
         # Padding on the right needs no mask, and is exact for any causal model, recurrent ones included.
         rows = nn.utils.rnn.pad_sequence([torch.tensor(sample.input_ids) for sample in samples], batch_first=True)
-        return rows.to(self.device), torch.arange(rows.numel()).view(rows.shape).tolist()
+        paths = torch.arange(rows.numel()).view(rows.shape).tolist()
+        images = self.vision.padded_inputs(samples, paths, rows.shape, features) if self.vision else {}
+        return {"input_ids": rows.to(self.device)} | images, paths
 
     def _chunked_head(
         self, hidden: Tensor, samples: Sequence[Sample], paths: list[list[int]], temperature: float

@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from grpo.errors import InputError, first_line
 from grpo.model.adapter_files import ADAPTER_CONFIG, load_embeddings, stored_vocabulary, with_adapter
+from grpo.model.image_processor import has_processor
 from grpo.model.language_model import LanguageModel
 from grpo.model.pretrained import DEQUANTIZERS, load_pretrained, quantization_of, saved_shapes, skeleton
 from grpo.model.quantize import round_to_4_bits
@@ -41,6 +42,10 @@ class ModelFiles:
     @property
     def weights_folder(self) -> Path:
         return self.base_folder or self.folder
+
+    @property
+    def processor_folder(self) -> Path:
+        return self.folder if has_processor(self.folder) else self.weights_folder
 
     @property
     def adapter(self) -> Path | None:
@@ -123,6 +128,11 @@ def open_model(
         tokenizer = AutoTokenizer.from_pretrained(
             holder("tokenizer_config.json"), config=config, trust_remote_code=trust_remote_code
         )
+        if (
+            not tokenizer.chat_template
+            and (of_processor := holder("chat_template.json") / "chat_template.json").is_file()
+        ):
+            tokenizer.chat_template = json.loads(of_processor.read_text(encoding="utf-8"))["chat_template"]
         if not tokenizer.encode("a 1", add_special_tokens=False):
             raise FileNotFoundError("it holds no tokenizer")
         generation = GenerationConfig.from_model_config(config)

@@ -25,23 +25,24 @@ MERGED_AT_ONCE = 2**24  # weights. Rounding takes 32 bytes for each, and one lay
 FACTORS = (f"lora_A.{POLICY}.weight", f"lora_B.{POLICY}.weight")
 
 
-def target_settings(model: LanguageModel, names: list[str]) -> dict[str, Any]:
-    """Return peft's settings for these layers of the language model or, if there are none, for all that take LoRA."""
+def target_settings(model: LanguageModel, names: list[str], *, train_vision: bool = False) -> dict[str, Any]:
+    """Return peft's settings for these layers or, if there are none, for all that take LoRA."""
     if names:
-        return {"target_modules": names, "exclude_modules": exclusions(model.lm, names)}
+        return {"target_modules": names, "exclude_modules": exclusions(model.lm, names, train_vision=train_vision)}
     return {
         "target_modules": "all-linear",
         "target_parameters": sorted(fused_experts(model)) or None,
-        "exclude_modules": exclusions(model.lm, "all-linear"),
+        "exclude_modules": exclusions(model.lm, "all-linear", train_vision=train_vision),
     }
 
 
-def exclusions(lm: Any, targets: Any, earlier: Any = None) -> Any:
-    """Return peft's `exclude_modules`: the `earlier` ones, the towers, and what "all-linear" must leave out."""
+def exclusions(lm: Any, targets: Any, earlier: Any = None, *, train_vision: bool = False) -> Any:
+    """Return peft's `exclude_modules`: the `earlier` ones, frozen towers, and what "all-linear" must leave out."""
     modules = [entry for block in text_blocks(lm).values() for entry in block.named_modules()]
     # Mamba's fused kernel reads the weight of `out_proj` and so skips its adapter, and peft refuses one there.
     mamba = {f"{name}.out_proj" for name, module in modules if hasattr(module, "A_log") and hasattr(module, "D")}
-    towers, forbidden = tower_modules(lm), sorted(mamba) if targets == "all-linear" else []
+    towers = tower_modules(lm, except_vision=train_vision)
+    forbidden = sorted(mamba) if targets == "all-linear" else []
     return adapter_files.excluding(towers, forbidden, earlier) if towers or forbidden else earlier
 
 

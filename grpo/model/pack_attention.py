@@ -7,6 +7,8 @@ For the pack in packing.py, in tiles of three:
     A      1 . .     u  1 1 1 1 . .
     B      1 1 .     y  1 1 1 . 1 .
     x      1 1 1     D  1 . . . . 1
+
+In a `two_way` layer, an image's tokens also see the later ones of that image. Only tiles compute that.
 """
 
 from functools import cache, cached_property, partial
@@ -31,10 +33,20 @@ MIN_CPU_FLASH_TOKENS = 384  # of the longest sequence. A CPU's flash attention m
 class PackAttention:
     """The `Attend` of all layers that have this `window`. An upcast layer takes tiles, where others may not."""
 
-    def __init__(self, pack: Pack, window: int | None, device: torch.device, *, recompute: bool, flash: bool) -> None:
+    def __init__(
+        self,
+        pack: Pack,
+        window: int | None,
+        device: torch.device,
+        *,
+        recompute: bool,
+        flash: bool,
+        two_way: bool = False,
+    ) -> None:
         longest = max(pack.positions) + 1
         self.arguments = pack, window if window and window < longest else None, device
-        self.recompute, self.may_flash = recompute, flash and (device.type != "cpu" or longest >= MIN_CPU_FLASH_TOKENS)
+        self.recompute, self.two_way = recompute, two_way
+        self.may_flash = flash and not two_way and (device.type != "cpu" or longest >= MIN_CPU_FLASH_TOKENS)
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, transform: ScoreTransform) -> Tensor:
         _, window, device = self.arguments
@@ -47,7 +59,7 @@ class PackAttention:
 
     @cached_property
     def tiles(self) -> "TiledAttention":
-        return TiledAttention(*self.arguments, recompute=self.recompute)
+        return TiledAttention(*self.arguments, recompute=self.recompute, two_way=self.two_way)
 
 
 class TiledAttention:
@@ -57,14 +69,17 @@ class TiledAttention:
     A pack with too many pairs is taken a segment of tiles at a time, and then no mask is kept either.
     """
 
-    def __init__(self, pack: Pack, window: int | None, device: torch.device, *, recompute: bool) -> None:
+    def __init__(
+        self, pack: Pack, window: int | None, device: torch.device, *, recompute: bool, two_way: bool = False
+    ) -> None:
         length, on_cpu = len(pack.token_ids), device.type == "cpu"
         size = CPU_TILE_TOKENS if on_cpu else min(GPU_TILE_TOKENS, round_up(length, KEYS_MULTIPLE))
-        tree = _Tree(torch.tensor(pack.positions), torch.tensor(pack.subtree_ends), window)
+        last_seen = torch.tensor(_image_ends(pack)) if two_way else torch.arange(length)
+        tree = _Tree(torch.tensor(pack.positions), torch.tensor(pack.subtree_ends), last_seen, window)
         tiles = [_Call(queries, tree.keys_of(queries)) for queries in torch.arange(length).split(size)]
         pairs_per_tile = size * max(len(tile.keys) for tile in tiles)
         count = max(1, (CPU_MASK_PAIRS if on_cpu else GPU_MASK_PAIRS) // pairs_per_tile)
-        tree = _Tree(tree.positions.to(device), tree.subtree_ends.to(device), window)
+        tree = _Tree(tree.positions.to(device), tree.subtree_ends.to(device), last_seen.to(device), window)
         self.segments = [
             _Segment(tiles[start : start + count], size, tree, keeps_masks=count >= len(tiles))
             for start in range(0, len(tiles), count)
@@ -82,6 +97,15 @@ class TiledAttention:
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
+def _image_ends(pack: Pack) -> list[int]:
+    """Return, for each token of an image, the index of the last one in its run, and for any other token its own."""
+    ends = list(range(len(pack.token_ids)))
+    for index in reversed(ends[:-1]):
+        if pack.token_ids[index] < 0 and pack.token_ids[index + 1] < 0:
+            ends[index] = ends[index + 1]
+    return ends
+
+
 class _Call(NamedTuple):
     """One tile, or the B tiles of one call of the kernel, as indices in the pack."""
 
@@ -92,6 +116,7 @@ class _Call(NamedTuple):
 class _Tree(NamedTuple):
     positions: Tensor
     subtree_ends: Tensor
+    last_seen: Tensor  # the last key that each query sees
     window: int | None
 
     def keys_of(self, tile: Tensor) -> Tensor:
@@ -99,11 +124,11 @@ class _Tree(NamedTuple):
         is_ancestor = self.subtree_ends[:start] > start
         if self.window:
             is_ancestor &= self.positions[:start] > self.positions[tile].min() - self.window
-        return torch.cat([is_ancestor.nonzero()[:, 0], tile])
+        return torch.cat([is_ancestor.nonzero()[:, 0], torch.arange(start, int(self.last_seen[tile[-1]]) + 1)])
 
     def visible(self, call: _Call) -> Tensor:
         queries, keys = call.queries[:, :, None], call.keys[:, None, :]
-        visible = (keys >= 0) & (keys <= queries) & (queries < self.subtree_ends[keys])
+        visible = (keys >= 0) & (keys <= self.last_seen[queries]) & (queries < self.subtree_ends[keys])
         if self.window:
             visible &= self.positions[keys] > self.positions[queries] - self.window
         return visible

@@ -36,13 +36,15 @@ def patch_for_training(
         lora.add_adapters(model, settings, config.seed, with_reference=with_reference, has_kl=config.beta > 0)
     if files.adapter:
         lora.load_adapter(model, files.adapter)
-    freeze(model, config.frozen_parameters)
+    freeze(model, config.frozen_parameters, train_vision=config.train_vision)
     # 2. Quantizing, which replaces the layers inside them.
     if config.load_in_4bit:
         quantize_blocks(model, device)
     # 3. Checkpointing, which wraps whole blocks.
     if config.gradient_checkpointing:
         model.checkpoint_blocks()
+        if config.train_vision:
+            model.checkpoint_tower()
 
 
 def adapter_settings(
@@ -53,6 +55,7 @@ def adapter_settings(
         return None
     if folder := files.adapter or resumed:  # an earlier release may have chosen other layers
         return {key: value for key, value in read_settings(model.lm, folder).items() if key in KEPT_KEYS}
-    targets = lora.target_settings(model, [name for name in config.lora_target_modules if name != "all-linear"])
+    names = [name for name in config.lora_target_modules if name != "all-linear"]
+    targets = lora.target_settings(model, names, train_vision=config.train_vision)
     shape = {"r": config.lora_rank, "lora_alpha": config.lora_alpha or config.lora_rank}
     return shape | targets | {"modules_to_save": config.lora_modules_to_save}

@@ -1,4 +1,4 @@
-"""The parts of a multimodal model: its language model, which trains, and its towers, which text never reaches.
+"""The parts of a multimodal model: its language model, and its towers, which text never reaches.
 
 transformers has two classes for such a checkpoint, which name the same weight differently:
 
@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 
@@ -19,28 +20,44 @@ def is_multimodal(lm: Any) -> bool:
     return lm.config.get_text_config() is not lm.config
 
 
+def has_vision_tower(config: Any) -> bool:
+    return getattr(config, "vision_config", None) is not None
+
+
 def has_text_class(lm: Any) -> bool:
     """Return whether `AutoModelForCausalLM` would load this model's checkpoint in another class, without its towers."""
     return MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(lm.config.model_type, type(lm).__name__) != type(lm).__name__
 
 
-def tower_weights(lm: Any) -> dict[str, nn.Parameter]:
+def tower_weights(lm: Any, *, except_vision: bool = False) -> dict[str, nn.Parameter]:
     """Return the weights of the vision and audio towers and their projectors."""
     if not is_multimodal(lm):
         return {}
     text_parts = (lm.get_decoder(), lm.get_input_embeddings(), lm.get_output_embeddings())
     for_text = {id(weight) for part in text_parts if part is not None for weight in part.parameters()}
-    return {name: weight for name, weight in lm.named_parameters() if id(weight) not in for_text}
+    weights = {name: weight for name, weight in lm.named_parameters() if id(weight) not in for_text}
+    return {name: weight for name, weight in weights.items() if "audio" in name} if except_vision else weights
 
 
-def tower_modules(lm: Any) -> list[str]:
+def vision_weights(lm: Any) -> dict[str, nn.Parameter]:
+    """Return the weights of the vision tower and its projector."""
+    others = tower_weights(lm, except_vision=True)
+    return {name: weight for name, weight in tower_weights(lm).items() if name not in others}
+
+
+def tower_modules(lm: Any, *, except_vision: bool = False) -> list[str]:
     """Return the names of the outermost modules that hold only weights of towers."""
-    in_towers, names = {id(weight) for weight in tower_weights(lm).values()}, list[str]()
+    in_towers, names = {id(weight) for weight in tower_weights(lm, except_vision=except_vision).values()}, list[str]()
     for name, module in lm.named_modules() if in_towers else ():
         weights = {id(weight) for weight in module.parameters()}
         if weights and weights <= in_towers and not name.startswith(tuple(f"{outer}." for outer in names)):
             names.append(name)
     return names
+
+
+def tower_blocks(lm: Any) -> list[nn.Module]:
+    modules = (module for name in tower_modules(lm) for module in lm.get_submodule(name).modules())
+    return [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
 
 
 def decoder_prefix(lm: Any) -> str:

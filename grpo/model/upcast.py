@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from grpo.model.forwards import replace_forwards
 from grpo.model.language_model import LanguageModel
-from grpo.model.towers import renamer
+from grpo.model.towers import renamer, tower_modules
 
 
 @contextmanager
@@ -33,6 +33,7 @@ def watch(model: LanguageModel) -> Iterator[list[str]]:
         for name, module in model.lm.named_modules():
             hooks.enter_context(module.register_forward_hook(partial(after_forward, name)))
         model.is_watched = True
+        model.forget_images()  # so that the tower runs too
         try:
             yield found
         finally:
@@ -45,8 +46,9 @@ def is_cast(layer: nn.Module) -> bool:
 
 
 def block_of(model: LanguageModel, module_name: str) -> str:
-    """Return the name of the transformer block that holds a module, or the module's own if it is in no block."""
-    return next((block for block in model.blocks if _within(module_name, block)), module_name)
+    """Return the name of the transformer block or the tower that holds a module, or else the module's own."""
+    blocks = (*model.blocks, *tower_modules(model.lm))
+    return next((block for block in blocks if _within(module_name, block)), module_name)
 
 
 def upcast(model: LanguageModel, blocks: Sequence[str]) -> None:
@@ -57,6 +59,7 @@ def upcast(model: LanguageModel, blocks: Sequence[str]) -> None:
         model.wrap_blocks(_with_fp32_norms)
         _cast_layers(model, partial(_is_upcast, model.upcast_blocks))
     model.upcast_blocks.extend(block for block in blocks if block not in model.upcast_blocks)
+    model.forget_images()
 
 
 def all_in_fp32(model: LanguageModel) -> ExitStack:

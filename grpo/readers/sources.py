@@ -10,6 +10,7 @@ from typing import Any
 from grpo.errors import InputError, first_line, suggest
 from grpo.files import read_bytes
 from grpo.readers.excel import read_excel
+from grpo.readers.image_values import as_read, undecoded
 from grpo.readers.json_rows import JsonReader
 from grpo.readers.limits import checked_row
 from grpo.readers.splits import choose_split, is_dataset_dict, load_dataset
@@ -33,6 +34,7 @@ class Reader:
     config: str | None = None  # the configuration of a hub dataset that has several
     split: str | None = None
     streaming: bool = False  # a hub dataset is downloaded as it is read
+    image_columns: Collection[str] | None = None  # with None, images are left as the source gives them
 
     def rows(self, source: Any) -> LocatedRows:
         unchecked = {*map(canonical, {"prompt", "demonstration", *self.needed})}
@@ -54,17 +56,31 @@ class Reader:
                 folder = f"{path.parent}/" if names.count(path.name) > 1 else ""  # a location must name one row
                 yield from ((folder + location, row) for location, row in self._rows(path))
         elif is_dataset_dict(source):
-            yield from _numbered(f"{self.split} " if self.split else "", choose_split(source, "The data", self.split))
+            yield from self._objects(
+                f"{self.split} " if self.split else "", choose_split(source, "The data", self.split)
+            )
         elif not isinstance(source, str | Path):
-            yield from _numbered("", source)
+            yield from self._objects("", source)
         elif Path(source).is_file():
-            yield from self._file(Path(source))
+            yield from self._with_images(self._file(Path(source)), Path(source).parent)
         else:
             _refuse_missing_file(str(source))
             rows = choose_split(
                 load_dataset(str(source), self.config, streaming=self.streaming), f"'{source}'", self.split
             )
-            yield from _numbered(f"{source} {self.split} " if self.split else f"{source} ", rows)
+            prefix = f"{source} {self.split} " if self.split else f"{source} "
+            yield from self._objects(prefix, rows, Path(source) if Path(source).is_dir() else Path(), self.streaming)
+
+    def _objects(self, prefix: str, rows: Any, folder: Path = Path(), is_streamed: bool = False) -> LocatedRows:
+        """Read rows that Python or `datasets` holds."""
+        rows, columns = (rows, set()) if self.image_columns is None else undecoded(rows, is_streamed=is_streamed)
+        return self._with_images(_numbered(prefix, rows), folder, columns)
+
+    def _with_images(self, rows: LocatedRows, folder: Path, more_columns: Collection[str] = ()) -> LocatedRows:
+        wanted = set(map(canonical, {*self.image_columns, *more_columns})) if self.image_columns else ()
+        for location, row in rows:
+            columns = [name for name in row if canonical(str(name)) in wanted] if wanted else []
+            yield location, as_read(location, row, columns, folder.absolute()) if wanted else row
 
     def prompts(self, source: Any, *, keep_empty_lines: bool = False) -> LocatedRows:
         """Read rows as `rows` does, except that a text file that is not a table holds one prompt per line."""

@@ -11,10 +11,12 @@ from typing import Any
 from transformers.utils import get_json_schema
 
 from grpo.config.shared import EpisodeSettings
-from grpo.data.messages import is_message, text_of, well_formed
+from grpo.data.images import as_image_parts
+from grpo.data.messages import is_message, map_texts, parts_of, text_of, well_formed
 from grpo.distributed.world import World
 from grpo.errors import EpisodeError, InputError, first_line, suggest, user_traceback
 from grpo.functions import Function, copied, load_function
+from grpo.readers.image_files import files_in, opened
 from grpo.rollout.plays import Play, in_lockstep
 from grpo.rollout.watchdog import TimedOut
 from grpo.rollout.workers import Call, Outcome, Workers
@@ -22,6 +24,7 @@ from grpo.specs import Spec
 from grpo.types import Example, Row
 
 NOT_TOOLS = ("reset", "get_reward", "user_turn")
+Content = str | list[dict[str, Any]]  # of a message. It is a list of parts only if it holds an image
 
 
 @dataclass(eq=False)
@@ -87,10 +90,10 @@ class Environments:
         outcome = yield from self.ask(environment, self._reset_call(environment, example), example.location)
         return _with_observation(example, outcome.value)
 
-    def call_tool(self, environment: Environment, tool_call: dict[str, Any]) -> Play[tuple[str, bool]]:
-        """Run one of the model's tool calls. Return the text of the reply, and whether it reports a failure."""
+    def call_tool(self, environment: Environment, tool_call: dict[str, Any]) -> Play[tuple[Content, bool]]:
+        """Run one of the model's tool calls. Return the content of the reply, and whether it reports a failure."""
         function = partial(_call_tool, environment.tools, tool_call)
-        outcome = yield Call(environment.thread, tool_call["name"], function, _result_text)
+        outcome = yield Call(environment.thread, tool_call["name"], function, _as_content)
         if outcome.error is None:
             return outcome.value, False
         if isinstance(outcome.error, TimedOut):
@@ -145,7 +148,7 @@ class Environments:
     def _reset_call(self, environment: Environment, example: Example) -> Call:
         reset = Function("reset", environment.instance.reset)
         columns = [name for name in example.row if name != "environment" or not self.settings.has_environment_kinds]
-        row = {name: copied(example.row[name]) for name in reset.accepted(columns)}
+        row = {name: opened(copied(example.row[name])) for name in reset.accepted(columns)}
         return environment.bind("reset", _observation, **row)
 
 
@@ -204,18 +207,25 @@ def _is_text_in_parts(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and is_message({"role": "user", "content": value})
 
 
-def _result_text(result: Any) -> str:
+def _as_content(result: Any) -> Content:
+    if parts := as_image_parts(result):
+        return map_texts(well_formed, parts)
     return well_formed(text_of({"content": result}) if _is_text_in_parts(result) else str(result))
 
 
-def _observation(value: Any) -> str | None:
-    if not (value is None or isinstance(value, str) or _is_text_in_parts(value)):
-        raise TypeError(f"It must return text or None, not {value!r:.80}.")
-    return None if value is None else _result_text(value)
+def _observation(value: Any) -> Content | None:
+    if value is None:
+        return None
+    content = _as_content(value)
+    if not (isinstance(content, list) or isinstance(value, str) or _is_text_in_parts(value)):
+        raise TypeError(f"It must return text, an image or None, not {value!r:.80}.")
+    return content
 
 
-def _with_observation(example: Example, observation: str | None) -> Example:
+def _with_observation(example: Example, observation: Content | None) -> Example:
     if observation is None:
         return example
     *earlier, last = example.row["prompt"]
-    return example.with_prompt([*earlier, last | {"content": text_of(last) + observation}])
+    if isinstance(observation, str) and not next(files_in(last), None):
+        return example.with_prompt([*earlier, last | {"content": text_of(last) + observation}])
+    return example.with_prompt([*earlier, last | {"content": parts_of(last) + parts_of({"content": observation})}])

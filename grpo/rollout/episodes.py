@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from grpo.config.recipe import Config
 from grpo.data.chat import PromptBuilder
+from grpo.data.images import images_of
 from grpo.data.messages import normalised, text_of
 from grpo.data.responses import ResponseParser
 from grpo.data.turns import Turns
@@ -92,11 +93,15 @@ class EpisodeRunner:
         # Only rollouts are all-gathered. Every rank has the rows, which may hold objects that cannot be pickled.
         def scored() -> list[list[Rollout]]:
             with self.interruptible():
-                return [[replace(rollout, environment=None) for rollout in group.rollouts] for group in score(unscored)]
+                return [list(map(self._for_all_ranks, group.rollouts)) for group in score(unscored)]
 
         with timer.phase("rewards"):
             rollouts = self.world.on_rank0(scored) if self.is_split else self.world.merge(self.world.together(scored))
         return list(map(Group, examples.values(), rollouts))
+
+    def _for_all_ranks(self, rollout: Rollout) -> Rollout:
+        images = tuple(replace(image, file=None, rank=self.world.rank) for image in rollout.images)
+        return replace(rollout, environment=None, images=images)
 
     def run(self, examples: list[tuple[int, Example]], spec: RolloutSpec, policy_version: int) -> list[Group]:
         """Sample an unscored group for each (draw number, example). All ranks call this, each with its own examples."""
@@ -118,8 +123,10 @@ class EpisodeRunner:
         requests = []
         for draw, example in examples:
             prompt_ids = self.prompts.encode_row(example.row)
+            images = self.prompts.place_images(prompt_ids, images_of(example.row))
             for index in range(spec.num_generations):
-                requests.append(Request(prompt_ids, spec.max_tokens, rng_key=(*spec.seed, draw, index), draw=draw))
+                rng_key = (*spec.seed, draw, index)
+                requests.append(Request(prompt_ids, spec.max_tokens, rng_key, draw=draw, images=images))
         return requests
 
     def plays(self, examples: list[Example], requests: list[Request]) -> tuple[list[Play[Rollout]], list[Environment]]:
@@ -150,6 +157,7 @@ class EpisodeRunner:
             messages=[message],
             finish_reason=completion.finish_reason,
             policy_version=completion.policy_version,
+            images=request.images,
         )
 
     def _one_turn(self, example: Example, request: Request) -> Play[Rollout]:

@@ -4,14 +4,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from grpo.data.chat import PromptBuilder
+from grpo.data.images import images_of
 from grpo.data.messages import text_of
 from grpo.data.responses import MalformedCall
 from grpo.data.turns import Turns, as_replies
 from grpo.errors import EpisodeError
 from grpo.functions import copied
-from grpo.rollout.environments import Environment, Environments, error_text
+from grpo.readers.image_files import files_in, opened
+from grpo.rollout.environments import Content, Environment, Environments, error_text
 from grpo.rollout.plays import Play
-from grpo.types import Completion, Example, FinishReason, Ids, Messages, Request, Rollout, Score
+from grpo.types import Completion, Example, FinishReason, Ids, Images, Messages, Request, Rollout, Score
 
 LONGEST_TOKEN = 256  # in characters. A reply that would not fit even in tokens this long is not tokenized
 
@@ -25,6 +27,7 @@ class Episode:
     loss_mask: tuple[bool, ...] = ()
     logprobs: tuple[float, ...] = ()
     messages: Messages = field(default_factory=list)
+    reply_images: Images = ()
     replies: Messages = field(default_factory=list)  # to the last turn, not yet appended
     earlier_tokens: int = 0  # the sequence's length when the last turn ended
     turns: int = 0
@@ -41,6 +44,10 @@ class Episode:
         return self.first.prompt_ids + self.completion_ids
 
     @property
+    def images(self) -> Images:
+        return self.first.images + self.reply_images
+
+    @property
     def tokens_left(self) -> int:
         return self.first.max_tokens - len(self.completion_ids)
 
@@ -48,7 +55,10 @@ class Episode:
         if not self.turns:
             return self.first
         rng_key = (*self.first.rng_key, self.turns)
-        return Request(self.token_ids, self.tokens_left, rng_key, self.earlier_tokens, self.first.draw)
+        # Only a whole prefill can take in a new image.
+        has_new_image = any(image.positions[0] >= self.earlier_tokens for image in self.reply_images)
+        earlier_tokens = 0 if has_new_image else self.earlier_tokens
+        return Request(self.token_ids, self.tokens_left, rng_key, earlier_tokens, self.first.draw, self.images)
 
     def append(self, token_ids: Ids, logprobs: tuple[float, ...] | None, messages: Messages) -> None:
         """Extend the completion. `logprobs` is None for the environment's tokens, which are masked out of the loss."""
@@ -57,7 +67,7 @@ class Episode:
         self.logprobs += logprobs or (0.0,) * len(token_ids)
         self.messages += messages
 
-    def add_result(self, name: str, content: str, *, has_failed: bool) -> None:
+    def add_result(self, name: str, content: Content, *, has_failed: bool) -> None:
         self.replies.append({"role": "tool", "name": name, "content": content})
         self.tool_calls += 1
         self.tool_failures += has_failed
@@ -99,7 +109,8 @@ class MultiTurn:
                 f"With what reset returned, the prompt of {example.location} has {len(prompt_ids)} tokens, and "
                 f"there is room for {self.max_length - request.max_tokens}. In training, raise max_prompt_length."
             )
-        return replace(request, prompt_ids=prompt_ids)
+        images = self.prompts.place_images(prompt_ids, images_of(example.row))
+        return replace(request, prompt_ids=prompt_ids, images=images)
 
     def _record_turn(self, episode: Episode, completion: Completion) -> str | None:
         """Append the model's turn to the episode. Return the parse error of a malformed tool call, or None."""
@@ -123,7 +134,7 @@ class MultiTurn:
             return
         if not problem and not tool_calls:
             if environment.has("user_turn"):
-                messages = copied(episode.example.row["prompt"] + episode.messages)
+                messages = opened(copied(episode.example.row["prompt"] + episode.messages))
                 call = environment.bind("user_turn", as_replies, messages)
                 outcome = yield from self.environments.ask(environment, call, episode.example.location)
                 episode.replies = outcome.value or []
@@ -141,6 +152,9 @@ class MultiTurn:
         if sum(len(text_of(reply)) for reply in replies) < LONGEST_TOKEN * episode.tokens_left:
             token_ids = self.turns.reply_ids(episode.completion_ids, replies, episode.example.row)
             if len(token_ids) < episode.tokens_left:
+                episode.reply_images += self.prompts.place_images(
+                    token_ids, list(files_in(replies)), len(episode.token_ids)
+                )
                 episode.append(token_ids, None, replies)
                 return True
         episode.finish_reason = "length"
@@ -165,6 +179,7 @@ class MultiTurn:
             policy_version=episode.policy_version,
             rewards=dict.fromkeys(self.environments.reward_names) | episode.rewards,
             failures=episode.failures,
+            images=episode.images,
             counts={"turns": episode.turns, "tool_calls": episode.tool_calls, "tool_failures": episode.tool_failures},
             prompt=None if episode.example is example else episode.example.row["prompt"],
             environment=episode.environment.instance,

@@ -6,12 +6,13 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from grpo.config.recipe import Config
 from grpo.errors import InputError, RewardError, user_traceback
 from grpo.functions import Function, copied, load_function
+from grpo.readers.image_files import ImageFile, files_in, map_files
 from grpo.rollout import event_loop
 from grpo.rollout.environments import Environments
 from grpo.rollout.metrics import finite_mean
@@ -182,7 +183,10 @@ class Scorer:
                 f"The function '{function.name}' needs the column '{missing[0]}', which the data lacks. "
                 f"Its columns are {', '.join(columns)}."
             )
-        return partial(function.call, **{keyword: copied(keywords[keyword]) for keyword in function.accepted(keywords)})
+        given = {keyword: copied(keywords[keyword]) for keyword in function.accepted(keywords)}
+        if any(rollout.images for rollout in rollouts) or any(files_in([group.example.row for group in groups])):
+            given = map_files(cache(ImageFile.open), given)  # a group's rollouts share one PIL image
+        return partial(function.call, **given)
 
 
 def reward_scorer(config: Config, tokenizer: Any, environments: Environments | None) -> Scorer:

@@ -31,6 +31,8 @@ class BuiltinSampler:
     @contextmanager
     def sync_weights(self, policy_version: int) -> Iterator[None]:
         self.policy_version = policy_version
+        if self.model.vision and self.model.vision.trains:
+            self.model.forget_images()
         with self.gather_weights(), merged_in_place(self.model) if self.settings.merges_adapter else nullcontext():
             yield
         self.kept.drop_if_stale(self.model)
@@ -46,7 +48,7 @@ class BuiltinSampler:
 
         def generate(requests: Sequence[Request]) -> list[Completion]:
             nonlocal decoder
-            sequences = [SequenceState(index, request) for index, request in enumerate(requests)]
+            sequences = _sequences(self.model, requests)
             if decoder is None:
                 decoder = PagedDecoder(self.model, sequences, params, self.settings, self.kept, keeps_finished=True)
             else:
@@ -65,7 +67,7 @@ def decode(
     settings: SamplerSettings,
     kept: KeptRunner | None = None,
 ) -> list[SequenceState]:
-    sequences = [SequenceState(index, request) for index, request in enumerate(requests)]
+    sequences = _sequences(model, requests)
 
     def decode_up_to(max_length: int | None) -> None:
         for sequence in sequences:
@@ -80,4 +82,12 @@ def decode(
     if limit := short_rope_length(model.config):
         decode_up_to(limit)
     decode_up_to(None)
+    return sequences
+
+
+def _sequences(model: LanguageModel, requests: Sequence[Request]) -> list[SequenceState]:
+    sequences = [SequenceState(index, request) for index, request in enumerate(requests)]
+    if vision := model.vision:
+        for sequence in sequences:
+            sequence.rotary_offset = vision.rotary_offset(sequence.as_sample())
     return sequences

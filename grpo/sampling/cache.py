@@ -72,7 +72,7 @@ class PagedCache:
 
         attention = [partial(record, *entry) for entry in enumerate(self.model.pack_attention(pack))]
         recurrences = self.states.prefilling(pack_segments(pack, set(ends.values())), ends)
-        self.model.run_pack(pack, list(map(Mixer, attention, recurrences)))
+        self.model.run_pack(pack, list(map(Mixer, attention, recurrences)), samples)
         if not self.layers:
             self._allocate(states)
             self.layers |= {layer: self.layers[owner] for layer, owner in owners.items()}

@@ -18,7 +18,7 @@ MAX_PREPACKED_BYTES = 2**31
 
 def prepacked_linears(model: LanguageModel) -> Forwards:
     """Return CPU forwards with prepacked weights, if the copy is cheap. oneDNN would reorder them for every token."""
-    layers = [layer for layer in model.modules() if type(layer) is nn.Linear and not hasattr(layer, ROWS)]
+    layers = [layer for layer in model.text_modules() if type(layer) is nn.Linear and not hasattr(layer, ROWS)]
     dtype, size = model.head.weight.dtype, sum(layer.weight.nbytes for layer in layers)
     if model.device.type != "cpu" or not torch.backends.mkldnn.is_available():
         return {}
@@ -37,7 +37,7 @@ def _packed_linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tenso
 
 def fused_norms(model: LanguageModel) -> Forwards:
     """Return forwards that compute Llama's RMSNorm, which most families copy, in one GPU operation instead of eight."""
-    norms: list[Any] = [module for module in model.modules() if type(module).__name__.endswith("RMSNorm")]
+    norms: list[Any] = [module for module in model.text_modules() if type(module).__name__.endswith("RMSNorm")]
     return {
         norm: partial(F.rms_norm, normalized_shape=norm.weight.shape, weight=norm.weight, eps=norm.variance_epsilon)
         for norm in norms

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from transformers import Cache
 
 from grpo.model.architecture import has_attention
 from grpo.model.language_model import LanguageModel
+from grpo.model.vision import Vision
 from grpo.sampling.draw import draw_tokens
 from grpo.sampling.sequence import SequenceState
 from grpo.sampling.settings import MAX_SEQUENCES, SamplerSettings
@@ -51,6 +53,8 @@ def _decode(model: LanguageModel, sequences: list[SequenceState], params: Sampli
         inputs = {"input_ids": torch.tensor(token_ids, device=model.device)}
         if has_attention(model.config) or not cache:  # a recurrent state holds no padding to mask
             inputs |= _padding(sequences, width, inputs["input_ids"], takes_positions=takes_positions)
+        if model.vision and any(sequence.request.images for sequence in sequences):
+            inputs |= _images(model.vision, sequences, width, is_cached=bool(cache))
         output = model.lm(**inputs, use_cache=use_cache, logits_to_keep=1, **cache)
         uniform = torch.from_numpy(np.concatenate([sequence.uniform(1) for sequence in sequences])).to(model.device)
         tokens, logprobs = draw_tokens(output.logits[:, -1], uniform, params)
@@ -71,6 +75,19 @@ def _decode(model: LanguageModel, sequences: list[SequenceState], params: Sampli
 
 def _left_padded(sequence: SequenceState, width: int) -> Ids:
     return sequence.token_ids[:1] * (width - len(sequence.token_ids)) + sequence.token_ids
+
+
+def _images(vision: Vision, sequences: Sequence[SequenceState], width: int, *, is_cached: bool) -> dict[str, Any]:
+    """Return the inputs that show the images. Once those are cached, only their effect on the positions is left."""
+    if is_cached:
+        positions = [[sequence.rotary_position] for sequence in sequences]
+        return {"position_ids": torch.tensor(positions, device=vision.lm.device)}
+    samples, rows = (
+        [sequence.as_sample() for sequence in sequences],
+        torch.arange(len(sequences) * width).view(-1, width),
+    )
+    paths = [row[width - len(sample.input_ids) :] for row, sample in zip(rows.tolist(), samples, strict=True)]
+    return vision.padded_inputs(samples, paths, rows.shape, None)
 
 
 def _padding(

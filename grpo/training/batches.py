@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from grpo.config.recipe import Config
+from grpo.data.images import images_of
 from grpo.distributed.world import World
 from grpo.objective.loss import Loss, LossInputs, policy_loss, supervised_loss, token_weights
 from grpo.objective.terms import Normalizer, PolicyTerm
-from grpo.types import Group, Sample
+from grpo.readers.image_files import files_in
+from grpo.types import Example, Group, Images, Rollout, Sample
 
 TokenValues = dict[Sample, Tensor]  # one value for each token in the loss. A rank holds only its own samples
 
@@ -57,10 +59,19 @@ def to_samples(groups: list[Group], config: Config) -> list[Sample]:
             advantage=rollout.advantage,
             group=index,
             location=group.example.location,
+            images=_with_files(rollout, group.example),
         )
         for index, group in enumerate(groups)
         for rollout in group.rollouts
     ]
+
+
+def _with_files(rollout: Rollout, example: Example) -> Images:
+    """Return a scored rollout's images with their files, which every rank has in the row or in the messages."""
+    if not rollout.images:
+        return ()
+    files = [*images_of(example.with_prompt(rollout.prompt).row), *files_in(rollout.messages)]
+    return tuple(replace(image, file=file) for image, file in zip(rollout.images, files, strict=True))
 
 
 def mini_batches(samples: list[Sample], objective: Objective) -> list["Batch"]:
@@ -100,14 +111,17 @@ class Batch:
         return dict(zip(self.samples, weights, strict=True))
 
     def assigned_to_ranks(self, num_ranks: int) -> "Batch":
-        """Assign groups, largest first, to the rank with the fewest tokens. They stay whole, so a prompt runs once."""
+        """Assign groups, largest first, to the rank with the fewest tokens. They stay whole, so a prompt runs once.
+
+        A group with images stays on the rank that sampled it, which has the tower's results.
+        """
         tokens = Counter({sample.group: len(sample.prompt_ids) for sample in self.trained})
         for sample in self.trained:
             tokens[sample.group] += len(sample.completion_ids)
-        loads, group_ranks = [0] * num_ranks, {}
-        for group, count in tokens.most_common():
-            group_ranks[group] = loads.index(min(loads))
-            loads[group_ranks[group]] += count
+        images = [(sample.group, image.rank) for sample in self.trained for image in sample.images]
+        loads, group_ranks = [0] * num_ranks, {group: rank for group, rank in images if rank is not None}
+        for group, count in sorted(tokens.most_common(), key=lambda entry: entry[0] not in group_ranks):
+            loads[group_ranks.setdefault(group, loads.index(min(loads)))] += count
         return replace(self, group_ranks=group_ranks)
 
     def without(self, groups: Collection[int]) -> "Batch":

@@ -24,6 +24,7 @@ from grpo.model.expert_holders import dealing_out_experts
 from grpo.model.language_model import LanguageModel
 from grpo.model.loading import load_weights
 from grpo.model.patches import patch_for_training
+from grpo.model.towers import vision_weights
 from grpo.numerics.guard import ForwardGuard
 from grpo.numerics.loss_scale import LossScaler, ScaleRule
 from grpo.reporting.callback import Callback, RunInfo, WeightsMirror
@@ -144,8 +145,12 @@ def _load_policy(
         model, files, config, world.device, resumed.path if resumed else None, has_warm_start=has_warm_start
     )
     engine = Engine(model, plan.layout, config, world)
-    with engine.gathered(paths.excerpt.weights):
+    tower = vision_weights(model.lm).values() if plan.may_show_images else ()
+    with engine.gathered([*paths.excerpt.weights, *tower]):
         paths.for_forward_passes(trains=True)
+        if plan.may_show_images:
+            is_needed = plan.data.has_images or config.train_vision
+            paths.for_images(plan.prompts, is_needed=is_needed, trains=config.train_vision)
         deterministic = config.deterministic and paths.can_be_deterministic()
     for line in paths.fallbacks():
         console.say(line)

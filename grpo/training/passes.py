@@ -17,7 +17,7 @@ from grpo.model.language_model import LanguageModel
 from grpo.model.matmul import bf16_matmul_in_fp32
 from grpo.objective.loss import Loss
 from grpo.training.batches import Batch, TokenValues
-from grpo.types import Sample
+from grpo.types import PlacedImage, Sample
 
 
 class LogprobEngine(Protocol):
@@ -29,6 +29,7 @@ class LogprobEngine(Protocol):
 
 
 class TrainingEngine(LogprobEngine, Protocol):
+    def encode_images(self, images: Sequence[PlacedImage]) -> None: ...
     def set_learning_rate(self, learning_rate: float) -> None: ...
     def begin_update(self, loss_scale: float) -> None: ...
     def begin_micro_batch(self, *, is_last: bool) -> None: ...
@@ -88,9 +89,14 @@ class Passes:
         return self._gradient_pass(batch, groups, loss_scale, dry=True)
 
     def _micro_batches(self, batch: Batch, groups: Collection[int]) -> list[list[Sample]]:
-        return batch.micro_batches(
-            groups, partial(self.engine.model.split, max_tokens=self.micro_batch_tokens), self.world
-        )
+        """Return this rank's micro-batches, with their images encoded."""
+        split = partial(self.engine.model.split, max_tokens=self.micro_batch_tokens)
+        micro_batches = batch.micro_batches(groups, split, self.world)
+        if any(sample.images for sample in batch.trained):
+            self.engine.encode_images(
+                [image for samples in micro_batches for sample in samples for image in sample.images]
+            )
+        return micro_batches
 
     @torch.no_grad()
     def _logprobs_and_entropies(self, engine: LogprobEngine, batch: Batch) -> tuple[TokenValues, TokenValues]:

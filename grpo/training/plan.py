@@ -61,6 +61,12 @@ class Plan:
     def config(self) -> Config:
         return self.settings.config
 
+    @property
+    def may_show_images(self) -> bool:
+        """Whether the rows hold images, or a tool or a stream may bring some."""
+        is_open = self.multi_turn is not None or not self.data.source.size
+        return self.data.has_images or (is_open and not self.prompts.image_refusal)
+
     def describe(self) -> list[str]:
         config, rows = self.config, self.data.source.size
         offload = ", optimizer offloaded" if self.layout.offloads_optimizer else ""
@@ -82,6 +88,11 @@ class Plan:
         ]
         if self.multi_turn:
             lines.insert(-2, f"Episodes: {self.multi_turn.environments.describe()}")
+        if image := self.data.table.largest_image:
+            tokens = self.prompts.image_processor.expansion(image).placeholders
+            lines.insert(
+                4, f"Images: up to {tokens} tokens each; the tower {'trains' if config.train_vision else 'is frozen'}"
+            )
         if method := self.files.quantization:
             lines.insert(1, f"Weights: dequantized from {method}, so final/ will hold them in {config.precision}")
         if config.precision == "fp16" and device.type == "cpu":
@@ -137,6 +148,8 @@ def make_plan(
     environments = load_environments(config, world)
     schemas = environments.schemas if environments else None
     prompts = PromptBuilder(files, datetime.fromisoformat(date), config, schemas)
+    if config.use_vllm and prompts.has_tower:
+        prompts.image_refusal = backend.NO_IMAGES
     multi_turn = MultiTurn(environments, prompts, max_length) if environments else None
     rewards = world.together(lambda: reward_scorer(config, files.tokenizer, environments))
     if not rewards.weights:
@@ -191,7 +204,7 @@ def make_plan(
     sources = [Spec.of(reward).source() for reward in config.rewards]  # an edited reward keeps its name
     held_out = xxhash.xxh3_128_hexdigest(ascii([data.held_out_fingerprint, sources]).encode())
     record = RunRecord(*stored, data.fingerprint, model_fingerprint, files.commit, date, held_out)
-    return Plan(
+    plan = Plan(
         settings=Settings(config, settings.ds, settings.notes),
         warnings=warnings,
         files=files,
@@ -209,3 +222,18 @@ def make_plan(
         memory=memory,
         memory_warnings=memory_warnings(asked, files, has_begun=resumed is not None),
     )
+    return replace(plan, warnings=warnings + world.together(lambda: _checked_image_settings(plan)))
+
+
+def _checked_image_settings(plan: Plan) -> list[str]:
+    """Raise if a setting for images cannot be honoured, and return warnings about those that have no effect."""
+    config = plan.config
+    if not plan.may_show_images:
+        if config.train_vision:
+            cause = plan.prompts.image_refusal or "No row has one. Add a column 'image', or turn train_vision off."
+            raise InputError(f"train_vision needs images. {cause}")
+        return ["processor_kwargs has no effect, since the model is shown no image."] * bool(config.processor_kwargs)
+    if config.processor_kwargs or config.train_vision:
+        plan.prompts.image_processor.probe()
+    blind = [spec.name for spec in map(Spec.of, config.rewards) if spec.is_model or spec.target == "judge"]
+    return [f"The reward '{name}' reads the text, and sees no image." for name in blind if plan.data.has_images]

@@ -46,6 +46,7 @@ class Samplers:
         )
         with self.policy.gathered():
             settings = self.paths.for_sampling(budgets, compiled=config.torch_compile, cuda_graphs=config.cuda_graphs)
+            self.paths.check_sampled_images(settings)
         for line in self.paths.fallbacks():
             if line not in said:
                 self.console.say(line)

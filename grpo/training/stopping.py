@@ -12,6 +12,7 @@ from grpo.distributed.lost_ranks import all_ranks_arrive
 from grpo.errors import (
     CallbackError,
     EpisodeError,
+    ImageError,
     Interrupted,
     LossError,
     NumericalStop,
@@ -23,6 +24,10 @@ from grpo.errors import (
 from grpo.files import to_json
 from grpo.reporting.callback import Callback, RunInfo
 from grpo.types import StepResult, TrainState
+
+RAISED_ON_ALL_RANKS = (
+    Interrupted, RewardError, EpisodeError, CallbackError, SamplerError, LossError, StreamError, ImageError,
+)  # fmt: skip
 
 
 class EarlyStopping(Callback):
@@ -63,7 +68,7 @@ def saving_on_stop(
 
     try:
         yield
-    except (Interrupted, RewardError, EpisodeError, CallbackError, SamplerError, LossError, StreamError) as error:
+    except RAISED_ON_ALL_RANKS as error:
         if not checkpoints.can_save(state):
             console.say("Stopping. The step has made some of its updates, so nothing more is saved.")
             raise

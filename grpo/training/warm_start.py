@@ -8,10 +8,12 @@ from grpo.config.recipe import Config
 from grpo.console import Console
 from grpo.data.chat import PromptBuilder
 from grpo.data.dataset import Data
+from grpo.data.images import images_of
 from grpo.data.messages import is_demonstration
 from grpo.data.turns import Turns
 from grpo.distributed.world import World
 from grpo.errors import StreamError
+from grpo.readers.image_files import files_in
 from grpo.reporting.dispatch import Callbacks
 from grpo.rollout.environments import Environments
 from grpo.training.learner import Learner
@@ -42,16 +44,26 @@ class Demonstrations:
         if not is_demonstration(example.row.get("demonstration")):  # a stream's later rows have not been checked
             raise StreamError(f"{example.location} has no 'demonstration' for the warm start. Add one, and resume.")
         completion_ids, loss_mask = Turns(self.prompts).demonstration(example.row)
+        prompt_ids = self.prompts.encode_row(example.row)
+        images = self.prompts.place_images(prompt_ids, images_of(example.row))
+        images += self.prompts.place_images(
+            completion_ids, list(files_in(example.row["demonstration"])), len(prompt_ids)
+        )
         if len(completion_ids) > limit:
             self.console.warn(
                 f"The demonstration of {example.location} has {len(completion_ids)} tokens, and is cut to "
                 f"max_completion_length ({limit}). Raise that if many are so long.",
                 once="long demonstration",
             )
-            completion_ids, loss_mask = completion_ids[:limit], loss_mask[:limit]
-        return Sample(
-            self.prompts.encode_row(example.row), completion_ids, loss_mask, group=draw, location=example.location
-        )
+            end = len(prompt_ids) + limit
+            cut = [image for image in images if image.positions[-1] >= end - 1]  # the last token is not read
+            limit = min([end, *(image.positions[0] for image in cut)]) - len(prompt_ids)
+            completion_ids, loss_mask, images = (
+                completion_ids[:limit],
+                loss_mask[:limit],
+                images[: len(images) - len(cut)],
+            )
+        return Sample(prompt_ids, completion_ids, loss_mask, group=draw, location=example.location, images=images)
 
 
 def warm_start(

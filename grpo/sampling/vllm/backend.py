@@ -23,6 +23,7 @@ from grpo.types import Ids
 
 COLOCATED_KEYS = ("vllm_engine_kwargs", "vllm_gpu_memory_utilization", "vllm_enable_sleep_mode")
 SERVER_KEYS = ("vllm_weight_transfer", "max_concurrent_rollouts")
+NO_IMAGES = "vLLM cannot be shown images by this trainer. Set use_vllm to false: the built-in sampler takes them."
 
 
 def describe(config: Config) -> str:

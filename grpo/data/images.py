@@ -1,0 +1,120 @@
+"""Put a row's images into its prompt, as parts of its messages."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from grpo.data.messages import parts_of
+from grpo.errors import ImageError
+from grpo.readers.image_files import ImageFile, files_in, is_pil_image
+from grpo.readers.image_values import IMAGE_COLUMNS, is_empty, is_image_part, map_column, map_messages, map_parts
+from grpo.types import Messages, Row
+
+OTHER_MEDIA_COLUMNS = ("video", "videos", "audio", "audios")
+IMAGE_TAG = "<image>"  # marks an image's place in a user's text, as in the data of verl and LLaVA
+EMPTY_PART = {"type": "image"}
+NO_TOWER = "The model has no vision tower, so it cannot be shown an image. Take a vision-language model."
+
+
+def with_images(location: str, row: Row, *, has_tower: bool) -> Row:
+    """Return a prepared row with `ImageFile`s in its image columns, and in their places in its messages.
+
+    For a model without a tower, an image column is like any other, which only rewards see.
+    """
+    try:
+        if has_tower:
+            return _with_images(row)
+        if not isinstance(row["prompt"], str) and any(map(is_image_part, _all_parts(row["prompt"]))):
+            raise ImageError(NO_TOWER)
+    except ImageError as error:
+        raise ImageError(f"{location}: {error}") from None
+    return row
+
+
+def images_of(row: Row) -> list[ImageFile]:
+    """Return the images that a row's prompt shows. A prompt that is text has the model's own marker for each."""
+    return _in_columns(row) if isinstance(row["prompt"], str) else list(files_in(row["prompt"]))
+
+
+def as_image_parts(value: Any) -> list[dict[str, Any]] | None:
+    """Return what a tool or an environment gave as parts of a message, or None if it holds no image."""
+    items = list(value) if isinstance(value, list | tuple) else [value]
+    if not any(is_pil_image(item) or is_image_part(item) for item in items):
+        return None
+    return map_parts(checked_file, list(map(_as_part, items)))
+
+
+def checked_file(value: Any) -> ImageFile:
+    file = ImageFile.of(value)
+    _ = file.size
+    return file
+
+
+def _as_part(item: Any) -> dict[str, Any]:
+    if is_pil_image(item) or is_image_part(item):
+        return item if isinstance(item, dict) else {"type": "image", "image": item}
+    is_text_part = isinstance(item, dict) and isinstance(item.get("text"), str)
+    return {"type": "text", "text": item["text"] if is_text_part else str(item)}
+
+
+def _with_images(row: Row) -> Row:
+    for column in OTHER_MEDIA_COLUMNS:
+        if not is_empty(row.get(column)):
+            raise ImageError(
+                f"The column '{column}' cannot be shown to the model, since {column.removesuffix('s')} is not "
+                "supported. To go on without it, remove or rename that column."
+            )
+    row = row | {name: map_column(ImageFile.of, row[name]) for name in IMAGE_COLUMNS if name in row}
+    keys = [key for key in ("prompt", "demonstration_prompt", "demonstration") if isinstance(row.get(key), list)]
+    row |= {key: map_messages(ImageFile.of, row[key]) for key in keys}
+    return row | {key: _placed(row[key], _in_columns(row)) for key in keys if key != "demonstration"}
+
+
+def _in_columns(row: Row) -> list[ImageFile]:
+    one, several = (list(files_in(row.get(name))) for name in IMAGE_COLUMNS)
+    if one and several and one != several:
+        raise ImageError("The columns 'image' and 'images' hold different images. Put all of them in 'images'.")
+    return several or one
+
+
+def _placed(messages: Messages, files: list[ImageFile]) -> Messages:
+    """Put the columns' images in the places that the messages mark, or else at the start of the user's first turn."""
+    shown = list(files_in(messages))
+    if EMPTY_PART not in _all_parts(messages):
+        if not files or len(shown) == len(files):  # the prompt was made from the column
+            return messages
+        messages = messages if shown else _with_places(messages, len(files))
+    if (places := list(_all_parts(messages)).count(EMPTY_PART)) != len(files):
+        raise ImageError(
+            f"The prompt has {places} place(s) for an image, and the columns 'image' and 'images' hold {len(files)}. "
+            "Give one image for each place."
+        )
+    remaining = iter(files)
+
+    def filled(content: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        return [part | {"image": next(remaining)} if part == EMPTY_PART else part for part in content]
+
+    return [turn | {"content": filled(turn["content"])} if _has_parts(turn) else turn for turn in messages]
+
+
+def _with_places(messages: Messages, count: int) -> Messages:
+    placed = [_with_tags_as_places(turn) if turn["role"] == "user" else turn for turn in messages]
+    first = next((index for index, turn in enumerate(placed) if turn["role"] == "user"), None)
+    if first is not None and EMPTY_PART not in _all_parts(placed):
+        placed[first] = placed[first] | {"content": [EMPTY_PART] * count + parts_of(placed[first])}
+    return placed
+
+
+def _with_tags_as_places(message: dict[str, Any]) -> dict[str, Any]:
+    parts = []
+    for part in parts_of(message):
+        first, *others = ({"type": "text", "text": text} for text in part["text"].split(IMAGE_TAG))
+        parts += [first, *(piece for other in others for piece in (EMPTY_PART, other))]
+    return message | {"content": [part for part in parts if part.get("text") != ""]} if EMPTY_PART in parts else message
+
+
+def _has_parts(message: dict[str, Any]) -> bool:
+    return isinstance(message.get("content"), list)
+
+
+def _all_parts(messages: Messages) -> Iterator[dict[str, Any]]:
+    return (part for message in filter(_has_parts, messages) for part in message["content"])

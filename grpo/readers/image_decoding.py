@@ -1,0 +1,105 @@
+"""Decode an image to what a viewer shows: upright, in 8-bit RGB, and on white where it is transparent."""
+
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
+
+from grpo.errors import ImageError, first_line
+from grpo.readers.image_files import MAX_IMAGE_PIXELS, ImageFile
+
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # for some others, Pillow starts a program
+SIDEWAYS = (5, 6, 7, 8)  # the orientations of EXIF that swap the width and the height
+TOO_LARGE = f"has more than {MAX_IMAGE_PIXELS:,} pixels. Scale it down."
+
+
+class LazyImage(Image.Image):
+    """A PIL image that is decoded at the first use of its pixels, so that a reward which ignores it costs nothing."""
+
+    file: ImageFile | None = None  # until it is decoded
+
+    def __init__(self, file: ImageFile) -> None:
+        super().__init__()
+        self.file, self._mode, self._size = file, "RGB", file.size
+        self.filename = str(file.content) if isinstance(file.content, Path) else ""
+
+    def load(self) -> Any:
+        if self.file:
+            self.im, self.file = decode(self.file).im, None
+        return super().load()
+
+
+def decode(file: ImageFile) -> Image.Image:
+    with _opened(file) as image:
+        return _as_viewed(image)
+
+
+def checked_size(file: ImageFile) -> tuple[int, int]:
+    with _opened(file) as image:
+        width, height = image.size
+        image.draft(None, (1, 1))  # a JPEG is then decoded at an eighth of its size, which is several times faster
+        image.load()
+        return (height, width) if image.getexif().get(ExifTags.Base.Orientation) in SIDEWAYS else (width, height)
+
+
+def source_of(image: Image.Image) -> ImageFile | Path | bytes:
+    """Return the file of a PIL image. One that has not been decoded yet cannot have been changed."""
+    if isinstance(image, LazyImage) and image.file:
+        return image.file
+    if getattr(image, "tile", None) and (name := getattr(image, "filename", None)) and not image.tell():
+        return Path(name).absolute()
+    _check(image, "The image")
+    with _explaining("The image"):
+        _as_viewed(image).save(content := io.BytesIO(), "PNG", compress_level=1, icc_profile=None)
+    return content.getvalue()
+
+
+@contextmanager
+def _opened(file: ImageFile) -> Iterator[Image.Image]:
+    """Read an image's header, and refuse the image if that shows a reason."""
+    content = io.BytesIO(file.read_bytes())
+    with _explaining(file.name), Image.open(content, formats=FORMATS) as image:
+        _check(image, file.name)
+        if getattr(image, "is_animated", False) and image.format != "MPO":  # a phone's JPEG may also hold a preview
+            raise ImageError(f"{file.name} has several frames, and video is not supported. Save one frame of it.")
+        yield image
+
+
+@contextmanager
+def _explaining(name: str) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of a size that `_check` refuses, or of odd metadata
+            yield
+    except (ImageError, MemoryError):
+        raise
+    except Image.DecompressionBombError:
+        raise ImageError(f"{name} {TOO_LARGE}") from None
+    except UnidentifiedImageError:
+        raise ImageError(f"{name} is in none of the formats {', '.join(FORMATS)}. Convert it, or replace it.") from None
+    except Exception as error:  # Pillow's decoders share no base class
+        raise ImageError(f"{name} is broken: {first_line(error).rstrip('.')}. Replace it.") from None
+
+
+def _check(image: Image.Image, name: str) -> None:
+    if image.width * image.height > MAX_IMAGE_PIXELS:
+        raise ImageError(f"{name} {TOO_LARGE}")
+    if image.mode == "F":
+        raise ImageError(f"{name} holds floats, whose range is unknown. Save it with 8 or 16 bits.")
+
+
+def _as_viewed(image: Image.Image) -> Image.Image:
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255. Mode I may hold either range
+        levels = np.asarray(image)
+        scale = 257 if image.mode != "I" or levels.max() > 255 else 1
+        image = Image.fromarray((levels / scale).round().clip(0, 255).astype(np.uint8))
+    elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        image = ImageCms.profileToProfile(image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB")
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")

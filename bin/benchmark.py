@@ -22,7 +22,8 @@ from typing import Any, NoReturn
 
 ROOT = Path(__file__).resolve().parent.parent
 GENERATIONS, BETA, LEARNING_RATE = 8, 0.04, 1e-6
-SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL_MODEL, SMALL_VLM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
+ONE_TILE = {"do_image_splitting": False, "size": {"longest_edge": 512}}
 # Models with random weights: the hidden size, the MLP's size, layers, heads and the vocabulary.
 RANDOM_MODELS = {
     "tiny": (64, 128, 2, 4, 512),
@@ -59,6 +60,7 @@ class Shape:
     model: str = SMALL_MODEL
     warm_up_steps: int = 1  # not measured. A step that takes minutes needs no warm-up
     trl_micro_batch: int = 1
+    has_images: bool = False
     settings: dict[str, Any] = field(default_factory=dict)  # passed to both trainers
 
 
@@ -70,6 +72,10 @@ SHAPES = {
     "long_completion": Shape(384, 0, 60, warm_up_steps=0),
     "reasoning": Shape(768, 0, 60, prompts=2, model="smollm2-10-layers", warm_up_steps=0),
     "hybrid": Shape(96, 0, 350, prompts=2, model="qwen3.5-100m", trl_micro_batch=4),
+    # A step of shapes.yaml, on pictures that are all new. Both trainers freeze the tower.
+    "images": Shape(
+        6, model=SMALL_VLM, warm_up_steps=0, trl_micro_batch=8, has_images=True, settings={"temperature": 1.5},
+    ),
     # One rank's share of a step of lyrics-qwen2.5-3b.yaml. Random weights never stop early.
     "recipe_3b": Shape(
         768, 130, 70, prompts=8, model="qwen2.5-3b", trl_micro_batch=4,
@@ -87,6 +93,11 @@ def warm_up_steps(args: argparse.Namespace) -> int:
 
 def make_rows(shape: Shape, count: int) -> list[dict[str, Any]]:
     rng = random.Random(0)
+    if shape.has_images:
+        from shapes import QUESTION, draw
+
+        prompt = [{"role": "user", "content": QUESTION}]
+        return [{"prompt": prompt, "image": draw(1 + number % 5, rng)} for number in range(count)]
     if not shape.own_tokens:
         from grpo_rewards import lyrics
 
@@ -141,6 +152,7 @@ def run_grpo(args: argparse.Namespace) -> None:
         "max_prompt_length": 1024, "max_completion_length": shape.completion_tokens, "max_steps": steps + 1,
         "learning_rate": LEARNING_RATE, "precision": args.precision, "seed": args.seed,
     }  # fmt: skip
+    settings |= {"processor_kwargs": ONE_TILE} if shape.has_images else {}
     train(Config(**settings | shape.settings | json.loads(args.settings)), ds=args.ds)
     threading.Event().wait()
 
@@ -148,11 +160,12 @@ def run_grpo(args: argparse.Namespace) -> None:
 def run_trl(args: argparse.Namespace) -> None:
     import datasets
     import torch
-    from transformers import TrainerCallback
+    from transformers import AutoProcessor, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
     from grpo.data.split import shuffled
     from grpo.device.hardware import DTYPES, local_device
+    from grpo.model.towers import tower_weights
     from grpo.types import TRAINING_STREAM
 
     shape, steps, starts = SHAPES[args.shape], list[Step](), list[float]()
@@ -185,7 +198,13 @@ def run_trl(args: argparse.Namespace) -> None:
     rows = make_rows(shape, prompts * (count + 1))
     in_our_order = [rows[index] for index in shuffled(len(rows), args.seed, TRAINING_STREAM, 0)]
     data = datasets.Dataset.from_list(in_our_order)
-    GRPOTrainer(args.model, counting_reward, config, train_dataset=data, callbacks=[Stopwatch()]).train()
+    processor = AutoProcessor.from_pretrained(args.model, padding_side="left", **ONE_TILE) if shape.has_images else None
+    trainer = GRPOTrainer(
+        args.model, counting_reward, config, data, processing_class=processor, callbacks=[Stopwatch()]
+    )
+    for weight in tower_weights(trainer.model).values():
+        weight.requires_grad_(False)
+    trainer.train()
     finish(steps[warm_up_steps(args) :])
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, Self
 
-from grpo.readers.image_files import ImageFile
+from grpo.images.files import ImageFile
 
 Ids = tuple[int, ...]
 Row = dict[str, Any]

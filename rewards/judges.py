@@ -152,8 +152,12 @@ async def _advise_on_rate_limit(response: Any) -> None:
 
 def quoted(case: dict[str, Any]) -> str:
     """Serialize a case as JSON, with `Score =` for `Score:`, so that an echoed completion is never a verdict."""
-    text = json.dumps(case, ensure_ascii=False, default=str).encode(errors="replace").decode()
+    text = json.dumps(case, ensure_ascii=False, default=_as_text).encode(errors="replace").decode()
     return _SCORE_LABEL.sub(r"\1 =", text)
+
+
+def _as_text(value: Any) -> str:
+    return "(an image, which is not shown)" if hasattr(value, "getbands") else str(value)
 
 
 def last_score(reply: str) -> float | None:

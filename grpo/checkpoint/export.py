@@ -109,6 +109,8 @@ class ModelWriter:
             generation.to_json_file(folder / "generation_config.json")  # `save_pretrained` refuses some that load well
             self.files.tokenizer.save_pretrained(folder)
             copy_processor(self.files.processor_folder, folder, self.config.processor_kwargs)
+            if self.config.chat_template:  # the processor would prefer this file to the tokenizer's new template
+                (folder / "chat_template.json").unlink(missing_ok=True)
             if self.files.trust_remote_code:  # without its code, the folder could not be loaded
                 for path in self.files.weights_folder.glob("*.py"):
                     shutil.copyfile(path, folder / path.name)

@@ -15,6 +15,7 @@ from grpo.checkpoint.authorship import has_run_recipe, holds_only_listed_files, 
 from grpo.checkpoint.best_step import best_saved_step
 from grpo.checkpoint.format import CHECKSUMS, STATE, Checkpoint, checkpoint_name, list_checkpoints, position
 from grpo.checkpoint.rollout_files import HELD_OUT, TOKENIZER, TRAINING, RolloutFiles
+from grpo.checkpoint.thumbnails import Thumbnails
 from grpo.console import Console
 from grpo.errors import InputError
 from grpo.files import UNFINISHED, remove, sync, to_json, write_text, writing
@@ -100,6 +101,7 @@ class RunFolder:
                 shutil.copyfile(log, self.path / log.name)
             for name in (TRAINING, HELD_OUT):
                 RolloutFiles(source / name).copy_to(self.path / name, checkpoint.state.step)
+            Thumbnails(source).copy_to(self.path)
             if checkpoint.state.warm_step and (source / "reference").exists():
                 draft = shutil.copytree(source / "reference", self.path / f"{UNFINISHED}reference")
                 remove(self.make_room("reference"))

@@ -241,7 +241,7 @@ class Config(SharedSettings):
     save_total_limit: int | None = Field(None, ge=1)
     """Keep this many checkpoints. The newest and the best always stay."""
     save_rollouts: Annotated[Literal["all", "text", "none"], Tag.VERBATIM | Tag.NULL_IS_A_CHOICE] = "all"
-    """Keep every rollout as Parquet: with each token's id and log-prob, or as `text` without those, or `none`."""
+    """Keep every rollout as Parquet: with ids, log-probs and thumbnails, or as `text` without those, or `none`."""
     group_metrics_by: NonEmptyText | Literal[False] | None = None
     """Also give the metrics for each value of this column. A mixture has `data_source` by default; `false` for none."""
     report_to: list[Literal["tensorboard", "wandb", "trackio"]] = []

@@ -24,10 +24,10 @@ from grpo.data.messages import (
     with_system_in_user_turn,
 )
 from grpo.errors import ImageError, InputError, first_line
+from grpo.images.files import ImageFile, files_in, map_files
 from grpo.model.image_processor import ImageProcessor
 from grpo.model.loading import ModelFiles
 from grpo.model.towers import has_vision_tower
-from grpo.readers.image_files import ImageFile, files_in, map_files
 from grpo.types import Ids, Images, Messages, Prompt, Row
 
 SEAM = "\ufdd0\ufdd1\ufdd0"  # `tokenize` splits the text here. Unicode reserves these noncharacters for internal use

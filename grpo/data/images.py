@@ -5,9 +5,9 @@ from typing import Any
 
 from grpo.data.messages import parts_of
 from grpo.errors import ImageError
-from grpo.readers.image_files import ImageFile, files_in, is_pil_image
+from grpo.images.files import ImageFile, files_in, is_pil_image
 from grpo.readers.image_values import IMAGE_COLUMNS, is_empty, is_image_part, map_column, map_messages, map_parts
-from grpo.types import Messages, Row
+from grpo.types import Example, Messages, Rollout, Row
 
 OTHER_MEDIA_COLUMNS = ("video", "videos", "audio", "audios")
 IMAGE_TAG = "<image>"  # marks an image's place in a user's text, as in the data of verl and LLaVA
@@ -33,6 +33,13 @@ def with_images(location: str, row: Row, *, has_tower: bool) -> Row:
 def images_of(row: Row) -> list[ImageFile]:
     """Return the images that a row's prompt shows. A prompt that is text has the model's own marker for each."""
     return _in_columns(row) if isinstance(row["prompt"], str) else list(files_in(row["prompt"]))
+
+
+def images_of_rollout(rollout: Rollout, example: Example) -> list[ImageFile]:
+    """Return the files of a scored rollout's images, which every rank has in the row or in the messages."""
+    if not rollout.images:
+        return []
+    return [*images_of(example.with_prompt(rollout.prompt).row), *files_in(rollout.messages)]
 
 
 def as_image_parts(value: Any) -> list[dict[str, Any]] | None:

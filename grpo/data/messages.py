@@ -45,6 +45,10 @@ def parts_of(message: dict[str, Any]) -> list[dict[str, Any]]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
+def without_images(messages: Messages) -> Messages:
+    return [turn | {"content": text_of(turn)} if any(map(is_image_part, parts_of(turn))) else turn for turn in messages]
+
+
 def last_text(prompt: Prompt) -> str:
     """Return the prompt's question. An assistant prefill is skipped, since many rows share one."""
     if isinstance(prompt, str):

@@ -10,7 +10,7 @@ from grpo.data.messages import is_message
 from grpo.data.task import Task
 from grpo.errors import InputError, user_traceback
 from grpo.functions import Function
-from grpo.readers.image_files import files_in, opened
+from grpo.images.files import files_in, opened
 from grpo.types import Row
 
 

@@ -19,7 +19,7 @@ from grpo.data.task import load_task
 from grpo.data.turns import Turns
 from grpo.errors import InputError
 from grpo.functions import required_columns
-from grpo.readers.image_files import files_in
+from grpo.images.files import files_in
 from grpo.readers.image_values import IMAGE_COLUMNS
 from grpo.readers.sources import Reader
 from grpo.types import LocatedRows, Row

@@ -16,7 +16,7 @@ from grpo.data.rows import RowMaker, as_json, split_key_hashes
 from grpo.data.slices import MAX_SLICES, slice_of
 from grpo.errors import InputError
 from grpo.functions import copied
-from grpo.readers.image_files import ImageFile, Spool, files_in, map_files
+from grpo.images.files import ImageFile, Spool, files_in, map_files
 from grpo.types import Example, Row
 
 CHARACTERS_PER_TOKEN = 4

@@ -14,10 +14,10 @@ from grpo.data.images import images_of
 from grpo.data.responses import ResponseParser
 from grpo.distributed.world import World
 from grpo.errors import InputError
+from grpo.images.files import map_files
 from grpo.inference.model import LoadedModel
 from grpo.inference.prompter import Prompter
 from grpo.inference.settings import inference_config, trusted
-from grpo.readers.image_files import map_files
 from grpo.rollout.environments import load_environments
 from grpo.rollout.episodes import RolloutSpec
 from grpo.rollout.rewards import Scorer

@@ -9,7 +9,7 @@ from grpo.data.prepare import Preparer, task_columns
 from grpo.data.task import load_task
 from grpo.errors import ImageError, InputError
 from grpo.functions import Function, required_columns
-from grpo.readers.image_files import ImageFile, files_in
+from grpo.images.files import ImageFile, files_in
 from grpo.readers.image_values import IMAGE_COLUMNS, is_empty, map_column, map_messages
 from grpo.types import Example, Row
 

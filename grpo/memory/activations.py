@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from grpo.memory.target import Target
@@ -17,6 +17,7 @@ from grpo.model.language_model import LanguageModel
 from grpo.model.mixers import Mixer
 from grpo.model.pack_attention import CPU_MASK_PAIRS, CPU_TILE_TOKENS, GPU_MASK_PAIRS, GPU_TILE_TOKENS, MAX_KEPT_COPIES
 from grpo.model.recurrences import GatedDeltaRule, Inputs, Mamba2, Recurrence
+from grpo.model.towers import tower_blocks, vision_weights
 
 TRACED_TOKENS, SCANNED_TOKENS = 4, 256
 KERNEL_PACKAGES = {GatedDeltaRule: "fla", Mamba2: "mamba_ssm"}
@@ -35,6 +36,24 @@ class Activations(NamedTuple):
     blocks: list[BlockActivations]
     per_pair: float  # for each query and key, in the one layer whose attention is running. Flash attention takes none
     is_packed: bool
+
+
+class TowerActivations(NamedTuple):
+    """Bytes for each of the values that the tower reads, which are three for a pixel."""
+
+    blocks: list[float]
+    block_input: float = 0
+
+
+def tower_activations(model: LanguageModel) -> TowerActivations:
+    """Guess from shapes, since a tower's forward pass needs values: each linear layer's input and its output."""
+    own, itemsize = set(map(id, vision_weights(model.lm).values())), model.head.weight.dtype.itemsize
+    layers = [layer for layer in model.lm.modules() if isinstance(layer, nn.Linear | nn.Conv2d | nn.Conv3d)]
+    if (patches := next((layer.weight for layer in layers if id(layer.weight) in own), None)) is None:
+        return TowerActivations([])
+    per_value = itemsize / patches[0].numel()
+    matrices = [[w for w in block.parameters() if w.dim() == 2 and id(w) in own] for block in tower_blocks(model.lm)]
+    return TowerActivations([per_value * sum(sum(w.shape) for w in ws) for ws in matrices], per_value * len(patches))
 
 
 def activations_of(model: LanguageModel, target: Target, *, is_packed: bool) -> Activations:

@@ -159,10 +159,21 @@ class Estimate:
             scored = min(tokens, max(share.sequences * share.completion_tokens for share in self._trained_shares))
             logits = min(scored * size.vocabulary, GPU_CHUNK_LOGITS if target.is_gpu else CPU_CHUNK_LOGITS)
         in_the_head = 16 * logits + scored * size.width * (8 + 4 * self.itemsize)  # logits have four fp32 copies
-        live = saved + max(in_a_block, in_the_head)
+        live = saved + max(in_a_block, in_the_head) + (0 if is_check else self._trained_tower(tokens))
         # A tensor whose size does not depend on the tokens fits the hole that it left in the last pass.
         fixed = 0 if self.config.gradient_checkpointing else sum(block.fixed for block in size.activations.blocks)
         return live if target.is_gpu else fixed + (live - fixed) * CPU_HEAP_WASTE
+
+    def _trained_tower(self, tokens: int) -> float:
+        """Return what a tower that trains holds for a micro-batch, whose prompts are as full of images as can be."""
+        workload, tower = self.workload, self.size.tower
+        if not (self.config.train_vision and workload.image_tokens and tower.blocks):
+            return 0
+        prompts = min(tokens // workload.longest_prompt, max(share.prompts for share in self._trained_shares))
+        values = prompts * (workload.longest_prompt // workload.image_tokens) * workload.image_values
+        recomputed = len(tower.blocks) * tower.block_input + max(tower.blocks)
+        saved = recomputed if self.config.gradient_checkpointing else sum(tower.blocks)
+        return values * (saved + BACKWARD_SHARE * max(tower.blocks))
 
     @property
     def gradients_in_update(self) -> float:
@@ -234,7 +245,8 @@ class Estimate:
         per_token = max(block.per_token for block in size.activations.blocks) / 2
         prefill = max(prefilled, self.workload.longest_prompt) * (per_token + 1.5 * self.cache_bytes_per_token)
         decode = 0 if self._keeps_graphs and share.group_size == config.num_generations else self._decode_step(share)
-        return weights + cached * self.cache_bytes_per_token + prefill + decode
+        encoding = self.workload.image_values * max(size.tower.blocks, default=0)  # one image at a time
+        return weights + cached * self.cache_bytes_per_token + max(prefill, encoding) + decode
 
     def _decode_step(self, share: Share) -> float:
         """Return the bytes of the recurrent states, and of the logits with sampling's copies of them."""

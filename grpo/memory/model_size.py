@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from grpo.config.recipe import Config
 from grpo.device.hardware import DTYPES
 from grpo.fast_paths.checks import ruled_out_by_config
-from grpo.memory.activations import Activations, activations_of
+from grpo.memory.activations import Activations, TowerActivations, activations_of, tower_activations
 from grpo.memory.target import Target
 from grpo.model import lora
 from grpo.model.excerpt import Excerpt
@@ -28,6 +28,7 @@ class ModelSize:
     vocabulary: int
     layers: Survey
     activations: Activations
+    tower: TowerActivations
     weights: int
     largest_weight: int
     largest_block: int
@@ -57,6 +58,7 @@ def model_size(files: ModelFiles, config: Config, target: Target) -> ModelSize:
         vocabulary=model.config.vocab_size,
         layers=layers,
         activations=activations_of(model, target, is_packed=is_packed),
+        tower=tower_activations(model),
         weights=sum(sizes),
         largest_weight=max(sizes),
         largest_block=max((sum(map(Tensor.numel, block.parameters())) for block in model.blocks.values()), default=0),

@@ -32,6 +32,8 @@ class Workload(NamedTuple):
     typical_prompt: int
     longest_prompt: int
     held_out_rows: int = 0
+    image_tokens: int = 0  # of the largest image
+    image_values: int = 0  # that the tower reads of it
 
     @classmethod
     def of(cls, data: Data, prompts: PromptBuilder, config: Config) -> Self:
@@ -41,7 +43,12 @@ class Workload(NamedTuple):
         long = heapq.nlargest(MEASURED_ROWS, rows, key=data.table.prompt_characters.__getitem__)
         lengths = {index: len(prompts.encode_row(data.table[index].row)) for index in {*spaced, *long}}
         longest = max(lengths.values()) if config.environment_factory is None else config.max_prompt_length
-        return cls(math.ceil(sum(lengths[index] for index in spaced) / len(spaced)), longest, len(data.held_out))
+        typical = math.ceil(sum(lengths[index] for index in spaced) / len(spaced))
+        if not (image := data.table.largest_image):
+            return cls(typical, longest, len(data.held_out))
+        processor = prompts.image_processor
+        sizes = processor.expansion(image).placeholders, processor([image])["pixel_values"].numel()
+        return cls(typical, longest, len(data.held_out), *sizes)
 
     def longest_sequence(self, config: Config) -> int:
         return self.longest_prompt + config.max_completion_length

@@ -20,7 +20,7 @@ import transformers
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 
 from grpo.errors import ImageError, InputError, first_line, suggest
-from grpo.readers.image_files import ImageFile
+from grpo.images.files import ImageFile
 from grpo.types import Ids, Images, PlacedImage
 
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
@@ -48,7 +48,12 @@ class ImageProcessor:
             self.processor = _load_for_images(folder, config.model_type, *copy.deepcopy((tokenizer, settings)))
             self.marker: str = self.processor.image_token
             self.placeholder_id: int = config.image_token_id
-        except Exception as error:  # it may lack a package, or refuse its settings in any way
+        except ImportError as error:
+            raise ImageError(
+                f"The processor in {folder} lacks a package: {first_line(error)}\nInstall pillow, and if that is not "
+                "enough the torchvision that goes with your torch."
+            ) from None
+        except Exception as error:  # it may refuse its files or its settings in any way
             raise ImageError(f"Cannot load the processor in {folder}: {first_line(error)}") from None
         self.placeholder: str = tokenizer.convert_ids_to_tokens(self.placeholder_id)
         known = self.processor.image_processor.valid_kwargs.__annotations__.keys() - {"return_tensors"}
@@ -129,7 +134,7 @@ def copy_processor(source: Path, folder: Path, settings: dict[str, Any]) -> None
 
 
 def _load_for_images(folder: Path, model_type: str, tokenizer: Any, settings: dict[str, Any]) -> Any:
-    """Load a processor without its parts for video and sound, which need torchvision. Images need only Pillow."""
+    """Load a processor without its parts for video and sound, which need torchvision."""
     if model_type not in PROCESSOR_MAPPING_NAMES:
         raise ValueError(f"transformers has none for the model type {model_type}.")
     stock, auto = map(_real_class, (PROCESSOR_MAPPING_NAMES[model_type], "AutoImageProcessor"))

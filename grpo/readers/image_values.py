@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from grpo.errors import ImageError
-from grpo.readers.image_files import ImageFile, ImagePath
+from grpo.images.files import ImageFile, ImagePath
 from grpo.types import Row
 
 IMAGE_COLUMNS = ("image", "images")

@@ -7,6 +7,7 @@ from statistics import fmean
 
 from grpo.config.recipe import Config
 from grpo.console import Console
+from grpo.data.messages import text_of
 from grpo.data.slices import slice_of
 from grpo.device.hardware import ROUNDING_LIMITS
 from grpo.objective.advantages import is_flat
@@ -103,7 +104,7 @@ class HealthWarnings(Callback):
         if not calls or result.metrics["tool_failures"] < calls:
             return
         messages = [message for rollout in rollouts_of(result.groups) for message in rollout.messages]
-        example = next((message["content"] for message in messages if message["role"] == "tool"), "")
+        example = next((text_of(message) for message in messages if message["role"] == "tool"), "")
         advice = " A tool that uses signals needs tool_workers 0." if "main thread" in example else ""
         self.console.warn(
             f"Every tool call of step {result.step} failed, and the model was told so: {example:.300}{advice}",

@@ -8,7 +8,10 @@ from typing import Any
 import pyarrow as pa
 
 from grpo.checkpoint.rollout_files import common_type
+from grpo.checkpoint.thumbnails import thumbnail_name
+from grpo.data.images import images_of
 from grpo.data.messages import last_text, normalised, text_of
+from grpo.images.files import files_in
 from grpo.types import Group, Messages, Row
 
 
@@ -25,6 +28,7 @@ TYPES = {
     "reward": pa.float64(), "advantage": pa.float64(), "length": pa.int64(), "finish_reason": pa.string(),
     "failures": pa.string(), "turns": pa.int64(), "tool_calls": pa.int64(), "tool_failures": pa.int64(),
     "completion_ids": _list_of(pa.int32()), "completion_mask": _list_of(pa.bool_()), "logprobs": _list_of(pa.float32()),
+    "prompt_images": _list_of(pa.string()), "message_images": _list_of(_list_of(pa.string())),
 }  # fmt: skip
 PLAIN_TYPES = {type(None): pa.null(), bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
 Record = dict[str, Any]
@@ -57,6 +61,9 @@ def records_of(group: Group, *, with_tokens: bool) -> list[Record]:
             **{f"extras/{name}": value for name, value in plain_values(rollout.extras).items()},
             **columns,
         }
+        if rollout.images:
+            record["prompt_images"] = list(map(thumbnail_name, images_of(row | {"prompt": prompt})))
+            record["message_images"] = [list(map(thumbnail_name, files_in(message))) for message in rollout.messages]
         if with_tokens:
             record["completion_ids"], record["completion_mask"] = rollout.completion_ids, rollout.loss_mask
             record["logprobs"] = rollout.sampler_logprobs or None

@@ -4,11 +4,13 @@ from typing import Any
 
 from grpo.checkpoint.rollout_files import HELD_OUT, TOKENIZER, TRAINING, RolloutFiles
 from grpo.checkpoint.run_folder import RunFolder
+from grpo.checkpoint.thumbnails import Thumbnails
 from grpo.config.recipe import Config
+from grpo.data.images import images_of_rollout
 from grpo.errors import InputError
 from grpo.reporting.callback import Callback, RunInfo
 from grpo.reporting.rollout_table import held_out_records, records_of, to_table
-from grpo.types import StepResult
+from grpo.types import Group, StepResult
 
 
 class RolloutWriter(Callback):
@@ -32,6 +34,7 @@ class RolloutWriter(Callback):
             for index, group in enumerate(result.groups)
             for record in records_of(group, with_tokens=self.with_tokens)
         ]
+        self._add_thumbnails(result.groups)
         self.training.append(to_table(records))
 
     def on_evaluate(self, result: StepResult) -> None:
@@ -41,4 +44,10 @@ class RolloutWriter(Callback):
             records += held_out_records(groups, common, with_tokens=self.with_tokens)
         for record in records if self.set_names else ():
             record["eval_set"] = self.set_names[record["group"]]
+        self._add_thumbnails(result.groups + result.sampled)
         self.held_out.append(to_table(records))
+
+    def _add_thumbnails(self, groups: list[Group]) -> None:
+        shown = [images_of_rollout(rollout, group.example) for group in groups for rollout in group.rollouts]
+        for file in set().union(*shown) if self.with_tokens else ():
+            Thumbnails(self.folder.path).add(file)

@@ -16,7 +16,7 @@ from grpo.data.messages import is_message, map_texts, parts_of, text_of, well_fo
 from grpo.distributed.world import World
 from grpo.errors import EpisodeError, InputError, first_line, suggest, user_traceback
 from grpo.functions import Function, copied, load_function
-from grpo.readers.image_files import files_in, opened
+from grpo.images.files import files_in, opened
 from grpo.rollout.plays import Play, in_lockstep
 from grpo.rollout.watchdog import TimedOut
 from grpo.rollout.workers import Call, Outcome, Workers

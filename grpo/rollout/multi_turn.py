@@ -10,7 +10,7 @@ from grpo.data.responses import MalformedCall
 from grpo.data.turns import Turns, as_replies
 from grpo.errors import EpisodeError
 from grpo.functions import copied
-from grpo.readers.image_files import files_in, opened
+from grpo.images.files import files_in, opened
 from grpo.rollout.environments import Content, Environment, Environments, error_text
 from grpo.rollout.plays import Play
 from grpo.types import Completion, Example, FinishReason, Ids, Images, Messages, Request, Rollout, Score

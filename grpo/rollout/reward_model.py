@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from grpo.data.messages import map_texts, normalised
+from grpo.data.messages import map_texts, normalised, without_images
 from grpo.device.hardware import DTYPES, local_device
 from grpo.errors import InputError, first_line, suggest
 from grpo.functions import Function
@@ -68,7 +68,7 @@ class RewardModel:
                 f"The prompts are messages, and the reward model {self.model.name_or_path} has no chat template. Give "
                 "it a `tokenizer` that has one in `args`, or call the model from a reward function of your own."
             )
-        messages = map_texts(self._escape_special_tokens, normalised(prompt + completion))
+        messages = map_texts(self._escape_special_tokens, normalised(without_images(prompt + completion)))
         return self.tokenizer.apply_chat_template(messages, tokenize=False, **self.chat_template_kwargs)
 
     def _escape_special_tokens(self, text: str) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 from grpo.config.recipe import Config
 from grpo.errors import InputError, RewardError, user_traceback
 from grpo.functions import Function, copied, load_function
-from grpo.readers.image_files import ImageFile, files_in, map_files
+from grpo.images.files import ImageFile, files_in, map_files
 from grpo.rollout import event_loop
 from grpo.rollout.environments import Environments
 from grpo.rollout.metrics import finite_mean

@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from grpo.config.recipe import Config
-from grpo.data.images import images_of
+from grpo.data.images import images_of_rollout
 from grpo.distributed.world import World
 from grpo.objective.loss import Loss, LossInputs, policy_loss, supervised_loss, token_weights
 from grpo.objective.terms import Normalizer, PolicyTerm
-from grpo.readers.image_files import files_in
 from grpo.types import Example, Group, Images, Rollout, Sample
 
 TokenValues = dict[Sample, Tensor]  # one value for each token in the loss. A rank holds only its own samples
@@ -67,10 +66,7 @@ def to_samples(groups: list[Group], config: Config) -> list[Sample]:
 
 
 def _with_files(rollout: Rollout, example: Example) -> Images:
-    """Return a scored rollout's images with their files, which every rank has in the row or in the messages."""
-    if not rollout.images:
-        return ()
-    files = [*images_of(example.with_prompt(rollout.prompt).row), *files_in(rollout.messages)]
+    files = images_of_rollout(rollout, example)
     return tuple(replace(image, file=file) for image, file in zip(rollout.images, files, strict=True))
 
 

@@ -13,7 +13,7 @@ from grpo.data.messages import is_demonstration
 from grpo.data.turns import Turns
 from grpo.distributed.world import World
 from grpo.errors import StreamError
-from grpo.readers.image_files import files_in
+from grpo.images.files import files_in
 from grpo.reporting.dispatch import Callbacks
 from grpo.rollout.environments import Environments
 from grpo.training.learner import Learner

@@ -2,6 +2,8 @@
 
 import copy
 import gc
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -54,12 +56,14 @@ def check_model(model: Any, peft_config: Any = None) -> None:
             raise InputError("The model must have one active adapter, which is neither disabled nor merged.")
 
 
-def with_new_adapter(model: Any, peft_config: Any, seed: int) -> Any:
-    """Return peft's model with a new adapter, which spares the towers and the layers that peft forbids."""
+def with_new_adapter(model: Any, peft_config: Any, seed: int, *, train_vision: bool) -> Any:
+    """Return peft's model with a new adapter, which spares frozen towers and the layers that peft forbids."""
     from peft import get_peft_model
 
     config = copy.deepcopy(peft_config)
-    config.exclude_modules = lora.exclusions(model, config.target_modules, config.exclude_modules)
+    config.exclude_modules = lora.exclusions(
+        model, config.target_modules, config.exclude_modules, train_vision=train_vision
+    )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         try:
@@ -110,7 +114,7 @@ def start_folder(model: Any, run: Path) -> Path:
     return run / (START_ADAPTER if is_peft(model) else START_MODEL)
 
 
-def save_start(model: Any, tokenizer: Any, run: Path) -> None:
+def save_start(model: Any, save_prompting: Callable[[Path], None], run: Path) -> None:
     """Save the run's starting model, which is also its reference, in the run folder."""
     folders = [run / START_MODEL, run / START_ADAPTER] if is_peft(model) else [run / START_MODEL]
     for folder in folders:
@@ -122,7 +126,7 @@ def save_start(model: Any, tokenizer: Any, run: Path) -> None:
             _save_base_and_adapter(model, drafts[0], drafts[1], base_name=str(folders[0]))
         else:
             model.save_pretrained(drafts[0])
-        tokenizer.save_pretrained(drafts[0])
+        save_prompting(drafts[0])
         for draft, folder in zip(drafts, folders, strict=True):
             seal(draft)
             remove(folder)
@@ -164,15 +168,16 @@ def _as_saved(peft_config: Any) -> Any:
 
 def load_trained(model: Any, saved: Checkpoint, *, trust_remote_code: bool) -> None:
     """Load a checkpoint's master weights into the model. Those in `final/` may have a lower precision than it has."""
-    # It holds frozen weights and towers as they were rounded to the run's precision, so those are left as they are.
+    # It holds frozen weights as they were rounded to the run's precision, so those are left as they are.
     checkpoint, frozen = saved.path, saved.record.recipe.get("frozen_parameters", [])
+    frozen_towers = partial(tower_weights, except_vision=bool(saved.record.recipe.get("train_vision")))
     if is_peft(model):
         from peft import get_peft_model_state_dict, set_peft_model_state_dict
 
         base = model.get_base_model()
         kept = {
             *map(lora.file_key, frozen),
-            *(lora.file_key(name, model.active_adapter) for name in tower_weights(base)),
+            *(lora.file_key(name, model.active_adapter) for name in frozen_towers(base)),
         }
         weights = {key: value for key, value in adapter_files.read_tensors(base, checkpoint).items() if key not in kept}
         own = get_peft_model_state_dict(model, adapter_name=model.active_adapter, save_embedding_layers=False)
@@ -181,7 +186,7 @@ def load_trained(model: Any, saved: Checkpoint, *, trust_remote_code: bool) -> N
         model.load_state_dict(open_model(str(checkpoint), trust_remote_code=trust_remote_code).load().lm.state_dict())
     else:
         tensors, rename = model.state_dict(), renamer(model)
-        kept = {*matching_weights(model, frozen), *tower_weights(model)}
+        kept = {*matching_weights(model, frozen), *frozen_towers(model)}
         for name, value in read_shards(checkpoint, "model"):
             if rename(name) not in kept:
                 tensors[rename(name)].copy_(value)

@@ -41,6 +41,7 @@ from grpo.files import check_output, to_json, writing
 from grpo.functions import forgetting_instances
 from grpo.inference.model import LoadedModel
 from grpo.model.adapter_files import with_adapter
+from grpo.model.image_processor import copy_processor
 from grpo.model.loading import open_model, was_trained_in_4_bits
 from grpo.model.pretrained import load_pretrained
 from grpo.model.quantize import round_to_4_bits
@@ -63,10 +64,11 @@ class Session:
         is_name = isinstance(model, str | os.PathLike)
         model = starting_model(os.fspath(model)) if is_name else model
         self.name = model if is_name and tokenizer is None and peft_config is None else None
+        self._processor_folder: Path | None = None  # where the processor is, if the script has given none
         if is_name or tokenizer is None:
             name = model if is_name else model.config._name_or_path
             files = open_model(name, options.get("model_revision"), trust_remote_code=self.trust_remote_code)
-            tokenizer = tokenizer or files.tokenizer
+            tokenizer, self._processor_folder = tokenizer or files.tokenizer, files.processor_folder
         self.source = model if is_name else model.config._name_or_path  # for the model card
         if is_name:
             model = load_pretrained(files.weights_folder, trust_remote_code=self.trust_remote_code)
@@ -76,8 +78,9 @@ class Session:
                     self.name = None
         model_object.check_model(model, peft_config)
         if peft_config is not None:
-            model = model_object.with_new_adapter(model, peft_config, int(options.get("seed", DEFAULTS["seed"])))
-        self.model, self.tokenizer = model, getattr(tokenizer, "tokenizer", tokenizer)
+            seed, train_vision = int(options.get("seed", DEFAULTS["seed"])), bool(options.get("train_vision"))
+            model = model_object.with_new_adapter(model, peft_config, seed, train_vision=train_vision)
+        self.model, self.processing_class = model, tokenizer
         self.run: Path | None = None  # the run whose weights the model holds
         self.step = 0  # the step of those weights
         self.state: TrainState | None = None  # of that run's newest checkpoint
@@ -86,7 +89,11 @@ class Session:
         if is_name and files.is_qlora:
             self._take_4_bit_weights(files.folder)
         # The objects as they were when they last equalled the files of `name` or `run`.
-        self._snapshot = Snapshot.of(self.model, self.tokenizer) if self.name else None
+        self._snapshot = Snapshot.of(self.model, self.processing_class) if self.name else None
+
+    @property
+    def tokenizer(self) -> Any:
+        return getattr(self.processing_class, "tokenizer", self.processing_class)
 
     def train(self, settings: dict[str, Any], resume: bool | str | os.PathLike[str] | None) -> Path:
         """Train, load the trained weights into the model object, and return the run folder."""
@@ -141,9 +148,9 @@ class Session:
     def evaluate(self, settings: dict[str, Any]) -> dict[str, Score]:
         with joined_world() as world, self._model_offloaded(world), TemporaryDirectory() as scratch:
             name = str(self.run) if self.run else self.name
-            is_saved = all(world.gather(self._snapshot == Snapshot.of(self.model, self.tokenizer)))
+            is_saved = all(world.gather(self._snapshot == Snapshot.of(self.model, self.processing_class)))
             if name is None or not is_saved:  # each rank writes its own copy, as they may be on several machines
-                world.together(lambda: model_object.save_start(self.model, self.tokenizer, Path(scratch)))
+                world.together(lambda: model_object.save_start(self.model, self._save_prompting, Path(scratch)))
                 name = str(model_object.start_folder(self.model, Path(scratch)))
             arguments = Arguments(self._with_model(settings, name), defaults=DEFAULTS)
             config = resolve(arguments, native_precisions(world.device), ranks=world.size).config
@@ -155,14 +162,21 @@ class Session:
             return model.evaluator(held_out.examples, rewards, config, sets=held_out.sets).evaluate(self.step).metrics
 
     def save(self, folder: Path) -> None:
-        """Save the model and the tokenizer. This runs no collective, since every rank has the whole model."""
+        """Save the model and its processing class. This runs no collective, since every rank has the whole model."""
         with writing(folder):
             self.model.save_pretrained(folder)
-            self.tokenizer.save_pretrained(folder)
+            self._save_prompting(folder)
             (folder / CHECKSUMS).unlink(missing_ok=True)  # if this is the run's final/, its checksums are now stale
             if self._qlora_task:
                 check_output(folder / "task.json", lambda path: b'"widened"' in path.read_bytes())
                 (folder / "task.json").write_bytes(self._qlora_task)
+
+    def _save_prompting(self, folder: Path) -> None:
+        if self.processing_class is self.tokenizer and self._processor_folder:
+            copy_processor(self._processor_folder, folder, {})
+        self.tokenizer.save_pretrained(folder)
+        if self.processing_class is not self.tokenizer:  # second, so that its chat template wins, as in TRL
+            self.processing_class.save_pretrained(folder)
 
     def _with_frozen_parameters(self, settings: dict[str, Any]) -> dict[str, Any]:
         gets_adapters = bool(translate(settings).settings.get("lora_rank"))
@@ -177,7 +191,7 @@ class Session:
         source = run if resume in ("newest", "auto") else Path(resume).expanduser()
         if not (resumed := open_checkpoint(source) if position(source) else newest_whole(source)[0]):
             return changes
-        template = self.tokenizer.chat_template
+        template = self.processing_class.chat_template or self.tokenizer.chat_template
         if not settings.get("chat_template") and template != self._chat_template_of(resumed.path):
             changes["chat_template"] = template
         if settings["frozen_parameters"] and not resumed.record.recipe.get("frozen_parameters"):
@@ -189,7 +203,7 @@ class Session:
         """Start from the objects if they differ from the named model. Raise if continuing `run` would undo an edit."""
         if self._snapshot is None:
             return
-        now = Snapshot.of(self.model, self.tokenizer)
+        now = Snapshot.of(self.model, self.processing_class)
         if self.run != run:
             if self.run or any(world.gather(now != self._snapshot)):
                 self.name = None
@@ -211,7 +225,7 @@ class Session:
             folder = RunFolder(run, Console(sys.stdout))
             with folder.locked():
                 folder.refuse_if_used(restartable=True)
-                model_object.save_start(self.model, self.tokenizer, run)
+                model_object.save_start(self.model, self._save_prompting, run)
         if not (start := model_object.start_folder(self.model, run)).exists() and (saved := newest_whole(run)[0]):
             return saved.record.recipe["model"]  # the run began from a name
         return str(start)
@@ -241,9 +255,10 @@ class Session:
         if model_object.is_peft(self.model) and was_trained_in_4_bits(checkpoint):
             console.say("The adapter was trained on 4-bit weights, so your model object now holds those, dequantized.")
             self._take_4_bit_weights(checkpoint)
-        self.tokenizer.chat_template = self._chat_template_of(checkpoint)  # a setting may have replaced it
-        self.run, self.step, self._snapshot = run, state.step, Snapshot.of(self.model, self.tokenizer)
-        self.state, self._holds_best_step = state, False
+        # A setting may have replaced the template.
+        self.processing_class.chat_template = self.tokenizer.chat_template = self._chat_template_of(checkpoint)
+        self.run, self.step, self._snapshot = run, state.step, Snapshot.of(self.model, self.processing_class)
+        self.state, self._holds_best_step, self._processor_folder = state, False, checkpoint
 
     def _take_best_weights(self, run: Path) -> None:
         best = best_checkpoint(self.state, run) if self.state else None

@@ -34,17 +34,18 @@ class Snapshot:
     configs: str
 
     @classmethod
-    def of(cls, model: Any, tokenizer: Any) -> Self:
+    def of(cls, model: Any, processing_class: Any) -> Self:
+        tokenizer = getattr(processing_class, "tokenizer", processing_class)
         tensors = {name: _Summary.of(tensor) for name, tensor in model.state_dict().items()}
         generation = getattr(model, "generation_config", None)
         prompting = [tokenizer.chat_template, len(tokenizer), tokenizer.eos_token, tokenizer.bos_token]
-        prompting.append(getattr(generation, "eos_token_id", None))
+        prompting += [getattr(generation, "eos_token_id", None), getattr(processing_class, "image_processor", None)]
         return cls(tensors, repr(prompting), repr([model.config, generation]))
 
     def edit_since(self, earlier: Self) -> str | None:
         """Name a change that a continued run would undo. A cast to another dtype is none."""
         if self.tokenizer != earlier.tokenizer:
-            return "The tokenizer, or a stop token,"
+            return "The tokenizer, the image processor or a stop token"
         if renamed := self.tensors.keys() ^ earlier.tensors.keys():
             return f"The model's {min(renamed)}"
         edited = (name for name, summary in self.tensors.items() if not summary.is_at_most_cast(earlier.tensors[name]))

@@ -93,11 +93,11 @@ class GRPOTrainer:
 
     @property
     def processing_class(self) -> Any:
-        return self._session.tokenizer
+        return self._session.processing_class
 
     @processing_class.setter
-    def processing_class(self, tokenizer: Any) -> None:
-        self._session.tokenizer = tokenizer
+    def processing_class(self, processing_class: Any) -> None:
+        self._session.processing_class = processing_class
 
     @property
     def control(self) -> Any:
@@ -178,7 +178,7 @@ class GRPOTrainer:
     remove_callback = pop_callback
 
     def save_model(self, output_dir: Folder | None = None) -> None:
-        """Save the model, or under peft its adapter, with the tokenizer. With `args.push_to_hub`, also upload it."""
+        """Save the model or its adapter, with the tokenizer or processor. With `args.push_to_hub`, also upload it."""
         if self.is_world_process_zero():
             self._session.save(folder := Path(output_dir or self.args.output_dir))
             try:

@@ -23,8 +23,10 @@ def nearby_steps(store: Store, step: int) -> tuple[int | None, int | None, int |
 
 def groups_of_step(store: Store, step: int, column: str | None) -> list[Record]:
     """Summarise each group of a step. Those with the widest range of rewards, which teach the most, come first."""
+    images = "prompt_images" if "prompt_images" in store.columns else "NULL"
     sql = f"""
-        SELECT "group", first(prompt) AS prompt, first({quoted(column) if column else "NULL"}) AS slice,
+        SELECT "group", first(prompt) AS prompt, first({images}) AS prompt_images,
+            first({quoted(column) if column else "NULL"}) AS slice,
             avg(reward) AS mean, min(reward) AS lowest, max(reward) AS highest, avg(length) AS length
         FROM rollouts WHERE step = $step GROUP BY "group"
         ORDER BY max(reward) - min(reward) DESC NULLS LAST, "group"

@@ -10,6 +10,7 @@ from duckdb import DuckDBPyConnection
 from tokenizers import Tokenizer
 
 from grpo.checkpoint.rollout_files import HELD_OUT, TOKENIZER, TRAINING
+from grpo.checkpoint.thumbnails import Thumbnails
 from grpo.config.checked import Checked
 from grpo.data.slices import MAX_SLICES
 from grpo.errors import InputError
@@ -24,11 +25,12 @@ from grpo.view.store import Store
 from grpo.view.tokens import turns_of
 
 Values = dict[str, Any]
+MAX_LISTED_IMAGES = 256  # on a step's page, which holds them all
 
 
 class Run:
     def __init__(self, name: str, folder: Path, database: DuckDBPyConnection, scratch: Path) -> None:
-        self.name, self.folder = name, folder
+        self.name, self.folder, self.thumbnails = name, folder, Thumbnails(folder)
         self._stores = {kind: Store(folder, kind, database, scratch) for kind in (TRAINING, HELD_OUT)}
         self._logs, self._logs_version = RunLogs(name, folder), self._version()
 
@@ -111,12 +113,13 @@ def curves(visit: Visit) -> Values:
 def step(visit: Visit) -> Values:
     before, nearest, after = groups.nearby_steps(visit.store, visit.address.step)
     found = [] if nearest is None else groups.groups_of_step(visit.store, nearest, visit.slice_column)
+    for own in found[:MAX_LISTED_IMAGES]:
+        own["images"] = visit.run.thumbnails.as_urls((own["prompt_images"] or [])[:1])
     return {"before": before, "step": nearest, "after": after, "groups": found}
 
 
 def group(visit: Visit) -> Values:
-    tokenizer = None if visit.address.plain else visit.run.tokenizer
-    return {"rollouts": [rollout | {"turns": turns_of(rollout, tokenizer)} for rollout in _group_rollouts(visit)]}
+    return {"rollouts": [_shown(rollout, visit.run, visit) for rollout in _group_rollouts(visit)]}
 
 
 def rollouts(visit: Visit) -> Values:
@@ -135,7 +138,7 @@ def rollouts(visit: Visit) -> Values:
 def prompt(visit: Visit) -> Values:
     if not visit.store.is_held_out:
         raise InputError("Only a held-out prompt can be followed through the evaluations.")
-    rollout = _group_rollouts(visit)[0]
+    rollout = _shown(_group_rollouts(visit)[0], visit.run, visit)
     histories = [groups.follow(run.store(held_out=True), rollout) for run in visit.runs]
     scores = visit.store.functions if weigh_differently([run.logs for run in visit.runs]) else ["reward"]
 
@@ -143,14 +146,14 @@ def prompt(visit: Visit) -> Values:
         means = {step: finite_mean(own.get(score) for own in found) for step, found in histories[index].items()}
         return Line(visit.runs[index].name, index, [(step, mean) for step, mean in means.items() if mean is not None])
 
-    def greedy(run: Run, found: list[Values]) -> Values:
-        return found[0] | {"turns": turns_of(found[0], None if visit.address.plain else run.tokenizer)}
-
     charts = [
         Chart(score, [line(index, score) for index in range(len(histories))], has_legend=True) for score in scores
     ]
     table = {
-        step: [greedy(run, own[step]) if step in own else None for run, own in zip(visit.runs, histories, strict=True)]
+        step: [
+            _shown(own[step][0], run, visit) if step in own else None
+            for run, own in zip(visit.runs, histories, strict=True)
+        ]
         for step in sorted(set().union(*histories))
     }
     return {"rollout": rollout, "charts": [chart for chart in charts if chart.lines], "table": table}
@@ -171,6 +174,14 @@ def suspects(visit: Visit) -> Values:
         "lengths": rules.length_effects(sample, store.functions),
         "disagreements": rules.disagreements(sample, store.functions),
     }
+
+
+def _shown(rollout: Values, run: Run, visit: Visit) -> Values:
+    """Add a rollout's turns, and the images of its prompt and of each turn."""
+    turns = turns_of(rollout, None if visit.address.plain else run.tokenizer)
+    for turn, names in zip(turns, rollout.get("message_images") or (), strict=False):
+        turn["images"] = run.thumbnails.as_urls(names)
+    return rollout | {"turns": turns, "images": run.thumbnails.as_urls(rollout.get("prompt_images"))}
 
 
 def _group_rollouts(visit: Visit) -> list[Values]:

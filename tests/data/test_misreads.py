@@ -2,35 +2,24 @@
 
 import json
 import threading
-from dataclasses import replace
 
 import datasets
 import openpyxl
 import pandas
 import pytest
-from transformers import Gemma3Config
 
 from grpo.config.arguments import Arguments
-from grpo.config.recipe import Config
 from grpo.config.resolve import resolve
-from grpo.data.chat import PromptBuilder
-from grpo.data.dataset import load_data
 from grpo.data.default_recipe import with_default_recipe
 from grpo.errors import InputError
-from grpo.model.loading import open_model
 from grpo.readers.sources import Reader
 from grpo.specs import Spec
 from tests.data.test_chat import user
 from tests.data.test_dataset import load
-from tests.launch import ALONE
 
 
-def test_an_image_is_refused_for_a_model_that_could_see_it_and_named_for_any_other(tiny_model):
+def test_an_image_column_is_named_for_a_model_that_cannot_see_it():
     rows = [{"prompt": user("a"), "images": []}, {"prompt": user("b"), "image": {"bytes": b"1"}}]
-    prompts = PromptBuilder(replace(open_model(tiny_model), config=Gemma3Config()))
-    assert load_data(Config(model="m", data=rows[:1]), prompts, ALONE).train_indices == [0]
-    with pytest.raises(InputError, match="row 2: The column 'image' cannot be shown"):
-        load_data(Config(model="m", data=rows), prompts, ALONE)
     assert "Only rewards see the column 'image'" in load(rows).notes[0]
 
 

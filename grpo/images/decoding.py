@@ -11,7 +11,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from grpo.errors import ImageError, first_line
-from grpo.readers.image_files import MAX_IMAGE_PIXELS, ImageFile
+from grpo.images.files import MAX_IMAGE_PIXELS, ImageFile
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # for some others, Pillow starts a program
 SIDEWAYS = (5, 6, 7, 8)  # the orientations of EXIF that swap the width and the height

@@ -174,6 +174,6 @@ def _read(path: Path) -> bytes:
 
 def _decoding() -> ModuleType:
     try:
-        return import_module("grpo.readers.image_decoding")
+        return import_module("grpo.images.decoding")
     except ImportError:
         raise ImageError("Images need Pillow. Install it with `pip install pillow`.") from None

@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bin.benchmark import REQUEST, WORDS, Shape, make_rows, variety
+from bin.benchmark import ONE_TILE, REQUEST, SHAPES, SMALL_VLM, WORDS, Shape, make_rows, variety
 from grpo.distributed.process import prepare_process
 
 DENSE = {
@@ -58,6 +58,9 @@ CASES = [
     Case("gpu", "hybrid", 3968, 128, LORA),
     Case("gpu", "MoE", 4032, 64, {}, "ds_zero2.json"),
     Case("gpu", "MoE", 60, 32, LORA),
+    Case("gpu", "SmolVLM", 90, 6, LORA),
+    Case("gpu", "SmolVLM", 90, 6, LORA | {"train_vision": True}),
+    Case("gpu", "SmolVLM", 90, 6, CHECKPOINTED | LORA | {"train_vision": True}),
 ]
 
 
@@ -93,6 +96,9 @@ def measure(case: Case, folder: Path) -> None:
         "max_prompt_length": 8192, "max_completion_length": case.completion_tokens, "max_steps": 3, "beta": 0.04,
         "precision": "bf16" if case.device == "gpu" else "fp32", "micro_batch_tokens": 2048, "callbacks": [Report()],
     }  # fmt: skip
+    if case.model == "SmolVLM":  # the released model, with two images in a step
+        settings |= {"model": SMALL_VLM, "processor_kwargs": ONE_TILE, "prompts_per_step": 2, "temperature": 1.5}
+        settings |= {"data": make_rows(SHAPES["images"], 6), "num_generations": 8}
     train(Config(**settings | case.settings), ds=case.ds)
 
 
@@ -111,7 +117,7 @@ def main() -> None:
     print("| Device | Model | Tokens: prompt + completion | Settings | Largest phase | GB: estimate / peak | Ratio |")
     print("|---" * 7 + "|")
     with tempfile.TemporaryDirectory() as folder:
-        for name in {CASES[index].model for index in args.cases}:
+        for name in {CASES[index].model for index in args.cases} & MODELS.keys():
             save_random_model(Path(folder) / name, MODELS[name], f"{WORDS} {WORDS}{REQUEST}", torch.device("cpu"))
         for index in args.cases:
             command = [sys.executable, "-m", "bin.benchmark_memory", "--worker", folder, "--cases", str(index)]

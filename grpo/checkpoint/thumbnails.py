@@ -6,6 +6,7 @@ import re
 import shutil
 from pathlib import Path
 
+from grpo.errors import ImageError
 from grpo.files import UNFINISHED, writing
 from grpo.images.files import ImageFile
 
@@ -24,7 +25,10 @@ class Thumbnails:
     def add(self, file: ImageFile) -> None:
         if (path := self.path / thumbnail_name(file)).exists():
             return
-        (image := file.decode()).thumbnail((LONGEST_EDGE, LONGEST_EDGE))
+        try:
+            (image := file.decode()).thumbnail((LONGEST_EDGE, LONGEST_EDGE))
+        except ImageError:  # the file has gone since the step used it, and a thumbnail is not worth the run
+            return
         image.save(content := io.BytesIO(), "JPEG", quality=85, comment=b"")
         with writing(path):
             self.path.mkdir(exist_ok=True)

@@ -99,7 +99,11 @@ def test_each_family_trains_resumes_exports_and_generates_on_zero_3(seeing, tmp_
     assert "slower" not in Ranks(partial(train_and_resume, [full, lora]), tmp_path, size=2).wait(timeout=240).out
 
     gradient = {key.removesuffix(".exp_avg"): own for key, own in full.tensors(1).items() if key.endswith(".exp_avg")}
-    assert_same_gradient(gradient, stock_gradient(full, model_type))
+    expected = stock_gradient(full, model_type)
+    for name in [name for name, own in expected.items() if name.endswith("k_proj.bias") and own.norm() < 1e-7]:
+        assert gradient.pop(name).norm() < 1e-7  # the softmax cancels it, so only rounding is left
+        del expected[name]
+    assert_same_gradient(gradient, expected)
     for run in (full, lora):
         assert max(run.column("sampler_gap")) < 1e-4 and run.column("kl")[0] < 1e-9 < run.column("kl")[1]
         resumed = run.folder / "resumed" / "checkpoint-2"
@@ -186,18 +190,20 @@ def test_a_tools_image_stops_a_model_without_a_tower_and_saves(toy, tmp_path):
     assert "has no vision tower" in run.train(code=2).err
 
 
-def lose_the_file(path, _engines):
-    path.unlink(missing_ok=True)
+def lose_files(paths, _engines):
+    for path in paths:
+        path.rename(path.with_suffix(".lost"))
 
 
 def test_a_file_that_goes_missing_stops_the_run_and_nothing_is_lost(seeing, tmp_path):
-    run, lost = seeing(save_steps=0), tmp_path / "5-0.png"
-    shutil.copy(lost, tmp_path / "spare.png")
-    error = run.train(code=2, faults=[partial(faults.before_step, 2, partial(lose_the_file, lost))]).err
+    run, lost = seeing(save_steps=0), [tmp_path / "0-0.png", tmp_path / "5-0.png"]  # of steps 1 and 2
+    error = run.train(code=2, faults=[partial(faults.before_step, 1, partial(lose_files, lost))]).err
     assert "rows.jsonl line 6: There is no image file" in error and run.checkpoints() == ["1"]
-    picture(9).save(lost)
+    for path in lost:
+        picture(9).save(path)
     assert "The training data has changed" in run.refusal("--resume")
-    shutil.copy(tmp_path / "spare.png", lost)
+    for path in lost:
+        path.with_suffix(".lost").replace(path)
     run.train("--resume")
 
 
@@ -212,10 +218,12 @@ def test_eval_generate_and_the_view_take_images(seeing, tmp_path, tmp_path_facto
     )
     output.unlink()
     launch.grpo(tmp_path, "generate", "--model", run.path, "--input", run.settings["data"], "--output", output)
-    first, without = read_log(output)[:2]
+    first, without, *_ = read_log(output)
     shown = ["--model", run.path, "--prompt", "how many?", "--image", tmp_path / "0-0.png"]
     launch.grpo(tmp_path, "generate", *shown, "--output", tmp_path / "one.jsonl")
-    assert read_log(tmp_path / "one.jsonl")[0]["completion_ids"] == first["completion_ids"] != without["completion_ids"]
+    assert (
+        next(read_log(tmp_path / "one.jsonl"))["completion_ids"] == first["completion_ids"] != without["completion_ids"]
+    )
     assert first["images"] == ["0-0.png"]
 
     browser, stored = Browser([run.path], tmp_path_factory.mktemp("scratch")), pq.read_table(run.path / "rollouts")

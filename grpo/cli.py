@@ -157,6 +157,8 @@ class _Setting(argparse.Action):
         self.has_tag = has_tag
 
     def __call__(self, parser: Any, namespace: Any, value: Any, option_string: str | None = None) -> None:
+        if self.dest == "image" and (earlier := getattr(namespace, "image", None)):  # it may be given once for each
+            value = [*([earlier] if isinstance(earlier, str) else earlier), *value]
         setattr(namespace, self.dest, value if self.has_tag(Tag.VERBATIM) else self._parse(value))
 
     def _parse(self, value: str | list[str]) -> Any:

@@ -19,7 +19,7 @@ from grpo.distributed.world import World
 from grpo.engine.optimizer import OptimizerState
 from grpo.files import to_json, writing
 from grpo.model import lora
-from grpo.model.image_processor import copy_processor
+from grpo.model.image_processor import read_processor, write_processor
 from grpo.model.language_model import LanguageModel
 from grpo.model.loading import ModelFiles
 from grpo.types import Example, Ids
@@ -108,7 +108,7 @@ class ModelWriter:
             generation.eos_token_id = list(self.stop_ids) or None
             generation.to_json_file(folder / "generation_config.json")  # `save_pretrained` refuses some that load well
             self.files.tokenizer.save_pretrained(folder)
-            copy_processor(self.files.processor_folder, folder, self.config.processor_kwargs)
+            write_processor(read_processor(self.files.processor_folder), folder, self.config.processor_kwargs)
             if self.config.chat_template:  # the processor would prefer this file to the tokenizer's new template
                 (folder / "chat_template.json").unlink(missing_ok=True)
             if self.files.trust_remote_code:  # without its code, the folder could not be loaded

@@ -76,7 +76,10 @@ class PromptBuilder:
     def encode_row(self, row: Row) -> Ids:
         prompt = row["prompt"]
         if isinstance(prompt, str) and (files := images_of(row)):
-            advice = "A prompt that is text counts as rendered. To make it a user's message, set dataset_prompt_column."
+            advice = (
+                "A prompt that is text counts as rendered. To make it a user's message, set dataset_prompt_column to "
+                "its column, and give no --raw."
+            )
             prompt = self._expanded(prompt, files, "The prompt", advice)
         return self.encode(prompt, self.arguments(row))
 

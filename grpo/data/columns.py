@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from grpo.errors import InputError
-from grpo.readers.image_values import IMAGE_COLUMNS
+from grpo.readers.image_values import IMAGE_COLUMNS, MEDIA_COLUMNS
 from grpo.readers.tables import canonical
 
 CORE_COLUMNS = ("prompt", "demonstration")
@@ -20,8 +20,15 @@ class Columns:
     """Renames and fills a row's columns. Only wanted names are respelt, and any other column keeps its name."""
 
     def __init__(
-        self, wanted: Collection[str], mapping: dict[str, str], defaults: dict[str, str], needed: Collection[str] = ()
+        self,
+        wanted: Collection[str],
+        mapping: dict[str, str],
+        defaults: dict[str, str],
+        needed: Collection[str] = (),
+        *,
+        has_tower: bool = False,
     ) -> None:
+        wanted, self.has_tower = {*wanted, *(IMAGE_COLUMNS if has_tower else ())}, has_tower
         self.wanted, self.mapping, self.defaults = {*wanted, *CORE_COLUMNS, *defaults}, mapping, defaults
         self.known = {*self.wanted, *mapping.values()}
         self.needed = {*needed, *mapping.values()}  # the columns that the prompt is made from
@@ -55,5 +62,9 @@ class Columns:
         for name, given in self.mapping.items():
             if (source := find(given)) is None:
                 raise ValueError(f"`columns` names '{given}', and the row has {list(names)}.")
+            # `mapping` copies a column, but one that the model would be shown must lose its old name.
+            old_name = respelt.get(source, source)
+            if self.has_tower and old_name in MEDIA_COLUMNS and old_name not in self.mapping:
+                sources.pop(old_name, None)
             sources[name] = source
         return None if all(name == source for name, source in sources.items()) else sources

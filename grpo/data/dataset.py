@@ -17,7 +17,7 @@ from grpo.config.recipe import Config
 from grpo.console import Console
 from grpo.data.chat import PromptBuilder
 from grpo.data.held_out import HeldOut, eval_source, read_held_out, split_table
-from grpo.data.images import OTHER_MEDIA_COLUMNS
+from grpo.data.images import unseen_image
 from grpo.data.mixture import Mixture
 from grpo.data.rows import RowMaker, row_hash, split_key_hashes
 from grpo.data.slices import check_slices, slice_of
@@ -27,7 +27,7 @@ from grpo.data.table import Table
 from grpo.distributed.world import World
 from grpo.errors import InputError
 from grpo.files import shipped
-from grpo.readers.image_values import IMAGE_COLUMNS
+from grpo.readers.image_values import MEDIA_COLUMNS
 from grpo.types import Cursor, Example, Row
 
 HEAD_ROWS, HELD_OUT_OF_A_STREAM = 200, 100
@@ -162,9 +162,11 @@ def _checked(table: Table, prompts: PromptBuilder, config: Config) -> list[str]:
             f"Warning: {table.with_whole_answer} ends in an assistant's turn that looks like a whole answer, and the "
             "model will go on from it. If it is the answer, move it to another column, such as `demonstration`."
         )
-    column = next((name for name in (*IMAGE_COLUMNS, *OTHER_MEDIA_COLUMNS) if name in table.columns), None)
+    column = next((name for name in MEDIA_COLUMNS if name in table.columns), None)
     if column and not prompts.has_tower:
         warnings.append(f"Warning: the model gets the prompt's text alone. Only rewards see the column '{column}'.")
+    if prompts.has_tower and (unseen := unseen_image(table[0].row)):
+        warnings.append(f"Warning: {table[0].location}: {unseen}")
     if tags := prompts.hidden_tags(table[0].row):
         warnings.append(
             f"Warning: this model has {', '.join(tags)} as special tokens, so rewards will not see them. To keep them, "

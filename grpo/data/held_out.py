@@ -11,6 +11,7 @@ import xxhash
 from grpo.config.parts import has_named_sets, parts_of
 from grpo.config.recipe import Config
 from grpo.data.chat import PromptBuilder
+from grpo.data.images import images_of
 from grpo.data.rows import RowMaker
 from grpo.data.split import hold_out, shuffled
 from grpo.data.stream import is_streamed
@@ -39,6 +40,8 @@ class HeldOut:
             example = table[index]
             self.examples.append(replace(example, location=f"{name}: {example.location}") if name else example)
             self.row_hashes.append(table.row_hashes[index])
+            if table.largest_image:  # a row may hold only its images' paths
+                self.row_hashes.extend(file.digest % 2**64 for file in images_of(example.row))
         if name:
             self.sets[name] = range(first, len(self.examples))
 

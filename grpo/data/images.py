@@ -3,13 +3,21 @@
 from collections.abc import Iterator
 from typing import Any
 
-from grpo.data.messages import parts_of
+from grpo.data.messages import parts_of, text_of
 from grpo.errors import ImageError
 from grpo.images.files import ImageFile, files_in, is_pil_image
-from grpo.readers.image_values import IMAGE_COLUMNS, is_empty, is_image_part, map_column, map_messages, map_parts
+from grpo.readers.image_values import (
+    IMAGE_COLUMNS,
+    OTHER_MEDIA_COLUMNS,
+    is_empty,
+    is_image_part,
+    looks_like_an_image,
+    map_column,
+    map_messages,
+    map_parts,
+)
 from grpo.types import Example, Messages, Rollout, Row
 
-OTHER_MEDIA_COLUMNS = ("video", "videos", "audio", "audios")
 IMAGE_TAG = "<image>"  # marks an image's place in a user's text, as in the data of verl and LLaVA
 EMPTY_PART = {"type": "image"}
 NO_TOWER = "The model has no vision tower, so it cannot be shown an image. Take a vision-language model."
@@ -42,6 +50,18 @@ def images_of_rollout(rollout: Rollout, example: Example) -> list[ImageFile]:
     return [*images_of(example.with_prompt(rollout.prompt).row), *files_in(rollout.messages)]
 
 
+def unseen_image(row: Row) -> str | None:
+    """Say why the model is not shown an image that the row seems to be meant to show, if there is one."""
+    if shown := images_of(row):
+        is_unseen = not set(_in_columns(row)) <= set(shown)
+        return "its messages have images of their own, so only rewards see the image column." if is_unseen else None
+    if column := next((name for name, value in row.items() if looks_like_an_image(value)), None):
+        return f"the model is not shown the column '{column}'. To show it, set `columns: [image={column}]`."
+    if not isinstance(row["prompt"], str) and any(IMAGE_TAG in text_of(message) for message in row["prompt"]):
+        return f"its prompt has the tag {IMAGE_TAG}, but the row has no column 'image' or 'images'."
+    return None
+
+
 def as_image_parts(value: Any) -> list[dict[str, Any]] | None:
     """Return what a tool or an environment gave as parts of a message, or None if it holds no image."""
     items = list(value) if isinstance(value, list | tuple) else [value]
@@ -68,12 +88,20 @@ def _with_images(row: Row) -> Row:
         if not is_empty(row.get(column)):
             raise ImageError(
                 f"The column '{column}' cannot be shown to the model, since {column.removesuffix('s')} is not "
-                "supported. To go on without it, remove or rename that column."
+                f"supported. To go on without it, rename it, as with `columns: [other={column}]`."
             )
-    row = row | {name: map_column(ImageFile.of, row[name]) for name in IMAGE_COLUMNS if name in row}
+    row = row | {name: _as_files(name, row[name]) for name in IMAGE_COLUMNS if name in row}
     keys = [key for key in ("prompt", "demonstration_prompt", "demonstration") if isinstance(row.get(key), list)]
     row |= {key: map_messages(ImageFile.of, row[key]) for key in keys}
     return row | {key: _placed(row[key], _in_columns(row)) for key in keys if key != "demonstration"}
+
+
+def _as_files(column: str, value: Any) -> Any:
+    try:
+        return map_column(ImageFile.of, value)
+    except ImageError as error:
+        advice = f"If the column '{column}' is not for the model, rename it, as with `columns: [other={column}]`."
+        raise ImageError(f"{error} {advice}") from None
 
 
 def _in_columns(row: Row) -> list[ImageFile]:
@@ -85,11 +113,11 @@ def _in_columns(row: Row) -> list[ImageFile]:
 
 def _placed(messages: Messages, files: list[ImageFile]) -> Messages:
     """Put the columns' images in the places that the messages mark, or else at the start of the user's first turn."""
-    shown = list(files_in(messages))
-    if EMPTY_PART not in _all_parts(messages):
-        if not files or len(shown) == len(files):  # the prompt was made from the column
-            return messages
-        messages = messages if shown else _with_places(messages, len(files))
+    own_images, has_places = len(list(files_in(messages))), EMPTY_PART in _all_parts(messages)
+    if not has_places and len(files) in (0, own_images):  # `prepare` may have made the prompt from the column
+        return messages
+    if not has_places and not own_images:
+        messages = _with_places(messages, len(files))
     if (places := list(_all_parts(messages)).count(EMPTY_PART)) != len(files):
         raise ImageError(
             f"The prompt has {places} place(s) for an image, and the columns 'image' and 'images' hold {len(files)}. "

@@ -14,11 +14,14 @@ from grpo.images.files import files_in, opened
 from grpo.types import Row
 
 
-def task_columns(task: Task, settings: SharedSettings, prompt_column: str | None, asked: Iterable[str] = ()) -> Columns:
+def task_columns(
+    task: Task, settings: SharedSettings, prompt_column: str | None, asked: Iterable[str] = (), *, has_tower: bool
+) -> Columns:
     """Return the columns to read: the task's, the questions', and those that rewards and metrics have `asked` for."""
     questions = [prompt_column] if prompt_column else []
     needed = task.columns if task.function else questions or ["prompt"]
-    return Columns({*task.columns, *asked, *questions}, settings.columns, settings.fill_columns, needed)
+    wanted = {*task.columns, *asked, *questions}
+    return Columns(wanted, settings.columns, settings.fill_columns, needed, has_tower=has_tower)
 
 
 class _MissingColumn(KeyError):

@@ -20,7 +20,6 @@ from grpo.data.turns import Turns
 from grpo.errors import InputError
 from grpo.functions import required_columns
 from grpo.images.files import files_in
-from grpo.readers.image_values import IMAGE_COLUMNS
 from grpo.readers.sources import Reader
 from grpo.types import LocatedRows, Row
 
@@ -30,8 +29,7 @@ class RowMaker:
         self.config, self.prompts, self.task = config, prompts, load_task(config.prepare)
         self._prepare = Preparer(self.task.function, config.system_prompt, config.dataset_prompt_column, config)
         asked = {name for spec in config.rewards + config.metrics for name in required_columns(spec)}
-        asked.update(IMAGE_COLUMNS if prompts.has_tower else ())
-        self.rename = task_columns(self.task, config, config.dataset_prompt_column, asked)
+        self.rename = task_columns(self.task, config, config.dataset_prompt_column, asked, has_tower=prompts.has_tower)
         self.needed = [source for made, source in self.task.made_from if made in asked]
         self.left_out: Counter[str] = Counter()
 

@@ -88,7 +88,8 @@ class Table:
             return self.maker.prompts.image_processor.expansion(file).placeholders
 
         shown = images_of(row)
-        for file in shown + list(files_in(row.get("demonstration"))) * bool(self.maker.config.warm_start_steps):
+        taught = files_in(row.get("demonstration")) if self.maker.config.warm_start_steps else ()
+        for file in (*shown, *taught):
             self._digest.update(repr(file).encode())
             self.largest_image = max(self.largest_image or file, file, key=tokens)
         return sum(map(tokens, shown))

@@ -1,7 +1,7 @@
 """The one place that turns fast paths on. All ranks take the same ones."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
@@ -32,7 +32,7 @@ FALLBACKS = {
     "cuda_graphs": "The sampler runs without CUDA graphs, which is slower",
     "deterministic": "Updates are not deterministic, so a resumed run may differ by rounding",
 }
-SEES_OTHERWISE = "cannot be shown images, since it takes them in a way that this trainer does not know"
+SEES_OTHERWISE = "cannot be shown images. Its processor's settings do not fit it, or it takes them in an unknown way"
 LACKS_FLA = (
     "Warning: this model's linear attention runs in plain PyTorch, which is much slower on a GPU. Install its kernels "
     "with `pip install flash-linear-attention`."
@@ -87,23 +87,28 @@ class PathChooser:
 
         If images only may come, from a tool or a stream, a failure is left for the first of them to raise.
         """
-        model = self.model
-        try:
-            vision = model.vision = self.world.together(
-                lambda: Vision(model.lm, prompts.image_processor, trains=trains)
-            )
+        model, self._prompts, self._needs_images = self.model, prompts, is_needed
+        with self._or_without_images():
+            vision = self.world.together(lambda: Vision(model.lm, prompts.image_processor, trains=trains))
+            model.vision = vision
             with self.excerpt.alone():
                 self._require(SEES_OTHERWISE, image_checks.check_images, vision)
                 if model.packed:
                     model.use_packs(self._passes("packs", image_checks.check_packed_images, vision))
-        except InputError as error:
-            if is_needed:
-                raise ImageError(str(error)) from None
-            model.vision, prompts.image_refusal = None, str(error)
 
     def check_sampled_images(self, settings: SamplerSettings) -> None:
         if vision := self.model.vision:
-            self._require(SEES_OTHERWISE, image_checks.check_sampled_images, vision, settings)
+            with self._or_without_images():
+                self._require(SEES_OTHERWISE, image_checks.check_sampled_images, vision, settings)
+
+    @contextmanager
+    def _or_without_images(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            if self._needs_images:
+                raise ImageError(str(error)) from None
+            self.model.vision, self._prompts.image_refusal = None, str(error)
 
     def for_sampling(self, settings: SamplerSettings, *, compiled: bool, cuda_graphs: bool) -> SamplerSettings:
         """Try each of the sampler's paths on top of those that passed. The whole model must be unsharded."""

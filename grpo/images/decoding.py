@@ -3,7 +3,7 @@
 import io
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -93,13 +93,16 @@ def _check(image: Image.Image, name: str) -> None:
 
 
 def _as_viewed(image: Image.Image) -> Image.Image:
+    has_16_bits = image.mode.startswith("I;16") or image.format == "PPM"  # otherwise mode I may hold either range
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255. Mode I may hold either range
+    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255
         levels = np.asarray(image)
-        scale = 257 if image.mode != "I" or levels.max() > 255 else 1
-        image = Image.fromarray((levels / scale).round().clip(0, 255).astype(np.uint8))
+        grey = (levels / (257 if has_16_bits or levels.max() > 255 else 1)).round().clip(0, 255)
+        image = Image.fromarray(np.where(levels == image.info.get("transparency"), 255, grey).astype(np.uint8))
     elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        image = ImageCms.profileToProfile(image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB")
+        with suppress(ImageCms.PyCMSError):  # viewers ignore a broken profile too
+            srgb = ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

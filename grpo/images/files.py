@@ -163,7 +163,8 @@ def _read(path: Path) -> bytes:
     try:
         if not path.is_file():
             raise ImageError(
-                f"There is no image file {str(path)!r:.300}. A path in a data file starts from that file's folder."
+                f"There is no image file {str(path)!r:.300}. A relative path starts from its data file's folder, or "
+                "from the working directory if a flag or your own code gives it."
             )
         if path.stat().st_size > MAX_IMAGE_BYTES:
             raise ImageError(f"The image {path} has more than {MAX_IMAGE_BYTES:,} bytes. Scale it down.")

@@ -26,7 +26,7 @@ class Prompter:
         self.images = map_column(checked_file, images)
         self.task = task = load_task(None if raw else config.prepare)
         system_prompt, prompt_column = None if raw else config.system_prompt, config.dataset_prompt_column
-        self.columns = task_columns(task, config, prompt_column, IMAGE_COLUMNS if has_tower else ())
+        self.columns = task_columns(task, config, prompt_column, has_tower=has_tower)
         if task.function and task.request:
             request = Function(task.function.name, task.request)
             self.prepare_row = self.prepare_text = Preparer(request, system_prompt, None, config)

@@ -9,7 +9,6 @@ The placeholders in the expansion, here `<image>` again, then get their embeddin
 import copy
 import inspect
 import json
-import shutil
 from collections.abc import Sequence
 from importlib import import_module
 from itertools import islice
@@ -122,15 +121,22 @@ def has_processor(folder: Path) -> bool:
     return any((folder / name).is_file() for name in PROCESSOR_FILES)
 
 
-def copy_processor(source: Path, folder: Path, settings: dict[str, Any]) -> None:
-    """Copy a processor's files, if there are any, and make `settings` the defaults of its image processor."""
-    for name in (*PROCESSOR_FILES, "chat_template.json"):
-        if (source / name).is_file() and source.resolve() != folder.resolve():
-            shutil.copyfile(source / name, folder / name)
-    for path in filter(Path.is_file, (folder / name for name in PROCESSOR_FILES[:2])) if settings else ():
-        stored = json.loads(path.read_text(encoding="utf-8"))
-        stored.get("image_processor", stored if path.name == "preprocessor_config.json" else {}).update(settings)
-        path.write_text(json.dumps(stored, indent=2) + "\n", encoding="utf-8")
+def read_processor(folder: Path) -> dict[str, bytes]:
+    """Return the content of a processor's files by their names. A text model has none."""
+    paths = (folder / name for name in (*PROCESSOR_FILES, "chat_template.json"))
+    return {path.name: path.read_bytes() for path in paths if path.is_file()}
+
+
+def write_processor(files: dict[str, bytes], folder: Path, settings: dict[str, Any]) -> None:
+    """Write a processor's files, with `settings` as the defaults of its image processor."""
+    for name, content in files.items():
+        stored = json.loads(content) if settings else {}
+        if defaults := stored if name == "preprocessor_config.json" else stored.get("image_processor"):
+            for key in ("min_pixels", "max_pixels") if "size" in settings else ():  # Qwen's older keys win over `size`
+                defaults.pop(key, None)
+            defaults.update(settings)
+            content = f"{json.dumps(stored, indent=2)}\n".encode()
+        (folder / name).write_bytes(content)
 
 
 def _load_for_images(folder: Path, model_type: str, tokenizer: Any, settings: dict[str, Any]) -> Any:

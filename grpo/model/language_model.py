@@ -196,9 +196,8 @@ class LanguageModel(nn.Module):
         return logit_transform(self.config).apply_(self.head(hidden)[:, 0].float())
 
     def hidden_states(self, token_ids: Tensor, positions: Tensor, mixers: Sequence[Mixer], **images: Any) -> Tensor:
-        return self.lm.base_model(input_ids=token_ids, position_ids=positions, use_cache=False, mixer=mixers, **images)[
-            0
-        ]
+        inputs = {"input_ids": token_ids, "position_ids": positions, "mixer": mixers, **images}
+        return self.lm.base_model(**inputs, use_cache=False)[0]
 
     def _padded(self, samples: Sequence[Sample], features: Features | None) -> tuple[dict[str, Any], list[list[int]]]:
         """Return the model's inputs with a row for each sample, and its tokens' indices in the flattened rows."""

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from grpo.errors import ImageError
-from grpo.images.files import ImageFile, ImagePath
+from grpo.images.files import ImageFile, ImagePath, is_pil_image
 from grpo.types import Row
 
-IMAGE_COLUMNS = ("image", "images")
+IMAGE_COLUMNS, OTHER_MEDIA_COLUMNS = ("image", "images"), ("video", "videos", "audio", "audios")
+MEDIA_COLUMNS = (*IMAGE_COLUMNS, *OTHER_MEDIA_COLUMNS)
 IMAGE_PARTS = ("image", "image_url")  # the types of transformers and of OpenAI
 SOURCE_KEYS = ("image", "path", "url", "image_url")  # of such a part
 Change = Callable[[Any], Any]
@@ -25,6 +26,15 @@ def is_empty(value: Any) -> bool:
 
 def is_image_part(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") in IMAGE_PARTS
+
+
+def looks_like_an_image(value: Any) -> bool:
+    """Return whether a cell holds an image, a list of them, or the name of an image file."""
+    if isinstance(value, list) and value:
+        value = value[0]
+    if isinstance(value, str):
+        return value[-5:].lower().endswith((".png", ".jpg", ".jpeg", ".webp"))
+    return isinstance(value, ImageFile) or is_pil_image(value) or (isinstance(value, dict) and "bytes" in value)
 
 
 def map_column(change: Change, value: Any) -> Any:
@@ -90,8 +100,9 @@ def _changed_part(change: Change, part: dict[str, Any]) -> dict[str, Any]:
 def _as_read(folder: Path, value: Any) -> Any:
     if isinstance(value, dict) and not value.get("bytes") and isinstance(value.get("path"), str):
         return ImageFile.of(_as_read(folder, value["path"]))
-    if not isinstance(value, str) or value.startswith("data:"):
-        return ImageFile.of(value)
-    path = ImagePath(value)
-    path.folder = folder
-    return path
+    if isinstance(value, str) and not value.startswith("data:"):
+        path = ImagePath(value)
+        path.folder = folder
+        return path
+    is_image = isinstance(value, str | bytes | bytearray) or looks_like_an_image(value)
+    return ImageFile.of(value) if is_image else value  # `prepare` may yet replace it

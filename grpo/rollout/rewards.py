@@ -6,13 +6,13 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from grpo.config.recipe import Config
 from grpo.errors import InputError, RewardError, user_traceback
 from grpo.functions import Function, copied, load_function
-from grpo.images.files import ImageFile, files_in, map_files
+from grpo.images.files import files_in, opened
 from grpo.rollout import event_loop
 from grpo.rollout.environments import Environments
 from grpo.rollout.metrics import finite_mean
@@ -185,7 +185,7 @@ class Scorer:
             )
         given = {keyword: copied(keywords[keyword]) for keyword in function.accepted(keywords)}
         if any(rollout.images for rollout in rollouts) or any(files_in([group.example.row for group in groups])):
-            given = map_files(cache(ImageFile.open), given)  # a group's rollouts share one PIL image
+            given = opened(given)
         return partial(function.call, **given)
 
 

@@ -63,9 +63,13 @@ class Plan:
 
     @property
     def may_show_images(self) -> bool:
-        """Whether the rows hold images, or a tool or a stream may bring some."""
+        return self.data.has_images or self.may_train_on_images
+
+    @property
+    def may_train_on_images(self) -> bool:
+        """Whether the table holds images, or a tool or a stream may bring some."""
         is_open = self.multi_turn is not None or not self.data.source.size
-        return self.data.has_images or (is_open and not self.prompts.image_refusal)
+        return self.data.table.largest_image is not None or (is_open and not self.prompts.image_refusal)
 
     def describe(self) -> list[str]:
         config, rows = self.config, self.data.source.size
@@ -228,11 +232,11 @@ def make_plan(
 def _checked_image_settings(plan: Plan) -> list[str]:
     """Raise if a setting for images cannot be honoured, and return warnings about those that have no effect."""
     config = plan.config
+    if config.train_vision and not plan.may_train_on_images:
+        cause = plan.prompts.image_refusal or "No training row has one. Add a column 'image', or turn train_vision off."
+        raise InputError(f"train_vision needs images. {cause}")
     if not plan.may_show_images:
-        if config.train_vision:
-            cause = plan.prompts.image_refusal or "No row has one. Add a column 'image', or turn train_vision off."
-            raise InputError(f"train_vision needs images. {cause}")
-        return ["processor_kwargs has no effect, since the model is shown no image."] * bool(config.processor_kwargs)
+        return ["processor_kwargs has no effect, since no usable row has an image."] if config.processor_kwargs else []
     if config.processor_kwargs or config.train_vision:
         plan.prompts.image_processor.probe()
     blind = [spec.name for spec in map(Spec.of, config.rewards) if spec.is_model or spec.target == "judge"]

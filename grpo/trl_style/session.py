@@ -41,7 +41,7 @@ from grpo.files import check_output, to_json, writing
 from grpo.functions import forgetting_instances
 from grpo.inference.model import LoadedModel
 from grpo.model.adapter_files import with_adapter
-from grpo.model.image_processor import copy_processor
+from grpo.model.image_processor import read_processor, write_processor
 from grpo.model.loading import open_model, was_trained_in_4_bits
 from grpo.model.pretrained import load_pretrained
 from grpo.model.quantize import round_to_4_bits
@@ -64,11 +64,11 @@ class Session:
         is_name = isinstance(model, str | os.PathLike)
         model = starting_model(os.fspath(model)) if is_name else model
         self.name = model if is_name and tokenizer is None and peft_config is None else None
-        self._processor_folder: Path | None = None  # where the processor is, if the script has given none
+        self._processor_files: dict[str, bytes] = {}  # to save with the model, if the script has given no processor
         if is_name or tokenizer is None:
             name = model if is_name else model.config._name_or_path
             files = open_model(name, options.get("model_revision"), trust_remote_code=self.trust_remote_code)
-            tokenizer, self._processor_folder = tokenizer or files.tokenizer, files.processor_folder
+            tokenizer, self._processor_files = tokenizer or files.tokenizer, read_processor(files.processor_folder)
         self.source = model if is_name else model.config._name_or_path  # for the model card
         if is_name:
             model = load_pretrained(files.weights_folder, trust_remote_code=self.trust_remote_code)
@@ -172,8 +172,8 @@ class Session:
                 (folder / "task.json").write_bytes(self._qlora_task)
 
     def _save_prompting(self, folder: Path) -> None:
-        if self.processing_class is self.tokenizer and self._processor_folder:
-            copy_processor(self._processor_folder, folder, {})
+        if self.processing_class is self.tokenizer:
+            write_processor(self._processor_files, folder, {})
         self.tokenizer.save_pretrained(folder)
         if self.processing_class is not self.tokenizer:  # second, so that its chat template wins, as in TRL
             self.processing_class.save_pretrained(folder)
@@ -257,8 +257,18 @@ class Session:
             self._take_4_bit_weights(checkpoint)
         # A setting may have replaced the template.
         self.processing_class.chat_template = self.tokenizer.chat_template = self._chat_template_of(checkpoint)
+        self._take_processor(checkpoint, console)
         self.run, self.step, self._snapshot = run, state.step, Snapshot.of(self.model, self.processing_class)
-        self.state, self._holds_best_step, self._processor_folder = state, False, checkpoint
+        self.state, self._holds_best_step = state, False
+
+    def _take_processor(self, checkpoint: Path, console: Console) -> None:
+        """Take the run's image settings, which `processor_kwargs` or a resume may have set."""
+        self._processor_files = read_processor(checkpoint)
+        if (own := getattr(self.processing_class, "image_processor", None)) and self._processor_files:
+            trained = type(own).from_pretrained(checkpoint)
+            if trained.to_json_string() != own.to_json_string():
+                console.say("The run used other image settings than your processor had, so it now has the run's.")
+                self.processing_class.image_processor = trained
 
     def _take_best_weights(self, run: Path) -> None:
         best = best_checkpoint(self.state, run) if self.state else None

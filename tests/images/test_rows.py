@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import pickle
+import shutil
 import tracemalloc
 
 import datasets
@@ -12,6 +13,7 @@ import pytest
 from PIL import Image, ImageCms
 from PIL import ImageFile as PillowFile
 
+from grpo.cli import _parse
 from grpo.config.files import read_settings
 from grpo.config.recipe import Config
 from grpo.data.chat import PromptBuilder
@@ -19,6 +21,7 @@ from grpo.data.dataset import load_data
 from grpo.data.images import images_of
 from grpo.errors import InputError
 from grpo.images.files import ImageFile
+from grpo.model.image_processor import read_processor, write_processor
 from grpo.model.loading import open_model
 from grpo.rollout.episodes import written_group
 from grpo.rollout.rewards import Scorer
@@ -201,8 +204,59 @@ def test_rewards_get_pil_images_that_are_decoded_only_on_use(load, monkeypatch):
         Scorer([lambda completions, **columns: given.update(columns) or [0, 0]], None, prompts.tokenizer).score(
             [group], 0
         )
-    assert given["image"][0] is given["image"][1] is given["prompts"][0][0]["content"][0]["image"]
-    assert given["image"][0].tobytes() == CLEAN.tobytes()
+    given["image"][0].thumbnail((4, 4))  # each completion has its own
+    assert given["image"][1].tobytes() == given["prompts"][0][0]["content"][0]["image"].tobytes() == CLEAN.tobytes()
+
+
+def test_a_changed_held_out_image_changes_the_fingerprint(load, tmp_path):
+    rows, fingerprints = write_rows(tmp_path / "a.jsonl", [{"prompt": QUESTION, "image": "a.png"}]), []
+    for seed in (0, 1, 0):
+        picture(seed).save(tmp_path / "a.png")
+        fingerprints.append(load([{"prompt": QUESTION}], eval_data=rows)[0].held_out_fingerprint)
+    assert fingerprints[0] == fingerprints[2] != fingerprints[1]
+
+
+@pytest.mark.parametrize(
+    ("row", "warning"),
+    [
+        ({"pic": {"bytes": b"1", "path": None}}, "[image=pic]"), ({"files": ["a.JPG"]}, "[image=files]"),
+        ({"prompt": [{"role": "user", "content": "<image>what?"}]}, "has the tag <image>"),
+        ({"prompt": in_parts({"type": "image", "image": picture(1)}), "image": CLEAN}, "only rewards see the image"),
+        ({"prompt": in_parts({"type": "image", "image": CLEAN}), "image": CLEAN, "name": "a.png"}, None), ({}, None),
+    ],
+)  # fmt: skip
+def test_an_image_that_the_model_will_not_see_is_named(load, row, warning):
+    notes = [note for note in load([{"prompt": QUESTION} | row])[0].notes if "row 1" in note]
+    assert [warning in note for note in notes] == ([True] if warning else [])
+
+
+@pytest.mark.parametrize(("column", "value"), [("Image", "python:3.11"), ("images", {"count": 3}), ("audio", "a.wav")])
+def test_a_column_that_is_not_for_the_model_can_be_renamed(load, column, value):
+    rows, advice = [{"prompt": QUESTION, column: value}], f"other={column.lower()}"
+    with pytest.raises(InputError, match=advice):
+        load(rows)
+    assert load(rows, columns=[advice])[0].example(0).row == {"prompt": QUESTION, "other": value}
+
+
+def test_a_saved_size_wins_over_qwens_older_keys(load, saved, tmp_path):
+    model = shutil.copytree(saved("qwen3_vl"), tmp_path / "model")
+    for settings, tokens in [({"max_pixels": 256}, 2), ({"size": {"shortest_edge": 64, "longest_edge": 1024}}, 12)]:
+        write_processor(read_processor(model), model, settings)
+        data, prompts = load([{"prompt": QUESTION, "image": CLEAN}], str(model))
+        assert prompts.encode_row(data.example(0).row).count(IDS["<|image_pad|>"]) == tokens
+
+
+def test_the_image_flag_may_be_repeated():
+    assert _parse(["generate", "--image", "a", "--image", "b", "c", "--image", "d"])[1]["image"] == list("abcd")
+
+
+def test_rarer_files_are_decoded_as_a_viewer_shows_them():
+    cases = {
+        b"P5 1 1 65535 " + (200).to_bytes(2, "big"): (1, 1, 1),
+        saved_as(Image.new("I;16", (1, 1), 300), transparency=300): (255, 255, 255),
+        saved_as(Image.new("CMYK", (8, 8), (0, 0, 0, 0)), "JPEG", icc_profile=b"broken" * 30): (255, 255, 255),
+    }
+    assert [ImageFile.of(content).decode().getpixel((0, 0)) for content in cases] == list(cases.values())
 
 
 def test_the_processors_template_shows_images_where_the_tokenizers_cannot(load, tmp_path):
@@ -241,6 +295,6 @@ def test_what_cannot_be_honoured_is_refused_or_named(toy, saved, tiny_model, tmp
     assert "Did you mean 'do_image_splitting'" in run.refusal("--processor_kwargs", "do_image_spliting=false")
     adapted = ["--model", saved("qwen3_vl"), "--lora_rank", "2", "--lora_target_modules", "q_proj"]
     assert "nothing to train in the tower" in run.refusal(*adapted, "--train_vision", "true")
-    assert "train_vision needs images" in text.refusal("--train_vision", "true")
+    assert "train_vision needs images" in text.refusal("--train_vision", "true", "--eval_data", data)
     text.check("--processor_kwargs", "do_image_splitting=false")
     assert "processor_kwargs has no effect" in capsys.readouterr().out

@@ -16,6 +16,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import grpo
 from grpo.checkpoint.shards import read_shards
+from grpo.fast_paths import image_checks
 from grpo.files import read_log
 from grpo.model.towers import tower_weights
 from grpo.model.vision import Vision
@@ -32,6 +33,7 @@ pytestmark = pytest.mark.launches
 TOYS = ROOT / "tests" / "toy_images.py"
 TWO_SHARDS = {"stage": 3, "ranks": 2}
 ZERO_3 = {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}
+LARGER = {"processor_kwargs": {"size": {"longest_edge": 32}}}
 # Taken in order by two ranks, the first step's odd rows give rank 1 no image at all.
 SEEDS = [[0], [], [1], [], [2, 3], [4], [], [0]]
 
@@ -238,6 +240,7 @@ def use_the_trainer(model, folder):
     processor = AutoProcessor.from_pretrained(model, size={"longest_edge": 32})
     cases = {
         "object": (make_vlm("idefics3"), {"processing_class": processor}, {"train_vision": True}),
+        "resized": (model, {"processing_class": AutoProcessor.from_pretrained(model)}, LARGER),
         "name": (model, {"peft_config": LoraConfig(r=2, target_modules=["q_proj"])}, {}),
         "adapted tower": (model, {"peft_config": LoraConfig(r=2, target_modules=["q_proj"])}, {"train_vision": True}),
     }
@@ -247,11 +250,12 @@ def use_the_trainer(model, folder):
         before = {key: own.clone() for key, own in trainer.model.state_dict().items()}
         trainer.train()
         changed = [key for key, own in trainer.model.state_dict().items() if not own.equal(before[key])]
-        assert changed and any("vision_model" in key for key in changed) == bool(settings)
+        assert changed and any("vision_model" in key for key in changed) == ("train_vision" in settings)
         assert 0 < trainer.evaluate(rows)["eval_reward"] < 1
+        shutil.rmtree(folder / name / "checkpoint-1")
         trainer.save_model(saved := folder / name / "saved")
         assert AutoProcessor.from_pretrained(saved).image_processor.size.longest_edge == (
-            32 if name == "object" else 16
+            32 if name in ("object", "resized") else 16
         )
         assert (trainer.processing_class is processor) == (name == "object")
 
@@ -259,7 +263,14 @@ def use_the_trainer(model, folder):
 def test_grpo_trainer_takes_a_processor_or_a_name(saved, tmp_path):
     model = shutil.copytree(saved(), tmp_path / "model")
     make_processor("idefics3").save_pretrained(model)
-    assert (
-        "up to 20 tokens each; the tower trains"
-        in Ranks(partial(use_the_trainer, str(model), tmp_path), tmp_path).wait().out
-    )
+    output = Ranks(partial(use_the_trainer, str(model), tmp_path), tmp_path).wait().out
+    assert "up to 20 tokens each; the tower trains" in output and output.count("other image settings") == 1
+
+
+def fail_to_sample_images():
+    image_checks.check_sampled_images = lambda *_: 1 / 0
+
+
+def test_a_model_that_fails_an_image_check_still_trains_on_a_stream_of_text(toy, seeing, saved):
+    toy("text", model=saved(), dataset_streaming=True, max_steps=1).train(faults=[fail_to_sample_images])
+    assert "cannot be shown images" in seeing().train(code=2, faults=[fail_to_sample_images]).err

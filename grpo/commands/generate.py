@@ -154,7 +154,7 @@ def _job_hash(generator: Generator, rows: RowsFactory) -> str:
         episodes = EpisodeSettings(**{key: written[key] for key in EpisodeSettings.model_fields if key in written})
         settings.append([episodes.model_dump(exclude={"tool_timeout", "tool_workers"})])
     if generator.config.processor_kwargs:
-        settings.append(generator.config.processor_kwargs)
+        settings.append([generator.config.processor_kwargs])
     digest = xxhash.xxh3_64(to_json(settings).encode(errors="replace"))
     for location, row in rows():
         digest.update(to_json(row).encode(errors="replace"))

@@ -9,6 +9,7 @@ import json
 import os
 import random
 import resource
+import runpy
 import statistics
 import subprocess
 import sys
@@ -94,10 +95,9 @@ def warm_up_steps(args: argparse.Namespace) -> int:
 def make_rows(shape: Shape, count: int) -> list[dict[str, Any]]:
     rng = random.Random(0)
     if shape.has_images:
-        from shapes import QUESTION, draw
-
-        prompt = [{"role": "user", "content": QUESTION}]
-        return [{"prompt": prompt, "image": draw(1 + number % 5, rng)} for number in range(count)]
+        shapes = runpy.run_path(str(ROOT / "bin" / "shapes.py"))
+        prompt = [{"role": "user", "content": shapes["QUESTION"]}]
+        return [{"prompt": prompt, "image": shapes["draw"](1 + number % 5, rng)} for number in range(count)]
     if not shape.own_tokens:
         from grpo_rewards import lyrics
 

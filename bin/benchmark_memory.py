@@ -60,7 +60,6 @@ CASES = [
     Case("gpu", "MoE", 60, 32, LORA),
     Case("gpu", "SmolVLM", 90, 6, LORA),
     Case("gpu", "SmolVLM", 90, 6, LORA | {"train_vision": True}),
-    Case("gpu", "SmolVLM", 90, 6, CHECKPOINTED | LORA | {"train_vision": True}),
 ]
 
 

@@ -45,7 +45,7 @@ def generate(model: str | Path, prompts: Iterable[Any], **options: Any) -> list[
     from grpo.inference.generator import Generator
     from grpo.inference.model import inference_world
 
-    if unusable := options.keys() & {"prompt", "input", "output", "full", "whole"}:
+    if unusable := options.keys() & {"prompt", "input", "output", "full", "whole", "draft", "alternatives"}:
         raise TypeError(f"generate() takes no '{min(unusable)}': it is given prompts, and returns whole records")
     world = inference_world()
     generator = Generator(

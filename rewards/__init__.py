@@ -12,6 +12,7 @@ _NAMES_BY_MODULE = {
     "embeddings": "embedding_similarity",
     # The rest are for lyrics.
     "task": "lyrics lyrics_counted lyrics_singable",
+    "few_shot": "lyrics_few_shot",
     "quality": "lyric_quality",
     "meaning": "bleu_smooth chrf",
     "singability": "rhyme syllables",

@@ -45,7 +45,17 @@ def is_in_language(text: str, language: str, *, reference: str = "") -> bool:
     letters = han if language == "zh" else latin
     if not letters or letters < MIN_SCRIPT_SHARE * (han + latin + len(_OTHER_LETTER.findall(text))):
         return False
-    return _identifier().classify(text[:2000])[0] == language
+    return _identifier(("en", "zh")).classify(text[:2000])[0] == language
+
+
+def has_a_third_script(text: str) -> bool:
+    """Return whether the text has letters that are neither Latin nor Chinese, such as kana. One may be a symbol."""
+    return len(_OTHER_LETTER.findall(text)) > 1
+
+
+def is_likeliest_english(text: str) -> bool:
+    """Return whether langid ranks English first among all its languages."""
+    return _identifier(None).classify(text[:2000])[0] == "en"
 
 
 def _convert(text: str, conversion: str) -> str:
@@ -58,7 +68,8 @@ def _converter(name: str) -> OpenCC:
 
 
 @cache
-def _identifier() -> Any:
+def _identifier(languages: tuple[str, ...] | None) -> Any:
+    """Among all 97 languages, short English is often taken for something else."""
     identifier = langid.LanguageIdentifier.from_modelstring(langid.model)
-    identifier.set_languages(["en", "zh"])  # among all 97 languages, short English is often taken for something else
+    identifier.set_languages(languages)
     return identifier

@@ -1,10 +1,17 @@
-"""Separate the sung words of a lyric file from its markup: time stamps, tags and headings."""
+"""Separate the sung words of a lyric from its markup: time stamps, tags, headings, credits, chords and subtitle cues.
 
+[00:12.50][G]Amazing [C]grace (x2)
+|-- before -||----- body ---||after|       the words are "Amazing grace"
+"""
+
+import html
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-_TIME = r"\d{1,3}:\d{1,2}(?:[.:]\d{1,3})?"
+SONG_SUFFIXES = (".lrc", ".srt", ".vtt")
+
+TIME = r"(?:\d{1,2}:)?\d{1,3}:\d{1,2}(?:[.,:]\d{1,3})?"
 _TIMES = r"(?:[x×] ?\d|\d ?[x×])"
 _NUMBERING = rf"(?: ?(?:[\d一二三四五六]{{1,2}}|one|two|three|four|five))?(?: ?{_TIMES})?"
 _SECTION = (
@@ -13,41 +20,123 @@ _SECTION = (
 )
 # Alone on a line these may well be sung, so they are headings only in parentheses or before a colon.
 _CUE = rf"(?:{_SECTION}|(?:repeat |重[复複]){_SECTION}|(?:hook|(?:[a-z]{{3,9}} )?solo|repeat|重[复複]){_NUMBERING})"
-_CREDIT = r"(?:作[词詞曲]|[编編]曲|[词詞]曲?|曲|演唱|原唱|歌手|[制製]作人|(?:lyrics|music|written|produced) by)"
+_ROLE = (
+    r"(?:[作填][词詞]|[作编編谱譜]曲|[词詞曲]|演唱|原唱|翻唱|演奏|歌手|歌名|[专專][辑輯]|[制製]作|[监監][制製]|出品|[发發]行|企[划劃]"
+    r"|[统統][筹籌]|[混录錄]音|[缩縮]混|母[带帶]|[后後]期|[和人][声聲]|配唱|[编編][写寫辑輯]|翻[译譯]|吉他|[贝貝]斯|鼓|[钢鋼]琴|[键鍵][盘盤]"
+    r"|弦[乐樂]|[变變][调調][夹夾]|(?:lyricist|composer|arranger|(?:song)?writer|producer|engineer|artist|singer|guitar"
+    r"|(?:backing )?vocal|keyboard|drum|string)s?|lyrics|words|music|written|composed|arranged|arrangement|produced"
+    r"|performed|sung|translated|translation|(?:mix|master|record)(?:ed|ing)|mix|bass|piano|title|album|tuning|tempo"
+    r"|key|capo|[os]p)"
+)
+# What may follow a role in a credit, as in "Words and music by:" or "混音工程师 Mixing Engineer:".
+_AFTER_A_ROLE = r"(?:[ /&,、]|and|by|at|studio|工程|[师師人室棚]|助理|公司|[处處]理)"
+_CREDIT = rf"{_ROLE}(?:{_ROLE}|{_AFTER_A_ROLE}){{0,12}}+[:：].*"
+_PITCH, _QUALITY = "[A-G][#b♯♭]?", r"(?:maj|min|dim|aug|sus|add|[mM+°]|\(?[#b]?(?:1[13]|[2-9])\)?)"
+_CHORD = rf"(?-i:{_PITCH}{_QUALITY}{{0,4}}+(?:/{_PITCH})?|N\.C\.)"
+_TAG = r"</?(?:[biuvc]|font|lang)(?:[ .][^<>]{0,80})?>|\{\\[^{}]{0,80}\}"  # of SRT and WebVTT
+_ENTITY = re.compile("&(?:amp|lt|gt|nbsp|lrm|rlm|quot|#39);")
+
 # Before the words: stamps, tags such as [ti:Title], headings such as [Verse 1] or (Chorus), credits, and who sings.
 _LEAD = re.compile(
-    r"(?:\s|\[[a-z]{2,8}:(?:[^\[\]]|\[[^\[\]]*+\])*+\]|\[[^\[\]]{0,80}\]|【[^【】]{0,80}】"
-    rf"|[(（](?:{_CUE}|[男女合])[)）]|(?:{_CUE}|[男女合]) ?[:：]|{_CREDIT} ?[:：].*|{_SECTION}\s*$)*+",
+    rf"(?:\s|\[[a-z]{{2,8}}:(?:[^\[\]]|\[[^\[\]]*+\])*+\]|\[[^\[\]]{{0,80}}\]|【[^【】]{{0,80}}】|<{TIME}>|{_TAG}"
+    rf"|[(（](?:{_CUE}|[男女合])[)）]|(?:{_CUE}|[男女合]) ?[:：]|{_CREDIT}"
+    rf"|(?:{_SECTION}|capo \d|\{{[^{{}}]*+\}})\s*$)*+",
     re.IGNORECASE,
 )
-_TRAIL = re.compile(rf"(?:\[{_TIME}\]|<{_TIME}>|[(（\[]{_TIMES}[)）\]]|(?<= )[x×]\d)\Z", re.IGNORECASE)
-_WORD_STAMP = re.compile(rf"<{_TIME}>|\[{_TIME}\]")
+_TRAIL = re.compile(rf"(?:[(（\[]{_TIMES}[)）\]]|(?<= )[x×]\d)\Z", re.IGNORECASE)
+_AMONG_WORDS = re.compile(rf"(<{TIME}>|\[{TIME}\]|\[{_CHORD}\]|{_TAG})", re.IGNORECASE)
+_CHORDS = re.compile(rf"[\s|(]*+(?:{_CHORD}(?:[\s|()/%-]++|\Z))++(?:{_TIMES}\)?)?\s*+")
+_BARE_STAMP = re.compile(rf"\s*+\(?({TIME})\)?(?:\s*+[-–—](?=\s))?(?![\d:a-z])")
+_CUE_TIMES = re.compile(rf"\s*+{TIME}\s*+-->")
+# Subtitles mark singing with notes, and a second voice with a dash.
+_SUNG_IN_A_CUE = re.compile(rf"(?:[\s♪♫-]|{_TAG})*+")
 
 
 class Line(NamedTuple):
-    """A line's markup and sung words, if any. Stamps between words fit no translation, so they are dropped."""
+    """A line in three parts, which together spell it."""
 
     before: str
-    words: str
-    after: str
+    body: str = ""  # the words, with any chords, stamps or tags among them
+    after: str = ""
+    is_interleaved: bool = False  # it has no words, but does not end a stanza: a row of chords, or a cue's times
+
+    @property
+    def words(self) -> str:
+        words, marks = _AMONG_WORDS.subn("", self.body)
+        words = _ENTITY.sub(lambda entity: html.unescape(entity[0]), words)
+        return " ".join(words.split()) if marks else words
+
+    @property
+    def marks(self) -> list[tuple[str, str]]:
+        """The markup among the words, each piece with all the words before it."""
+        pieces = _AMONG_WORDS.split(self.body)
+        return [("".join(pieces[:index:2]), pieces[index]) for index in range(1, len(pieces), 2)]
 
 
-def parse_line(line: str) -> Line:
-    start = lead.end() if (lead := _LEAD.match(line)) else 0
+def parse(text: str) -> list[Line]:
+    """Parse each line of a lyric. Whether a number is sung depends on the other lines."""
+    lines = text.split("\n")
+    if any(map(_CUE_TIMES.match, lines)):
+        return _subtitles(lines)
+    stamps = [_BARE_STAMP.match(line) for line in lines]
+    times = [stamp[1] for stamp in stamps if stamp]
+    if len(times) < 3 and not any(time.startswith("0") or "." in time for time in times):  # "7:30 comes too soon"
+        return list(map(parse_line, lines))
+    return [
+        parse_line(line, stamp.end())._replace(is_interleaved=stamp.end() == len(line)) if stamp else parse_line(line)
+        for line, stamp in zip(lines, stamps, strict=True)
+    ]
+
+
+def parse_line(line: str, start: int = 0) -> Line:
+    """Parse a line whose first `start` characters are known to be markup."""
+    if _CHORDS.fullmatch(line, start):
+        return Line(line, is_interleaved=True)
+    start = lead.end() if (lead := _LEAD.match(line, start)) else start
+    if _CHORDS.fullmatch(line, start) or _is_only_marks(line):
+        return Line(line, is_interleaved=not re.search(TIME, line))
     end = max(start, len(line.rstrip()))
-    if trail := _TRAIL.search(line, max(start, end - 16), end):
+    if trail := _TRAIL.search(line, max(start, end - 8), end):
         end = max(start, len(line[: trail.start()].rstrip()))
-    return Line(line[:start], _WORD_STAMP.sub("", line[start:end]).strip(), line[end:])
+    return Line(line[:start], line[start:end], line[end:])
 
 
 def lines_of(text: str) -> list[str]:
     """Return the words of each line that is sung."""
-    return [words for line in text.splitlines() if (words := parse_line(line).words)]
+    return [words for line in parse("\n".join(text.splitlines())) if (words := line.words)]
 
 
 def has_stray_markup(text: str, originals: Iterable[str]) -> bool:
     """Return whether more lines have markup than in any original. No reward reads it, so it can hide anything."""
     marked, *allowed = (
-        sum(bool(parse_line(line).before.strip()) for line in lyric.splitlines()) for lyric in (text, *originals)
+        sum(bool(line.before.strip() or _AMONG_WORDS.search(line.body)) for line in parse("\n".join(own.splitlines())))
+        for own in (text, *originals)
     )
     return marked > max(allowed, default=0)
+
+
+def _is_only_marks(line: str) -> bool:
+    return bool(line.strip()) and not _AMONG_WORDS.sub("", line).strip()
+
+
+def _subtitles(lines: Sequence[str]) -> list[Line]:
+    """Parse SRT or WebVTT. A cue is an optional name, its times, and then its text up to a blank line."""
+    parsed, is_text = [], False
+    for line, following in zip(lines, [*lines[1:], ""], strict=True):
+        is_times, is_number = _CUE_TIMES.match(line), line.strip().isdigit() and _CUE_TIMES.match(following)
+        if is_text and line.strip() and not (is_times or is_number):
+            parsed.append(_cue_text(line))
+        else:
+            parsed.append(Line(line, is_interleaved=True))
+            is_text = bool(is_times)
+    return parsed
+
+
+def _cue_text(text: str) -> Line:
+    line = parse_line(text, lead.end() if (lead := _SUNG_IN_A_CUE.match(text)) else 0)
+    if notes := re.search("[♪♫]", line.body):
+        rest = line.body[notes.start() :]
+        if _SUNG_IN_A_CUE.fullmatch(rest):
+            body = line.body[: notes.start()].rstrip()
+            return Line(line.before, body, line.body[len(body) :] + line.after)
+    return line

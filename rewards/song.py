@@ -1,34 +1,60 @@
-"""Translate a whole song, line for line, and keep its stamps, tags and layout."""
+"""A song that is being translated line for line, and keeps its stamps, chords, tags and layout."""
 
+import html
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from grpo_rewards.drafts import paired
 from grpo_rewards.fragments import is_cut_off
 from grpo_rewards.languages import HAN, is_in_language
-from grpo_rewards.markup import Line, lines_of, parse_line
+from grpo_rewards.markup import Line, parse
 from grpo_rewards.padding import is_padded
-from grpo_rewards.sounds import count_syllables, ending_of, rhyme_scheme, units_of
+from grpo_rewards.sounds import UNIT, count_syllables, rhyme_scheme, units_of
 
 LONGEST_STANZA, VERSE_LINES = 6, 4  # a longer run of lines, as in an LRC file, is taken four at a time
-RHYME_KEEPS = 0.7  # for a rhyme's sake, a line may fall to this share of its best score
 
 _SOURCE_WORD = {"en_to_zh": re.compile("[A-Za-z]"), "zh_to_en": re.compile(f"[{HAN}]")}
 _BACKING_VOCAL = re.compile(r"([(（])([^()（）]+)([)）])")
-
-Stanza = tuple[str, ...]
-# Takes rows and the number of earlier attempts at them, and returns each row's translations with their scores.
-Translate = Callable[[list[dict[str, Any]], int], list[list[tuple[str, float]]]]
 
 
 class Candidate(NamedTuple):
     """One translation of a line. Candidates sort from worst to best."""
 
     fits: bool
+    is_translated: bool
     score: float
     text: str
+
+
+@dataclass(eq=False)
+class SungLine:
+    """A line to translate. Lines with the same words share one, so a chorus has one translation."""
+
+    source: str
+    direction: str
+    syllables: int
+    chosen: Candidate | None = None
+    is_drafted: bool = False  # `chosen` is the lyricist's own, and stays
+    candidates: set[Candidate] = field(default_factory=set)
+
+    @property
+    def text(self) -> str:
+        return self.chosen.text if self.chosen else ""
+
+    @property
+    def fits(self) -> bool:
+        return bool(self.chosen and self.chosen.fits)
+
+    def candidate(self, text: str, score: float) -> Candidate:
+        language = self.direction[-2:]
+        return Candidate(fits(text, self.source, self.syllables, language), is_in_language(text, language), score, text)
+
+
+Stanza = tuple[SungLine, ...]
 
 
 def fits(line: str, source: str, syllables: int, language: str) -> bool:
@@ -39,162 +65,104 @@ def fits(line: str, source: str, syllables: int, language: str) -> bool:
 
 
 class Song:
-    """A song being translated. Lines with the same words count as one, so a chorus has one translation."""
-
     def __init__(
-        self, text: str, direction_of: Callable[[str], str], syllables: Sequence[int], *, by_stanza: bool
+        self, text: str, direction_of: Callable[[str], str], syllables: Sequence[int] = (), draft: str = ""
     ) -> None:
-        """Parse the song. `direction_of` is called on each block between blank lines. `syllables` may be empty."""
-        self.by_stanza = by_stanza
-        self.layout: list[Line] = []
-        self.sources: list[str] = []  # for each line of the layout; empty where there is nothing to translate
-        self.directions: dict[str, str] = {}
-        spellings: dict[object, str] = {}
-        for _, block in groupby(text.split("\n"), key=lambda line: not line.strip()):
-            lines = list(map(_parsed, block))
-            direction = direction_of("\n".join(line.words for line in lines))
-            self.layout += lines
-            for _, words, _ in lines:
-                key = (*units_of(words), words.endswith(("?", "？")))
-                source = spellings.setdefault(key, words) if _SOURCE_WORD[direction].search(words) else ""
-                self.sources.append(source)
-                self.directions.setdefault(source, direction)
-        self.targets = _targets(list(filter(None, self.sources)), syllables)
-        runs = [tuple(run) for is_sung, run in groupby(self.sources, key=bool) if is_sung]
-        self.stanzas = list(dict.fromkeys(stanza for run in runs for stanza in _stanzas(run)))
-        self.candidates: dict[str, set[Candidate]] = {source: set() for source in self.sources if source}
-        self.chosen: dict[str, Candidate] = {}
-
-    def translate(self, translate: Translate, retries: int) -> None:
-        """Translate every line. Lines that miss their count or their rhyme are resampled up to `retries` times."""
-        wanted = set(self.candidates)
-        for attempt in range(1 + retries):
-            if self.by_stanza:
-                self._add_candidates(
-                    [stanza for stanza in self.stanzas if wanted.intersection(stanza)], translate, attempt
-                )
-                wanted = {source for source in wanted if not self.candidates[source]}  # no reply had as many lines
-            self._add_candidates([(source,) for source in self.candidates if source in wanted], translate, attempt)
-            self._choose()
-            wanted = {source for source in self.candidates if not self._fits(source)} | self._unrhymed()
+        """Parse the song. `direction_of` is called on each block between blank lines."""
+        self.layout, self._is_webvtt = _parsed(text), text.startswith("WEBVTT")
+        self.drafted = paired(self.layout, _parsed(draft))  # by their places in the layout
+        self.sung = self._sung_lines(_directions(self.layout, direction_of), syllables)  # likewise
+        self.lines = list(dict.fromkeys(self.sung.values()))
+        self.stanzas = list(dict.fromkeys(self._stanzas()))
 
     def text(self) -> str:
         """Return the translated song. A line without a translation stays as it was."""
-        return "\n".join(
-            line.before + (self.chosen[source].text if source in self.chosen else line.words) + line.after
-            for line, source in zip(self.layout, self.sources, strict=True)
-        )
+        return "\n".join(line.before + self._body(place) + line.after for place, line in enumerate(self.layout))
 
-    def report(self) -> list[str]:
-        """Return a report that shows each line's syllable count beside its target."""
-        rows = zip(self.layout, self.sources, strict=True)
-        lines = [self._note(line.words, source) for line, source in rows if line.words]
-        sources = list(filter(None, self.sources))
-        lines.append(f"{sum(map(self._fits, sources))} of {len(sources)} lines fit.")
-        if self.candidates.keys() - self.chosen.keys():
-            lines.append("A line that is not translated had no answer. Raising --max_completion_length may help.")
-        return lines
-
-    def _note(self, words: str, source: str) -> str:
-        if not source:
-            return f"{'':7} {words}  <- left as it is"
-        text = self.chosen[source].text if source in self.chosen else ""
-        count, target = count_syllables(text), self.targets[source]
-        if not text:
-            note = f"{source}  <- not translated"
-        elif count != target:
-            note = f"{text}  <- misses"
-        else:
-            note = text if self._fits(source) else f"{text}  <- padded, cut off or in the wrong language"
-        return f"{count:>3}/{target:<3} {note}"
-
-    def _add_candidates(self, parts: list[Stanza], translate: Translate, attempt: int) -> None:
-        if not parts:
-            return
-        rows = [
-            {"lyric": "\n".join(part), "type": self.directions[part[0]], "syllables": list(map(self.targets.get, part))}
-            for part in parts
-        ]
-        for part, translations in zip(parts, translate(rows, attempt), strict=True):
-            for translation, score in translations:
-                lines = lines_of(translation)
-                if len(part) == 1 and lines:
-                    lines = [" ".join(lines)]
-                if len(lines) != len(part):
-                    continue
-                for source, line in zip(part, lines, strict=True):
-                    is_fitting = fits(line, source, self.targets[source], self.directions[source][-2:])
-                    self.candidates[source].add(Candidate(is_fitting, score, line))
-
-    def _choose(self) -> None:
-        self.chosen = {source: max(candidates) for source, candidates in self.candidates.items() if candidates}
-        settled: set[str] = set()  # lines that an earlier stanza's rhyme has fixed
-        for group in self._rhyme_groups():
-            options = {source: [self.chosen[source]] if source in settled else self._good(source) for source in group}
-            rhyming = _best_rhyme(options)
-            self.chosen |= rhyming
-            settled |= rhyming.keys()
-
-    def _good(self, source: str) -> list[Candidate]:
-        """Return the fitting candidates that score close enough to the best to be chosen for a rhyme, best first."""
-        fitting = sorted((candidate for candidate in self.candidates[source] if candidate.fits), reverse=True)
-        return [item for item in fitting if item.score >= fitting[0].score - (1 - RHYME_KEEPS) * abs(fitting[0].score)]
-
-    def _fits(self, source: str) -> bool:
-        return source in self.chosen and self.chosen[source].fits
-
-    def _rhyme_groups(self) -> Iterable[list[str]]:
+    def rhyme_groups(self) -> Iterator[list[SungLine]]:
         """Yield each group of a stanza's lines that rhyme in the source."""
         for stanza in self.stanzas:
             groups = defaultdict(list)
-            for letter, source in zip(rhyme_scheme("\n".join(stanza)), stanza, strict=False):
-                groups[letter].append(source)
+            for letter, line in zip(rhyme_scheme("\n".join(line.source for line in stanza)), stanza, strict=False):
+                groups[letter].append(line)
             yield from (group for group in groups.values() if len(group) > 1)
 
-    def _unrhymed(self) -> set[str]:
-        unrhymed = set()
-        for group in self._rhyme_groups():
-            chosen = {source: [self.chosen[source]] for source in group if source in self.chosen}
-            if len(_best_rhyme(chosen)) < len(group):
-                unrhymed.update(group)
-        return unrhymed
+    def _sung_lines(self, directions: list[str], syllables: Sequence[int]) -> dict[int, SungLine]:
+        sources = {
+            place: line.words
+            for place, line in enumerate(self.layout)
+            if _SOURCE_WORD[directions[place]].search(line.words)
+        }
+        if syllables and len(syllables) != len(sources):
+            raise ValueError(
+                f"`syllables` has {len(syllables)} number(s), and the song has {len(sources)} line(s) to translate. "
+                "Give one for each, or none."
+            )
+        drafts = {place: line.words for place, line in self.drafted.items() if place in sources}
+        first_drafts = {_key(sources[place]): drafts[place] for place in reversed(drafts)}
+        shared: dict[object, SungLine] = {}
+        sung = {}
+        for place, count in zip(sources, syllables or map(count_syllables, sources.values()), strict=True):
+            key = _key(sources[place])
+            draft = drafts.get(place) or first_drafts.get(key)  # a draft may give a repeated line two translations
+            line = sung[place] = shared.setdefault((key, draft), SungLine(sources[place], directions[place], count))
+            if syllables and line.syllables != count:
+                raise ValueError(
+                    f"`syllables` gives the line {line.source!r} two counts. A repeated line has one translation."
+                )
+            if draft:
+                line.chosen, line.is_drafted = line.candidate(draft, 0.0), True
+        return sung
 
+    def _stanzas(self) -> Iterator[Stanza]:
+        lines = (self.sung.get(place) for place, line in enumerate(self.layout) if not line.is_interleaved)
+        for _, lines_or_gaps in groupby(lines, key=bool):
+            run = tuple(filter(None, lines_or_gaps))
+            size = LONGEST_STANZA if len(run) <= LONGEST_STANZA else VERSE_LINES
+            yield from (run[start : start + size] for start in range(0, len(run), size))
 
-def _parsed(text: str) -> Line:
-    """Parse a line, and treat parentheses around the whole of it as layout."""
-    line = parse_line(text)
-    if vocal := _BACKING_VOCAL.fullmatch(line.words):
-        return Line(line.before + vocal[1], vocal[2], vocal[3] + line.after)
-    return line
-
-
-def _targets(sources: list[str], syllables: Sequence[int]) -> dict[str, int]:
-    if syllables and len(syllables) != len(sources):
-        raise ValueError(
-            f"`syllables` has {len(syllables)} number(s), and the song has {len(sources)} line(s) to translate. "
-            "Give one for each, or none."
+    def _body(self, place: int) -> str:
+        line, draft = self.layout[place], self.drafted.get(place)
+        if draft and draft.marks:
+            return draft.body
+        words = draft.words if draft else self.sung[place].text if place in self.sung else ""
+        if not words:
+            return line.body
+        return "".join(
+            (html.escape(piece, quote=False) if self._is_webvtt else piece) + mark
+            for piece, mark in _with_marks(words, line)
         )
-    targets: dict[str, int] = {}
-    for source, count in zip(sources, syllables or map(count_syllables, sources), strict=True):
-        if targets.setdefault(source, count) != count and syllables:
-            raise ValueError(f"`syllables` gives the line {source!r} two counts. A repeated line has one translation.")
-    return targets
 
 
-def _stanzas(run: Stanza) -> list[Stanza]:
-    size = len(run) if len(run) <= LONGEST_STANZA else VERSE_LINES
-    return [run[start : start + size] for start in range(0, len(run), size)]
+def _parsed(text: str) -> list[Line]:
+    """Parse a song, and treat parentheses around a whole line as layout."""
+    return [
+        Line(line.before + vocal[1], vocal[2], vocal[3] + line.after)
+        if (vocal := _BACKING_VOCAL.fullmatch(line.body))
+        else line
+        for line in parse(text)
+    ]
 
 
-def _best_rhyme(options: dict[str, list[Candidate]]) -> dict[str, Candidate]:
-    """Choose candidates for as many lines as possible that end on one sound but on different words, if any do."""
-    by_sound = defaultdict[str, dict[str, Candidate]](dict)
-    words = set()
-    for source, candidates in options.items():
-        for candidate in candidates:
-            ending = ending_of(candidate.text)
-            if ending and source not in by_sound[ending.sound] and ending not in words:
-                by_sound[ending.sound][source] = candidate
-                words.add(ending)
-    rhymes = [rhyme for rhyme in by_sound.values() if len(rhyme) > 1]
-    return max(rhymes, key=lambda rhyme: (len(rhyme), sum(line.score for line in rhyme.values())), default={})
+def _directions(layout: list[Line], direction_of: Callable[[str], str]) -> list[str]:
+    directions: list[str] = []
+    for _, block in groupby(layout, key=lambda line: bool(line.before.strip() or line.body or line.is_interleaved)):
+        words = [line.words for line in block]
+        directions += [direction_of("\n".join(words))] * len(words)
+    return directions
+
+
+def _key(words: str) -> tuple[object, ...]:
+    return *units_of(words), words.endswith(("?", "？"))
+
+
+def _with_marks(translation: str, source: Line) -> Iterator[tuple[str, str]]:
+    """Cut a translation into pieces, each with the mark that follows it. A chord or a stamp stays on its syllable."""
+    total, start = max(1, count_syllables(source.words)), 0
+    for earlier_words, mark in source.marks:
+        syllable = count_syllables(earlier_words) * count_syllables(translation) / total
+        later = (unit for unit in UNIT.finditer(translation) if count_syllables(translation[: unit.end()]) > syllable)
+        end = next((unit.start() for unit in later), len(translation))
+        yield translation[start:end], mark
+        start = end
+    yield translation[start:], ""

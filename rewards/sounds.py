@@ -65,6 +65,12 @@ def rhyme_scheme(text: str) -> str:
     return "".join(scheme)
 
 
+def english_share(text: str) -> float:
+    """Return the share of the text's distinct words that the English lexicon has."""
+    words = {unit for unit in units_of(text) if not _HAN.match(unit)}
+    return sum(word in _dictionary() for word in words) / len(words) if words else 1.0
+
+
 def guess_syllables(word: str) -> int:
     """Estimate the syllables of a word that the dictionary lacks: its groups of vowels, less a silent e."""
     silent = re.search(r"(?:[^aeiouyl]e|[aeiouy]le|[^aeiouytd]ed|[^aeiouyscxzgh]es)$", word[-3:])

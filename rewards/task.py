@@ -8,11 +8,13 @@ from typing import Any
 
 from grpo_rewards.countdown import counted
 from grpo_rewards.languages import is_in_language, script_of, to_simplified, to_traditional
-from grpo_rewards.markup import lines_of, parse_line
+from grpo_rewards.markup import SONG_SUFFIXES, lines_of, parse
 from grpo_rewards.parsing import TextOrMessages, answer_of, is_well_formed, text_of
 from grpo_rewards.singability import Column, each, rhyme_fit, rhyme_target, syllable_fit, syllable_target
-from grpo_rewards.song import Song, Translate, fits
-from grpo_rewards.sung import singable_lyric
+from grpo_rewards.song import Song, fits
+from grpo_rewards.song_report import report, warnings
+from grpo_rewards.song_search import Translate, search
+from grpo_rewards.sung import lyric_meaning, singable_lyric
 
 LyricRow = dict[str, Any]
 
@@ -41,7 +43,7 @@ class LyricTask:
     columns = ("type", "lyric", "target_lyric", "references", "syllables", "rhyme_scheme", "script")
     made_from = (("answer", "target_lyric"),)
     system_prompt = SYSTEM_PROMPT
-    song_suffixes: Sequence[str] = (".lrc",)  # for compatibility, a .txt file stays a list of prompts
+    song_suffixes: Sequence[str] = SONG_SUFFIXES  # for compatibility, a .txt file stays a list of prompts
     translates_stanzas = True  # whether a song is translated by stanza, or else line by line
 
     def __init__(self, name: str, *, singable: bool) -> None:
@@ -110,25 +112,22 @@ class LyricTask:
         if output_suffix in (".json", ".jsonl"):
             return False
         if source:
-            return source_suffix in self.song_suffixes or (source_suffix, output_suffix) == (".txt", ".lrc")
-        if ".txt" in self.song_suffixes or output_suffix == ".lrc":
+            return source_suffix in self.song_suffixes or (source_suffix == ".txt" and output_suffix in SONG_SUFFIXES)
+        if ".txt" in self.song_suffixes or output_suffix in SONG_SUFFIXES:
             return True
-        return not output and any(parse_line(line).before.strip() for line in (text or "").splitlines())
+        return not output and any(line.before.strip() or line.marks for line in parse(text or ""))
 
-    def complete_text(self, text: str, columns: LyricRow, draw: Translate, retries: int) -> tuple[str, list[str]]:
-        """Translate a song, and return the translation and a report on its lines."""
-        whole = _direction_of(columns, text)
-
-        def direction_of(stanza: str) -> str:
-            return _direction_of(columns, stanza) if self.translates_stanzas else whole
+    def complete_text(
+        self, text: str, columns: LyricRow, draw: Translate, retries: int, draft: str = "", alternatives: int = 0
+    ) -> tuple[str, list[str]]:
+        """Translate a song, or the lines that a draft lacks. Return the translation and a report on its lines."""
 
         def translate(parts: list[LyricRow], attempt: int) -> list[list[tuple[str, float]]]:
             return draw([columns | part for part in parts], attempt)
 
-        counts = syllable_target(columns.get("syllables"), None)
-        song = Song(text, direction_of, counts, by_stanza=self.translates_stanzas)
-        song.translate(translate, retries)
-        return song.text(), song.report()
+        song = _song(text, columns, draft, has_one_direction=not self.translates_stanzas)
+        search(song, translate, retries, by_stanza=self.translates_stanzas, alternatives=alternatives)
+        return song.text(), [*report(song, alternatives), *warnings(song)]
 
     def baselines(self, row: LyricRow) -> dict[str, str]:
         """Return the results that need no translating, by name."""
@@ -164,7 +163,7 @@ class CountedLyricTask(LyricTask):
 
     default_rewards = ("singable_lyric",)
     system_prompt = COUNTED_PROMPT
-    song_suffixes = (".lrc", ".txt")
+    song_suffixes = (*SONG_SUFFIXES, ".txt")
     translates_stanzas = False
 
     def __init__(self, name: str) -> None:
@@ -179,6 +178,26 @@ class CountedLyricTask(LyricTask):
         if _has_rhymes(row["rhyme_scheme"]):
             request += f" {row['rhyme_scheme']}"
         return [{"role": "system", "content": self._system(row, system_prompt)}, {"role": "user", "content": request}]
+
+
+def score_draft(text: str, columns: LyricRow, draft: str) -> list[str]:
+    """Return a report on a song's translation, which needs neither a reference nor a language model."""
+    song = _song(text, columns, draft, has_one_direction=True)
+    lines, advice = [line for line in song.lines if line.chosen], []
+    try:
+        scores = lyric_meaning([f"<answer>{line.text}</answer>" for line in lines], [line.source for line in lines])
+    except ImportError:
+        scores, advice = [], ['Warning: Meaning is not scored without the encoder: pip install -e ".[embeddings]"']
+    return [*report(song, meanings=dict(zip(lines, scores, strict=False))), *warnings(song), *advice]
+
+
+def _song(text: str, columns: LyricRow, draft: str, *, has_one_direction: bool) -> Song:
+    whole = _direction_of(columns, text)
+
+    def direction_of(stanza: str) -> str:
+        return whole if has_one_direction else _direction_of(columns, stanza)
+
+    return Song(text, direction_of, syllable_target(columns.get("syllables"), None), draft)
 
 
 def _fits_the_source(

@@ -1,6 +1,7 @@
 """`grpo eval`: compare models or finished translations on the same rows."""
 
 import sys
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,7 @@ from grpo.reporting.rollout_table import held_out_records, to_table
 from grpo.rollout.environments import load_environments
 from grpo.rollout.episodes import written_group
 from grpo.rollout.rewards import Scorer, reward_scorer
+from grpo.specs import BUILT_IN_PACKAGE
 from grpo.types import Example, Group
 
 TRANSLATION_COLUMNS = ("translation", "result")
@@ -40,6 +42,8 @@ TRANSLATION_COLUMNS = ("translation", "result")
 def eval_command(options: EvalOptions) -> None:
     world = inference_world()
     console = Console(sys.stderr, silent=world.rank > 0)
+    if import_module(f"{BUILT_IN_PACKAGE}.whole_text").score_if_whole(options, world, console):
+        return  # the data was one text, such as a song
     if output := options.output:
         world.on_rank0(lambda: check_output(Path(output), is_evaluation))
     if rollouts_file := options.rollouts:

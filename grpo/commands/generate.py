@@ -30,14 +30,15 @@ CHAT_KEYS = ("chat_template_kwargs", "stop_strings", "skip_special_tokens")  # i
 def generate_command(options: GenerateOptions) -> None:
     world = inference_world()
     console = Console(sys.stderr, silent=world.rank > 0)
-    generator = Generator(options, world, console)
+    whole_text = import_module(f"{BUILT_IN_PACKAGE}.whole_text")
+    generator = Generator(options, world, console, whole_text.default_task(options))
     if options.prompt is None and options.input is None and world.gather(sys.stdin.isatty())[0]:
         return _run_interactively(generator, console)
 
     text = None
     if options.input is None:
         text = _cleaned(world.on_rank0(_read_standard_input) if options.prompt is None else options.prompt, options)
-    if import_module(f"{BUILT_IN_PACKAGE}.whole_text").complete_if_whole(generator, text, console):
+    if whole_text.complete_if_whole(generator, text, console):
         return  # it was a text whose layout the task keeps, such as a song
     if text is None:
         columns = generator.prompter.columns

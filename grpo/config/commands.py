@@ -53,6 +53,10 @@ class GenerateOptions(InferenceOptions):
     """Write a JSON line for each completion here, going on where the job was interrupted; or else the whole text."""
     whole: bool = False
     """Take the input as one whole text, such as a song, and keep its layout, whatever the files are called."""
+    draft: NonEmptyText | None = None
+    """A file with a part of the result, such as some lines of a song, which is kept. It implies `whole` and `best`."""
+    alternatives: int | None = Field(None, ge=0, le=32)
+    """Show this many other versions of each line; 3 by default with a draft. It implies `whole` and `best`."""
     temperature: Annotated[float | None, Tag.COMMAND_ONLY] = Field(None, ge=0)
     """0 is greedy. By default 0 for one generation and 1 for several."""
     num_generations: Annotated[int, Tag.COMMAND_ONLY] = Field(1, ge=1, le=MAX_GENERATIONS)
@@ -65,6 +69,12 @@ class GenerateOptions(InferenceOptions):
     """Continue the text as it is, without the task or a chat template."""
     tensor_parallel: int = Field(1, ge=1)
     """Split the model over this many ranks, which the launcher must have started."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _revising_implies_whole_and_best(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        is_revising = settings.get("draft") is not None or settings.get("alternatives") is not None
+        return settings | {"whole": True, "best": True} if is_revising else settings
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -80,6 +90,8 @@ class EvalOptions(InferenceOptions):
     """Files of finished translations, one for each row of `data`: lines of text, or rows with a `translation`."""
     data: Annotated[Any, Tag.FILES] = None
     """The rows to evaluate on; by default the held-out rows of the recipe."""
+    whole: bool = False
+    """Take `data` as one song, whatever its file is called, and score `translations` line by line."""
     config: str | None = None
     """The recipe that gives the task, rewards and metrics; by default a trained model's, or else the quickstart."""
     metrics: list[Any] = []

@@ -31,13 +31,19 @@ RETRIES, RETRY_GENERATIONS = 4, 8  # with `best`, for rows whose completions the
 
 
 class Generator:
-    def __init__(self, options: GenerateOptions, world: World, console: Console) -> None:
+    def __init__(
+        self, options: GenerateOptions, world: World, console: Console, default_task: str | None = None
+    ) -> None:
+        """Open the model. If neither it nor the flags name a task, it is prompted by `default_task`."""
         self.options, self.world = options, world
         name = world.on_rank0(lambda: locate(options.model))
         self.model = model = LoadedModel(name, world, console, options, options.tensor_parallel, options.model_revision)
         ignored = EpisodeSettings.model_fields if options.raw else ()
         self.flags = flags = options.recipe_flags(without=("rewards", "reward_weights"))  # those only serve `best`
         self.remembered = trusted({key: item for key, item in model.task.items() if key not in ignored}, flags, console)
+        if default_task and not (self.remembered | flags).get("prepare"):
+            console.say(f"The model has no task of its own, so it is prompted as in {default_task}.")
+            self.remembered = {"prepare": default_task, "chat_template_kwargs": {"enable_thinking": False}}
         self.config = config = inference_config(flags, self.remembered)
         self.environments = load_environments(config, world)
         model.prompt_as(config, self.environments)
@@ -133,7 +139,10 @@ class Generator:
         named = list(zip(self.options.rewards, self.options.reward_weights or repeat(1.0), strict=False))
         rewards = named or self.prompter.reference_free_rewards(row)
         if not rewards and not (self.environments and self.environments.reward_names):
-            raise InputError("--best needs a reward that works without a reference. Name one with --rewards.")
+            raise InputError(
+                "--best needs a reward that works without a reference. Name one with --rewards, or for a song add "
+                "--whole."
+            )
         if (key := repr(rewards)) not in self._scorers:
             specs, weights = [spec for spec, _ in rewards], [weight for _, weight in rewards]
             self._scorers[key] = Scorer(specs, weights, self.model.files.tokenizer, self.config, self.environments)

@@ -7,10 +7,12 @@ from pathlib import Path
 
 import pytest
 
+from grpo.config.commands import GenerateOptions
 from grpo.inference.model import LoadedModel
 from grpo.types import Group, Rollout
-from grpo_rewards import lyrics, lyrics_counted, sung
+from grpo_rewards import lyrics, lyrics_counted, lyrics_few_shot, sung
 from grpo_rewards.countdown import counted
+from grpo_rewards.whole_text import default_task
 from tests.launch import grpo
 from tests.tiny import save_model, write_rows
 
@@ -32,7 +34,8 @@ def a_model_that_replies(replies):
             assert (spec.params.temperature > 0) == (spec.num_generations > 1)
             attempts[lyric] += 1
             print("asked", repr(lyric), file=sys.stderr)
-            turns = [[{"role": "assistant", "content": counted(text)}] for text in texts]
+            written = lyrics_few_shot.completion if len(example.row["prompt"]) > 2 else counted
+            turns = [[{"role": "assistant", "content": written(text)}] for text in texts]
             groups.append(Group(example, [Rollout((), (), (), (), turn, "stop", 0) for turn in turns]))
         return score(groups)
 
@@ -45,7 +48,8 @@ def translate(tmp_path):
     model = save_model(tmp_path / "model")
 
     def run(*flags, replies=PLAIN, task="lyrics_counted", **options):
-        (tmp_path / "model" / "task.json").write_text(json.dumps({"prepare": task}))
+        if task:
+            (tmp_path / "model" / "task.json").write_text(json.dumps({"prepare": task}))
         faults = [partial(a_model_that_replies, replies)]
         return grpo(tmp_path, "generate", "--model", model, *flags, faults=faults, **options)
 
@@ -154,11 +158,55 @@ def test_a_song_takes_the_counts_that_are_given(translate):
     assert "has 2 number(s), and the song has 1" in translate(*flags, "syllables=3 4", code=2).err
 
 
+@pytest.mark.launches
+def test_a_model_with_no_task_translates_a_song_and_revises_a_draft(translate, tmp_path):
+    song, output, draft = (tmp_path / name for name in ("song.lrc", "song.en.lrc", "draft.txt"))
+    song.write_text(SONG, "utf-8")
+    translate("--input", song, "--output", output, "--best", task=None)
+    assert output.read_text("utf-8") == TRANSLATED
+    draft.write_text("?\nmoon glow\n?\n?\n", "utf-16")
+    ranks = translate("--input", song, "--draft", draft, task=None, ranks=2)
+    assert ranks.out == TRANSLATED.replace("moonlight", "moon glow") and "or: moonlight" in ranks.err
+    assert "as --draft" in translate("--input", song, "--draft", tmp_path / "lost.txt", task=None, code=2).err
+
+
+@pytest.mark.launches
+def test_a_model_that_cannot_translate_leaves_the_song_whole_and_says_so(tmp_path, tiny_model):
+    (song := tmp_path / "song.lrc").write_text(SONG, "utf-8")
+    ranks = grpo(tmp_path, "generate", "--model", tiny_model, "--input", song, "--best", "--max_completion_length", 4)
+    assert ranks.out == SONG and "Warning: 3 of 3 lines are not translated." in ranks.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_song"),
+    [
+        ({"input": "a.lrc", "best": True}, True), ({"input": "a.SRT", "output": "b.srt"}, True),
+        ({"input": "a.txt", "whole": True}, True), ({"prompt": "a", "alternatives": 2}, True),
+        ({"input": "a.lrc"}, False), ({"input": "a.lrc", "output": "b.jsonl", "best": True}, False),
+        ({"input": "a.lrc", "best": True, "rewards": ["a.py:b"]}, False), ({"input": "a.txt", "best": True}, False),
+        ({"input": "a.lrc", "output": "b.lrc", "raw": True}, False),
+    ],
+)  # fmt: skip
+def test_a_model_with_no_task_completes_lines_unless_the_flags_ask_for_a_song(flags, is_song):
+    assert bool(default_task(GenerateOptions(model="a", **flags))) == is_song
+
+
+@pytest.mark.launches
+def test_eval_scores_a_songs_translation_without_a_model(tmp_path):
+    song, draft = tmp_path / "song.lrc", tmp_path / "draft.lrc"
+    song.write_text(SONG, "utf-8")
+    draft.write_text(TRANSLATED.replace("moonlight", "the moonlight"), "utf-8")
+    command, faults = ["eval", "--data", song, "--translations", draft], [partial(a_model_that_replies, {})]
+    assert "  3/2   the moonlight  <- meaning 0.81, misses\n" in grpo(tmp_path, *command, faults=faults).out
+    assert "--max_rows would have no effect" in grpo(tmp_path, *command, "--max_rows", 1, code=2).err
+
+
 @pytest.mark.parametrize(
     ("source", "output", "for_lyrics", "for_counted"),
     [
         ("a.lrc", "b.txt", True, True), ("a.LRC", None, True, True), ("a.lrc", "b.jsonl", False, False),
         ("a.txt", "b.zh", False, True), ("a.txt", "b.lrc", True, True), ("a.jsonl", "b.lrc", False, False),
+        ("a.srt", "b.srt", True, True), ("a.vtt", None, True, True),
         (None, "b.lrc", True, True), (None, "b.txt", False, True), (None, "b.jsonl", False, False),
     ],
 )  # fmt: skip

@@ -1,7 +1,6 @@
 """Lyrics as people have them: with stamps and headings, in either script, with numbers, and without translations."""
 
 import json
-import random
 import re
 import subprocess
 import sys
@@ -14,7 +13,6 @@ from grpo.readers.sources import Reader
 from grpo_rewards import sung
 from grpo_rewards.countdown import counted
 from grpo_rewards.fragments import is_cut_off
-from grpo_rewards.markup import parse_line
 from grpo_rewards.padding import is_padded
 from grpo_rewards.parsing import answer_of
 from grpo_rewards.singability import syllable_target
@@ -32,30 +30,6 @@ def test_stamps_and_tags_are_not_syllables():
     row = rewards.lyrics_singable.request({"prompt": SONG})
     assert (row["type"], row["syllables"], row["rhyme_scheme"]) == ("zh_to_en", [8, 7], "AA")
     assert score_of(rewards.lyric_quality, "月亮照着回家的路\n风吹过安静的湖", SONG) == pytest.approx(1)
-
-
-@pytest.mark.parametrize(
-    ("line", "words"),
-    [
-        ("[00:01.82][01:10.5] Go home ", "Go home"), ("[1:02]<00:01.20>Go <00:01.90>home<00:02.50>", "Go home"),
-        ("[Chorus]", ""), ("[Verse 1: Ann]", ""), ("(Pre-Chorus x2)", ""), ("Verse 2:", ""), ("CHORUS", ""),
-        ("【副歌】", ""), ("副歌：回家", "回家"), ("[00:00.00]作词 : 某人", ""), ("[al:Live [2020]]", ""),
-        ("[00:09.00]", ""), ("Go home (x2)", "Go home"), ("(go home)", "(go home)"),
-        ("Bridge", ""), ("Pre-Chorus", ""), ("副歌", ""), ("Chorus x2", ""), ("Verse One:", ""), ("(Guitar solo)", ""),
-        ("(Repeat Chorus)", ""), ("词曲：某人", ""), ("演唱：某人", ""), ("Lyrics by: Ann", ""), ("男：回家", "回家"),
-        ("Hold me x2", "Hold me"), ("[Verse: Tom] I love you [x2]", "I love you"), ("Solo", "Solo"),
-        ("Bridge over the river", "Bridge over the river"), ("Meet me at 7:30", "Meet me at 7:30"),
-    ],
-)  # fmt: skip
-def test_what_is_sung_of_a_line(line, words):
-    assert parse_line(line).words == words
-
-
-def test_a_line_is_parted_without_loss():
-    rng, pieces = random.Random(0), [*"[]()【】 :x2月", "[00:01.5]", "Chorus", "go", "(x2)", "[ti:"]
-    for _ in range(3000):
-        line = "".join(rng.choices(pieces, k=rng.randrange(8)))
-        assert "".join(parse_line(line)).replace("[00:01.5]", "").split() == line.replace("[00:01.5]", "").split(), line
 
 
 @pytest.mark.parametrize(

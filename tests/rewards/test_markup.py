@@ -1,0 +1,89 @@
+"""What is sung of a lyric file, and what is markup."""
+
+import random
+
+import pytest
+
+from grpo_rewards.markup import has_stray_markup, lines_of, parse, parse_line
+
+SRT = """1
+00:00:01,000 --> 00:00:04,000
+{\\an8}<i>♪ Go home ♪</i>
+
+2
+00:00:05,000 --> 00:00:08,500 X1:40 X2:600
+- <font color="#ffff00">1999</font>
+- You &amp; me
+"""
+VTT = """WEBVTT - A song
+Kind: captions
+
+STYLE
+::cue { color: yellow }
+
+NOTE the first verse
+is sung softly
+
+opening
+00:01.000 --> 00:04.000 align:start
+<v Ann>Go <00:00:02.000><c.loud>home</c>
+
+00:05.000 --> 00:08.500
+1999
+You &amp; me
+"""
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("[00:01.82][01:10.5] Go home ", "Go home"), ("[1:02]<00:01.20>Go <00:01.90>home<00:02.50>", "Go home"),
+        ("[Chorus]", ""), ("[Verse 1: Ann]", ""), ("(Pre-Chorus x2)", ""), ("Verse 2:", ""), ("CHORUS", ""),
+        ("【副歌】", ""), ("副歌：回家", "回家"), ("[00:00.00]作词 : 某人", ""), ("[al:Live [2020]]", ""),
+        ("[00:09.00]", ""), ("Go home (x2)", "Go home"), ("(go home)", "(go home)"),
+        ("Bridge", ""), ("Pre-Chorus", ""), ("副歌", ""), ("Chorus x2", ""), ("Verse One:", ""), ("(Guitar solo)", ""),
+        ("(Repeat Chorus)", ""), ("词曲：某人", ""), ("演唱：某人", ""), ("Lyrics by: Ann", ""), ("男：回家", "回家"),
+        ("Hold me x2", "Hold me"), ("[Verse: Tom] I love you [x2]", "I love you"), ("Solo", "Solo"),
+        ("Bridge over the river", "Bridge over the river"), ("Meet me at 7:30", "Meet me at 7:30"),
+        ("[G]Amazing [C]grace", "Amazing grace"), ("A[G7]maz[D/F#]ing [Cmaj7] grace[N.C.]", "Amazing grace"),
+        ("[G]奇异[Am]恩典", "奇异恩典"), ("G    Em7   D/F#", ""), ("| Am | F#m7b5 | Csus4 | x2", ""), ("[G] [C]", ""),
+        ("Intro: G C D", ""), ("Capo 2", ""), ("Key: G", ""), ("{title: Song}", ""), ("Am I blue", "Am I blue"),
+        ("A Bad Dad", "A Bad Dad"), ("Go [far] home", "Go [far] home"), ("<i>Go</i> <b>home</b>", "Go home"),
+        ("Composed by: Ann", ""), ("Words and music by: Ann", ""), ("[00:02.00]混音 : 某人", ""),
+        ("作词 Lyricist：某人", ""), ("Mixing Engineer: Ann", ""), ("录音棚：某地", ""),
+        ("母带工程师：某人", ""), ("Music is my life", "Music is my life"),
+        ("Written by the stars", "Written by the stars"), ("她说：回家", "她说：回家"), ("I <3 you", "I <3 you"),
+    ],
+)  # fmt: skip
+def test_what_is_sung_of_a_line(line, words):
+    assert parse_line(line).words == words
+
+
+@pytest.mark.parametrize("text", [SRT, VTT, SRT.replace("\n", "\r\n"), SRT.replace("\n\n", "\n")])
+def test_only_the_text_of_a_cue_is_sung(text):
+    assert lines_of(text) == ["Go home", "1999", "You & me"]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("00:12 Go home", ["Go home"]), ("0:12 - Go\n1:05 - home", ["Go", "home"]), ("1:02.50回家", ["回家"]),
+        ("(0:12) Go home", ["Go home"]), ("0:58\nGo\n1:02\nhome", ["Go", "home"]), ("00:01:12 Go", ["Go"]),
+        ("1:01 Go\n1:05 on\n1:09 home", ["Go", "on", "home"]), ("0:01 Go\n7:30pm again", ["Go", "7:30pm again"]),
+        ("7:30 comes too soon\nGo home", ["7:30 comes too soon", "Go home"]),
+    ],
+)  # fmt: skip
+def test_a_bare_stamp_is_told_from_a_time_that_is_sung(text, words):
+    assert lines_of(text) == words
+
+
+def test_a_lyric_is_parted_without_loss():
+    rng = random.Random(0)
+    pieces = [*"[]()【】 :x2月♪\n\n-", "[00:01.5]", "Chorus", "go", "(x2)", "[ti:", "[G]", "Am", "0:12", " --> ", "<i>"]
+    for _ in range(3000):
+        text = "".join(rng.choices(pieces, k=rng.randrange(12)))
+        assert "\n".join(line.before + line.body + line.after for line in parse(text)) == text
+
+
+def test_chords_in_an_answer_are_stray_unless_the_source_has_them():
+    assert has_stray_markup("go [G]home", ["回家"]) and not has_stray_markup("go [G]home", ["回[G]家"])

@@ -332,7 +332,7 @@ def test_each_row_chooses_its_environment(stage):
 @pytest.mark.parametrize(
     ("methods", "reason"),
     [
-        ({"reset": lambda self: 5}, "(?s)reset on row 0 failed.*must return text or None"),
+        ({"reset": lambda self: 5}, "(?s)reset on row 0 failed.*must return text, an image or None"),
         ({"reset": lambda self: "a" * 5000}, "there is room for 4000"),
         ({"user_turn": lambda self, messages: 5}, "(?s)user_turn on row 0 failed.*must return text"),
         ({"get_reward": lambda self: "1"}, "(?s)get_reward on row 0 failed.*must return a number"),

@@ -158,6 +158,6 @@ def test_a_gpus_padding_is_spread_over_the_tokens(monkeypatch):
     packed = pack_sequences([tuple(range(300))])
     monkeypatch.setattr(torch.Tensor, "to", lambda tensor, device: tensor)
     monkeypatch.setattr(torch.Tensor, "device", SimpleNamespace(type="cuda"))
-    monkeypatch.setattr(torch, "arange", lambda count, device=None, real=torch.arange: real(count))
+    monkeypatch.setattr(torch, "arange", lambda *bounds, device=None, real=torch.arange: real(*bounds))
     [segment] = pack_attention.TiledAttention(packed, None, torch.device("cuda"), recompute=False).segments
     assert segment.padding and segment.key_indices.bincount().max() <= 2 * 19  # tiles

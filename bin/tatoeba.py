@@ -9,7 +9,10 @@ from grpo_rewards.languages import to_simplified
 
 
 def rows(path: Path) -> Iterator[dict[str, str]]:
-    """Yield a row for each pair, in alternating directions. `source` keeps the credit that the licence asks for."""
+    """Yield a row for each pair. `source` keeps the credit that the licence asks for.
+
+    Two rows in three go into English, whose syllables are the harder to count.
+    """
     for number, line in enumerate(path.read_text(encoding="utf-8-sig").split("\n"), 1):
         if not line.strip():
             continue
@@ -18,7 +21,7 @@ def rows(path: Path) -> Iterator[dict[str, str]]:
                 f"{path} line {number} is not English, Chinese and a credit, parted by tabs. Give cmn.txt."
             )
         english, chinese, credit = line.split("\t")
-        if number % 2:
+        if number % 3 == 1:
             yield {"type": "en_to_zh", "lyric": english, "target_lyric": to_simplified(chinese), "source": credit}
         else:
             yield {"type": "zh_to_en", "lyric": to_simplified(chinese), "target_lyric": english, "source": credit}

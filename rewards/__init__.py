@@ -13,6 +13,7 @@ _NAMES_BY_MODULE = {
     # The rest are for lyrics.
     "task": "lyrics lyrics_counted lyrics_singable",
     "few_shot": "lyrics_few_shot",
+    "stanzas": "lyrics_stanzas",
     "quality": "lyric_quality",
     "meaning": "bleu_smooth chrf",
     "singability": "rhyme syllables",

@@ -5,6 +5,10 @@
 
 A small model cannot keep a count in its head, but it learns to subtract one word's syllables. Numbers are spelt out,
 so every digit is a count. Chinese is counted by words too: a digit inside a word makes the model misspell it.
+
+Nor can it plan a rhyme, so a line that answers one may first name the word to rhyme with, and its own last word:
+
+    ♪6 {now, bough} And5 shining3 through2 the1 bough0.
 """
 
 import re
@@ -21,20 +25,23 @@ _PLAIN = str.maketrans("０１２３４５６７８９", "0123456789", NOTE)
 
 
 def counted(text: str) -> str:
-    return "\n".join(map(_counted_line, lines_of(text)))
+    return "\n".join(map(counted_line, lines_of(text)))
 
 
-def _counted_line(line: str) -> str:
+def counted_line(line: str, rhymes_with: str | None = None) -> str:
     language = script_of(line)
     line = spell_numbers(line.translate(_PLAIN), language).strip()
     left = total = sum(map(count_syllables, UNIT.findall(line)))
+    word = ""
 
     def with_counts(match: re.Match[str]) -> str:
-        nonlocal left
+        nonlocal left, word
         text = ""
         for word in rjieba.cut(match[0], hmm=False) if match[1] else [match[0]]:
             left -= count_syllables(word)
             text += f"{word}{left}"
         return text
 
-    return f"{NOTE}{total}{' ' if language == 'en' else ''}{HAN_RUN_OR_WORD.sub(with_counts, line)}"
+    words, space = HAN_RUN_OR_WORD.sub(with_counts, line), " " if language == "en" else ""
+    rhyme = f"{{{rhymes_with},{space}{word}}}{space}" if rhymes_with else ""
+    return f"{NOTE}{total}{space}{rhyme}{words}"

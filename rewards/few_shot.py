@@ -23,7 +23,7 @@ EXAMPLES = (
 class FewShotLyricTask(LyricTask):
     default_rewards = ("singable_lyric",)
     system_prompt = SYSTEM_PROMPT
-    translates_stanzas = False
+    translates_stanzas = retries_stanzas = mixes_directions = False
 
     def __init__(self, name: str) -> None:
         super().__init__(name, singable=True)

@@ -10,7 +10,8 @@ BLOCKS = ("why1", "why2", "why3", "answer")
 TAGS = tuple(tag for block in BLOCKS for tag in (f"<{block}>", f"</{block}>"))
 NOTE = "♪"  # with a count, it begins each line of the counted form:  ♪4 The3 moon2 is1 high0
 
-_COUNTED, _COUNT = re.compile(f"{NOTE}[0-9]"), re.compile(f"[{NOTE}0-9]")
+_COUNTED = re.compile(f"{NOTE}[0-9]")
+_NOT_SUNG = re.compile(rf"{NOTE}[0-9]+ ?\{{[^{{}}\n]*\}}?|[{NOTE}0-9]")  # a rhyme in braces, or a count
 _OPEN_ANSWER, _CLOSE_ANSWER = (re.compile(tag, re.IGNORECASE | re.ASCII) for tag in TAGS[-2:])
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _JOINTS = [re.compile(rf"</{block}>\s*<{following}>") for block, following in zip(BLOCKS, BLOCKS[1:], strict=False)]
@@ -25,7 +26,7 @@ def answer_of(completion: TextOrMessages) -> str:
     """Return the first answer block's stripped text (tags in any case), the counted form's words, or nothing."""
     text = text_of(completion)
     if is_counted(text):
-        return "\n".join(line.strip() for line in _COUNT.sub("", text).strip().splitlines())
+        return "\n".join(line.strip() for line in _NOT_SUNG.sub("", text).strip().splitlines())
     opening = _OPEN_ANSWER.search(text)
     closing = opening and _CLOSE_ANSWER.search(text, opening.end())
     return text[opening.end() : closing.start()].strip() if opening and closing else ""

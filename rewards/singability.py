@@ -22,11 +22,11 @@ def syllables(
 
 
 def rhyme(
-    completions: Sequence[TextOrMessages], answer: Column = None, rhyme_scheme: Column = None, **_: Any
+    completions: Sequence[TextOrMessages], answer: Column = None, rhyme_scheme: Column = None, **columns: Any
 ) -> list[float | None]:
     """Score the share of the target's rhymes that the answer has, or None if there are none, as in one line."""
-    rows = zip(completions, each(rhyme_scheme, completions), each(answer, completions), strict=True)
-    return [rhyme_fit(answer_of(text), rhyme_target(given, reference)) for text, given, reference in rows]
+    schemes = map(rhyme_target, each(rhyme_scheme, completions), each(answer, completions))
+    return list(map(rhyme_fit, map(answer_of, completions), schemes, each(columns.get("rhymes_with"), completions)))
 
 
 def each(column: Column, completions: Sequence[TextOrMessages]) -> Sequence[Any]:
@@ -53,8 +53,13 @@ def syllable_fit(text: str, target: Sequence[int]) -> float | None:
     return total / max(len(lines), len(target))
 
 
-def rhyme_fit(text: str, scheme: str) -> float | None:
-    """Return the share of the scheme's rhymes that the text has. Repeating a word does not count as a rhyme."""
+def rhyme_fit(text: str, scheme: str, rhymes_with: str | None = None) -> float | None:
+    """Return the share of the scheme's rhymes that the text has. Repeating a word does not count as a rhyme.
+
+    A scheme of one line has no rhyme, unless `rhymes_with` gives it a word to answer.
+    """
+    if rhymes_with and len(scheme) == 1:
+        text, scheme = f"{rhymes_with}\n{text}", "AA"
     if not (wanted := len(scheme) - len(set(scheme))):
         return None
     words = defaultdict(set)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from grpo_rewards.markup import lines_of
@@ -12,20 +13,58 @@ RHYME_KEEPS = 0.7  # for a rhyme's sake, a line may fall to this share of its be
 
 # Takes rows and the number of earlier attempts at them, and returns each row's translations with their scores.
 Translate = Callable[[list[dict[str, Any]], int], list[list[tuple[str, float]]]]
+# Takes rows and a finished translation of each, and returns their scores.
+Score = Callable[[list[dict[str, Any]], list[str]], list[float]]
 
 
-def search(song: Song, translate: Translate, retries: int, *, by_stanza: bool, alternatives: int = 0) -> None:
-    """Translate every line. One that lacks its count, its rhyme or its alternatives is tried again `retries` times."""
-    wanted = {line for line in song.lines if alternatives or not line.is_drafted}
-    for attempt in range(1 + retries):
-        if by_stanza:
-            _sample(song, [stanza for stanza in song.stanzas if wanted.intersection(stanza)], translate, attempt)
-            wanted = {line for line in wanted if not line.candidates}  # no reply had as many lines
-        _sample(song, [(line,) for line in song.lines if line in wanted], translate, attempt)
-        _choose(song)
-        missing = {line for line in song.lines if not line.fits} | unrhymed(song)
-        wanted = {line for line in missing if not line.is_drafted}
-        wanted |= {line for line in song.lines if sum(other.fits for other in alternatives_to(line)) < alternatives}
+@dataclass
+class Search:
+    song: Song
+    columns: dict[str, Any]  # what every row has, besides its part of the song
+    translate: Translate
+    score: Score | None = None  # without it, each line of a stanza has the stanza's score
+
+    def run(self, retries: int, stanza_attempts: int, alternatives: int = 0) -> None:
+        """Translate every line. One that lacks its count, its rhyme or its alternatives is tried `retries` more times.
+
+        The first `stanza_attempts` translate its whole stanza, and the rest the line alone.
+        """
+        song = self.song
+        wanted = {line for line in song.lines if alternatives or not line.is_drafted}
+        for attempt in range(1 + retries):
+            if attempt < stanza_attempts:
+                self._sample([stanza for stanza in song.stanzas if wanted.intersection(stanza)], attempt)
+                wanted = {line for line in wanted if not line.candidates}  # no reply had as many lines
+            self._sample([(line,) for line in song.lines if line in wanted], attempt)
+            _choose(song)
+            missing = {line for line in song.lines if not line.fits} | unrhymed(song)
+            wanted = {line for line in missing if not line.is_drafted}
+            wanted |= {line for line in song.lines if sum(other.fits for other in alternatives_to(line)) < alternatives}
+
+    def _sample(self, parts: list[Stanza], attempt: int) -> None:
+        if not parts:
+            return
+        rhymes = _rhyme_words(self.song)
+        rows = [self._row(part) | {"rhymes_with": None if part[1:] else rhymes.get(part[0])} for part in parts]
+        for part, translations in zip(parts, self.translate(rows, attempt), strict=True):
+            for translation, score in translations:
+                self._add(part, lines_of(translation), score)
+
+    def _add(self, part: Stanza, texts: list[str], score: float) -> None:
+        """Make candidates of a translation's lines, if it has one for each line of the part."""
+        if len(part) == 1 and texts:
+            texts = [" ".join(texts)]
+        if len(texts) != len(part):
+            return
+        scores = [score] * len(part)
+        if self.score and len(part) > 1:
+            scores = self.score([self._row((line,)) for line in part], texts)
+        for line, text, line_score in zip(part, texts, scores, strict=True):
+            line.candidates.add(line.candidate(text, line_score))
+
+    def _row(self, part: Stanza) -> dict[str, Any]:
+        lyric, syllables = "\n".join(line.source for line in part), [line.syllables for line in part]
+        return self.columns | {"lyric": lyric, "type": part[0].direction, "syllables": syllables}
 
 
 def unrhymed(song: Song) -> set[SungLine]:
@@ -45,35 +84,19 @@ def alternatives_to(line: SungLine) -> list[Candidate]:
     return sorted(by_words.values(), reverse=True)
 
 
-def _sample(song: Song, parts: list[Stanza], translate: Translate, attempt: int) -> None:
-    if not parts:
-        return
-    rhymes = _rhyme_words(song)
-    rows = [
-        {
-            "lyric": "\n".join(line.source for line in part),
-            "type": part[0].direction,
-            "syllables": [line.syllables for line in part],
-            "rhymes_with": rhymes.get(part[-1]),
-        }
-        for part in parts
-    ]
-    for part, translations in zip(parts, translate(rows, attempt), strict=True):
-        for translation, score in translations:
-            texts = lines_of(translation)
-            if len(part) == 1 and texts:
-                texts = [" ".join(texts)]
-            for line, text in zip(part, texts, strict=True) if len(texts) == len(part) else ():
-                line.candidates.add(line.candidate(text, score))
-
-
 def _rhyme_words(song: Song) -> dict[SungLine, str]:
-    """Return the word that each line should rhyme with: the end of a drafted line, or else of one that fits."""
+    """Return the word that each line should rhyme with: the end of another line of its group.
+
+    A drafted line is preferred, then one that already rhymes, and then one that fits.
+    """
     words = {}
     for group in song.rhyme_groups():
-        anchor = max(group, key=lambda line: (line.is_drafted, line.fits))
-        if (anchor.is_drafted or anchor.fits) and (ending := ending_of(anchor.text)):
-            words |= {line: ending.word for line in group if line is not anchor}
+        rhymed = rhyming(group)
+        anchors = sorted(group, key=lambda line: (not line.is_drafted, line not in rhymed, not line.fits))
+        for line in group:
+            anchor = next((other for other in anchors if other is not line), None)
+            if anchor and (ending := ending_of(anchor.text)):
+                words[line] = ending.word
     return words
 
 

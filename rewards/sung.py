@@ -12,7 +12,7 @@ from grpo_rewards.markup import has_stray_markup, lines_of
 from grpo_rewards.meaning import similarity
 from grpo_rewards.padding import is_padded
 from grpo_rewards.parsing import TextOrMessages, answer_of, references_of
-from grpo_rewards.singability import Column, each, rhyme_fit, rhyme_target, syllable_target
+from grpo_rewards.singability import Column, each, rhyme, syllable_target
 from grpo_rewards.sounds import count_syllables
 
 UNRELATED = 0.4  # the cosine similarity that scores 0. Unrelated lines stay below it
@@ -58,13 +58,12 @@ def singable_lyric(
 ) -> list[float]:
     """Score `lyric_meaning` from 0 to 1, scaled down by each line that misses its count and by missing rhymes."""
     meanings = lyric_meaning(completions, lyric, columns.get("answer"), columns.get("references"))
-    rows = zip(completions, lyric, meanings, each(syllables, lyric), each(rhyme_scheme, lyric), strict=True)
+    kept = rhyme(completions, lyric, rhyme_scheme, rhymes_with=columns.get("rhymes_with"))
+    rows = zip(completions, lyric, meanings, each(syllables, lyric), kept, strict=True)
     scores = []
-    for completion, source, meaning, counts, scheme in rows:
-        text = answer_of(completion)
-        rhymes = rhyme_fit(text, rhyme_target(scheme, source))
+    for completion, source, meaning, counts, rhymes in rows:
         rhyming = 1.0 if rhymes is None else 1 - RHYME_SHARE * (1 - rhymes)
-        scores.append(meaning * exactness(text, syllable_target(counts, source)) * rhyming)
+        scores.append(meaning * exactness(answer_of(completion), syllable_target(counts, source)) * rhyming)
     return scores
 
 

@@ -13,7 +13,7 @@ from grpo_rewards.parsing import TextOrMessages, answer_of, is_well_formed, text
 from grpo_rewards.singability import Column, each, rhyme_fit, rhyme_target, syllable_fit, syllable_target
 from grpo_rewards.song import Song, fits
 from grpo_rewards.song_report import report, warnings
-from grpo_rewards.song_search import Translate, search
+from grpo_rewards.song_search import Score, Search, Translate
 from grpo_rewards.sung import lyric_meaning, singable_lyric
 
 LyricRow = dict[str, Any]
@@ -40,11 +40,13 @@ class LyricTask:
     """A `prepare` function for lyric rows, whose methods serve `grpo generate` and `grpo eval`."""
 
     default_rewards: Sequence[str] = ("lyric_quality",)
-    columns = ("type", "lyric", "target_lyric", "references", "syllables", "rhyme_scheme", "script")
+    columns = ("type", "lyric", "target_lyric", "references", "syllables", "rhyme_scheme", "rhymes_with", "script")
     made_from = (("answer", "target_lyric"),)
     system_prompt = SYSTEM_PROMPT
     song_suffixes: Sequence[str] = SONG_SUFFIXES  # for compatibility, a .txt file stays a list of prompts
     translates_stanzas = True  # whether a song is translated by stanza, or else line by line
+    retries_stanzas = True  # whether a line that misses is sampled again with its stanza, or else alone
+    mixes_directions = True  # whether each stanza has its own direction, or else the song has one
 
     def __init__(self, name: str, *, singable: bool) -> None:
         self.__name__, self.singable = name, singable
@@ -65,13 +67,12 @@ class LyricTask:
             prepared |= {
                 "target_lyric": target,
                 "answer": target,
-                "demonstration": row.get("demonstration") or self.completion(_in_script(target, row)),
+                "demonstration": row.get("demonstration") or self._demonstration(_in_script(target, row), row),
                 "split_keys": [lyric.strip(), target.strip()],
             }
         if self.singable and isinstance(demonstration := prepared.get("demonstration"), str | list):
             # The prompt states the targets that the demonstration meets, or the model would learn to ignore them.
-            shown = answer_of(demonstration) or text_of(demonstration)
-            met = {"syllables": list(syllable_target(None, shown)), "rhyme_scheme": rhyme_target(None, shown)}
+            met = self._targets_met_by(answer_of(demonstration) or text_of(demonstration), row)
             prepared["demonstration_prompt"] = self._prompt(prepared | met, system_prompt)
         return prepared
 
@@ -118,20 +119,30 @@ class LyricTask:
         return not output and any(line.before.strip() or line.marks for line in parse(text or ""))
 
     def complete_text(
-        self, text: str, columns: LyricRow, draw: Translate, retries: int, draft: str = "", alternatives: int = 0
+        self,
+        text: str,
+        columns: LyricRow,
+        draw: Translate,
+        retries: int,
+        draft: str = "",
+        alternatives: int = 0,
+        score: Score | None = None,
     ) -> tuple[str, list[str]]:
         """Translate a song, or the lines that a draft lacks. Return the translation and a report on its lines."""
-
-        def translate(parts: list[LyricRow], attempt: int) -> list[list[tuple[str, float]]]:
-            return draw([columns | part for part in parts], attempt)
-
-        song = _song(text, columns, draft, has_one_direction=not self.translates_stanzas)
-        search(song, translate, retries, by_stanza=self.translates_stanzas, alternatives=alternatives)
+        song = _song(text, columns, draft, has_one_direction=not self.mixes_directions)
+        stanza_attempts = 1 + retries * self.retries_stanzas if self.translates_stanzas else 0
+        Search(song, columns, draw, score).run(retries, stanza_attempts, alternatives)
         return song.text(), [*report(song, alternatives), *warnings(song)]
 
     def baselines(self, row: LyricRow) -> dict[str, str]:
         """Return the results that need no translating, by name."""
         return {"source copied": row["lyric"], "fixed sentence": FIXED_SENTENCES[row["type"]]}
+
+    def _demonstration(self, translation: str, row: LyricRow) -> str:
+        return self.completion(translation)
+
+    def _targets_met_by(self, translation: str, row: LyricRow) -> LyricRow:
+        return {"syllables": list(syllable_target(None, translation)), "rhyme_scheme": rhyme_target(None, translation)}
 
     def _with_prompt(self, row: LyricRow, direction: str, lyric: str, system_prompt: str | None) -> LyricRow:
         row = row | {"type": direction, "lyric": lyric}
@@ -164,7 +175,7 @@ class CountedLyricTask(LyricTask):
     default_rewards = ("singable_lyric",)
     system_prompt = COUNTED_PROMPT
     song_suffixes = (*SONG_SUFFIXES, ".txt")
-    translates_stanzas = False
+    translates_stanzas = retries_stanzas = mixes_directions = False
 
     def __init__(self, name: str) -> None:
         super().__init__(name, singable=True)

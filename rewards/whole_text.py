@@ -20,6 +20,7 @@ from grpo.inference.generator import RETRIES, Generator
 from grpo.readers.limits import MAX_ROW_CHARACTERS, too_large
 from grpo.readers.sources import Reader
 from grpo.readers.text import open_text
+from grpo.rollout.episodes import written_group
 from grpo.types import Row
 from grpo_rewards.markup import SONG_SUFFIXES
 
@@ -99,7 +100,7 @@ def complete_if_whole(generator: Generator, text: str | None, console: Console) 
         world.on_rank0(partial(check_output, Path(options.output), lambda _: False))
     reader = Reader(encoding=options.data_encoding, say=console.say_once)
     text, mark, newline = _read(options.input, "input", reader) if text is None else TextFile(text)
-    complete = partial(task.complete_text, text, options.fill_columns, **_revision(task, options, reader))
+    complete = partial(task.complete_text, text, options.fill_columns, **_keywords(task, generator, reader))
     for version in range(versions):
         sample = partial(_sample, generator, version)
         try:
@@ -115,15 +116,18 @@ def complete_if_whole(generator: Generator, text: str | None, console: Console) 
     return True
 
 
-def _revision(task: Any, options: GenerateOptions, reader: Reader) -> dict[str, Any]:
+def _keywords(task: Any, generator: Generator, reader: Reader) -> dict[str, Any]:
     """Return the keywords of `complete_text` that the flags ask for."""
+    options, parameters = generator.options, inspect.signature(task.complete_text).parameters
     keywords: dict[str, Any] = {}
     if options.draft:
         keywords = {"draft": _read(options.draft, "draft", reader).text, "alternatives": DRAFT_ALTERNATIVES}
     if options.alternatives is not None:
         keywords["alternatives"] = options.alternatives
-    if unknown := keywords.keys() - inspect.signature(task.complete_text).parameters.keys():
+    if unknown := keywords.keys() - parameters.keys():
         raise InputError(f"The task's complete_text has no parameter '{min(unknown)}'. Add it, or drop that flag.")
+    if options.best and "score" in parameters:
+        keywords["score"] = partial(_score, generator)
     return keywords
 
 
@@ -138,6 +142,15 @@ def _sample(generator: Generator, version: int, rows: list[Row], attempt: int) -
         [(prompter.result(rollout.text, group.example.row), rollout.reward or 0.0) for rollout in group.rollouts]
         for group in generator.attempt(examples, spec, attempt)
     ]
+
+
+def _score(generator: Generator, rows: list[Row], results: list[str]) -> list[float]:
+    prompter = generator.prompter
+    groups = [
+        written_group(prompter.example("a line", row), prompter.task.completion(result), generator.model.prompts)
+        for row, result in zip(rows, results, strict=True)
+    ]
+    return generator.world.on_rank0(lambda: [group.rollouts[0].reward or 0.0 for group in generator.scored(groups)])
 
 
 def _read(name: object, flag: str, reader: Reader) -> TextFile:

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
-from grpo.config.parts import Part, parts_of
+from grpo.config.parts import Part, map_sources, parts_of
 from grpo.config.recipe import Config
 from grpo.console import Console
 from grpo.data.chat import PromptBuilder
@@ -71,10 +72,8 @@ class Data:
 
 
 def load_data(config: Config, prompts: PromptBuilder, world: World) -> Data:
-    data, notes = config.data, list[str]()
-    if isinstance(data, str) and not Path(data).exists() and (sample := shipped("grpo_data", data)):
-        data = str(sample)
-        notes.append(f"There is no {config.data} here, so the shipped sample is taken: {sample}")
+    notes = list[str]()
+    data = map_sources(partial(_or_shipped_sample, notes.append), config.data)
     train_split = None if config.dataset_train_split == "train" else config.dataset_train_split  # or the only one
     parts = parts_of(data, config.dataset_config, train_split)
     held_out_data = eval_source(config, data, notes.append)
@@ -101,6 +100,13 @@ def load_data(config: Config, prompts: PromptBuilder, world: World) -> Data:
     return Data(
         table, train, source, held_out.examples, held_out.sets, fingerprint, held_out.fingerprint, notes, has_images
     )
+
+
+def _or_shipped_sample(say: Callable[[str], None], source: Any) -> Any:
+    if isinstance(source, str) and not Path(source).exists() and (sample := shipped("grpo_data", source)):
+        say(f"There is no {source} here, so the shipped sample is taken: {sample}")
+        return str(sample)
+    return source
 
 
 def _add_rows(table: Table, part: Part, may_hold_out: bool, world: World, say: Callable[[str], None]) -> range:

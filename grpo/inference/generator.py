@@ -93,7 +93,11 @@ class Generator:
             spec = RolloutSpec(
                 max(spec.num_generations, RETRY_GENERATIONS), spec.max_tokens, (*spec.seed, attempt), params
             )
-        return self.model.complete(examples, spec, self._scored if self.options.best else list)
+        return self.model.complete(examples, spec, self.scored if self.options.best else list)
+
+    def scored(self, groups: list[Group]) -> list[Group]:
+        """Score the groups by the rewards that `best` chooses by."""
+        return [self._scorer(group.example.row).score([group], step=0)[0] for group in groups]
 
     def _best(self, examples: dict[int, Example]) -> list[Group]:
         """Return each example's best rollout as a group of one. Examples whose best still misses are sampled again."""
@@ -130,9 +134,6 @@ class Generator:
             outputs["score"] = rollout.reward
         taken = {*outputs, "score", "job"}
         return {f"input_{key}" if key in taken else key: value for key, value in row.items()} | outputs
-
-    def _scored(self, groups: list[Group]) -> list[Group]:
-        return [self._scorer(group.example.row).score([group], step=0)[0] for group in groups]
 
     def _scorer(self, row: Row) -> Scorer:
         """Return a scorer of the rewards that this row has the columns for. It may hold a model, so it is cached."""

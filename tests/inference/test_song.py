@@ -213,3 +213,10 @@ def test_eval_scores_a_songs_translation_without_a_model(tmp_path):
 def test_which_files_are_songs(source, output, for_lyrics, for_counted):
     paths = [name and Path(name) for name in (source, output)]
     assert [task.is_whole_text("回家", *paths) for task in (lyrics, lyrics_counted)] == [for_lyrics, for_counted]
+
+
+@pytest.mark.launches
+def test_best_scores_each_line_of_a_stanza_by_itself(translate):
+    replies = {"回家\n月光": [["go home\nnana", "nana\nmoonlight"]]}
+    flags = ["--prompt", "回家\n月光", "--best", "--num_generations", "2", "--fill_columns", "syllables=2 2"]
+    assert translate(*flags, replies=replies, task="lyrics_stanzas").out == "go home\nmoonlight\n"

@@ -32,3 +32,12 @@ def test_a_row_without_the_translation_that_a_reward_needs_is_named(toy, tmp_pat
     data = write_rows(tmp_path / "rows.jsonl", [ROW, {"type": "zh_to_en", "lyric": "月光"}])
     error = toy(data=data, **SETTINGS).refusal("--rewards", "lyric_quality")
     assert "line 2: the rewards or metrics need the column 'target_lyric'" in error
+
+
+@pytest.mark.launches
+def test_a_mixture_takes_the_shipped_stanzas_by_name(toy, tmp_path):
+    data = [{"path": write_rows(tmp_path / "rows.jsonl", [ROW]), "weight": 1}, {"path": "stanzas.jsonl", "weight": 1}]
+    settings = SETTINGS | {"prepare": "lyrics_stanzas", "max_prompt_length": 512, "rewards": ["syllables", "rhyme"]}
+    run = toy(data=data, lora_rank=2, warm_start_steps=1, **settings)
+    assert "There is no stanzas.jsonl here, so the shipped sample is taken" in run.train().out
+    assert None not in run.column("data_source=stanzas/reward") + run.column("data_source=rows/reward")

@@ -32,16 +32,17 @@ def counted_line(line: str, rhymes_with: str | None = None) -> str:
     language = script_of(line)
     line = spell_numbers(line.translate(_PLAIN), language).strip()
     left = total = sum(map(count_syllables, UNIT.findall(line)))
-    word = ""
+    said = [""]
 
     def with_counts(match: re.Match[str]) -> str:
-        nonlocal left, word
+        nonlocal left
         text = ""
         for word in rjieba.cut(match[0], hmm=False) if match[1] else [match[0]]:
+            said.append(word)
             left -= count_syllables(word)
             text += f"{word}{left}"
         return text
 
     words, space = HAN_RUN_OR_WORD.sub(with_counts, line), " " if language == "en" else ""
-    rhyme = f"{{{rhymes_with},{space}{word}}}{space}" if rhymes_with else ""
+    rhyme = f"{{{rhymes_with},{space}{said[-1]}}}{space}" if rhymes_with else ""
     return f"{NOTE}{total}{space}{rhyme}{words}"

@@ -45,6 +45,8 @@ def is_in_language(text: str, language: str, *, reference: str = "") -> bool:
     letters = han if language == "zh" else latin
     if not letters or letters < MIN_SCRIPT_SHARE * (han + latin + len(_OTHER_LETTER.findall(text))):
         return False
+    if language == "en":  # langid takes a mark such as … or ♪ for a sign of Chinese
+        text = re.sub(r"[^\w\0-\x7f]", " ", text)
     return _identifier(("en", "zh")).classify(text[:2000])[0] == language
 
 

@@ -7,47 +7,54 @@
 import html
 import re
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 SONG_SUFFIXES = (".lrc", ".srt", ".vtt")
 
 TIME = r"(?:\d{1,2}:)?\d{1,3}:\d{1,2}(?:[.,:]\d{1,3})?"
-_TIMES = r"(?:[x×] ?\d|\d ?[x×])"
-_NUMBERING = rf"(?: ?(?:[\d一二三四五六]{{1,2}}|one|two|three|four|five))?(?: ?{_TIMES})?"
+_REPEAT = r"(?:[x×] ?\d|\d ?[x×])"
+_NUMBERING = rf"(?: ?(?:[\d一二三四五六]{{1,2}}|one|two|three|four|five))?(?: ?{_REPEAT})?"
 _SECTION = (
     r"(?:intro|outro|verse|(?:pre|post)[- ]?chorus|chorus|refrain|bridge|interlude|instrumental"
     rf"|前奏|间奏|間奏|尾奏|主歌|副歌|桥段|橋段){_NUMBERING}"
 )
 # Alone on a line these may well be sung, so they are headings only in parentheses or before a colon.
-_CUE = rf"(?:{_SECTION}|(?:repeat |重[复複]){_SECTION}|(?:hook|(?:[a-z]{{3,9}} )?solo|repeat|重[复複]){_NUMBERING})"
+_HEADING = rf"(?:{_SECTION}|(?:repeat |重[复複]){_SECTION}|(?:hook|(?:[a-z]{{3,9}} )?solo|repeat|重[复複]){_NUMBERING})"
 _ROLE = (
-    r"(?:[作填][词詞]|[作编編谱譜]曲|[词詞曲]|演唱|原唱|翻唱|演奏|歌手|歌名|[专專][辑輯]|[制製]作|[监監][制製]|出品|[发發]行|企[划劃]"
+    r"(?:[作填] ?[词詞]|[作编編谱譜] ?曲|[词詞曲]|[演主]唱|原唱|翻唱|演奏|歌手|歌名|[专專][辑輯]|[制製]作"
+    r"|[监監][制製]|出品|[发發]行|企[划劃]"
     r"|[统統][筹籌]|[混录錄]音|[缩縮]混|母[带帶]|[后後]期|[和人][声聲]|配唱|[编編][写寫辑輯]|翻[译譯]|吉他|[贝貝]斯|鼓|[钢鋼]琴|[键鍵][盘盤]"
+    r"|[大中小]提琴|和音|策[划劃]|[总總][监監]|violin|cello|isrc"
     r"|弦[乐樂]|[变變][调調][夹夾]|(?:lyricist|composer|arranger|(?:song)?writer|producer|engineer|artist|singer|guitar"
     r"|(?:backing )?vocal|keyboard|drum|string)s?|lyrics|words|music|written|composed|arranged|arrangement|produced"
     r"|performed|sung|translated|translation|(?:mix|master|record)(?:ed|ing)|mix|bass|piano|title|album|tuning|tempo"
     r"|key|capo|[os]p)"
 )
-# What may follow a role in a credit, as in "Words and music by:" or "混音工程师 Mixing Engineer:".
-_AFTER_A_ROLE = r"(?:[ /&,、]|and|by|at|studio|工程|[师師人室棚]|助理|公司|[处處]理)"
-_CREDIT = rf"{_ROLE}(?:{_ROLE}|{_AFTER_A_ROLE}){{0,12}}+[:：].*"
-_PITCH, _QUALITY = "[A-G][#b♯♭]?", r"(?:maj|min|dim|aug|sus|add|[mM+°]|\(?[#b]?(?:1[13]|[2-9])\)?)"
-_CHORD = rf"(?-i:{_PITCH}{_QUALITY}{{0,4}}+(?:/{_PITCH})?|N\.C\.)"
-_TAG = r"</?(?:[biuvc]|font|lang)(?:[ .][^<>]{0,80})?>|\{\\[^{}]{0,80}\}"  # of SRT and WebVTT
-_ENTITY = re.compile("&(?:amp|lt|gt|nbsp|lrm|rlm|quot|#39);")
-
-# Before the words: stamps, tags such as [ti:Title], headings such as [Verse 1] or (Chorus), credits, and who sings.
-_LEAD = re.compile(
-    rf"(?:\s|\[[a-z]{{2,8}}:(?:[^\[\]]|\[[^\[\]]*+\])*+\]|\[[^\[\]]{{0,80}}\]|【[^【】]{{0,80}}】|<{TIME}>|{_TAG}"
-    rf"|[(（](?:{_CUE}|[男女合])[)）]|(?:{_CUE}|[男女合]) ?[:：]|{_CREDIT}"
-    rf"|(?:{_SECTION}|capo \d|\{{[^{{}}]*+\}})\s*$)*+",
-    re.IGNORECASE,
+# What may stand around a role, as in "Executive producer:", "Words and music by:" or "混音工程师 Mixing Engineer:".
+_BEFORE_A_ROLE = r"(?:executive |lead |co-|音[乐樂]|[总總电電木])"
+_AFTER_A_ROLE = r"(?:[ /&,、]|and|by|at|studio|\(s\)|工程|[师師人室棚手]|助理|公司|[处處]理)"
+_NOT_A_NAME = r"(?-i: [a-z]+ [a-z]+ [a-z])"  # as in "Music: my only friend"
+_CREDIT = (
+    rf"{_BEFORE_A_ROLE}?{_ROLE}(?:{_ROLE}|{_AFTER_A_ROLE}){{0,12}}+(?:[:：](?!{_NOT_A_NAME})|(?-i:(?<= by )[A-Z])).*"
 )
-_TRAIL = re.compile(rf"(?:[(（\[]{_TIMES}[)）\]]|(?<= )[x×]\d)\Z", re.IGNORECASE)
+_SINGER = r"(?:男女|[男女合][声聲唱]?|both)"
+_PITCH, _QUALITY = "[A-G][#b♯♭]?", r"(?:\(?(?:maj|min|dim|aug|sus|add)|[mM+°*]|[(/]?[#b-]?(?:1[13]|[2-9])\)?)"
+_CHORD = rf"(?-i:{_PITCH}{_QUALITY}{{0,4}}+(?:/{_PITCH})?|N\.?C\.?)"
+_TAG = r"</?(?:[biuvc]|font|lang)(?:[ .][^<>]{0,80})?>|\{\\[^{}]{0,80}\}"  # of SRT and WebVTT
+_ENTITY = re.compile(r"&(?:amp|lt|gt|nbsp|lrm|rlm|quot|apos|#\d{2,5});")
+
+_BRACKETED = r"\[[a-z]{2,8}:(?:[^\[\]]|\[[^\[\]]*+\])*+\]|\[[^\[\]]{0,80}\]|【[^【】]{0,80}】"  # [ti:Title], [Verse 1]
+_LABEL = rf"[(（](?:{_HEADING}|{_SINGER})[)）]|(?:{_HEADING}|{_SINGER}) ?[:：]"
+_TABLATURE = r"[a-g] ?\|[-\d|hpbx/\\~ ]{4,}+"
+_WHOLE_LINE = rf"(?:{_SECTION}(?: ?\({_REPEAT}\))?|capo \d(?:[a-z]{{2}} fret)?|\{{[^{{}}]*+\}}|# .*+|{_TABLATURE})\s*$"
+_LEAD = re.compile(rf"(?:\s|{_BRACKETED}|<{TIME}>|{_TAG}|{_LABEL}|{_CREDIT}|{_WHOLE_LINE})*+", re.IGNORECASE)
+_TRAIL = re.compile(rf"(?:[(（\[]{_REPEAT}[)）\]]|(?<= )[x×]\d)\Z", re.IGNORECASE)
 _AMONG_WORDS = re.compile(rf"(<{TIME}>|\[{TIME}\]|\[{_CHORD}\]|{_TAG})", re.IGNORECASE)
-_CHORDS = re.compile(rf"[\s|(]*+(?:{_CHORD}(?:[\s|()/%-]++|\Z))++(?:{_TIMES}\)?)?\s*+")
-_BARE_STAMP = re.compile(rf"\s*+\(?({TIME})\)?(?:\s*+[-–—](?=\s))?(?![\d:a-z])")
-_CUE_TIMES = re.compile(rf"\s*+{TIME}\s*+-->")
+_CHORDS = re.compile(rf"(?i:{_SECTION} )?[\s|(:]*+(?:{_CHORD}(?:[\s|()/%.:-]++|\Z))++(?:{_REPEAT}\)?)?\s*+")
+_BARE_STAMP = re.compile(rf"\s*+\(?({TIME})(?: ?[-–] ?{TIME})?\)?(?:\s*+[-–—](?=\s))?(?![\d:a-z])")
+_CUE_TIMES = re.compile(rf"\s*+{TIME}\s*+-->\s*+(?:{TIME})?(?:\s++[A-Za-z]\w*+:\S++)*+")  # with its settings
+_NOT_A_CUE = re.compile(r"(?:NOTE|STYLE|REGION)\b")
 # Subtitles mark singing with notes, and a second voice with a dash.
 _SUNG_IN_A_CUE = re.compile(rf"(?:[\s♪♫-]|{_TAG})*+")
 
@@ -79,13 +86,14 @@ def parse(text: str) -> list[Line]:
     if any(map(_CUE_TIMES.match, lines)):
         return _subtitles(lines)
     stamps = [_BARE_STAMP.match(line) for line in lines]
-    times = [stamp[1] for stamp in stamps if stamp]
+    times = {stamp[1] for stamp in stamps if stamp}
     if len(times) < 3 and not any(time.startswith("0") or "." in time for time in times):  # "7:30 comes too soon"
-        return list(map(parse_line, lines))
-    return [
+        stamps = [None] * len(lines)
+    parsed = [
         parse_line(line, stamp.end())._replace(is_interleaved=stamp.end() == len(line)) if stamp else parse_line(line)
         for line, stamp in zip(lines, stamps, strict=True)
     ]
+    return _with_more_credits(parsed)
 
 
 def parse_line(line: str, start: int = 0) -> Line:
@@ -119,16 +127,34 @@ def _is_only_marks(line: str) -> bool:
     return bool(line.strip()) and not _AMONG_WORDS.sub("", line).strip()
 
 
+def _with_more_credits(lines: list[Line]) -> list[Line]:
+    """Mark what only its place shows to be a credit: "Title - Singer" before credits, or "Role: Name" among them."""
+    credits = [
+        place for place, line in enumerate(lines) if not line.body and re.search(_CREDIT, line.before[:200], re.I)
+    ]
+    more = [credits[0] - 1] if credits and credits[0] and " - " in lines[credits[0] - 1].body else []
+    for first, second in pairwise(credits):
+        if all(re.search("[:：]", line.body) for line in lines[first + 1 : second]):
+            more += range(first + 1, second)
+    for place in more:
+        lines[place] = Line("".join(lines[place][:3]))
+    return lines
+
+
 def _subtitles(lines: Sequence[str]) -> list[Line]:
-    """Parse SRT or WebVTT. A cue is an optional name, its times, and then its text up to a blank line."""
+    """Parse SRT or WebVTT. A cue is an optional name, its times, and then its text, which may begin with a blank."""
     parsed, is_text = [], False
-    for line, following in zip(lines, [*lines[1:], ""], strict=True):
-        is_times, is_number = _CUE_TIMES.match(line), line.strip().isdigit() and _CUE_TIMES.match(following)
-        if is_text and line.strip() and not (is_times or is_number):
-            parsed.append(_cue_text(line))
+    for earlier, line, following in zip(["", *lines], lines, [*lines[1:], ""], strict=False):
+        starts_a_block = not earlier.strip()
+        is_name = _CUE_TIMES.match(following) and (starts_a_block or line.strip().isdigit())
+        times = _CUE_TIMES.match(line)
+        is_text = bool(times) or (is_text and not (starts_a_block and _NOT_A_CUE.match(line)))
+        start = times.end() if times else 0
+        if is_text and line[start:].strip() and (times or not is_name):
+            text = _cue_text(line[start:])
+            parsed.append(text._replace(before=line[:start] + text.before))
         else:
             parsed.append(Line(line, is_interleaved=True))
-            is_text = bool(is_times)
     return parsed
 
 

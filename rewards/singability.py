@@ -59,7 +59,8 @@ def rhyme_fit(text: str, scheme: str, rhymes_with: str | None = None) -> float |
     A scheme of one line has no rhyme, unless `rhymes_with` gives it a word to answer.
     """
     if rhymes_with and len(scheme) == 1:
-        text, scheme = f"{rhymes_with}\n{text}", "AA"
+        asked, own = ending_of(rhymes_with), ending_of(" ".join(lines_of(text)[:1]))
+        return float(bool(asked and own and asked.sound == own.sound and asked.word != own.word))
     if not (wanted := len(scheme) - len(set(scheme))):
         return None
     words = defaultdict(set)

@@ -2,15 +2,16 @@
 
 import html
 import re
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import NamedTuple
 
 from grpo_rewards.drafts import paired
 from grpo_rewards.fragments import is_cut_off
-from grpo_rewards.languages import HAN, is_in_language
+from grpo_rewards.languages import HAN, is_in_language, script_of
 from grpo_rewards.markup import Line, parse
 from grpo_rewards.padding import is_padded
 from grpo_rewards.sounds import UNIT, count_syllables, rhyme_scheme, units_of
@@ -53,6 +54,14 @@ class SungLine:
         language = self.direction[-2:]
         return Candidate(fits(text, self.source, self.syllables, language), is_in_language(text, language), score, text)
 
+    def keep(self, draft: str) -> None:
+        """Take the lyricist's own line. It may keep a word of the other language, as in "Baby 我爱你"."""
+        is_translated = script_of(draft) == self.direction[-2:]
+        is_whole = not is_padded(draft, self.source) and not is_cut_off(draft)
+        has_its_count = count_syllables(draft) == self.syllables
+        self.chosen = Candidate(is_translated and is_whole and has_its_count, is_translated, 0.0, draft)
+        self.is_drafted = True
+
 
 Stanza = tuple[SungLine, ...]
 
@@ -69,6 +78,7 @@ class Song:
         self, text: str, direction_of: Callable[[str], str], syllables: Sequence[int] = (), draft: str = ""
     ) -> None:
         """Parse the song. `direction_of` is called on each block between blank lines."""
+        self.has_given_counts = bool(syllables)
         self.layout, self._is_webvtt = _parsed(text), text.startswith("WEBVTT")
         self.drafted = paired(self.layout, _parsed(draft))  # by their places in the layout
         self.sung = self._sung_lines(_directions(self.layout, direction_of), syllables)  # likewise
@@ -111,13 +121,16 @@ class Song:
                     f"`syllables` gives the line {line.source!r} two counts. A repeated line has one translation."
                 )
             if draft:
-                line.chosen, line.is_drafted = line.candidate(draft, 0.0), True
+                line.keep(draft)
         return sung
 
     def _stanzas(self) -> Iterator[Stanza]:
         lines = (self.sung.get(place) for place, line in enumerate(self.layout) if not line.is_interleaved)
-        for _, lines_or_gaps in groupby(lines, key=bool):
-            run = tuple(filter(None, lines_or_gaps))
+        runs = [tuple(filter(None, lines_or_gaps)) for _, lines_or_gaps in groupby(lines, key=bool)]
+        is_double_spaced = len(self.sung) >= VERSE_LINES and max(map(len, runs)) == 1
+        if is_double_spaced and len({line.direction for line in self.lines}) == 1:
+            runs = [tuple(self.sung.values())]
+        for run in runs:
             size = LONGEST_STANZA if len(run) <= LONGEST_STANZA else VERSE_LINES
             yield from (run[start : start + size] for start in range(0, len(run), size))
 
@@ -158,11 +171,12 @@ def _key(words: str) -> tuple[object, ...]:
 
 def _with_marks(translation: str, source: Line) -> Iterator[tuple[str, str]]:
     """Cut a translation into pieces, each with the mark that follows it. A chord or a stamp stays on its syllable."""
-    total, start = max(1, count_syllables(source.words)), 0
+    units, start = list(UNIT.finditer(translation)), 0
+    starts = [*(unit.start() for unit in units), len(translation)]
+    sung_after = list(accumulate(count_syllables(unit[0]) for unit in units))
+    own, total = max(sung_after, default=0), max(1, count_syllables(source.words))
     for earlier_words, mark in source.marks:
-        syllable = count_syllables(earlier_words) * count_syllables(translation) / total
-        later = (unit for unit in UNIT.finditer(translation) if count_syllables(translation[: unit.end()]) > syllable)
-        end = next((unit.start() for unit in later), len(translation))
+        end = max(start, starts[bisect_right(sung_after, count_syllables(earlier_words) * own / total)])
         yield translation[start:end], mark
         start = end
     yield translation[start:], ""

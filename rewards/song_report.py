@@ -22,10 +22,12 @@ def report(song: Song, alternatives: int = 0, meanings: Mapping[SungLine, float]
     lines, seen = [], set()
     for place, written in enumerate(song.layout):
         if line := song.sung.get(place):
-            notes = _notes(line, line.chosen) + ["does not rhyme"] * (line in unrhymed and bool(line.chosen))
-            if meanings is None:
-                notes += ["from the draft"] * line.is_drafted
-            elif line in meanings:
+            notes = _notes(line, line.chosen)
+            if line.chosen and line in unrhymed:
+                notes.append("does not rhyme")
+            if meanings is None and line.is_drafted:
+                notes.append("from the draft")
+            if meanings and line in meanings:
                 notes.insert(0, f"meaning {meanings[line]:.2f}")
             lines.append(_row(line, line.text, line.text or line.source, notes))
             for other in alternatives_to(line)[: 0 if line in seen else alternatives]:
@@ -43,16 +45,18 @@ def report(song: Song, alternatives: int = 0, meanings: Mapping[SungLine, float]
 
 def warnings(song: Song) -> Iterator[str]:
     if foreign := _in_a_third_language(song):
-        yield (
-            f"Warning: {len(foreign)} line(s) seem to be in neither English nor Chinese, such as {foreign[0]!r:.60}. "
-            "Their syllable counts will be wrong. Give the counts, as in --fill_columns 'syllables=8 6 8 6'."
-        )
+        text = f"Warning: {len(foreign)} line(s) seem to be in neither English nor Chinese, such as {foreign[0]!r:.60}."
+        if song.sung and not song.has_given_counts:
+            text += " Their syllable counts will be wrong. Give the counts, as in --fill_columns 'syllables=8 6 8 6'."
+        yield text
+    if not song.sung:
+        yield "Warning: Nothing is translated, since no line has a word of the source's language."
     if missing := [line for line in song.sung.values() if not (line.chosen and line.chosen.is_translated)]:
         yield f"Warning: {len(missing)} of {len(song.sung)} lines are not translated."
 
 
 def _row(line: SungLine, counted: str, shown: str, notes: list[str]) -> str:
-    return f"{count_syllables(counted):>3}/{line.syllables:<3} {shown}" + f"  <- {', '.join(notes)}" * bool(notes)
+    return f"{count_syllables(counted):>3}/{line.syllables:<3} {shown}" + (f"  <- {', '.join(notes)}" if notes else "")
 
 
 def _notes(line: SungLine, candidate: Candidate | None) -> list[str]:

@@ -45,7 +45,7 @@ class Search:
         if not parts:
             return
         rhymes = _rhyme_words(self.song)
-        rows = [self._row(part) | {"rhymes_with": None if part[1:] else rhymes.get(part[0])} for part in parts]
+        rows = [self._row(part) | {"rhymes_with": rhymes.get(part[0]) if len(part) == 1 else None} for part in parts]
         for part, translations in zip(parts, self.translate(rows, attempt), strict=True):
             for translation, score in translations:
                 self._add(part, lines_of(translation), score)

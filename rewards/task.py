@@ -130,7 +130,7 @@ class LyricTask:
     ) -> tuple[str, list[str]]:
         """Translate a song, or the lines that a draft lacks. Return the translation and a report on its lines."""
         song = _song(text, columns, draft, has_one_direction=not self.mixes_directions)
-        stanza_attempts = 1 + retries * self.retries_stanzas if self.translates_stanzas else 0
+        stanza_attempts = 0 if not self.translates_stanzas else 1 + retries if self.retries_stanzas else 1
         Search(song, columns, draw, score).run(retries, stanza_attempts, alternatives)
         return song.text(), [*report(song, alternatives), *warnings(song)]
 
@@ -146,6 +146,8 @@ class LyricTask:
 
     def _with_prompt(self, row: LyricRow, direction: str, lyric: str, system_prompt: str | None) -> LyricRow:
         row = row | {"type": direction, "lyric": lyric}
+        if "rhymes_with" in row:
+            row["rhymes_with"] = _text(row, "rhymes_with").strip() or None
         if self.singable:
             tune = _tune(row)
             counts, scheme = syllable_target(row.get("syllables"), tune), rhyme_target(row.get("rhyme_scheme"), tune)

@@ -53,6 +53,11 @@ You &amp; me
         ("作词 Lyricist：某人", ""), ("Mixing Engineer: Ann", ""), ("录音棚：某地", ""),
         ("母带工程师：某人", ""), ("Music is my life", "Music is my life"),
         ("Written by the stars", "Written by the stars"), ("她说：回家", "她说：回家"), ("I <3 you", "I <3 you"),
+        ("音乐总监：某人", ""), ("小提琴：某人", ""), ("电吉他：某人", ""), ("作 词：某人", ""), ("Writer(s): Ann", ""),
+        ("Executive Producer: Ann", ""), ("Written by John Newton", ""), ("合唱：回家", "回家"), ("Chorus (x2)", ""),
+        ("Music: my only friend", "Music: my only friend"), ("Intro G D Em C", ""), ("Capo 2nd fret", ""),
+        ("|: G*  Cm(maj7) . . | G6/9 NC :|", ""), ("e|---0---2---|", ""), ("# a comment", ""),
+        ("Go [Bm7-5]home", "Go home"), ("I&#8217;m home", "I’m home"),
     ],
 )  # fmt: skip
 def test_what_is_sung_of_a_line(line, words):
@@ -71,10 +76,24 @@ def test_only_the_text_of_a_cue_is_sung(text):
         ("(0:12) Go home", ["Go home"]), ("0:58\nGo\n1:02\nhome", ["Go", "home"]), ("00:01:12 Go", ["Go"]),
         ("1:01 Go\n1:05 on\n1:09 home", ["Go", "on", "home"]), ("0:01 Go\n7:30pm again", ["Go", "7:30pm again"]),
         ("7:30 comes too soon\nGo home", ["7:30 comes too soon", "Go home"]),
+        ("0:12 - 0:15 Go home", ["Go home"]), ("3:00 again\n" * 3, ["3:00 again"] * 3),
     ],
 )  # fmt: skip
 def test_a_bare_stamp_is_told_from_a_time_that_is_sung(text, words):
     assert lines_of(text) == words
+
+
+@pytest.mark.parametrize("gap", ["\n \n", "\n\n", " "])
+def test_a_cues_text_may_follow_a_blank_line_or_its_times(gap):
+    text = f"WEBVTT\n\n00:01.000 --> 00:03.000 align:start{gap}Go\n\nNOTE softly\n\n00:04.000 --> 00:05.000{gap}home\n"
+    assert lines_of(text) == ["Go", "home"]
+
+
+def test_a_title_before_credits_and_an_unknown_role_among_them_are_not_sung():
+    text = (
+        "[00:00.00]晴天 - 某人\n[00:01.00]作词：某人\n[00:02.00]唢呐：某人\n[00:03.00]混音：某人\n[00:09.00]她说：回家"
+    )
+    assert lines_of(text) == ["她说：回家"]
 
 
 def test_a_lyric_is_parted_without_loss():

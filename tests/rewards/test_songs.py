@@ -71,6 +71,38 @@ def test_a_draft_that_does_not_line_up_is_refused(draft):
         translated(LRC, draft=draft)
 
 
+@pytest.mark.parametrize(
+    ("song", "draft"),
+    [
+        ("[Verse]\n月光\n晚上\n回家", "?\nby night"),
+        ("00:01.0 --> 00:02.0\n月光\n晚上", "00:01.0 --> 00:02.0\nby night"),
+    ],
+)
+def test_a_draft_that_may_mean_either_of_two_lines_is_refused(song, draft):
+    with pytest.raises(ValueError, match="does not stand where"):
+        translated(song, draft=draft)
+
+
+@pytest.mark.parametrize("draft", ["[00:01.00]go home", "[00:01.00]回家\n[00:01.00]go home", "go home\n?\n?"])
+def test_a_draft_may_be_bilingual_or_equal_a_line_that_needs_no_translating(draft):
+    song = "[00:01.00]回家\n[00:02.00]go home\n[00:03.00]晚上"
+    assert translated(song, draft=draft)[0] == "[00:01.00]go home\n[00:02.00]go home\n[00:03.00]at dusk"
+
+
+def test_a_word_of_the_other_language_or_a_typeset_mark_is_no_miss():
+    assert translated("Baby I love you", draft="Baby 我爱你")[1].endswith("1 of 1 lines fit.")
+    assert translated("我爱你", replies={"我爱你": ["I love you…"]})[1].endswith("1 of 1 lines fit.")
+
+
+def test_a_double_spaced_song_keeps_its_rhymes():
+    assert translated("月光\n\n晚上\n\n回家\n\n奇异恩典")[0].startswith("moonlight\n\ntonight")
+
+
+def test_a_song_with_nothing_to_translate_gets_a_warning():
+    report = translated("사랑해요\n보고 싶어")[1]
+    assert "Nothing is translated" in report and "Give the counts" not in report
+
+
 def test_a_drafted_line_stays_even_if_it_misses_or_a_chorus_has_two_versions():
     result, report = translated("回家\n回家\n回家\n(回家)\nOh", draft="?\nI am going home\nback home\n?\nOh yes")
     assert result == "I am going home\nI am going home\nback home\n(I am going home)\nOh yes"

@@ -46,6 +46,7 @@ def test_a_rhyme_is_rewarded_if_the_line_ends_on_it_and_not_for_being_named(monk
     words = ["light", "light", "light", None]
     assert rhyme(completions, ["At night"] * 4, rhymes_with=words) == [1, 0, 0, None]
     assert singable_lyric(completions, ["晚上"] * 4, rhymes_with=words) == pytest.approx([1, 0.7, 0.7, 1])
+    assert rhyme(["♪3 The2 high1 ridge0"], ["At night"], rhymes_with=["bridge"]) == [1]  # not a heading here
 
 
 def test_a_streamed_translation_never_shows_what_is_in_braces():

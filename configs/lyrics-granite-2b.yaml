@@ -1,5 +1,5 @@
 # Stanzas that keep their syllables and rhymes, in both directions, from a model of 2.5B weights. It needs the
-# `embeddings` extra, and tatoeba.jsonl in the working directory. docs/lyrics.md has the commands and the results.
+# `embeddings` extra, and tatoeba.jsonl in the working directory. docs/lyrics.md has the commands and its limits.
 model: ibm-granite/granite-3.3-2b-instruct
 output_dir: runs/lyrics-granite-2b
 data:
@@ -15,11 +15,11 @@ rewards: [singable_lyric]
 metrics: [lyric_metrics]
 lora_rank: 32
 
-warm_start_steps: 150
+warm_start_steps: 120
 warm_start_rows_per_step: 8
 warm_start_learning_rate: 4.0e-4
 
-max_steps: 12
+max_steps: 8
 prompts_per_step: 12
 num_generations: 6
 num_mini_batches: 3

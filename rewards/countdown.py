@@ -4,7 +4,7 @@
     ♪5月亮3升起1了0
 
 A small model cannot keep a count in its head, but it learns to subtract one word's syllables. Numbers are spelt out,
-so every digit is a count. Chinese is counted by words too: a digit inside a word makes the model misspell it.
+so every number is a count. Chinese is counted by words too: a digit inside a word makes the model misspell it.
 
 Nor can it plan a rhyme, so a line that answers one may first name the word to rhyme with, and its own last word:
 

@@ -11,7 +11,8 @@ TAGS = tuple(tag for block in BLOCKS for tag in (f"<{block}>", f"</{block}>"))
 NOTE = "♪"  # with a count, it begins each line of the counted form:  ♪4 The3 moon2 is1 high0
 
 _COUNTED = re.compile(f"{NOTE}[0-9]")
-_NOT_SUNG = re.compile(rf"{NOTE}[0-9]+ ?\{{[^{{}}\n]*\}}?|[{NOTE}0-9]")  # a rhyme in braces, or a count
+# A rhyme in braces, or a count. A longer run of digits stays in the answer, or a model could run on at no cost.
+_NOT_SUNG = re.compile(rf"{NOTE}[0-9]+ ?\{{[^{{}}\n]*\}}?|{NOTE}|(?<![0-9])[0-9]{{1,3}}(?![0-9])")
 _OPEN_ANSWER, _CLOSE_ANSWER = (re.compile(tag, re.IGNORECASE | re.ASCII) for tag in TAGS[-2:])
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _JOINTS = [re.compile(rf"</{block}>\s*<{following}>") for block, following in zip(BLOCKS, BLOCKS[1:], strict=False)]

@@ -84,6 +84,11 @@ def test_the_targets_may_come_from_the_reference_or_from_either():
     assert (share(None), share("source"), share("reference")) == (0, 0, 1) and 0.35 < share("either") < 0.65
 
 
+def test_a_count_that_runs_on_is_not_free():
+    completions = ["♪2 Go1 home0", "♪2 Go1 home" + "0" * 80]
+    assert rewards.syllables(completions, syllables=[2, 2]) == [1, 0]
+
+
 def test_the_counted_form():
     assert counted("[Intro]\nThe moon’s rising, 2 by two.\n\n月亮 升起！") == (
         "♪7 The6 moon’s5 rising3, two2 by1 two0.\n♪4月亮2 升起0！"

@@ -69,7 +69,8 @@ def translate(system: str, lines: list[Row], stanzas: list[Row], folder: Path) -
         return translate_rows(model, rows, folder / "rows.jsonl", "--max_completion_length", "128")
     flags = ["--best"] if mode else []
     rows = [{key: row[key] for key in ("type", "lyric", "syllables")} for row in lines]
-    translations, of_stanzas = translate_rows(model, rows, folder / "lines.jsonl", *flags), {}
+    translations = translate_rows(model, rows, folder / "lines.jsonl", *flags)
+    of_stanzas: dict[str, str] = {}
     for direction in LANGUAGES:
         sources = [row["lyric"] for row in stanzas if row["type"] == direction]
         song = generate(model, "\n\n".join(sources), folder / f"{direction}.txt", "--whole", *flags)

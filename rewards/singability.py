@@ -22,11 +22,15 @@ def syllables(
 
 
 def rhyme(
-    completions: Sequence[TextOrMessages], answer: Column = None, rhyme_scheme: Column = None, **columns: Any
+    completions: Sequence[TextOrMessages],
+    answer: Column = None,
+    rhyme_scheme: Column = None,
+    rhymes_with: Column = None,
+    **_: Any,
 ) -> list[float | None]:
     """Score the share of the target's rhymes that the answer has, or None if there are none, as in one line."""
     schemes = map(rhyme_target, each(rhyme_scheme, completions), each(answer, completions))
-    return list(map(rhyme_fit, map(answer_of, completions), schemes, each(columns.get("rhymes_with"), completions)))
+    return list(map(rhyme_fit, map(answer_of, completions), schemes, each(rhymes_with, completions)))
 
 
 def each(column: Column, completions: Sequence[TextOrMessages]) -> Sequence[Any]:

@@ -7,7 +7,7 @@ They hold how many lines back that rhyme is, or else the word that a single line
     ♪6 {1} 光穿过了树隙    ♪6 {now, bough} And5 shining3 through2 the1 bough0
 """
 
-from itertools import zip_longest
+from itertools import starmap, zip_longest
 
 from grpo_rewards.countdown import counted_line
 from grpo_rewards.markup import lines_of
@@ -39,11 +39,13 @@ class StanzaLyricTask(CountedLyricTask):
     def _prompt(self, row: LyricRow, system_prompt: str | None) -> list[dict[str, str]]:
         lines = lines_of(row["lyric"])
         rhymes = _rhyme_distances(row["rhyme_scheme"]) if len(lines) > 1 else [row.get("rhymes_with")]
-        request = "\n".join(
-            " ".join(filter(None, [count and f"{NOTE}{count}", rhyme and f"{{{rhyme}}}", line]))
-            for count, rhyme, line in zip_longest(row["syllables"], rhymes, lines)
-        )
+        request = "\n".join(starmap(_asked_line, zip_longest(row["syllables"], rhymes, lines)))
         return [{"role": "system", "content": self._system(row, system_prompt)}, {"role": "user", "content": request}]
+
+
+def _asked_line(count: int | None, rhyme: int | str | None, line: str | None) -> str:
+    """Any part may be missing, since a reference need not have as many lines as its source."""
+    return " ".join(filter(None, [f"{NOTE}{count}" if count else "", f"{{{rhyme}}}" if rhyme else "", line]))
 
 
 def _rhyme_distances(scheme: str) -> list[int]:

@@ -8,7 +8,7 @@ from grpo_rewards.markup import has_stray_markup, lines_of
 from grpo_rewards.meaning import similarity
 from grpo_rewards.parsing import TextOrMessages, answer_of
 from grpo_rewards.sounds import count_syllables
-from grpo_rewards.task import LyricRow, LyricTask
+from grpo_rewards.task import LyricRow, LyricTask, has_rhymes
 
 SYSTEM_PROMPT = """You translate song lyrics from {source_language} to {target_language}, so that they can be sung. \
 Keep the meaning and the line breaks. Reply with the translation alone, between <answer> and </answer>."""
@@ -64,7 +64,7 @@ def _question(row: LyricRow) -> dict[str, str]:
     request = f"Translate into {language}, in {', '.join(map(str, row['syllables']))} {unit}"
     if row.get("rhymes_with"):
         request += f', and end on a rhyme with "{row["rhymes_with"]}"'
-    elif len(set(scheme := row.get("rhyme_scheme", ""))) < len(scheme):
+    elif has_rhymes(scheme := row.get("rhyme_scheme", "")):
         request += f", with the rhyme scheme {scheme}"
     return {"role": "user", "content": "\n".join([f"{request}:", *lines_of(row["lyric"])])}
 

@@ -130,7 +130,8 @@ class LyricTask:
     ) -> tuple[str, list[str]]:
         """Translate a song, or the lines that a draft lacks. Return the translation and a report on its lines."""
         song = _song(text, columns, draft, has_one_direction=not self.mixes_directions)
-        stanza_attempts = 0 if not self.translates_stanzas else 1 + retries if self.retries_stanzas else 1
+        stanza_retries = retries if self.retries_stanzas else 0
+        stanza_attempts = 1 + stanza_retries if self.translates_stanzas else 0
         Search(song, columns, draw, score).run(retries, stanza_attempts, alternatives)
         return song.text(), [*report(song, alternatives), *warnings(song)]
 
@@ -158,7 +159,7 @@ class LyricTask:
         system = self._system(row, system_prompt)
         if self.singable:
             system += f"\nIt must be singable. Syllables in each line: {', '.join(map(str, row['syllables']))}."
-            if _has_rhymes(row["rhyme_scheme"]):
+            if has_rhymes(row["rhyme_scheme"]):
                 system += f" Rhyme scheme: {row['rhyme_scheme']}."
         return [{"role": "system", "content": system}, {"role": "user", "content": row["lyric"]}]
 
@@ -188,7 +189,7 @@ class CountedLyricTask(LyricTask):
 
     def _prompt(self, row: LyricRow, system_prompt: str | None) -> list[dict[str, str]]:
         request = "\n".join([*lines_of(row["lyric"]), f"♪{','.join(map(str, row['syllables']))}"])
-        if _has_rhymes(row["rhyme_scheme"]):
+        if has_rhymes(row["rhyme_scheme"]):
             request += f" {row['rhyme_scheme']}"
         return [{"role": "system", "content": self._system(row, system_prompt)}, {"role": "user", "content": request}]
 
@@ -245,7 +246,7 @@ def _tune(row: LyricRow) -> str:
     return (choice == "reference" and "target_lyric" in row and _text(row, "target_lyric")) or row["lyric"]
 
 
-def _has_rhymes(scheme: str) -> bool:
+def has_rhymes(scheme: str) -> bool:
     return len(set(scheme)) < len(scheme)
 
 

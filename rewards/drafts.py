@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from grpo_rewards.languages import script_of
-from grpo_rewards.markup import Line
+from grpo_rewards.lines import Line
 from grpo_rewards.sounds import units_of
 
 _TIME = re.compile(r"(?<![\d:])(?:(\d{1,2}):(?=\d\d:\d\d[.,]))?(\d{1,3}):(\d{1,2})(?:[.,:](\d{1,3}))?")

@@ -12,7 +12,8 @@ from typing import NamedTuple
 from grpo_rewards.drafts import paired
 from grpo_rewards.fragments import is_cut_off
 from grpo_rewards.languages import HAN, is_in_language, script_of
-from grpo_rewards.markup import Line, parse
+from grpo_rewards.lines import Line
+from grpo_rewards.markup import parse
 from grpo_rewards.padding import is_padded
 from grpo_rewards.sounds import UNIT, count_syllables, rhyme_scheme, units_of
 
@@ -57,9 +58,7 @@ class SungLine:
     def keep(self, draft: str) -> None:
         """Take the lyricist's own line. It may keep a word of the other language, as in "Baby 我爱你"."""
         is_translated = script_of(draft) == self.direction[-2:]
-        is_whole = not is_padded(draft, self.source) and not is_cut_off(draft)
-        has_its_count = count_syllables(draft) == self.syllables
-        self.chosen = Candidate(is_translated and is_whole and has_its_count, is_translated, 0.0, draft)
+        self.chosen = Candidate(is_translated and _scans(draft, self.source, self.syllables), is_translated, 0.0, draft)
         self.is_drafted = True
 
 
@@ -67,10 +66,13 @@ Stanza = tuple[SungLine, ...]
 
 
 def fits(line: str, source: str, syllables: int, language: str) -> bool:
-    """Return whether a line has its syllable count, is in the right language, and is neither padded nor cut off."""
-    if count_syllables(line) != syllables or not is_in_language(line, language):
-        return False
-    return not is_padded(line, source) and not is_cut_off(line)
+    """Return whether a line is in the right language, and scans."""
+    return _scans(line, source, syllables) and is_in_language(line, language)
+
+
+def _scans(line: str, source: str, syllables: int) -> bool:
+    """Return whether a line has its syllable count, and is neither padded nor cut off."""
+    return count_syllables(line) == syllables and not is_padded(line, source) and not is_cut_off(line)
 
 
 class Song:

@@ -116,7 +116,7 @@ class LyricTask:
             return source_suffix in self.song_suffixes or (source_suffix == ".txt" and output_suffix in SONG_SUFFIXES)
         if ".txt" in self.song_suffixes or output_suffix in SONG_SUFFIXES:
             return True
-        return not output and any(line.before.strip() or line.marks for line in parse(text or ""))
+        return not output and any(line.has_markup for line in parse(text or ""))
 
     def complete_text(
         self,

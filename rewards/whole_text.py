@@ -25,6 +25,12 @@ from grpo.types import Row
 from grpo_rewards.markup import SONG_SUFFIXES
 
 DRAFT_ALTERNATIVES = 3
+# An untrained model often goes on to explain its answer, and one such sample would hold up its whole batch.
+UNTRAINED_TASK = {
+    "prepare": "lyrics_few_shot",
+    "stop_strings": ["</answer>"],
+    "chat_template_kwargs": {"enable_thinking": False},
+}
 
 
 class TextFile(NamedTuple):
@@ -33,12 +39,12 @@ class TextFile(NamedTuple):
     newline: str = "\n"
 
 
-def default_task(options: GenerateOptions) -> str | None:
-    """Return the task for a model that has none, if the flags ask for a song."""
+def default_task(options: GenerateOptions) -> dict[str, Any]:
+    """Return the settings of the task for a model that has none, if the flags ask for a song."""
     chooses = options.best and not options.rewards
     is_song = _is_song(options.input) and _suffix(options.output) not in (".json", ".jsonl")
     wants_a_song = options.whole or (is_song and (chooses or _is_song(options.output)))
-    return "lyrics_few_shot" if wants_a_song and not (options.raw or options.full) else None
+    return UNTRAINED_TASK if wants_a_song and not (options.raw or options.full) else {}
 
 
 def score_if_whole(options: EvalOptions, world: World, console: Console) -> bool:

@@ -32,9 +32,9 @@ RETRIES, RETRY_GENERATIONS = 4, 8  # with `best`, for rows whose completions the
 
 class Generator:
     def __init__(
-        self, options: GenerateOptions, world: World, console: Console, default_task: str | None = None
+        self, options: GenerateOptions, world: World, console: Console, default_task: dict[str, Any] | None = None
     ) -> None:
-        """Open the model. If neither it nor the flags name a task, it is prompted by `default_task`."""
+        """Open the model. If neither it nor the flags name a task, the settings in `default_task` apply."""
         self.options, self.world = options, world
         name = world.on_rank0(lambda: locate(options.model))
         self.model = model = LoadedModel(name, world, console, options, options.tensor_parallel, options.model_revision)
@@ -42,8 +42,8 @@ class Generator:
         self.flags = flags = options.recipe_flags(without=("rewards", "reward_weights"))  # those only serve `best`
         self.remembered = trusted({key: item for key, item in model.task.items() if key not in ignored}, flags, console)
         if default_task and not (self.remembered | flags).get("prepare"):
-            console.say(f"The model has no task of its own, so it is prompted as in {default_task}.")
-            self.remembered = {"prepare": default_task, "chat_template_kwargs": {"enable_thinking": False}}
+            console.say(f"The model has no task of its own, so it is prompted as in {default_task['prepare']}.")
+            self.remembered = dict(default_task)
         self.config = config = inference_config(flags, self.remembered)
         self.environments = load_environments(config, world)
         model.prompt_as(config, self.environments)

@@ -34,7 +34,9 @@ def a_model_that_replies(replies):
             assert (spec.params.temperature > 0) == (spec.num_generations > 1)
             attempts[lyric] += 1
             print("asked", repr(lyric), file=sys.stderr)
-            written = lyrics_few_shot.completion if len(example.row["prompt"]) > 2 else counted
+            is_few_shot = len(example.row["prompt"]) > 2
+            assert not is_few_shot or spec.params.stop_strings.texts == ("</answer>",)
+            written = lyrics_few_shot.completion if is_few_shot else counted
             turns = [[{"role": "assistant", "content": written(text)}] for text in texts]
             groups.append(Group(example, [Rollout((), (), (), (), turn, "stop", 0) for turn in turns]))
         return score(groups)

@@ -160,6 +160,10 @@ def test_no_shortcut_earns_a_quarter_of_a_translation(credulous_encoder, has_ref
         ("If you don't know,.", True), ("Where are you from?", False), ("a pen to write with", False),
         ("I walk to the\nriver", False), ("She is 18.", False), ("at 6 p.m.", False), ("plan A", False),
         ("So do I.", False), ("我想回家。", False), ("", False),
+        ("Didn't you smoke before by?", True), ("Tom will go to that place by.", True), ("The years roll by", False),
+        ("Do not pass me by", False), ("enough light to read by", False), ("In the sweet by and by", False),
+        ("I see flowers by", True), ("Moon shines by by", True), ("I went to school by", True), ("I go home by", True),
+        ("The night crept by", False), ("Summer raced by", False), ("The name you know me by", False),
     ],
 )  # fmt: skip
 def test_a_line_that_stops_in_mid_sentence_earns_a_tenth(credulous_encoder, text, expected):

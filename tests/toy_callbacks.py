@@ -81,6 +81,11 @@ class StopInWarmStart(grpo.Callback):
         self.request_stop()
 
 
+class RaiseInWarmStart(grpo.Callback):
+    def on_warm_step_end(self, result):
+        raise ConnectionError("the dashboard is away")
+
+
 class RaiseAtStep2(grpo.Callback):
     def on_step_end(self, result):
         if result.step == 2:

@@ -118,7 +118,7 @@ def starting_state(resumed: Checkpoint | None, record: RunRecord, total_steps: i
     if before.ds_config != record.ds_config:
         changes["ds"] = f"DeepSpeed config {before.ds_config} -> {record.ds_config}"
     if "warm_start_steps" in changes and not state.in_warm_start:
-        changes["warm_start_steps"] += " (no effect: GRPO has begun)"
+        changes["warm_start_steps"] += " (no effect: the warm start has ended)"
     console.say(f"Resuming {resumed.path}" + "".join(f"\nChanged: {change}" for change in changes.values()))
     outdating = [key for key in differing if Config.has_tag(key, Tag.ROLLOUT)]
     if state.pending and outdating:

@@ -93,7 +93,7 @@ class EvalOptions(InferenceOptions):
     whole: bool = False
     """Take `data` as one song, whatever its file is called, and score `translations` line by line."""
     config: str | None = None
-    """The recipe that gives the task, rewards and metrics; by default a trained model's, or else the quickstart."""
+    """The recipe that gives the task, rewards and metrics; by default a trained model's, or else `quickstart.yaml`."""
     metrics: list[Any] = []
     """The metrics, in place of the recipe's."""
     max_rows: int | None = Field(None, ge=1)

@@ -212,8 +212,8 @@ class Config(SharedSettings):
     vllm_importance_sampling_clip_max: float | None = Field(3.0, gt=0)
     """That weight's upper bound; `null` for none."""
 
-    max_steps: int | None = Field(None, ge=1)
-    """The number of GRPO steps. Replaces `num_train_epochs`."""
+    max_steps: int | None = Field(None, ge=0)
+    """The number of GRPO steps. Replaces `num_train_epochs`. With 0, the run ends after its warm start."""
     num_train_epochs: Annotated[float, Replaces("max_steps")] = Field(1.0, gt=0, le=10**9)
     """Passes over the data, up to 10^9."""
     start_step: int = Field(0, ge=0)
@@ -311,6 +311,8 @@ class Config(SharedSettings):
             raise InputError("num_generations must be at least 2: GRPO learns by comparing a prompt's completions.")
         if self.temperature <= 0:
             raise InputError("temperature must be above 0: greedy completions are all alike, so none can be preferred.")
+        if self.max_steps == 0 and not self.warm_start_steps:
+            raise InputError("max_steps is 0 and there is no warm start, so nothing would be trained. Raise max_steps.")
         if self.reward_weights is not None and len(self.reward_weights) != len(self.rewards):
             raise InputError(
                 f"reward_weights has {len(self.reward_weights)} entries and rewards has {len(self.rewards)}. "

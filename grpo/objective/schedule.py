@@ -7,15 +7,17 @@ from grpo.config.tags import Tag
 
 
 def total_steps(config: Config, rows: int) -> int:
+    if config.max_steps is not None:
+        return config.start_step + config.max_steps
     steps_per_epoch = math.ceil(rows / config.prompts_per_step)
-    steps = config.max_steps or math.ceil(round(config.num_train_epochs * steps_per_epoch, 6))
-    return config.start_step + steps
+    return config.start_step + math.ceil(round(config.num_train_epochs * steps_per_epoch, 6))
 
 
 def intervals_in_steps(config: Config, total: int) -> dict[str, int]:
-    """Convert to steps the intervals that were given as a fraction of the run."""
+    """Convert to steps the intervals that were given as a fraction of the run, or of a warm start that is all of it."""
     intervals = {key: getattr(config, key) for key in Config.keys_with(Tag.INTERVAL)}
-    return {key: math.ceil(share * (total - config.start_step)) for key, share in intervals.items() if 0 < share < 1}
+    steps = total - config.start_step or config.warm_start_steps
+    return {key: math.ceil(share * steps) for key, share in intervals.items() if 0 < share < 1}
 
 
 def learning_rate(config: Config, finished_steps: int, total: int) -> float:

@@ -80,7 +80,7 @@ class ProgressPrinter(Callback):
         self.bar.close()
         if self.state.in_warm_start and self.state.warm_step < self.config.warm_start_steps:
             self.bar = self.console.progress_bar("Warm start", self.state.warm_step, self.config.warm_start_steps)
-        else:
+        elif self.total_steps:
             self.bar = self.console.progress_bar("GRPO", self.state.step, self.total_steps)
 
     def _format(self, metrics: dict[str, Any], keys: tuple[str, ...]) -> str:

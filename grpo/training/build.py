@@ -103,11 +103,14 @@ def build_and_train(
     scaler = LossScaler(ScaleRule(**plan.settings.ds.loss_scale), state.numerics.loss_scale, console, is_fp16=is_fp16)
     recovery = Recovery(passes, scaler, guard, plan.prompts.decode, console, state.numerics.failed_steps)
 
+    def has_finished() -> bool:
+        return callbacks.stop_requested or (state.step == plan.total_steps and not state.in_warm_start)
+
     with (
         stop_signal.listening(),
         callbacks.ending_on_error(),
         weights_folder.removed_afterwards(),
-        saving_on_stop(state, checkpoints, console, lambda: state.step == plan.total_steps or callbacks.stop_requested),
+        saving_on_stop(state, checkpoints, console, has_finished),
     ):
         callbacks.call("on_start", RunInfo(config, state.step, plan.total_steps))
         guard.check_weights()

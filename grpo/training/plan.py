@@ -79,14 +79,17 @@ class Plan:
         epoch = f" ({math.ceil(rows / prompts)} to an epoch)" if rows else ""
         updates = f", in {config.num_mini_batches} mini-batches" if config.num_mini_batches > 1 else ""
         checkpointing = ", gradient checkpointing" if config.gradient_checkpointing else ""
+        steps = (
+            f"{warm}{self.total_steps} GRPO steps{epoch}, each of "
+            f"{prompts} prompts and {prompts * config.num_generations} completions{updates}"
+        )
         lines = [
             f"Model: {config.model}" + (f", with LoRA of rank {config.lora_rank}" if config.lora_rank else ""),
             f"Engine: {config.precision}, ZeRO stage {self.layout.stage}{offload}, {self.memory.target.ranks} rank(s) "
             f"on {device.type}, micro-batches of {config.micro_batch_tokens} tokens{checkpointing}",
             f"Sampler: {backend.describe(config)}",
             f"Rows: {rows or 'a stream'} to train on, {len(self.data.held_out)} to evaluate on",
-            f"Steps: {warm}{self.total_steps} GRPO steps{epoch}, each of "
-            f"{prompts} prompts and {prompts * config.num_generations} completions{updates}",
+            f"Steps: {steps if self.total_steps else f'{warm}no GRPO steps'}",
             f"Rewards: {', '.join(f'{name} x {weight:g}' for name, weight in self.rewards.weights.items())}",
             f"Run folder: {config.output_dir}",
         ]
@@ -170,7 +173,7 @@ def make_plan(
     for key in () if data.held_out else ("early_stopping_patience", "load_best_model_at_end"):
         if getattr(config, key):
             raise InputError(f"{key} needs held-out rows. Set eval_fraction or eval_data.")
-    if (steps := total_steps(config, len(data.train_indices))) == config.start_step:
+    if (steps := total_steps(config, len(data.train_indices))) == config.start_step and config.max_steps is None:
         raise InputError(f"num_train_epochs {config.num_train_epochs} gives no step. Raise it, or set max_steps.")
     if files.max_positions and max_length > files.max_positions:
         raise InputError(
@@ -181,7 +184,7 @@ def make_plan(
     config = config.model_copy(update=intervals_in_steps(config, steps))
     for scorer in (rewards, metrics):
         scorer.total_steps = steps
-        scorer.steps_per_epoch = math.ceil(rows / config.prompts_per_step) if (rows := data.source.size) else steps
+        scorer.steps_per_epoch = math.ceil(rows / config.prompts_per_step) if (rows := data.source.size) else steps or 1
 
     def trial_call_warnings() -> list[str]:
         [tried] = rewards.score([trial_group(data.example(0), prompts, multi_turn, config.num_generations)], step=0)

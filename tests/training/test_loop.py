@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from grpo.engine.engine import FrozenEngine
@@ -43,6 +44,34 @@ def test_the_warm_start_teaches_the_demonstration_and_becomes_the_reference(toy)
     assert run.column("kl")[0] == 0 < run.column("kl")[1]
     assert run.column("epoch") == pytest.approx([3 / 7, 6 / 7, 1, 10 / 7, 13 / 7, 2])
     assert run.column("learning_rate") == pytest.approx([1e-3 * (6 - step) / 6 for step in range(6)])
+
+
+@pytest.mark.launches
+@pytest.mark.parametrize(("stage", "ranks", "lora_rank"), [(1, 1, 0), (3, 2, 2)])
+def test_a_run_of_0_steps_is_its_warm_start_and_goes_on_as_if_it_had_not_ended(toy, stage, ranks, lora_rank):
+    settings = {"warm_start_steps": 2, "warm_start_learning_rate": 1e-2, "lora_rank": lora_rank, "eval_fraction": 0.3}
+    whole, parted = toy("whole", **settings), toy("parted", **settings)
+    whole.train(stage=stage, ranks=ranks)
+    parted.train("--max_steps", "0", stage=stage, ranks=ranks)
+    assert parted.checkpoints() == ["0"] and parted.log("eval") == whole.log("eval")[:1]
+    exported, reference = parted.path / ("adapter" if lora_rank else "final"), whole.path / "reference"
+    assert_identical(*(load_file(next(folder.glob("*.safetensors"))) for folder in (exported, reference)))
+    assert (parted.path / "report.html").exists()
+    parted.train("--resume", stage=stage, ranks=ranks)
+    assert_identical(parted.tensors(3, ("optimizer",)), whole.tensors(3, ("optimizer",)))
+
+
+@pytest.mark.launches
+def test_a_run_of_0_steps_that_fails_in_its_warm_start_has_not_finished(toy):
+    callback = f"{TOY_REWARDS.parent}/toy_callbacks.py:RaiseInWarmStart"
+    run = toy(warm_start_steps=2, max_steps=0, logging_steps=0.1, callbacks=[callback])
+    ranks = run.train(code=2)
+    assert "then no GRPO steps" in ranks.out and "the dashboard is away" in ranks.err
+    assert run.checkpoints() == ["warm-1"] and not (run.path / "final").exists()
+
+
+def test_a_run_with_nothing_to_train_is_refused(toy):
+    assert "max_steps is 0 and there is no warm start" in toy(max_steps=0).refusal()
 
 
 @pytest.mark.launches

@@ -1,4 +1,4 @@
-# A few minutes on a CPU. This small model shows the machinery; it is no translator.
+# The default recipe: a few minutes on a CPU. This small model shows the machinery; it is no translator.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 output_dir: runs/quickstart
 data: lyrics.jsonl

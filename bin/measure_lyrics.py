@@ -66,7 +66,8 @@ def translate(system: str, lines: list[Row], stanzas: list[Row], folder: Path) -
     folder.mkdir(parents=True, exist_ok=True)
     if mode == "free":
         rows = [{"prompt": _free_prompt(row)} for row in lines + stanzas]
-        return translate_rows(model, rows, folder / "rows.jsonl", "--max_completion_length", "128")
+        replies = translate_rows(model, rows, folder / "rows.jsonl", "--max_completion_length", "128")
+        return list(map(without_comments, replies))
     flags = ["--best"] if mode else []
     rows = [{key: row[key] for key in ("type", "lyric", "syllables")} for row in lines]
     translations = translate_rows(model, rows, folder / "lines.jsonl", *flags)
@@ -76,6 +77,11 @@ def translate(system: str, lines: list[Row], stanzas: list[Row], folder: Path) -
         song = generate(model, "\n\n".join(sources), folder / f"{direction}.txt", "--whole", *flags)
         of_stanzas |= dict(zip(sources, song.read_text(encoding="utf-8").split("\n\n"), strict=True))
     return translations + [of_stanzas[row["lyric"]] for row in stanzas]
+
+
+def without_comments(reply: str) -> str:
+    """Return the first paragraph that is not an introduction. An untrained model often adds others."""
+    return next((part for part in reply.strip().split("\n\n") if not part.endswith((":", "："))), "")
 
 
 def _free_prompt(row: Row) -> list[Row]:
@@ -138,7 +144,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("systems", nargs="+", help="MODEL for greedy decoding, MODEL:best, or MODEL:free for no task")
     parser.add_argument("--lines", type=Path, required=True, help="JSON Lines of pairs that no model was trained on")
-    parser.add_argument("--count", type=int, default=100, help="lines of each direction")
+    parser.add_argument("--count", type=int, default=96, help="lines of each direction")
     parser.add_argument("--folder", type=Path, default=Path("runs/measured"), help="where translations are kept")
     args = parser.parse_args()
     lines = [row | {"kind": "Lines"} for row in held_out_lines(args.lines, args.count)]

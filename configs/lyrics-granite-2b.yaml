@@ -1,29 +1,27 @@
-# Stanzas that keep their syllables and rhymes, in both directions, from a model of 2.5B weights. It needs the
-# `embeddings` extra, and tatoeba.jsonl in the working directory. docs/lyrics.md has the commands and its limits.
-model: ibm-granite/granite-3.3-2b-instruct
+# GRPO for syllables and rhymes, in both directions, on the adapter that lyrics-granite-2b-warm.yaml has trained.
+# docs/lyrics.md has the commands, the results and their limits.
+model: runs/lyrics-granite-2b-warm/reference
 output_dir: runs/lyrics-granite-2b
 data:
-  - {path: tatoeba.jsonl, weight: 3, fill_columns: {syllables: either}}
-  - {path: lyrics.jsonl, weight: 1}
-  - {path: stanzas.jsonl, weight: 4}
+  - {path: tatoeba.jsonl, weight: 4, fill_columns: {syllables: either}}
+  - {path: lyrics.jsonl, weight: 2}
+  - {path: stanzas.jsonl, weight: 3}
 prepare: lyrics_stanzas
+max_prompt_length: 64  # leaves out the quatrains, each of which costs four lines' time for one reward
 eval_fraction: 0.005
 max_eval_rows: 24
 num_generations_eval: 1
-save_steps: 20
+save_steps: 5
 rewards: [singable_lyric]
 metrics: [lyric_metrics]
-lora_rank: 32
 
-warm_start_steps: 120
-warm_start_rows_per_step: 8
-warm_start_learning_rate: 4.0e-4
-
-max_steps: 8
-prompts_per_step: 12
+max_steps: 45
+prompts_per_step: 8
 num_generations: 6
-num_mini_batches: 3
 max_completion_length: 224
 temperature: 0.7
+scale_rewards: batch
 beta: 0
 learning_rate: 1.0e-4
+warmup_steps: 3
+sampler_merges_adapter: false  # on a CPU, merging takes longer than sampling these short lines

@@ -93,3 +93,7 @@ def test_the_measures_count_lines_and_rhymes_and_give_a_copy_nothing(result, exa
     row = {"type": "zh_to_en", "lyric": "月光\n晚上\n回家", "result": result}
     assert (measure_lyrics.exact_lines(row), measure_lyrics.rhymes_kept(row)) == ((exact, 3), (rhymes, 1))
     assert measure_lyrics.percentage([(1, 1), (0, 3)] * 50).startswith("25 [")
+
+
+def test_a_free_translation_is_measured_without_its_comments():
+    assert measure_lyrics.without_comments("It means:\n\nmoon glow\nat night\n\n(月光)") == "moon glow\nat night"

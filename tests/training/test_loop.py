@@ -165,7 +165,7 @@ def forbid_loading():
         (["--learning_rat", "1"], "Did you mean '--learning_rate'?"),
         (["--num_generations", "1"], "at least 2"),
         (["--temperature", "0"], "must be above 0"),
-        (["--max_steps", "0"], "max_steps: Input should be greater"),
+        (["--max_steps", "-2"], "max_steps: Input should be greater"),
         (["--max_prompt_length", "2"], "7 over max_prompt_length"),
         (["--rewards", "chrff"], "Did you mean 'chrf'?"),
         (["--rewards", f"{TOY_REWARDS}:one_score"], "'one_score' returned 1 scores for 4 completions"),

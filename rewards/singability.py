@@ -64,7 +64,7 @@ def rhyme_fit(text: str, scheme: str, rhymes_with: str | None = None) -> float |
     """
     if rhymes_with and len(scheme) == 1:
         asked, own = ending_of(rhymes_with), ending_of(" ".join(lines_of(text)[:1]))
-        return float(bool(asked and own and own.rhymes_with(asked)))
+        return float(bool(asked and own and asked.sound == own.sound and asked.word != own.word))
     if not (wanted := len(scheme) - len(set(scheme))):
         return None
     words = defaultdict(set)

@@ -32,10 +32,6 @@ class Ending(NamedTuple):
     word: str
     sound: str
 
-    def rhymes_with(self, other: "Ending") -> bool:
-        """A word does not rhyme with itself."""
-        return self.sound == other.sound and self.word != other.word
-
 
 def count_syllables(line: str) -> int:
     return sum(map(_syllables_of, units_of(line)))

@@ -79,17 +79,15 @@ class Plan:
         epoch = f" ({math.ceil(rows / prompts)} to an epoch)" if rows else ""
         updates = f", in {config.num_mini_batches} mini-batches" if config.num_mini_batches > 1 else ""
         checkpointing = ", gradient checkpointing" if config.gradient_checkpointing else ""
-        steps = (
-            f"{warm}{self.total_steps} GRPO steps{epoch}, each of "
-            f"{prompts} prompts and {prompts * config.num_generations} completions{updates}"
-        )
+        each = f"each of {prompts} prompts and {prompts * config.num_generations} completions{updates}"
+        steps = f"{self.total_steps} GRPO steps{epoch}, {each}" if self.total_steps else "no GRPO steps"
         lines = [
             f"Model: {config.model}" + (f", with LoRA of rank {config.lora_rank}" if config.lora_rank else ""),
             f"Engine: {config.precision}, ZeRO stage {self.layout.stage}{offload}, {self.memory.target.ranks} rank(s) "
             f"on {device.type}, micro-batches of {config.micro_batch_tokens} tokens{checkpointing}",
             f"Sampler: {backend.describe(config)}",
             f"Rows: {rows or 'a stream'} to train on, {len(self.data.held_out)} to evaluate on",
-            f"Steps: {steps if self.total_steps else f'{warm}no GRPO steps'}",
+            f"Steps: {warm}{steps}",
             f"Rewards: {', '.join(f'{name} x {weight:g}' for name, weight in self.rewards.weights.items())}",
             f"Run folder: {config.output_dir}",
         ]

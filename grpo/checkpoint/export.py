@@ -28,9 +28,9 @@ from grpo.types import Example, Ids
 COPIED_FILES = ("tokenizer.model", "configuration_*.py", "modeling_*.py", "tokenization_*.py")
 
 
-def task_record(config: Config, example: Example, date: datetime) -> dict[str, Any]:
+def task_record(recipe: dict[str, Any], example: Example, date: datetime) -> dict[str, Any]:
     """Return the settings that `grpo generate` needs in order to prompt the model as training did."""
-    task = {key: value for key, value in config.stored().items() if Config.has_tag(key, Tag.TASK)}
+    task = {key: value for key, value in recipe.items() if Config.has_tag(key, Tag.TASK)}
     return task | {"text_prompts": isinstance(example.row["prompt"], str), "date": date.isoformat()}
 
 

@@ -182,9 +182,11 @@ def restore_tensors(
     optimizer_state.updates = updates
 
 
-def prepare_folder(folder: RunFolder, state: TrainState, resumed: Checkpoint | None, settings: Settings) -> None:
+def prepare_folder(
+    folder: RunFolder, state: TrainState, resumed: Checkpoint | None, record: RunRecord, settings: Settings
+) -> None:
     """Rewind the folder to `state`, and write the current settings to it."""
-    folder.write_settings(settings.config.stored(), settings.resolved_ds_config())  # first: it marks a run's folder
+    folder.write_settings(record.recipe, settings.resolved_ds_config())  # first: it marks a run's folder
     if resumed and not resumed.path.parent.samefile(folder.path):
         folder.adopt(resumed)
     folder.rewind(state)

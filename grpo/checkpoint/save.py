@@ -118,6 +118,6 @@ class Checkpointer:
 
     def _is_overdue(self) -> bool:
         """Return whether `save_minutes` have passed since the last save, by rank 0's clock."""
-        if not self.config.save_minutes:
+        if self.config.save_minutes in (0, "auto"):
             return False
         return self.world.gather(time.monotonic() - self.saved_at)[0] >= 60 * self.config.save_minutes

@@ -8,7 +8,7 @@ from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from grpo.config.checked import Keywords, NonEmptyText, ServerUrls
 from grpo.config.parts import is_mixture, map_sources
-from grpo.config.shared import MAX_COMPLETION_LENGTH, MAX_GENERATIONS, SharedSettings
+from grpo.config.shared import MAX_COMPLETION_LENGTH, MAX_GENERATIONS, SAMPLING, SharedSettings
 from grpo.config.tags import BelongsTo, Replaces, Tag
 from grpo.config.translate import translate
 from grpo.config.trl_keys import RENAMED, TRL_KEYS
@@ -36,7 +36,7 @@ class Config(SharedSettings):
     """The branch, tag or commit of a model from the hub."""
     output_dir: Annotated[str, Tag.PATH] = "runs/grpo"
     """The run folder."""
-    seed: Annotated[int, Tag.DATA | Tag.ROLLOUT] = Field(0, ge=0, lt=2**32)
+    seed: Annotated[int, Tag.DATA | SAMPLING] = Field(0, ge=0, lt=2**32)
     """The one seed: of the split, the order of the rows and every sample."""
 
     data: Annotated[Any, DATA_SOURCE | Tag.ROLLOUT]
@@ -59,7 +59,7 @@ class Config(SharedSettings):
     """The share of `data` to hold out; 0 for none."""
     max_eval_rows: Annotated[int | None, Tag.HELD_OUT] = Field(None, ge=1)
     """Evaluate on at most this many of the held-out rows, or of each named set."""
-    num_generations_eval: int = Field(1, ge=1, le=MAX_GENERATIONS)
+    num_generations_eval: Annotated[int, Tag.HELD_OUT] = Field(1, ge=1, le=MAX_GENERATIONS)
     """Sampled completions for each held-out row, up to 65,536."""
 
     rewards: Annotated[list[Any], Tag.CODE | REWARDING, Replaces("reward_weights")] = []
@@ -77,11 +77,11 @@ class Config(SharedSettings):
     """Completions for each prompt, from 2 to 65,536."""
     dynamic_sampling_rounds: Annotated[int, Tag.ROLLOUT] = Field(0, ge=0)
     """Replace a step's flat groups with new prompts, at most this many times."""
-    max_prompt_length: Annotated[int, Tag.TASK | Tag.DATA] = Field(512, ge=1)
-    """Rows whose prompt has more tokens are left out and counted."""
-    max_completion_length: Annotated[int, Tag.TASK | Tag.ROLLOUT] = Field(256, ge=1, le=MAX_COMPLETION_LENGTH)
+    max_prompt_length: Annotated[AutoTokens, Tag.TASK | Tag.DATA] = "auto"
+    """Rows whose prompt has more tokens are left out and counted. `auto` takes all that the model's context holds."""
+    max_completion_length: Annotated[int, Tag.TASK | SAMPLING] = Field(256, ge=1, le=MAX_COMPLETION_LENGTH)
     """The most tokens after the prompt, over all turns and their replies, up to 1,048,576."""
-    temperature: Annotated[float, Tag.ROLLOUT] = 1.0
+    temperature: Annotated[float, SAMPLING] = 1.0
     """Divides the logits, in sampling and in the loss."""
 
     loss_type: Annotated[Any, Tag.CODE] = "dapo"
@@ -236,8 +236,8 @@ class Config(SharedSettings):
     """Save a checkpoint every so many steps, besides at the end; 0 for the end only."""
     save_strategy: Literal["steps", "epoch", "no"] = "steps"
     """Save by `save_steps`, or at each epoch's end in its place, or only at the end."""
-    save_minutes: float = Field(0.0, ge=0)
-    """Also save after the first step that ends this long after the last checkpoint; 0 for never."""
+    save_minutes: Annotated[float, Field(ge=0)] | Literal["auto"] = "auto"
+    """Also save this long after the last checkpoint; 0 for never. `auto` keeps one recent one, in 2% of the time."""
     save_total_limit: int | None = Field(None, ge=1)
     """Keep this many checkpoints. The newest and the best always stay."""
     save_rollouts: Annotated[Literal["all", "text", "none"], Tag.VERBATIM | Tag.NULL_IS_A_CHOICE] = "all"
@@ -336,6 +336,11 @@ class Config(SharedSettings):
                 f"vllm_importance_sampling_clip_min ({low}) must be below vllm_importance_sampling_clip_max ({high})."
             )
         return self
+
+    @property
+    def max_length(self) -> int:
+        """The most tokens of a prompt and its completion. It is known once the plan has set `max_prompt_length`."""
+        return int(self.max_prompt_length) + self.max_completion_length
 
     @property
     def uses_server(self) -> bool:

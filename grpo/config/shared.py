@@ -9,7 +9,8 @@ from grpo.config.checked import Checked, Encoding, Keywords, NamedValues, NonEmp
 from grpo.config.tags import Tag
 
 MAX_GENERATIONS, MAX_COMPLETION_LENGTH = 2**16, 2**20
-PROMPTING = Tag.TASK | Tag.DATA | Tag.ROLLOUT  # the tags of a setting that makes the prompts
+SAMPLING = Tag.ROLLOUT | Tag.HELD_OUT  # the tags of a setting that changes the completions, and so their scores
+PROMPTING = Tag.TASK | Tag.DATA | SAMPLING  # the tags of a setting that makes the prompts
 
 
 class EpisodeSettings(Checked):
@@ -17,11 +18,11 @@ class EpisodeSettings(Checked):
 
     tools: Annotated[list[Any], Tag.CODE | PROMPTING] = []
     """Functions that the model can call, as `file.py:name`."""
-    environment_factory: Annotated[Any, Tag.CODE | Tag.HELD_OUT | PROMPTING] = None
+    environment_factory: Annotated[Any, Tag.CODE | PROMPTING] = None
     """A class that makes each episode's environment, as `file.py:name`; or several, by the `environment` column."""
-    max_tool_calling_iterations: Annotated[int | None, Tag.TASK | Tag.ROLLOUT] = Field(default=None, ge=0)
+    max_tool_calling_iterations: Annotated[int | None, Tag.TASK | SAMPLING] = Field(default=None, ge=0)
     """Answer at most this many of an episode's turns with tool results."""
-    max_turns: Annotated[int | None, Tag.TASK | Tag.ROLLOUT] = Field(default=None, ge=1)
+    max_turns: Annotated[int | None, Tag.TASK | SAMPLING] = Field(default=None, ge=1)
     """The most turns of the model in an episode."""
     tool_timeout: Annotated[float, Tag.TASK] = Field(default=120.0, gt=0, le=10**6)
     """Seconds for one call of a tool, or of any other method of an environment."""
@@ -41,7 +42,7 @@ class EpisodeSettings(Checked):
 class SharedSettings(EpisodeSettings):
     """How rows become prompts, and how completions are sampled and decoded."""
 
-    prepare: Annotated[Any, Tag.CODE | Tag.HELD_OUT | PROMPTING] = None
+    prepare: Annotated[Any, Tag.CODE | PROMPTING] = None
     """The task: a function from a row to a row with `prompt`, or to `None` to leave it out, as `file.py:function`."""
     columns: Annotated[NamedValues, Tag.DATA] = {}
     """Other names that the data has for its columns, as `answer=Solution`."""
@@ -53,21 +54,21 @@ class SharedSettings(EpisodeSettings):
     """A column of questions. Each becomes a user's message, and so goes through the chat template."""
     system_prompt: Annotated[str | None, Tag.VERBATIM | PROMPTING] = None
     """Replaces the task's system message; without a task that takes it, it is put before each prompt."""
-    chat_template: Annotated[NonEmptyText | None, Tag.DATA | Tag.ROLLOUT] = None
+    chat_template: Annotated[NonEmptyText | None, Tag.DATA | SAMPLING] = None
     """A Jinja template, or a `.jinja` file, in place of the tokenizer's. A model that is trained with it keeps it."""
     chat_template_kwargs: Annotated[Keywords, Tag.VERBATIM | PROMPTING] = {}
     """Variables for the chat template, as `enable_thinking=false`."""
-    processor_kwargs: Annotated[Keywords, Tag.VERBATIM | Tag.HELD_OUT | PROMPTING] = {}
+    processor_kwargs: Annotated[Keywords, Tag.VERBATIM | PROMPTING] = {}
     """Settings of the model's image processor, as `do_image_splitting=false` or `max_pixels=200704`."""
-    skip_special_tokens: Annotated[bool, Tag.TASK | Tag.ROLLOUT] = True
+    skip_special_tokens: Annotated[bool, Tag.TASK | SAMPLING] = True
     """Leave special tokens out of a completion's text, which rewards see."""
-    stop_strings: Annotated[list[NonEmptyText], Tag.VERBATIM | Tag.TASK | Tag.ROLLOUT] = []
+    stop_strings: Annotated[list[NonEmptyText], Tag.VERBATIM | Tag.TASK | SAMPLING] = []
     """Texts that end a completion, such as `</answer>`. They stay in it."""
-    top_k: Annotated[int, Tag.ROLLOUT] = Field(default=0, ge=0)
+    top_k: Annotated[int, SAMPLING] = Field(default=0, ge=0)
     """Sample from the k likeliest tokens; 0 for all."""
-    top_p: Annotated[float, Tag.ROLLOUT] = Field(default=1.0, gt=0, le=1)
+    top_p: Annotated[float, SAMPLING] = Field(default=1.0, gt=0, le=1)
     """Sample from the likeliest tokens that hold this much probability."""
-    min_p: Annotated[float | None, Tag.ROLLOUT] = Field(default=None, ge=0, le=1)
+    min_p: Annotated[float | None, SAMPLING] = Field(default=None, ge=0, le=1)
     """Sample from the tokens that are at least this share as likely as the likeliest."""
     cuda_graphs: bool = True
     """On a GPU, the sampler replays each decode step as a CUDA graph."""

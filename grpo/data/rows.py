@@ -103,7 +103,7 @@ def _fits(location: str, row: Row, prompts: PromptBuilder, config: Config) -> bo
         prompts.check_tokens(row, demonstration)
         if isinstance(demonstration, list) and is_demonstration(demonstration):
             prompts.place_images(Turns(prompts).demonstration(row)[0], list(files_in(demonstration)))
-        return prompts.fits(row, config.max_prompt_length)
+        return prompts.fits(row, 512 if config.max_prompt_length == "auto" else config.max_prompt_length)
     except InputError as error:
         raise InputError(f"{location}: {error}") from None
 

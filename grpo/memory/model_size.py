@@ -51,7 +51,7 @@ def model_size(files: ModelFiles, config: Config, target: Target) -> ModelSize:
             lora.add_adapters(model, settings, 0, with_reference=with_reference, has_kl=config.beta > 0)
     freeze(model, config.frozen_parameters, train_vision=config.train_vision)
     cast_weights(model, DTYPES[config.precision], model.device)
-    is_packed = not ruled_out_by_config(model, config.max_prompt_length + config.max_completion_length)
+    is_packed = not ruled_out_by_config(model, config.max_length)
     sizes, head = [weight.numel() for weight in model.parameters()], model.head.weight
     return ModelSize(
         width=model.width,

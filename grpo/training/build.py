@@ -74,14 +74,14 @@ def build_and_train(
         if resumed:
             is_lora = config.lora_rank > 0
             resume.restore_tensors(resumed.path, engine.model, engine.optimizer_state, state.updates, is_lora=is_lora)
-    world.on_rank0(lambda: resume.prepare_folder(folder, state, resumed, plan.settings))
+    world.on_rank0(lambda: resume.prepare_folder(folder, state, resumed, plan.record, plan.settings))
 
     stop_signal, optimizer_state = StopSignal(world), engine.optimizer_state
     guard = ForwardGuard(engine.model, state.numerics.upcast_blocks, world, console, is_fp16=is_fp16)
     mirrors = [callback for callback in config.callbacks if isinstance(callback, WeightsMirror)]
     built_in = _built_in_callbacks(plan, state, folder, console)
     callbacks = Callbacks(built_in, plan.callbacks, stop_signal, console, mirrors, optimizer_state.masters)
-    task = task_record(config, plan.data.example(0), plan.prompts.date)
+    task = task_record(plan.record.recipe, plan.data.example(0), plan.prompts.date)
     writer = ModelWriter(engine.model, optimizer_state, plan.files, plan.prompts.stop_ids, task, config, world)
     on_save = partial(callbacks.call, "on_save")
     sync = ReferenceSync(optimizer_state, config, resumed.path if resumed else None)
@@ -142,7 +142,7 @@ def _load_policy(
     config, files = plan.config, plan.files
     model = _load_weights(plan, world, files.weights_folder, files.adapter)
     paths = PathChooser(model, files.tokenizer, world)  # on the starting weights, so a resume chooses the same
-    paths.on_host(config.max_prompt_length + config.max_completion_length)
+    paths.on_host(config.max_length)
     has_warm_start = state.in_warm_start or state.warm_step > 0
     patch_for_training(
         model, files, config, world.device, resumed.path if resumed else None, has_warm_start=has_warm_start

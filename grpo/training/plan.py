@@ -145,7 +145,9 @@ def make_plan(
     """
     config = world.together(lambda: with_default_rewards(settings.config))
     files, config = _open_model(config, resumed, world, needs_weights=not device_memory)
-    max_length = config.max_prompt_length + config.max_completion_length
+    if config.max_prompt_length == "auto":
+        config = config.model_copy(update={"max_prompt_length": 512})
+    max_length = config.max_length
     skeleton = files.skeleton()
     layout = plan_layout(settings, skeleton.width)
     world.together(lambda: check_adapter_settings(config, files, skeleton, layout.stage))

@@ -99,7 +99,7 @@ class ColocatedEngine:
 
 def engine_options(model_folder: Path, config: Config, world: World) -> dict[str, Any]:
     """Return the engine's options for this job. vLLM's own limits are for serving, and reserve far more memory."""
-    on_gpu, length = world.device.type != "cpu", config.max_prompt_length + config.max_completion_length
+    on_gpu, length = world.device.type != "cpu", config.max_length
     length = max(length, MAX_PROBE_LENGTH)
     sequences = math.ceil(config.prompts_per_step / world.size) * config.num_generations + MAX_PROBE_LENGTH
     sequences = min(sequences, MAX_SEQUENCES)

@@ -35,7 +35,7 @@ def served_name(model_config: dict[str, Any], precision: str) -> str:
 def check_server(client: Client, name: str, config: Config) -> None:
     """Wait for the server, and refuse one that cannot serve this run. `name` is the run's `served_name`."""
     card = run(client.retrying(partial(client.call, "/v1/models")))["data"][0]
-    length = config.max_prompt_length + config.max_completion_length
+    length = config.max_length
     command = f"grpo serve --model {config.model} --precision {config.precision}"
     if not card["id"].startswith("grpo-"):
         problem = "was not started by `grpo serve`, so it cannot take the trainer's weights"

@@ -39,6 +39,7 @@ RESERVED_ARGUMENTS = {
 }  # fmt: skip
 COMMON_TAGS = re.compile(r"</?(?:think|thinking|reasoning|answer|tool_call|code)>")
 TAG = re.compile(r"<.+>|\[.+\]")
+XML_TAG = re.compile(r"</?\w+>")
 MARKER = re.compile(r"</?[\w|]+>|\[/?[A-Z_]{3,}\]")
 
 
@@ -49,8 +50,13 @@ class PromptBuilder:
         date: datetime | None = None,
         settings: SharedSettings | None = None,
         tool_schemas: Callable[[Row], list[dict[str, Any]]] | None = None,
+        *,
+        hides_tags: bool = False,
     ) -> None:
-        """Fix the date that a chat template prints to `date`, so that prompts do not change at midnight."""
+        """Fix the date that a chat template prints to `date`, so that prompts do not change at midnight.
+
+        With `hides_tags`, a special token such as `<think>` is skipped like those of the chat's structure.
+        """
         self.tokenizer = tokenizer = files.tokenizer
         self.files, self.tool_schemas = files, tool_schemas
         self.date, self.settings = date or datetime.now(), settings or SharedSettings()
@@ -72,6 +78,11 @@ class PromptBuilder:
         self.stop_ids: Ids = tuple(dict.fromkeys(token for token in stops if token is not None))
         self._stop_tokens = set(tokenizer.convert_ids_to_tokens(list(self.stop_ids)))
         self.stop_pattern = _any_of(self._stop_tokens - {None})
+
+        self.content_tags = self._find_content_tags()
+        self._shown_tags = set() if hides_tags else self.content_tags
+        self._skipped = _any_of(special - self._shown_tags)
+        self._skipped_ids = {index for index, token in added.items() if token.content in special - self._shown_tags}
 
     def encode_row(self, row: Row) -> Ids:
         prompt = row["prompt"]
@@ -144,24 +155,24 @@ class PromptBuilder:
 
     def encode_demonstration(self, prompt: Prompt, text: str) -> Ids:
         stop = self.stop_ids[:1] if isinstance(prompt, str) or self.end_of_turn is None else (self.end_of_turn,)
-        escape = self._escape_special if self.settings.skip_special_tokens else self._escape_stops
+        escape = self._escape_in_demonstration if self.settings.skip_special_tokens else self._escape_stops
         return self.tokenize(escape(text)) + stop
 
     def decode(self, completion_ids: Ids) -> str:
+        """Return the text that rewards see. It keeps tags such as `<think>`, even if they are special tokens."""
         if completion_ids and completion_ids[-1] in self.stop_ids:
             completion_ids = completion_ids[:-1]
+        if self.settings.skip_special_tokens and self._shown_tags:
+            return self.tokenizer.decode([token for token in completion_ids if token not in self._skipped_ids])
         return self.tokenizer.decode(list(completion_ids), skip_special_tokens=self.settings.skip_special_tokens)
 
     def without_special(self, text: str) -> str:
-        return self._special.sub("", text)
+        """Remove the special tokens that `decode` skips."""
+        return self._skipped.sub("", text)
 
-    def hidden_tags(self, row: Row) -> list[str]:
-        """Return the tags that `decode` drops though a reward may need them: common ones, and any in this row."""
-        if not self.settings.skip_special_tokens:
-            return []
-        named = "" if isinstance(row["prompt"], str) else str([row["prompt"], row.get("demonstration")])
-        tags = [token for token in self._special_tokens - self._stop_tokens if re.fullmatch(r"</?\w+>", token)]
-        return sorted(tag for tag in tags if COMMON_TAGS.fullmatch(tag) or tag in named)
+    def asks_to_continue(self, row: Row) -> bool:
+        """Return whether the user has said that the row's last message is a prefill, whatever it looks like."""
+        return (self.settings.chat_template_kwargs | template_arguments(row)).get("continue_final_message") is True
 
     def check_tokens(self, row: Row, demonstration: Any) -> None:
         """Raise if the row holds a token that the model has no embedding for. Only such rows are tokenized."""
@@ -172,19 +183,20 @@ class PromptBuilder:
             self.encode_row(row)
             self.encode_demonstration(row["prompt"], str(demonstration))
 
-    def fits(self, row: Row, limit: int) -> bool:
-        """Return whether the prompt has at most `limit` tokens."""
+    def length_bound(self, row: Row, harmless: int) -> int:
+        """Return the prompt's number of tokens, or else an upper bound of it that is at most `harmless`."""
         # Tokenizing a million prompts takes minutes. A token holds at least a byte, so the byte count settles most.
         prompt = row["prompt"]
         if self.has_tower and (files := images_of(row)):
             self.place_images(token_ids := self.encode_row(row), files)
-            return len(token_ids) <= limit
+            return len(token_ids)
         if isinstance(prompt, str) or (_is_one_question(prompt) and not self.arguments(row)):
             frame = () if isinstance(prompt, str) else tuple((m["role"], m["content"]) for m in prompt[:-1])
             slack = 8  # for tokens that merge or split where the text meets the template
-            if self._frame_length(frame, isinstance(prompt, str)) + len(last_text(prompt).encode()) + slack <= limit:
-                return True
-        return len(self.encode_row(row)) <= limit
+            bound = self._frame_length(frame, isinstance(prompt, str)) + len(last_text(prompt).encode()) + slack
+            if bound <= harmless:
+                return bound
+        return len(self.encode_row(row))
 
     def _measure_frame(self, frame: tuple[tuple[str, str], ...], is_text: bool) -> int:
         messages = [{"role": role, "content": content} for role, content in (*frame, ("user", "a"))]
@@ -248,6 +260,8 @@ class PromptBuilder:
                 "model."
             )
         arguments = self.settings.chat_template_kwargs | arguments
+        if arguments.get("continue_final_message") is True:  # it is true of every prompt that has a prefill
+            del arguments["continue_final_message"]
         if reserved := RESERVED_ARGUMENTS & arguments.keys():
             raise InputError(f"chat_template_kwargs cannot set {min(reserved)}, which the trainer sets. Remove it.")
         continues = has_prefill(messages) and not is_finished
@@ -271,6 +285,15 @@ class PromptBuilder:
         """Put a SEAM inside each special token's spelling, so that `tokenize` encodes it as plain text."""
         return self._special.sub(lambda match: _with_seam(match[0]), text)
 
+    def _escape_in_demonstration(self, text: str) -> str:
+        """Escape the special tokens but the tags that mark a span. A lone one, such as `<filename>`, is only text."""
+        spans = _marking_spans(self._shown_tags)
+
+        def escaped(match: re.Match[str]) -> str:
+            return match[0] if match[0] in spans else _with_seam(match[0])
+
+        return self._special.sub(escaped, text)
+
     def _escape_stops(self, text: str) -> str:
         return self._special.sub(
             lambda match: _with_seam(match[0]) if match[0] in self._stop_tokens else match[0], text
@@ -286,6 +309,19 @@ class PromptBuilder:
                 "it, or remove the token from the data."
             )
         return token_ids
+
+    def _find_content_tags(self) -> set[str]:
+        """Return the special tokens that are tags in what the model says, and no part of the chat's structure."""
+        with_roles = {token for token in self.tokenizer.special_tokens_map.values() if isinstance(token, str)}
+        tags = set(filter(XML_TAG.fullmatch, self._special_tokens - self._stop_tokens - with_roles))
+        spans = _marking_spans(tags)
+        if tags == spans or self.has_tower:  # a processor frames an image with lone tags
+            return spans
+        structure = ""
+        with suppress(InputError):  # a broken template is reported at the first prompt
+            turns = [{"role": role, "content": "a"} for role in ("system", "user", "assistant")]
+            structure = self._render(turns, {}, is_finished=True)
+        return spans | {tag for tag in tags if tag not in structure}
 
     def _find_end_of_turn(self) -> int | None:
         if not self.tokenizer.chat_template:
@@ -312,6 +348,11 @@ def _frozen_date(template: str, date: datetime) -> Iterator[None]:
 
 def _any_of(texts: set[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+
+
+def _marking_spans(tags: set[str]) -> set[str]:
+    """Return the tags that open or close a span of text, such as `<think>` and `</think>`."""
+    return {tag for tag in tags if COMMON_TAGS.fullmatch(tag) or f"</{tag.strip('</>')}>" in tags}
 
 
 def _with_seam(token: str) -> str:

@@ -8,8 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
-from pathlib import Path
-from typing import Any
 
 import xxhash
 
@@ -18,20 +16,29 @@ from grpo.config.recipe import Config
 from grpo.console import Console
 from grpo.data.chat import PromptBuilder
 from grpo.data.held_out import HeldOut, eval_source, read_held_out, split_table
-from grpo.data.images import unseen_image
 from grpo.data.mixture import Mixture
+from grpo.data.overlap import Overlap, leaves_rows
 from grpo.data.rows import RowMaker, row_hash, split_key_hashes
+from grpo.data.samples import or_shipped_sample
 from grpo.data.slices import check_slices, slice_of
 from grpo.data.source import Seed, Source, TableSource
-from grpo.data.stream import Stream, is_lazy, is_streamed, read_stream
+from grpo.data.stream import Stream, is_streamed, read_stream, read_whole
 from grpo.data.table import Table
 from grpo.distributed.world import World
 from grpo.errors import InputError
-from grpo.files import shipped
-from grpo.readers.image_values import MEDIA_COLUMNS
+from grpo.readers.made_rows import is_lazy
 from grpo.types import Cursor, Example, Row
 
 HEAD_ROWS, HELD_OUT_OF_A_STREAM = 200, 100
+MAX_STREAMED_ROWS_OF_A_STEP = 2**16
+RULES = "2-"  # a fingerprint begins with the version of the rules by which its rows were read. Version 1 has no mark
+
+HeldOutTest = Callable[[Row, Row], bool]  # of a stream's row, raw and prepared
+
+
+def has_old_rules(fingerprint: str | None) -> bool:
+    """Return whether a run with this data fingerprint began before a release that reads or refuses rows differently."""
+    return fingerprint is not None and not fingerprint.startswith(RULES)
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,9 @@ class Data:
     held_out_fingerprint: str
     notes: list[str]
     has_images: bool  # in the table or the held-out rows
+    max_prompt_length: int  # the setting, or the number that `auto` stands for
+    faults: list[str]  # why training on these rows would teach the wrong thing
+    evaluates_on_trained_rows: bool
     _postponed: dict[int, Example] = field(default_factory=dict)  # those found so far, by their own draw number
 
     def example(self, position: int) -> Example:
@@ -64,6 +74,8 @@ class Data:
     def _take_in_order(self, cursor: Cursor, count: int, seed: Seed, world: World) -> tuple[dict[int, Example], Cursor]:
         take = partial(self.source.take, cursor, count, seed if self.table.maker.config.shuffle_dataset else None)
         examples, after = take() if self.source.size else world.on_rank0(take)
+        for made in self.table.maker.made_rows:
+            world.together(partial(made.check_in_training, range(cursor.draws, after.draws)))
         columns = dict.fromkeys(self.table.columns)
         return dict(enumerate((Example(each.location, columns | each.row) for each in examples), cursor.draws)), after
 
@@ -71,42 +83,118 @@ class Data:
         return cursor.epoch + (cursor.offset / self.source.size if self.source.size else 0.0)
 
 
-def load_data(config: Config, prompts: PromptBuilder, world: World) -> Data:
-    notes = list[str]()
-    data = map_sources(partial(_or_shipped_sample, notes.append), config.data)
+def load_data(config: Config, prompts: PromptBuilder, world: World, resumed: str | None = None) -> Data:
+    """Read a run's data. A run that goes on, whose data fingerprint is `resumed`, keeps the rows it began with."""
+    notes, old_rules = list[str](), has_old_rules(resumed)
+    data = map_sources(partial(or_shipped_sample, notes.append), config.data)
     train_split = None if config.dataset_train_split == "train" else config.dataset_train_split  # or the only one
     parts = parts_of(data, config.dataset_config, train_split)
-    held_out_data = eval_source(config, data, notes.append)
-    table = world.together(lambda: Table(RowMaker(config, prompts)))
+    is_stream = any(is_streamed(part, config) for part in parts)
+    if is_stream:
+        _check_step_sizes(config)
+    held_out_data = eval_source(config, data)
+    table = world.together(lambda: Table(RowMaker(config, prompts, old_rules=old_rules)))
     ranges = [_add_rows(table, part, held_out_data is None, world, notes.append) for part in parts]
     if table.maker.left_out:
         notes.append(f"Rows not used: {table.maker.describe_left_out()}.")
-    notes += world.together(lambda: _checked(table, prompts, config))
+    world.together(lambda: _check_table(table))
 
     if held_out_data is None:
         (train, held), held_out = world.together(lambda: split_table(table, config)), HeldOut()
         held_out.add(table, held, config.max_eval_rows)
+        split = _Split(train, _held_out_test(table, set(held)))
     else:
-        train, held = list(range(len(table))), []
-        held_out = world.together(lambda: read_held_out(held_out_data, config, prompts, notes.append))
+        read = partial(read_held_out, held_out_data, config, prompts, notes.append, parts, old_rules=old_rules)
+        held_out = world.together(read)
+        split = _without_overlap(Overlap(table, held_out.tables), parts, ranges, resumed, world, notes.append)
     if column := config.slice_column:
         check_slices(column, table.slices | {slice_of(each.row, column) for each in held_out.examples}, table.columns)
-    sources = [_source(table, part, rows, train, held) for part, rows in zip(parts, ranges, strict=True)]
-    source = _mixture(parts, sources, notes.append) if parts[0].name else sources[0]
-    # A cursor means something else in a mixture or a stream. For one table, this adds nothing to the hash.
-    kinds = "".join(f"{part.name or ''}{'' if own.size else '...'}" for part, own in zip(parts, sources, strict=True))
-    fingerprint = xxhash.xxh3_128_hexdigest(table.fingerprint.encode() + array("q", train).tobytes() + kinds.encode())
-    has_images = table.largest_image is not None or held_out.has_images
+    sources = [_source(table, part, rows, split) for part, rows in zip(parts, ranges, strict=True)]
+    faults = [fault for own in (table, *held_out.tables) for fault in own.faults.found()]
+    if config.dataset_test_split and held_out_data is None:
+        faults.append(
+            f"dataset_test_split is '{config.dataset_test_split}', but the data has no splits. Remove it, and hold "
+            "rows out with eval_fraction or eval_data."
+        )
+    longest_held_out = max((own.maker.limit.longest for own in held_out.tables), default=0)
     return Data(
-        table, train, source, held_out.examples, held_out.sets, fingerprint, held_out.fingerprint, notes, has_images
+        table=table,
+        train_indices=split.train,
+        source=_mixture(parts, sources, notes.append) if parts[0].name else sources[0],
+        held_out=held_out.examples,
+        sets=held_out.sets,
+        fingerprint=_fingerprint(table, parts, split),
+        held_out_fingerprint=held_out.fingerprint,
+        notes=notes,
+        has_images=table.largest_image is not None or held_out.has_images,
+        max_prompt_length=table.maker.limit.settle(longest_held_out, is_stream=is_stream),
+        faults=faults,
+        evaluates_on_trained_rows=split.is_evaluated,
     )
 
 
-def _or_shipped_sample(say: Callable[[str], None], source: Any) -> Any:
-    if isinstance(source, str) and not Path(source).exists() and (sample := shipped("grpo_data", source)):
-        say(f"There is no {source} here, so the shipped sample is taken: {sample}")
-        return str(sample)
-    return source
+@dataclass(frozen=True)
+class _Split:
+    """Which rows train: some of the table's, and those of a stream that are not held out."""
+
+    train: list[int]
+    is_held_out: HeldOutTest = lambda raw, row: False
+    skips_eval_data: bool = False  # in a stream, which the old rules never did
+    is_evaluated: bool = False  # some training rows are evaluated too
+
+
+def _fingerprint(table: Table, parts: list[Part], split: _Split) -> str:
+    # A cursor means something else in a mixture or a stream. For one table, this adds nothing to the hash.
+    stream = "...without eval_data" if split.skips_eval_data and table.maker.old_rules else "..."
+    kinds = "".join((part.name or "") + stream * is_streamed(part, table.maker.config) for part in parts)
+    digest = xxhash.xxh3_128_hexdigest(table.fingerprint.encode() + array("q", split.train).tobytes() + kinds.encode())
+    return digest if table.maker.old_rules else RULES + digest
+
+
+def _without_overlap(
+    overlap: Overlap,
+    parts: list[Part],
+    ranges: list[range],
+    resumed: str | None,
+    world: World,
+    say: Callable[[str], None],
+) -> _Split:
+    """Leave out the training rows that `eval_data` has too, unless the run began with them or they are all it has."""
+    table, config = overlap.table, overlap.table.maker.config
+    shared = world.together(overlap.indices)
+    streamed = [rows for part, rows in zip(parts, ranges, strict=True) if is_streamed(part, config)]
+    whole = _Split(list(range(len(table))), is_evaluated=bool(shared))
+    # A stream's first rows only stand for it in checks and estimates, so they all stay.
+    dropped = shared.difference(*streamed)
+    reduced = _Split([index for index in whole.train if index not in dropped], overlap.skips, skips_eval_data=True)
+    if resumed == _fingerprint(table, parts, whole) != _fingerprint(table, parts, reduced):
+        say(
+            "Warning: this run began without keeping the rows of eval_data out of training, and goes on with the same "
+            f"rows. So its held-out figures {'are' if shared else 'may be'} measured on rows that it has trained on."
+        )
+        return whole
+    if shared and not leaves_rows(overlap, parts, ranges, shared, world):
+        say(
+            "Warning: every training row is in eval_data too, so the evaluation measures training rows, and says "
+            "nothing of new ones. To hold rows out, give other rows as eval_data, or set eval_fraction in its place."
+        )
+        return whole
+    if shared:
+        say(
+            f"{len(shared)} of the {'first ' if streamed else ''}{len(table)} rows share their prompt or a split key "
+            "with a held-out row, and are not trained on."
+        )
+    return reduced
+
+
+def _check_step_sizes(config: Config) -> None:
+    """Refuse a step that would read from a stream for ever, since no epoch's end may come to cut it short."""
+    for key in ("prompts_per_step", "warm_start_rows_per_step")[: 2 if config.warm_start_steps else 1]:
+        if getattr(config, key) > MAX_STREAMED_ROWS_OF_A_STEP:
+            raise InputError(
+                f"{key} is {getattr(config, key)}, and a step takes at most {MAX_STREAMED_ROWS_OF_A_STEP:,} rows "
+                "where the data has a stream, which may be endless. Lower it."
+            )
 
 
 def _add_rows(table: Table, part: Part, may_hold_out: bool, world: World, say: Callable[[str], None]) -> range:
@@ -117,7 +205,7 @@ def _add_rows(table: Table, part: Part, may_hold_out: bool, world: World, say: C
             # Said at once, since the stream may have no end.
             console = Console(sys.stdout, silent=world.rank > 0)
             console.warn("Without max_steps, the whole stream is read first, to count its rows.")
-        return world.together(lambda: table.add(part, table.maker.read(part, say)))
+        return world.together(lambda: table.add(part, read_whole(table.maker, part, say)))
     count = HEAD_ROWS
     if may_hold_out and config.eval_fraction:
         count = max(count, math.ceil((config.max_eval_rows or HELD_OUT_OF_A_STREAM) / config.eval_fraction))
@@ -126,20 +214,23 @@ def _add_rows(table: Table, part: Part, may_hold_out: bool, world: World, say: C
     return world.together(lambda: table.add(part, head))
 
 
-def _source(table: Table, part: Part, rows: range, train: list[int], held: list[int]) -> Source:
+def _source(table: Table, part: Part, rows: range, split: _Split) -> Source:
     if is_streamed(part, table.maker.config):
-        return Stream(table.maker, part, _held_out_test(table, set(held)))
+        return Stream(table.maker, part, split.is_held_out)
+    train = split.train
     if not (indices := train[bisect_left(train, rows.start) : bisect_left(train, rows.stop)]):
         raise InputError(f"eval_fraction holds out every row of {part.name}. Lower it, or give eval_data.")
     return TableSource(table, indices)
 
 
-def _held_out_test(table: Table, held: set[int]) -> Callable[[Row, Row], bool]:
+def _held_out_test(table: Table, held: set[int]) -> HeldOutTest:
     """Return a test of whether a stream's row, raw and prepared, is a held-out one or shares a split key with one."""
+    if not held:
+        return lambda raw, row: False
     pairs = list(zip(table.key_rows, table.key_hashes, strict=True))
     keys = {key for row, key in pairs if row in held} - {key for row, key in pairs if row not in held}
     hashes = {table.row_hashes[index] for index in held}
-    return lambda raw, row: bool(held) and (row_hash(raw) in hashes or not keys.isdisjoint(split_key_hashes(row)))
+    return lambda raw, row: row_hash(raw) in hashes or not keys.isdisjoint(split_key_hashes(row))
 
 
 def _mixture(parts: list[Part], sources: list[Source], say: Callable[[str], None]) -> Mixture:
@@ -153,8 +244,9 @@ def _mixture(parts: list[Part], sources: list[Source], say: Callable[[str], None
     return mixture
 
 
-def _checked(table: Table, prompts: PromptBuilder, config: Config) -> list[str]:
-    """Raise if the rows lack a column that the settings need. Return warnings about their prompts."""
+def _check_table(table: Table) -> None:
+    """Raise if the rows lack a column that the settings need, or differ when they are read again."""
+    config = table.maker.config
     if config.warm_start_steps and table.without_demonstration:
         raise InputError(
             f"{table.without_demonstration} has no 'demonstration' for the warm start: text, or messages that begin "
@@ -162,20 +254,5 @@ def _checked(table: Table, prompts: PromptBuilder, config: Config) -> list[str]:
         )
     if config.has_environment_kinds and "environment" not in table.columns:
         raise InputError("environment_factory is a mapping, so the rows need a column 'environment' with its keys.")
-    warnings = []
-    if table.with_whole_answer:
-        warnings.append(
-            f"Warning: {table.with_whole_answer} ends in an assistant's turn that looks like a whole answer, and the "
-            "model will go on from it. If it is the answer, move it to another column, such as `demonstration`."
-        )
-    column = next((name for name in MEDIA_COLUMNS if name in table.columns), None)
-    if column and not prompts.has_tower:
-        warnings.append(f"Warning: the model gets the prompt's text alone. Only rewards see the column '{column}'.")
-    if prompts.has_tower and (unseen := unseen_image(table[0].row)):
-        warnings.append(f"Warning: {table[0].location}: {unseen}")
-    if tags := prompts.hidden_tags(table[0].row):
-        warnings.append(
-            f"Warning: this model has {', '.join(tags)} as special tokens, so rewards will not see them. To keep them, "
-            "set skip_special_tokens to false."
-        )
-    return warnings
+    for made in table.maker.made_rows:
+        made.check_at_start()

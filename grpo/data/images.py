@@ -1,6 +1,6 @@
 """Put a row's images into its prompt, as parts of its messages."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from grpo.data.messages import parts_of, text_of
@@ -8,7 +8,9 @@ from grpo.errors import ImageError
 from grpo.images.files import ImageFile, files_in, is_pil_image
 from grpo.readers.image_values import (
     IMAGE_COLUMNS,
+    MEDIA_COLUMNS,
     OTHER_MEDIA_COLUMNS,
+    holds_media,
     is_empty,
     is_image_part,
     looks_like_an_image,
@@ -16,6 +18,7 @@ from grpo.readers.image_values import (
     map_messages,
     map_parts,
 )
+from grpo.readers.tables import canonical
 from grpo.types import Example, Messages, Rollout, Row
 
 IMAGE_TAG = "<image>"  # marks an image's place in a user's text, as in the data of verl and LLaVA
@@ -50,16 +53,49 @@ def images_of_rollout(rollout: Rollout, example: Example) -> list[ImageFile]:
     return [*images_of(example.with_prompt(rollout.prompt).row), *files_in(rollout.messages)]
 
 
-def unseen_image(row: Row) -> str | None:
-    """Say why the model is not shown an image that the row seems to be meant to show, if there is one."""
-    if shown := images_of(row):
-        is_unseen = not set(_in_columns(row)) <= set(shown)
-        return "its messages have images of their own, so only rewards see the image column." if is_unseen else None
-    if column := next((name for name, value in row.items() if looks_like_an_image(value)), None):
-        return f"the model is not shown the column '{column}'. To show it, set `columns: [image={column}]`."
-    if not isinstance(row["prompt"], str) and any(IMAGE_TAG in text_of(message) for message in row["prompt"]):
-        return f"its prompt has the tag {IMAGE_TAG}, but the row has no column 'image' or 'images'."
+def media_without_a_tower(row: Row, for_rewards: Collection[str]) -> str | None:
+    """Describe a column of images, video or audio that is not said to be for the rewards alone, if there is one."""
+    if row.keys().isdisjoint(MEDIA_COLUMNS):
+        return None
+    for column in MEDIA_COLUMNS:
+        if column not in for_rewards and holds_media(row.get(column)):
+            remedy = "Take a vision-language model. " if column in IMAGE_COLUMNS else ""
+            return f"this model gets the prompt's text alone, and never the column '{column}'. {remedy}{_keep(column)}"
     return None
+
+
+def image_left_behind(row: Row) -> str | None:
+    """Describe an image column that the row's messages do not show, if there is one."""
+    if set(_in_columns(row)) <= set(images_of(row)):
+        return None
+    column = "images" if row.get("images") else "image"
+    return (
+        f"its messages have images of their own, so the model is not shown the column '{column}'. To show it, mark its "
+        f"place with a part {{type: image}}. {_keep(column)}"
+    )
+
+
+def missing_image(row: Row, for_rewards: Collection[str], *, is_first: bool) -> str | None:
+    """Describe an image that a row without one seems meant to show. Only a source's first row is judged by its look."""
+    has_column = not row.keys().isdisjoint(IMAGE_COLUMNS)
+    if not (is_first or has_column) or images_of(row):
+        return None
+    for column, value in row.items():
+        is_suspect = not has_column and column != "prompt" and canonical(str(column)) not in for_rewards
+        if is_suspect and looks_like_an_image(value):
+            remedy = f"To show it, set `columns: [image={column}]`."
+            return f"the model is not shown the column '{column}'. {remedy} {_keep(column)}"
+    asked = [] if isinstance(row["prompt"], str) else [turn for turn in row["prompt"] if turn["role"] == "user"]
+    if any(IMAGE_TAG in text_of(turn) for turn in asked):
+        return (
+            f"its prompt has the tag {IMAGE_TAG}, and no column 'image' or 'images' holds an image for it. Give it "
+            "one, or take the tag out."
+        )
+    return None
+
+
+def _keep(column: str) -> str:
+    return f"If it is only for the rewards, say so by giving it another name, as with `columns: [other={column}]`."
 
 
 def as_image_parts(value: Any) -> list[dict[str, Any]] | None:

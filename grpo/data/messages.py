@@ -1,8 +1,10 @@
 """Chat messages, as rows hold them and as templates need them."""
 
+import ast
 import copy
 import json
 import re
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -12,6 +14,13 @@ from grpo.types import Messages, Prompt, Row
 
 # An assistant prefill stops where the model should continue. These endings, or this length, suggest a whole answer.
 WHOLE_ANSWER_ENDING, WHOLE_ANSWER_LENGTH = re.compile(r"(?:[.!?。！？}\d]|</(?!think)\w+>)\Z"), 400
+OPEN_ENDING = re.compile(r"(?:[:：]|<\w+>|</think>|```\w+)\Z")  # after these, an answer is still to come
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
+LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
+# The keys of a message, as JSON or Python spells them. ShareGPT's have `from` and `value`.
+SPELT_ROLE = re.compile(rf"""['"](?:role|from)['"]\s*:\s*['"](?:{"|".join(ROLES)}|human|gpt)['"]""")
+SPELT_CONTENT = re.compile(r"""['"](?:content|value)['"]\s*:""")
 
 
 def is_message(turn: Any) -> bool:
@@ -64,8 +73,40 @@ def has_prefill(prompt: Prompt) -> bool:
 def ends_in_a_whole_answer(prompt: Prompt) -> bool:
     if isinstance(prompt, str) or not has_prefill(prompt):
         return False
-    text = text_of(prompt[-1])
-    return len(text) > WHOLE_ANSWER_LENGTH or WHOLE_ANSWER_ENDING.search(text.rstrip()) is not None
+    text = text_of(prompt[-1]).rstrip()
+    if OPEN_ENDING.search(text):
+        return False
+    return len(text) > WHOLE_ANSWER_LENGTH or WHOLE_ANSWER_ENDING.search(text) is not None
+
+
+def is_preamble(text: str) -> bool:
+    """Return whether a text may be only an opening sentence: it is short, and has no number and no closed markup."""
+    return len(text) <= WHOLE_ANSWER_LENGTH and not re.search(r"\d|\}|</", text)
+
+
+def spelt_messages(value: Any) -> Any:
+    """Parse a text that spells a list of messages, as a table's cell must. Any other value is returned as it is.
+
+    Raise ValueError if the text seems to be meant as messages, and is neither JSON nor a Python literal of them.
+    """
+    if not isinstance(value, str) or not LIST_OF_OBJECTS.match(value):
+        return value
+    if not SPELT_ROLE.search(value) or not SPELT_CONTENT.search(value):
+        return value
+    try:
+        messages = _literal(value)
+    except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
+        raise ValueError("it is neither JSON nor a Python literal") from None
+    if not isinstance(messages, list) or not all(map(is_message, messages)):
+        raise ValueError("not every item has a `role` and a `content`")
+    return map_texts(well_formed, messages)
+
+
+def _literal(text: str) -> Any:
+    with suppress(ValueError):
+        return json.loads(text)
+    with warnings.catch_warnings(action="ignore"):  # of an unknown escape
+        return ast.literal_eval(text.strip())
 
 
 def template_arguments(row: Row) -> dict[str, Any]:

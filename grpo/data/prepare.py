@@ -6,12 +6,14 @@ from typing import Any
 
 from grpo.config.shared import EpisodeSettings, SharedSettings
 from grpo.data.columns import Columns
-from grpo.data.messages import is_message
+from grpo.data.messages import is_message, spelt_messages
 from grpo.data.task import Task
 from grpo.errors import InputError, user_traceback
 from grpo.functions import Function
 from grpo.images.files import files_in, opened
 from grpo.types import Row
+
+MESSAGE_COLUMNS = ("prompt", "demonstration", "demonstration_prompt")
 
 
 def task_columns(
@@ -37,8 +39,15 @@ class Preparer:
     """Applies `dataset_prompt_column`, a task's function and `system_prompt`. The row's own columns are always kept."""
 
     def __init__(
-        self, function: Function | None, system_prompt: str | None, prompt_column: str | None, episodes: EpisodeSettings
+        self,
+        function: Function | None,
+        system_prompt: str | None,
+        prompt_column: str | None,
+        episodes: EpisodeSettings,
+        *,
+        parses_messages: bool = True,
     ) -> None:
+        self.parses_messages = parses_messages
         self.function, self.prompt_column, self.episodes = function, prompt_column, episodes
         function_takes_it = system_prompt is not None and function and function.accepted(["system_prompt"])
         self.options = {"system_prompt": system_prompt} if function_takes_it else {}
@@ -46,7 +55,7 @@ class Preparer:
 
     def __call__(self, location: str, row: Row) -> Row | None:
         if self.prompt_column and self.prompt_column in row:
-            row = row | {"prompt": _as_question(row[self.prompt_column])}
+            row = row | {"prompt": _as_question(self._parsed(location, row, self.prompt_column))}
         if self.function:
             try:
                 prepared = self.function.call(
@@ -73,6 +82,7 @@ class Preparer:
                     f"{location}: prepare '{self.function.name}' must return a row or None, not {prepared!r}."
                 )
             row = row | prepared
+        row = row | {name: self._parsed(location, row, name) for name in MESSAGE_COLUMNS if name in row}
         if "prompt" not in row and self.episodes.environment_factory is not None:
             row = row | {"prompt": [{"role": "user", "content": ""}]}  # for `reset` to fill
         if "prompt" not in row:
@@ -92,6 +102,15 @@ class Preparer:
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         turns = [turn for turn in turns if turn["role"] != "system"]
         return row | {"prompt": [{"role": "system", "content": self.system_prompt}, *turns]}
+
+    def _parsed(self, location: str, row: Row, column: str) -> Any:
+        try:
+            return spelt_messages(row[column]) if self.parses_messages else row[column]
+        except ValueError as error:
+            raise InputError(
+                f"{location}: '{column}' is text that spells a list of messages, but {error}. Write it as JSON, or "
+                "save real lists as JSON Lines or Parquet. If it is meant as text, make it the content of a message."
+            ) from None
 
 
 def _as_question(value: Any) -> Any:

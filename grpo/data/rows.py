@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any
 
 import xxhash
@@ -13,6 +14,7 @@ from grpo.config.recipe import Config
 from grpo.data.chat import PromptBuilder
 from grpo.data.columns import filled
 from grpo.data.images import images_of, with_images
+from grpo.data.lengths import PromptLimit
 from grpo.data.messages import is_demonstration, last_text
 from grpo.data.prepare import Preparer, task_columns
 from grpo.data.task import load_task
@@ -20,14 +22,25 @@ from grpo.data.turns import Turns
 from grpo.errors import InputError
 from grpo.functions import required_columns
 from grpo.images.files import files_in
+from grpo.readers.made_rows import MadeRows
 from grpo.readers.sources import Reader
 from grpo.types import LocatedRows, Row
 
 
 class RowMaker:
-    def __init__(self, config: Config, prompts: PromptBuilder) -> None:
+    def __init__(self, config: Config, prompts: PromptBuilder, *, old_rules: bool = False) -> None:
+        """With `old_rules`, rows are read as they were by the earlier release that began the run."""
         self.config, self.prompts, self.task = config, prompts, load_task(config.prepare)
-        self._prepare = Preparer(self.task.function, config.system_prompt, config.dataset_prompt_column, config)
+        self.old_rules = old_rules
+        self.limit = PromptLimit(config, prompts)
+        self.made_rows: list[MadeRows] = []  # the datasets that were read whole, and make their rows on reading
+        self._prepare = Preparer(
+            self.task.function,
+            config.system_prompt,
+            config.dataset_prompt_column,
+            config,
+            parses_messages=not old_rules,
+        )
         asked = {name for spec in config.rewards + config.metrics for name in required_columns(spec)}
         self.rename = task_columns(self.task, config, config.dataset_prompt_column, asked, has_tower=prompts.has_tower)
         self.needed = [source for made, source in self.task.made_from if made in asked]
@@ -36,7 +49,10 @@ class RowMaker:
     def reader(self, part: Part, say: Callable[[str], None], *, streaming: bool = False) -> Reader:
         known, needed = self.rename.known, self.rename.needed
         of_images = self.rename.of_images if self.prompts.has_tower else None
-        return Reader(known, self.config.data_encoding, say, needed, part.config, part.split, streaming, of_images)
+        reader = Reader(known, self.config.data_encoding, say, needed, part.config, part.split, streaming, of_images)
+        if self.old_rules:
+            return replace(reader, refuse=lambda problem: say(f"Warning: {problem}"))
+        return reader if streaming else replace(reader, on_made_rows=self.made_rows.append)
 
     def prepare(self, location: str, raw: Row) -> Row | None:
         row = self._prepare(location, raw)
@@ -56,8 +72,8 @@ class RowMaker:
             self.left_out[self.task.why_left_out(raw)] += 1
         elif not row["prompt"]:
             self.left_out["with an empty prompt"] += 1
-        elif not _fits(location, row, self.prompts, self.config):
-            self.left_out[f"over max_prompt_length ({self.config.max_prompt_length})"] += 1
+        elif not self._fits(location, row):
+            self.left_out[self.limit.reason] += 1
         elif lacking := [name for name in self.needed if name not in raw]:
             raise InputError(
                 f"{location}: the rewards or metrics need the column '{lacking[0]}', and the row has {list(raw)}. "
@@ -69,6 +85,16 @@ class RowMaker:
 
     def describe_left_out(self) -> str:
         return ", ".join(f"{count} {reason}" for reason, count in self.left_out.items())
+
+    def _fits(self, location: str, row: Row) -> bool:
+        demonstration = row.get("demonstration", "") if self.config.warm_start_steps else ""
+        try:
+            self.prompts.check_tokens(row, demonstration)
+            if isinstance(demonstration, list) and is_demonstration(demonstration):
+                self.prompts.place_images(Turns(self.prompts).demonstration(row)[0], list(files_in(demonstration)))
+            return self.limit.admits(row)
+        except InputError as error:
+            raise InputError(f"{location}: {error}") from None
 
 
 def row_hash(raw: Row) -> int:
@@ -95,17 +121,6 @@ def as_json(row: Row) -> str:
         return _ENCODER.encode(row)
     except TypeError:  # it has keys that JSON lacks, such as tuples
         return _stable_text(row)
-
-
-def _fits(location: str, row: Row, prompts: PromptBuilder, config: Config) -> bool:
-    demonstration = row.get("demonstration", "") if config.warm_start_steps else ""
-    try:
-        prompts.check_tokens(row, demonstration)
-        if isinstance(demonstration, list) and is_demonstration(demonstration):
-            prompts.place_images(Turns(prompts).demonstration(row)[0], list(files_in(demonstration)))
-        return prompts.fits(row, 512 if config.max_prompt_length == "auto" else config.max_prompt_length)
-    except InputError as error:
-        raise InputError(f"{location}: {error}") from None
 
 
 def _split_keys(row: Row) -> Collection[Any]:

@@ -7,7 +7,6 @@ exact for any stream that gives the same rows each time. A checksum of the last 
 import sys
 from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import Any
 
 from grpo.config.parts import Part
 from grpo.config.recipe import Config
@@ -17,15 +16,11 @@ from grpo.data.source import Seed
 from grpo.data.split import shuffled
 from grpo.errors import InputError, StreamError, user_traceback
 from grpo.functions import copied
+from grpo.readers.made_rows import digest, is_lazy
 from grpo.types import Cursor, Example, LocatedRows, Row
 
 SHUFFLED_ROWS = 1000  # a stream is shuffled within blocks of this many rows
 MAX_LEFT_OUT = 100_000  # in a row
-
-
-def is_lazy(rows: Any) -> bool:
-    """Return whether these are an `IterableDataset`, of `datasets` or of torch."""
-    return any(kind.__name__ == "IterableDataset" for kind in type(rows).__mro__)
 
 
 def is_streamed(part: Part, config: Config) -> bool:
@@ -48,6 +43,24 @@ def read_stream(maker: RowMaker, part: Part, epoch: int, say: Callable[[str], No
         raise
     except Exception as error:  # a user's generator, or a download
         raise InputError(f"Reading the stream failed:\n{user_traceback(error.__cause__ or error)}") from None
+
+
+def read_whole(maker: RowMaker, part: Part, say: Callable[[str], None]) -> LocatedRows:
+    """Yield all rows of a source. Refuse a stream that gives other rows on a second pass, if the run has one."""
+    config = maker.config
+    if maker.old_rules or not is_lazy(part.path) or config.dataset_streaming is False or config.num_train_epochs <= 1:
+        yield from maker.read(part, say)
+        return
+    checksum = 0  # a sum, since the order does not matter
+    for location, raw in maker.read(part, say):
+        checksum += digest(raw)
+        yield location, raw
+    if checksum != sum(digest(raw) for _, raw in maker.read(part, lambda note: None)):
+        raise InputError(
+            f"The stream{f' {part.name}' if part.name else ''} gives other rows when it is read again. Without "
+            "max_steps it is read once, so every epoch would see the same rows. Set max_steps to read it anew in each "
+            "epoch, or dataset_streaming to false to keep the first rows."
+        )
 
 
 class Stream:

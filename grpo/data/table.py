@@ -10,8 +10,9 @@ import xxhash
 from grpo.config.parts import Part, parts_of
 from grpo.config.recipe import Config
 from grpo.data.chat import PromptBuilder
+from grpo.data.faults import RowFaults
 from grpo.data.images import images_of
-from grpo.data.messages import ends_in_a_whole_answer, is_demonstration
+from grpo.data.messages import is_demonstration
 from grpo.data.rows import RowMaker, as_json, split_key_hashes
 from grpo.data.slices import MAX_SLICES, slice_of
 from grpo.errors import InputError
@@ -30,7 +31,7 @@ class Table:
         self.columns: dict[str, None] = {}
         self.slices: set[str | None] = set()  # it stops growing once there are too many
         self.without_demonstration: str | None = None  # the location of the first row without one
-        self.with_whole_answer: str | None = None  # the location of the first prompt that ends in one
+        self.faults = RowFaults(maker.config, maker.prompts)
         self.largest_image: ImageFile | None = None  # the one with the most tokens
         self.key_rows, self.key_hashes = array("q"), array("Q")  # the split keys, which keep rows on one side
         self.row_hashes, self.prompt_characters = array("Q"), array("q")
@@ -49,15 +50,18 @@ class Table:
 
     def add(self, part: Part, rows: Iterable[tuple[str, Row]]) -> range:
         """Keep the usable ones of a source's rows, and return their indices."""
-        first = len(self)
+        first, limit = len(self), self.maker.limit
+        too_long_before = limit.too_long
         for location, raw in rows:
             stored = self._stored(location, raw)  # first, since `prepare` may edit the row's lists in place
             if row := self.maker.usable(location, raw):
+                self.faults.note(location, row, is_first=len(self) == first)
                 self._keep(location, stored, row)
                 self._digest.update(text := as_json(raw).encode())
                 self.row_hashes.append(xxhash.xxh3_64_intdigest(text))
+        name = part.path if isinstance(part.path, str) else part.name or "the data"
+        limit.check_share(name, limit.too_long - too_long_before, len(self) - first)
         if len(self) == first:
-            name = part.path if isinstance(part.path, str) else part.name or "the data"
             raise InputError(f"No row of {name} can be used: {self.maker.describe_left_out() or 'it is empty'}.")
         return range(first, len(self))
 
@@ -72,8 +76,6 @@ class Table:
             self.slices.add(slice_of(row, self._slice_column))
         if not is_demonstration(row.get("demonstration")):
             self.without_demonstration = self.without_demonstration or location
-        if self.with_whole_answer is None and ends_in_a_whole_answer(row["prompt"]):
-            self.with_whole_answer = location
         for key_hash in split_key_hashes(row):
             self.key_rows.append(len(self._rows))
             self.key_hashes.append(key_hash)

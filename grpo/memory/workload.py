@@ -42,7 +42,10 @@ class Workload(NamedTuple):
         spaced = rows[:: math.ceil(len(rows) / MEASURED_ROWS)]
         long = heapq.nlargest(MEASURED_ROWS, rows, key=data.table.prompt_characters.__getitem__)
         lengths = {index: len(prompts.encode_row(data.table[index].row)) for index in {*spaced, *long}}
-        longest = max(lengths.values()) if config.environment_factory is None else config.max_prompt_length
+        held_out = heapq.nlargest(MEASURED_ROWS, data.held_out, key=lambda example: len(str(example.row["prompt"])))
+        longest = max([*lengths.values(), *(len(prompts.encode_row(example.row)) for example in held_out)])
+        if config.environment_factory is not None:  # `reset` may lengthen any prompt up to the limit
+            longest = data.max_prompt_length
         typical = math.ceil(sum(lengths[index] for index in spaced) / len(spaced))
         if not (image := data.table.largest_image):
             return cls(typical, longest, len(data.held_out))

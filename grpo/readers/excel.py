@@ -11,7 +11,7 @@ from typing import Any
 
 from grpo.errors import InputError, first_line
 from grpo.files import read_bytes
-from grpo.readers.tables import HEADER_WITHIN, Expected, Say, TableRecords, count_known, table_rows
+from grpo.readers.tables import HEADER_WITHIN, Expected, Say, TableRecords, count_known, find_header, table_rows
 from grpo.types import LocatedRows
 
 
@@ -19,7 +19,8 @@ class _Uncomputed(str):
     """The text of a cell whose formula has no stored value, or gave an error such as #DIV/0!."""
 
 
-def read_excel(path: Path, expected: Expected, say: Say) -> LocatedRows:
+def read_excel(path: Path, expected: Expected, say: Say, refuse: Say) -> LocatedRows:
+    """Read the sheet that has the expected columns. `refuse` gets each fault that the rows could be read despite."""
     book = _load(path, data_only=True)
     with closing(_load(path, read_only=True)) as formulas:
         heads = {
@@ -33,9 +34,10 @@ def read_excel(path: Path, expected: Expected, say: Say) -> LocatedRows:
         if len(best) > 1:
             raise InputError(f"{path} has rows on several sheets ({', '.join(best)}). Save each to its own file.")
         for title in best:
-            _warn_of_merged_columns(path, book[title], say)
+            header_location, header = heads[title][find_header([cells for _, cells in heads[title]], expected)]
+            _check_merged_columns(path, book[title], int(header_location.split()[-1]), header, refuse)
             rows = table_rows(_records(path, book[title], formulas, expected), expected, say, pad=True)
-            yield from _checked_formulas(rows, expected, say)
+            yield from _checked_formulas(rows, refuse)
 
 
 def _load(path: Path, **options: bool) -> Any:
@@ -73,13 +75,15 @@ def _merged_below(sheet: Any, expected: Expected) -> dict[int, dict[int, int]]:
     return merged
 
 
-def _warn_of_merged_columns(path: Path, sheet: Any, say: Say) -> None:
-    """Warn of a cell that spans columns. A title does too, but lies above the first row with several values."""
-    counts = (sum(value is not None for value in row) for row in sheet.iter_rows(values_only=True))
-    first_row = next((number for number, count in enumerate(counts, 1) if count > 1), 1)
+def _check_merged_columns(path: Path, sheet: Any, header_row: int, header: list[str], refuse: Say) -> None:
+    """Refuse a cell below the header that reaches into another named column, as the heading of a section does."""
     for cells in sorted(sheet.merged_cells, key=lambda cells: cells.min_row):
-        if cells.min_col < cells.max_col and cells.min_row >= first_row:
-            say(f"Warning: {path.name} has the merged cell {cells}. Its value counts for its first column only.")
+        covered = [name.strip() for name in header[cells.min_col : cells.max_col] if name.strip()]
+        if covered and cells.min_row > header_row and sheet.cell(cells.min_row, cells.min_col).value is not None:
+            refuse(
+                f"{path.name} row {cells.min_row}: the merged cell {cells} reaches into the column '{covered[0]}', "
+                "which would be empty. Unmerge it and fill in each column, or delete the row if it is a heading."
+            )
             return
 
 
@@ -94,19 +98,16 @@ def _cell_text(cell: Any, is_formula: bool) -> str:
     return "" if value is None else unescape(str(value)).replace("\r\n", "\n")
 
 
-def _checked_formulas(rows: LocatedRows, expected: Expected, say: Say) -> LocatedRows:
-    """Raise if a column that is known to be read has no computed value. Warn once of any other such column."""
-    warned = set()
+def _checked_formulas(rows: LocatedRows, refuse: Say) -> LocatedRows:
+    """Refuse a formula without a computed value. That holds for every column, since a reward may read any."""
+    refused = set()
     for location, row in rows:
         for name in [name for name, text in row.items() if isinstance(text, _Uncomputed)]:
             row[name] = str(row[name])
-            problem = (
-                f"{location}: the formula in the column '{name}' has {row[name] or 'no stored value'}. Open the file "
-                "in a spreadsheet program, mend any error, and save it."
-            )
-            if count_known([name], expected.known):
-                raise InputError(problem)
-            if name not in warned:
-                say(f"Warning: {problem}")
-                warned.add(name)
+            if name not in refused:
+                refuse(
+                    f"{location}: the formula in the column '{name}' has {row[name] or 'no stored value'}. Open the "
+                    "file in a spreadsheet program, mend any error or delete the column, and save it."
+                )
+                refused.add(name)
         yield location, row

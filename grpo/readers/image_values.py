@@ -16,6 +16,9 @@ IMAGE_COLUMNS, OTHER_MEDIA_COLUMNS = ("image", "images"), ("video", "videos", "a
 MEDIA_COLUMNS = (*IMAGE_COLUMNS, *OTHER_MEDIA_COLUMNS)
 IMAGE_PARTS = ("image", "image_url")  # the types of transformers and of OpenAI
 SOURCE_KEYS = ("image", "path", "url", "image_url")  # of such a part
+MEDIA_NAME = re.compile(
+    r"^(?:data:|https?://)|\.(?:png|jpe?g|webp|gif|bmp|tiff?|avif|ppm|heic|mp[34]|wav|flac|ogg|webm|mov)\b", re.I
+)
 Change = Callable[[Any], Any]
 
 
@@ -35,6 +38,15 @@ def looks_like_an_image(value: Any) -> bool:
     if isinstance(value, str):
         return value[-5:].lower().endswith((".png", ".jpg", ".jpeg", ".webp"))
     return isinstance(value, ImageFile) or is_pil_image(value) or (isinstance(value, dict) and "bytes" in value)
+
+
+def holds_media(value: Any) -> bool:
+    """Return whether a cell of a column such as `image` holds media, and not a container's name or a count."""
+    if isinstance(value, list | tuple):
+        return any(map(holds_media, value))
+    if isinstance(value, str):
+        return MEDIA_NAME.search(value) is not None
+    return not isinstance(value, int | float | None)
 
 
 def map_column(change: Change, value: Any) -> Any:

@@ -1,7 +1,6 @@
 """Read rows from any source of data, each with its location, such as `lyrics.csv line 3`."""
 
 import json
-import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ from grpo.readers.excel import read_excel
 from grpo.readers.image_values import as_read, undecoded
 from grpo.readers.json_rows import JsonReader
 from grpo.readers.limits import checked_row
+from grpo.readers.made_rows import MadeRows, makes_rows
 from grpo.readers.splits import choose_split, is_dataset_dict, load_dataset
 from grpo.readers.tables import Expected, canonical, has_known_header, read_delimited
 from grpo.readers.text import detect_encoding, open_text, read_lines
@@ -20,9 +20,10 @@ from grpo.types import LocatedRows, Row
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 DATA_SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".parquet", ".xlsx")
-MESSAGES_AS_TEXT = re.compile(
-    r"""\s*\[\s*\{\s*['"](?:role|content|from|name)['"]\s*:"""
-)  # as JSON, or as Python prints them
+
+
+def _raise(problem: str) -> None:
+    raise InputError(problem)
 
 
 @dataclass(frozen=True)
@@ -35,26 +36,15 @@ class Reader:
     split: str | None = None
     streaming: bool = False  # a hub dataset is downloaded as it is read
     image_columns: Collection[str] | None = None  # with None, images are left as the source gives them
+    refuse: Callable[[str], None] = _raise  # gets each fault of a file whose rows could be read despite it
+    on_made_rows: Callable[[MadeRows], None] = lambda rows: None  # gets each dataset that makes its rows on reading
 
     def rows(self, source: Any) -> LocatedRows:
-        unchecked = {*map(canonical, {"prompt", "demonstration", *self.needed})}
-        for location, row in self._rows(source):
-            for name in [name for name, text in row.items() if isinstance(text, str) and MESSAGES_AS_TEXT.match(text)]:
-                if canonical(str(name)) in unchecked:
-                    unchecked.remove(canonical(str(name)))
-                    self.say(
-                        f"Warning: {location}: '{name}' is text that spells a list of messages, and the model will get "
-                        "it as that text. Save real lists as JSON Lines or Parquet, as with pandas' "
-                        'to_json(orient="records", lines=True).'
-                    )
-            yield location, row
-
-    def _rows(self, source: Any) -> LocatedRows:
         if isinstance(source, list | tuple) and all(isinstance(item, str | Path) for item in source):
             names = [Path(name).name for name in source]
             for path in map(Path, source):
                 folder = f"{path.parent}/" if names.count(path.name) > 1 else ""  # a location must name one row
-                yield from ((folder + location, row) for location, row in self._rows(path))
+                yield from ((folder + location, row) for location, row in self.rows(path))
         elif is_dataset_dict(source):
             yield from self._objects(
                 f"{self.split} " if self.split else "", choose_split(source, "The data", self.split)
@@ -74,6 +64,9 @@ class Reader:
     def _objects(self, prefix: str, rows: Any, folder: Path = Path(), is_streamed: bool = False) -> LocatedRows:
         """Read rows that Python or `datasets` holds."""
         rows, columns = (rows, set()) if self.image_columns is None else undecoded(rows, is_streamed=is_streamed)
+        if makes_rows(rows):
+            rows = MadeRows(rows, prefix)
+            self.on_made_rows(rows)
         return self._with_images(_numbered(prefix, rows), folder, columns)
 
     def _with_images(self, rows: LocatedRows, folder: Path, more_columns: Collection[str] = ()) -> LocatedRows:
@@ -106,7 +99,7 @@ class Reader:
         if start == b"PAR1":
             yield from _numbered(f"{path.name} ", _read_parquet(path))
         elif start == b"PK\x03\x04":
-            yield from read_excel(path, Expected(self.known, self.needed), self.say)
+            yield from read_excel(path, Expected(self.known, self.needed), self.say, self.refuse)
         elif start.startswith((b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
             raise InputError(f"{path} is compressed, or an old or locked Excel file. Unpack it, or save it as .xlsx.")
         else:

@@ -34,6 +34,12 @@ def load_dataset(name: str, config: str | None, *, streaming: bool = False) -> A
         raise InputError(f"Cannot load '{name}' as {kind}. {first_line(error)}") from None
 
 
+def split_names(source: Any, config: str | None, *, streaming: bool) -> list[str]:
+    """Return the splits of a source that `has_splits`."""
+    loaded = source if is_dataset_dict(source) else load_dataset(str(source), config, streaming=streaming)
+    return list(map(str, loaded)) if isinstance(loaded, Mapping) else ["train"]
+
+
 def choose_split(loaded: Any, name: str, split: str | None) -> Iterable[Row]:
     """Return the named split. The default is the one called train, or else the only one."""
     if not isinstance(loaded, Mapping):

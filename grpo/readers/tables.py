@@ -49,7 +49,7 @@ def read_delimited(path: Path, encoding: str, expected: Expected, say: Say) -> L
     ratings, headers = {}, {}
     for delimiter in DELIMITERS:
         head = _head(path, encoding, delimiter)
-        header, *body = head[_find_header(head, expected) :] or [[]]
+        header, *body = head[find_header(head, expected) :] or [[]]
         fits = len(header) > 1 and all(len(row) == len(header) for row in body)
         ratings[delimiter] = count_known(header, expected.known), len(body) * fits, len(header)
         headers[delimiter] = header
@@ -90,7 +90,7 @@ def _head(path: Path, encoding: str, delimiter: str) -> list[list[str]]:
     return [cells for _, cells in islice(records, HEADER_WITHIN)]
 
 
-def _find_header(head: list[list[str]], expected: Expected) -> int:
+def find_header(head: list[list[str]], expected: Expected) -> int:
     """Return the index of the first record with the most known names, or else of the first with several cells."""
     if not head:
         return 0
@@ -133,7 +133,7 @@ def _refuse_merged_rows(records: TableRecords, say: Say) -> TableRecords:
 def table_rows(records: TableRecords, expected: Expected, say: Say, *, pad: bool = False) -> LocatedRows:
     if not (head := list(islice(records, HEADER_WITHIN))):
         return
-    skipped = _find_header([cells for _, cells in head], expected)
+    skipped = find_header([cells for _, cells in head], expected)
     (header_location, header), *body = head[skipped:]
     if skipped:
         say(f"{header_location} is taken as the header, and what stands above it as a title.")

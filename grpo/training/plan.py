@@ -9,8 +9,9 @@ import xxhash
 from grpo.checkpoint.format import RunRecord, starting_model
 from grpo.config.recipe import Config
 from grpo.config.resolve import Settings
-from grpo.data.chat import PromptBuilder
-from grpo.data.dataset import Data, load_data
+from grpo.data.chat import COMMON_TAGS, PromptBuilder
+from grpo.data.dataset import Data, has_old_rules, load_data
+from grpo.data.lengths import room_for_prompts
 from grpo.data.messages import is_demonstration
 from grpo.data.task import NO_REWARD, with_default_rewards
 from grpo.device.hardware import unused_gpu_warning
@@ -35,6 +36,7 @@ from grpo.rollout.multi_turn import MultiTurn
 from grpo.rollout.rewards import Scorer, reward_scorer
 from grpo.sampling.vllm import backend
 from grpo.specs import Spec
+from grpo.training.warm_start import check_demonstrations
 from grpo.types import Example, Group, Ids
 
 
@@ -81,12 +83,13 @@ class Plan:
         checkpointing = ", gradient checkpointing" if config.gradient_checkpointing else ""
         each = f"each of {prompts} prompts and {prompts * config.num_generations} completions{updates}"
         steps = f"{self.total_steps} GRPO steps{epoch}, {each}" if self.total_steps else "no GRPO steps"
+        trained = " (measured on training rows, not held out)" if self.data.evaluates_on_trained_rows else ""
         lines = [
             f"Model: {config.model}" + (f", with LoRA of rank {config.lora_rank}" if config.lora_rank else ""),
             f"Engine: {config.precision}, ZeRO stage {self.layout.stage}{offload}, {self.memory.target.ranks} rank(s) "
             f"on {device.type}, micro-batches of {config.micro_batch_tokens} tokens{checkpointing}",
             f"Sampler: {backend.describe(config)}",
-            f"Rows: {rows or 'a stream'} to train on, {len(self.data.held_out)} to evaluate on",
+            f"Rows: {rows or 'a stream'} to train on, {len(self.data.held_out)} to evaluate on{trained}",
             f"Steps: {warm}{steps}",
             f"Rewards: {', '.join(f'{name} x {weight:g}' for name, weight in self.rewards.weights.items())}",
             f"Run folder: {config.output_dir}",
@@ -145,19 +148,16 @@ def make_plan(
     """
     config = world.together(lambda: with_default_rewards(settings.config))
     files, config = _open_model(config, resumed, world, needs_weights=not device_memory)
-    if config.max_prompt_length == "auto":
-        config = config.model_copy(update={"max_prompt_length": 512})
-    max_length = config.max_length
     skeleton = files.skeleton()
     layout = plan_layout(settings, skeleton.width)
     world.together(lambda: check_adapter_settings(config, files, skeleton, layout.stage))
     date = resumed.date if resumed and resumed.date else world.gather(datetime.now().isoformat())[0]
     environments = load_environments(config, world)
     schemas = environments.schemas if environments else None
-    prompts = PromptBuilder(files, datetime.fromisoformat(date), config, schemas)
+    old_rules = has_old_rules(resumed.data_fingerprint if resumed else None)
+    prompts = PromptBuilder(files, datetime.fromisoformat(date), config, schemas, hides_tags=old_rules)
     if config.use_vllm and prompts.has_tower:
         prompts.image_refusal = backend.NO_IMAGES
-    multi_turn = MultiTurn(environments, prompts, max_length) if environments else None
     rewards = world.together(lambda: reward_scorer(config, files.tokenizer, environments))
     if not rewards.weights:
         raise InputError(f"{NO_REWARD} Or give the environment a method get_reward.")
@@ -167,15 +167,16 @@ def make_plan(
     callbacks = world.together(lambda: list(map(load_callback, config.callbacks)) if world.rank == 0 else [])
     if resumed and resumed.recipe.get("dataset_streaming", False) is False and not config.ignore_data_skip:
         config = config.model_copy(update={"dataset_streaming": False})  # an earlier release read all rows first
-    data = load_data(config, prompts, world)
-    if len(set(world.gather(data.fingerprint))) > 1:
-        raise InputError("The ranks read different data. Put the same files on every machine.")
+    data = _load_data(config, prompts, resumed, world)
+    asked_prompt_length = config.max_prompt_length  # it is stored as it is, so that other data gets a number of its own
+    config = config.model_copy(update={"max_prompt_length": data.max_prompt_length})
+    multi_turn = MultiTurn(environments, prompts, config.max_length) if environments else None
     for key in () if data.held_out else ("early_stopping_patience", "load_best_model_at_end"):
         if getattr(config, key):
             raise InputError(f"{key} needs held-out rows. Set eval_fraction or eval_data.")
     if (steps := total_steps(config, len(data.train_indices))) == config.start_step and config.max_steps is None:
         raise InputError(f"num_train_epochs {config.num_train_epochs} gives no step. Raise it, or set max_steps.")
-    if files.max_positions and max_length > files.max_positions:
+    if files.max_positions and config.max_length > files.max_positions:
         raise InputError(
             f"The model has {files.max_positions} positions, fewer than max_prompt_length {config.max_prompt_length} "
             f"plus max_completion_length {config.max_completion_length}. Lower them."
@@ -195,7 +196,10 @@ def make_plan(
             f"The reward '{name}' failed its trial call: {why}." for name, why in tried.rollouts[0].failures.items()
         ]
 
-    warnings = adapter_warnings(config, files) + backend.warnings(config) + world.together(trial_call_warnings)
+    warnings = _refuse_faults(data, prompts, config, old_rules=old_rules)
+    if config.warm_start_steps and not resumed:  # a resumed run may be past its warm start, which checks rows too
+        check_demonstrations(data, prompts, config, world)
+    warnings += adapter_warnings(config, files) + backend.warnings(config) + world.together(trial_call_warnings)
     if config.metric_for_best_model and not data.held_out:
         warnings.append("metric_for_best_model has no effect, since no rows are held out.")
     reward_models = rewards.models + metrics.models
@@ -207,7 +211,7 @@ def make_plan(
     memory = with_choices(asked)
     config = memory.config
     model_fingerprint = world.on_rank0(files.fingerprint)  # now, since the files may be replaced during the run
-    stored = config.stored(), settings.stored_ds_config()
+    stored = config.stored() | {"max_prompt_length": asked_prompt_length}, settings.stored_ds_config()
     sources = [Spec.of(reward).source() for reward in config.rewards]  # an edited reward keeps its name
     held_out = xxhash.xxh3_128_hexdigest(ascii([data.held_out_fingerprint, sources]).encode())
     record = RunRecord(*stored, data.fingerprint, model_fingerprint, files.commit, date, held_out)
@@ -232,6 +236,55 @@ def make_plan(
     return replace(plan, warnings=warnings + world.together(lambda: _checked_image_settings(plan)))
 
 
+def _load_data(config: Config, prompts: PromptBuilder, resumed: RunRecord | None, world: World) -> Data:
+    data = load_data(config, prompts, world, resumed.data_fingerprint if resumed else None)
+    if len(set(world.gather(data.fingerprint))) > 1:
+        raise InputError("The ranks read different data. Put the same files on every machine.")
+    if not resumed or resumed.data_fingerprint == data.fingerprint or config.ignore_data_skip:
+        return data
+    # Under `auto`, max_completion_length decides which rows fit the context.
+    limit, earlier_length = data.table.maker.limit, resumed.recipe["max_completion_length"]
+    if limit.is_auto and (earlier_room := room_for_prompts(prompts.files, earlier_length)) != limit.tokens:
+        if earlier_room < limit.longest:
+            fix = f"Add --max_prompt_length {earlier_room} to keep the run's rows"
+        elif limit.too_long:
+            fix = f"Restore {earlier_length}"
+        else:
+            return data
+        raise InputError(
+            f"With max_completion_length {config.max_completion_length}, other rows fit the model's context than the "
+            f"run began with. {fix}, or add --ignore_data_skip to go on from the first of the new rows."
+        )
+    return data
+
+
+def _refuse_faults(data: Data, prompts: PromptBuilder, config: Config, *, old_rules: bool) -> list[str]:
+    """Refuse what would train the model on the wrong thing. A run of an earlier release gets warnings, and goes on."""
+    faults = list(data.faults)
+    blind = [spec.name for spec in map(Spec.of, config.rewards) if spec.is_model or spec.target == "judge"]
+    if unknown := [name for name in config.text_only_rewards if name not in blind]:
+        raise InputError(
+            f"text_only_rewards names '{unknown[0]}', which is none of the run's judges and reward models "
+            f"({', '.join(blind) or 'it has none'}). Remove it."
+        )
+    if data.has_images and not set(blind) <= set(config.text_only_rewards):
+        faults.append(
+            f"The rows have images, and the reward {', '.join(map(repr, blind))} sees only their text. Write a reward "
+            f"function that reads the images, or if the text is enough, set `text_only_rewards: [{', '.join(blind)}]`."
+        )
+    if not old_rules:
+        if faults:
+            raise InputError("\n".join(faults))
+        return []
+    warnings = [f"{fault} The run goes on as it began." for fault in faults]
+    if config.skip_special_tokens and (tags := sorted(filter(COMMON_TAGS.fullmatch, prompts.content_tags))):
+        warnings.append(
+            f"This run began with {', '.join(tags)} hidden from its rewards, and goes on so. To show them, set "
+            "skip_special_tokens to false."
+        )
+    return warnings
+
+
 def _checked_image_settings(plan: Plan) -> list[str]:
     """Raise if a setting for images cannot be honoured, and return warnings about those that have no effect."""
     config = plan.config
@@ -242,5 +295,4 @@ def _checked_image_settings(plan: Plan) -> list[str]:
         return ["processor_kwargs has no effect, since no usable row has an image."] if config.processor_kwargs else []
     if config.processor_kwargs or config.train_vision:
         plan.prompts.image_processor.probe()
-    blind = [spec.name for spec in map(Spec.of, config.rewards) if spec.is_model or spec.target == "judge"]
-    return [f"The reward '{name}' reads the text, and sees no image." for name in blind if plan.data.has_images]
+    return []

@@ -1,6 +1,6 @@
 """Supervised steps before GRPO. A model that never hits the answer format by chance earns no reward to learn from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from grpo.checkpoint.save import Checkpointer
@@ -12,13 +12,43 @@ from grpo.data.images import images_of
 from grpo.data.messages import is_demonstration
 from grpo.data.turns import Turns
 from grpo.distributed.world import World
-from grpo.errors import StreamError
+from grpo.errors import InputError, StreamError
 from grpo.images.files import files_in
 from grpo.reporting.dispatch import Callbacks
 from grpo.rollout.environments import Environments
 from grpo.training.learner import Learner
 from grpo.training.metrics import warm_step_result
 from grpo.types import WARM_START_STREAM, Cursor, Example, Sample, TrainState
+
+
+def check_demonstrations(data: Data, prompts: PromptBuilder, config: Config, world: World) -> None:
+    """Refuse demonstrations that are longer than a completion: those that will be drawn, or a stream's first rows."""
+    examples: Iterable[Example] = map(data.example, range(len(data.train_indices)))
+    if data.source.size and config.warm_start_steps * config.warm_start_rows_per_step < data.source.size:
+        count = config.warm_start_steps * config.warm_start_rows_per_step
+        examples = data.take(Cursor(), count, (config.seed, WARM_START_STREAM), world)[0].values()
+    turns = Turns(prompts)
+
+    def check() -> None:
+        lengths = [(len(turns.demonstration(_taught(example).row)[0]), example.location) for example in examples]
+        if too_long := [pair for pair in lengths if pair[0] > config.max_completion_length]:
+            length, location = max(too_long)
+            others = f" It is the longest of {len(too_long)} that are too long." if too_long[1:] else ""
+            raise InputError(_too_long(location, length, config) + others)
+
+    world.together(check)
+
+
+def _taught(example: Example) -> Example:
+    return example.with_prompt(example.row.get("demonstration_prompt"))
+
+
+def _too_long(location: str, length: int, config: Config) -> str:
+    return (
+        f"The demonstration of {location} has {length} tokens, and max_completion_length is "
+        f"{config.max_completion_length}. The warm start would teach an answer that the model cannot finish. Set "
+        f"max_completion_length to {length} or more, or leave the row out."
+    )
 
 
 @dataclass(frozen=True)
@@ -33,7 +63,7 @@ class Demonstrations:
     def next_batch(self, state: TrainState) -> tuple[list[Sample], Cursor]:
         seed = (self.config.seed, WARM_START_STREAM)
         examples, cursor = self.data.take(state.warm_cursor, self.config.warm_start_rows_per_step, seed, self.world)
-        chosen = [example.with_prompt(example.row.get("demonstration_prompt")) for example in examples.values()]
+        chosen = list(map(_taught, examples.values()))
         if environments := self.environments:  # on one rank, since all must train on the same samples
             prompts = self.world.on_rank0(lambda: [seen.row["prompt"] for _, seen in environments.start(chosen)])
             chosen = list(map(Example.with_prompt, chosen, prompts))
@@ -50,6 +80,8 @@ class Demonstrations:
             completion_ids, list(files_in(example.row["demonstration"])), len(prompt_ids)
         )
         if len(completion_ids) > limit:
+            if not self.data.table.maker.old_rules:  # the plan has not seen a stream's later rows
+                raise StreamError(_too_long(example.location, len(completion_ids), self.config))
             self.console.warn(
                 f"The demonstration of {example.location} has {len(completion_ids)} tokens, and is cut to "
                 f"max_completion_length ({limit}). Raise that if many are so long.",

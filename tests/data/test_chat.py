@@ -53,4 +53,5 @@ def test_the_quick_length_check_agrees_with_tokenizing():
     for _ in range(300):
         text, limit = "".join(rng.choices(CHARACTERS + "月", k=rng.randint(1, 60))), rng.randint(1, 120)
         for prompt in (text, user(text), [{"role": "system", "content": "be kind"}, *user(text)]):
-            assert prompts.fits({"prompt": prompt}, limit) == (len(prompts.encode(prompt)) <= limit)
+            length, bound = len(prompts.encode(prompt)), prompts.length_bound({"prompt": prompt}, limit)
+            assert bound == length or length < bound <= limit

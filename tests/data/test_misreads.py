@@ -16,17 +16,52 @@ from grpo.readers.sources import Reader
 from grpo.specs import Spec
 from tests.data.test_chat import user
 from tests.data.test_dataset import load
+from tests.launch import ROOT
+from tests.tiny import write_rows
 
 
-def test_an_image_column_is_named_for_a_model_that_cannot_see_it():
-    rows = [{"prompt": user("a"), "images": []}, {"prompt": user("b"), "image": {"bytes": b"1"}}]
-    assert "Only rewards see the column 'image'" in load(rows).notes[0]
+@pytest.mark.parametrize(
+    ("column", "value"), [("image", {"bytes": b"1"}), ("images", ["a.gif"]), ("audio", "a.wav"), ("image", "https://a")]
+)
+def test_media_that_a_text_model_cannot_see_are_a_fault_unless_they_are_for_the_rewards(column, value):
+    rows = [{"prompt": user("a"), "images": [], "image": "python:3.11"}, {"prompt": user("b"), column: value}]
+    [fault] = load(rows).faults
+    assert fault.startswith("row 2: ") and f"`columns: [other={column}]`" in fault
+    assert load([{"prompt": user("c")}], eval_data=rows).faults == [fault]
+    kept = load(rows[1:], columns=[f"other={column}"])
+    assert not kept.faults and kept.example(0).row[column] == value
 
 
-@pytest.mark.parametrize(("prepare", "warns"), [("mine.py:f", True), (None, True), ("lyrics_counted", False)])
-def test_a_users_task_is_warned_of_the_default_recipe(prepare, warns):
-    notes = "".join(resolve(with_default_recipe(Arguments({"prepare": prepare, "data": "d"})), ["fp32"]).notes)
-    assert ("Warning: the task is your own" in notes and "warm_start_steps 6, max_steps 10" in notes) == warns
+def answered(question, prefill, **columns):
+    return {"prompt": [*user(question), {"role": "assistant", "content": prefill}], **columns}
+
+
+@pytest.mark.parametrize(
+    ("rows", "is_fault"),
+    [
+        ([answered("a", "<think>"), answered("b", "it is 4.")], True),
+        ([answered("a", "it is 4."), answered("b", "it is 4.")], True),
+        ([answered("a", "so:"), answered("b", "paris", answer="paris")], True),
+        ([answered("a", "let me think."), answered("b", "let me think.")], False),
+        ([answered("a", "step 1", chat_template_kwargs={"continue_final_message": True})], False),
+    ],
+)
+def test_a_prompt_that_ends_in_a_whole_answer_is_a_fault(rows, is_fault):
+    assert ["whole answer" in fault for fault in load(rows).faults] == [True] * is_fault
+
+
+def test_a_whole_answer_is_refused_unless_it_is_called_a_prefill(toy, tmp_path, capsys):
+    run = toy(data=write_rows(tmp_path / "rows.jsonl", [answered("a", "so:"), answered("b", "step 1")]))
+    assert "rows.jsonl line 2 ends in an assistant's turn" in run.refusal()
+    run.check("--chat_template_kwargs", "continue_final_message=true")
+    assert "assistantso\n" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("prepare", "inherits"), [("mine.py:f", False), (None, False), ("lyrics_counted", True)])
+def test_a_users_task_does_not_inherit_the_default_recipe(prepare, inherits):
+    data = str(ROOT / "data" / "lyrics.jsonl")
+    config = resolve(with_default_recipe(Arguments({"prepare": prepare, "data": data})), ["fp32"]).config
+    assert bool(config.warm_start_steps) == inherits
 
 
 def test_columns_of_arrows_json_type_are_decoded(tmp_path):
@@ -40,11 +75,24 @@ def test_columns_of_arrows_json_type_are_decoded(tmp_path):
 
 
 @pytest.mark.parametrize("as_text", [json.dumps, str])
-def test_messages_in_a_csv_cell_are_warned_of(tmp_path, as_text):
-    frame = pandas.DataFrame({"Prompt": [as_text(user(text)) for text in "ab"], "log": as_text(user("c"))})
-    frame.to_csv(tmp_path / "rows.csv", index=False)
-    [warning] = [note for note in load(str(tmp_path / "rows.csv")).notes if "Warning" in note]
-    assert "line 2: 'Prompt' is text that spells a list of messages" in warning and "JSON Lines" in warning
+def test_messages_in_a_csv_cell_are_parsed(tmp_path, as_text):
+    answer = [{"role": "assistant", "content": "it's"}]
+    row = {"Prompt": as_text(user("a")), "demonstration": as_text(answer), "log": as_text(user("c"))}
+    pandas.DataFrame([row]).to_csv(path := tmp_path / "rows.csv", index=False)
+    expected = {"prompt": user("a"), "demonstration": answer, "log": row["log"]}
+    assert load(str(path)).example(0).row == expected
+    assert load(str(path), dataset_prompt_column="log").example(0).row["prompt"] == user("c")
+
+
+def test_a_cell_that_nearly_spells_messages_is_refused_and_other_json_stays_text():
+    two = str(user("a") + user("b"))
+    for text in (two[:-3], two.replace("}, {", "}\n {"), '[{"from": "human", "value": "a"}]'):
+        with pytest.raises(InputError, match="row 1: 'prompt' is text that spells a list of messages"):
+            load([{"prompt": text}])
+    for text in ('[{"name": "f", "arguments": {}}]', '[{"role": "admin", "content": "a"}]', '[{"role": "user"}]'):
+        assert load([{"prompt": "a", "demonstration": text}]).example(0).row["demonstration"] == text
+    own = load([{"prompt": json.dumps(user("a"))}], prepare=lambda row: {"prompt": json.loads(row["prompt"]) * 2})
+    assert own.example(0).row["prompt"] == user("a") * 2
 
 
 def read_sheet(tmp_path, rows, merged=()):
@@ -61,18 +109,20 @@ def test_a_formula_without_a_value_is_never_an_empty_answer(tmp_path):
     for row in (["b", "=1+1"], [None, "=1+1"]):
         with pytest.raises(InputError, match="row 3: the formula in the column 'answer' has no stored value"):
             read_sheet(tmp_path, [["prompt", "answer"], ["a", 1], row])
-    rows, notes = read_sheet(tmp_path, [["prompt", "answer", "check"], ["a", "#N/A", "=1"], ["b", 1, "=1"]])
-    assert rows[0] == {"prompt": "a", "answer": "#N/A", "check": ""} and notes.count("column 'check'") == 1
+    with pytest.raises(InputError, match="row 2: the formula in the column 'solution'"):
+        read_sheet(tmp_path, [["prompt", "answer", "solution"], ["a", 1, "=1"]])
+    assert read_sheet(tmp_path, [["prompt", "answer"], ["a", "#N/A"]])[0] == [{"prompt": "a", "answer": "#N/A"}]
 
 
 def test_a_merged_cell_holds_its_value_in_each_of_its_rows(tmp_path):
     sheet = [["My sums"], ["prompt", "answer", "note"], ["a", 1, "x"], ["b"], ["c", 2]]
     rows, notes = read_sheet(tmp_path, sheet, ["A1:C1", "B3:B4"])
     assert [row["answer"] for row in rows] == ["1", "1", "2"] and "merged" not in notes
-    assert (
-        "merged cell B5:C5" in read_sheet(tmp_path, sheet, ["B5:C5"])[1]
-        and "A4:C4" in read_sheet(tmp_path, sheet, ["A4:C4"])[1]
-    )
+    for cells, column in [("B5:C5", "note"), ("A4:C4", "answer")]:
+        with pytest.raises(InputError, match=f"merged cell {cells} reaches into the column '{column}'"):
+            read_sheet(tmp_path, sheet, [cells])
+    wide, _ = read_sheet(tmp_path, [["prompt", None, "answer"], ["a", None, 1]], ["A1:B1", "A2:B2"])
+    assert (wide[0]["prompt"], wide[0]["answer"]) == ("a", "1")
     rows, _ = read_sheet(tmp_path, [["prompt", "note"], [None, "in metres"], ["a", "b"]], ["A1:A2"])
     assert [row["prompt"] for row in rows] == ["", "a"]
 

@@ -163,6 +163,15 @@ def test_a_faulty_mixture_is_refused(second, message):
         load([{"path": toy_rows(), "name": "a", "weight": 1}, {"path": toy_rows()} | second])
 
 
+@pytest.mark.parametrize("key", ["prompts_per_step", "warm_start_rows_per_step"])
+def test_a_step_that_a_stream_would_never_fill_is_refused_before_a_row_is_read(key):
+    settings = {"max_steps": 1, "warm_start_steps": 1, key: 10**12}
+    for data in (rows := Rows(), [{"path": toy_rows()}, {"path": rows}]):
+        with pytest.raises(InputError, match=f"{key} is 1000000000000"):
+            load(data, **settings)
+    assert rows.read == 0 and load(toy_rows(), **settings).source.size == 7
+
+
 def test_rows_with_a_column_path_are_no_mixture():
     assert load([{"prompt": "a", "path": "x.py"}]).example(0).row == {"prompt": "a", "path": "x.py"}
 

@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerFast
 from grpo.config.shared import SharedSettings
 from grpo.data.chat import PromptBuilder
 from grpo.data.messages import ends_in_a_whole_answer
+from grpo.data.responses import ResponseParser
 from grpo.errors import InputError
 from grpo.model.loading import open_model
 
@@ -130,11 +131,15 @@ def test_no_part_of_a_row_can_end_a_turn(files):
     assert ids.count(prompts.end_of_turn) == 4 and prompts.tokenizer.decode(ids).count(end) == 9
 
 
-def test_a_special_tag_is_named_or_kept(files):
-    hiding, keeping = (builder(files, "qwen3.jinja", skip_special_tokens=skips) for skips in (True, False))
-    ids = keeping.encode_demonstration([USER], "<think>a</think>b")
-    assert (len(ids), hiding.decode(ids), keeping.decode(ids)) == (5, "ab", "<think>a</think>b")
-    assert hiding.hidden_tags(ROWS[0]) == ["</think>", "<think>"] and not keeping.hidden_tags(ROWS[0])
+def test_rewards_see_a_special_think_tag_and_no_token_of_the_chats_structure(files):
+    prompts = builder(files, "qwen3.jinja")
+    ids = prompts.encode_demonstration([USER], "<think>a</think>b")
+    assert (len(ids), prompts.decode(ids)) == (5, "<think>a</think>b")
+    structure = prompts.tokenize("<|im_start|>")
+    assert ResponseParser(prompts).without_calls(structure + ids, ())["content"] == "<think>a</think>b"
+    keeping = builder(files, "qwen3.jinja", skip_special_tokens=False)
+    assert keeping.decode(structure + ids) == "<|im_start|><think>a</think>b"
+    assert PromptBuilder(prompts.files, hides_tags=True).decode(ids) == "ab"
 
 
 @pytest.mark.parametrize(
@@ -143,6 +148,9 @@ def test_a_special_tag_is_named_or_kept(files):
         ("<think>", False),
         ("<think>\n\n</think>\n", False),
         ("The answer is", False),
+        ("Answer:", False),
+        ("Let me solve this step by step.\n<think>", False),
+        ("So far so good. " * 40 + "</think>", False),
         ("It is 4.", True),
         ("<a>4</a>", True),
     ],

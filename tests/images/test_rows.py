@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 from PIL import ImageFile as PillowFile
+from transformers import LlamaForSequenceClassification
 
 from grpo.cli import _parse
 from grpo.config.files import read_settings
@@ -26,7 +27,7 @@ from grpo.model.loading import open_model
 from grpo.rollout.episodes import written_group
 from grpo.rollout.rewards import Scorer
 from tests.launch import ALONE
-from tests.tiny import write_rows
+from tests.tiny import make_lm, save_model, write_rows
 from tests.vision_models import IDS, picture, save_vlm
 
 CLEAN = picture(0)
@@ -221,13 +222,30 @@ def test_a_changed_held_out_image_changes_the_fingerprint(load, tmp_path):
     [
         ({"pic": {"bytes": b"1", "path": None}}, "[image=pic]"), ({"files": ["a.JPG"]}, "[image=files]"),
         ({"prompt": [{"role": "user", "content": "<image>what?"}]}, "has the tag <image>"),
-        ({"prompt": in_parts({"type": "image", "image": picture(1)}), "image": CLEAN}, "only rewards see the image"),
+        ({"prompt": in_parts({"type": "image", "image": picture(1)}), "image": CLEAN}, "images of their own"),
+        ({"prompt": [{"role": "user", "content": "<image>what?"}], "image": None}, "has the tag <image>"),
         ({"prompt": in_parts({"type": "image", "image": CLEAN}), "image": CLEAN, "name": "a.png"}, None), ({}, None),
     ],
 )  # fmt: skip
-def test_an_image_that_the_model_will_not_see_is_named(load, row, warning):
-    notes = [note for note in load([{"prompt": QUESTION} | row])[0].notes if "row 1" in note]
-    assert [warning in note for note in notes] == ([True] if warning else [])
+def test_an_image_that_the_model_will_not_see_is_a_fault(load, row, warning):
+    faults = load([{"prompt": QUESTION} | row])[0].faults
+    assert [warning in fault and "row 1" in fault for fault in faults] == ([True] if warning else [])
+
+
+def test_an_image_for_the_rewards_alone_is_no_fault(load):
+    assert not load([{"prompt": QUESTION, "pic": "a.png"}], columns=["other=pic"])[0].faults
+    data, _ = load([{"prompt": QUESTION, "image": CLEAN}], columns=["other=image"])
+    assert not data.faults and not data.has_images
+
+
+def test_a_reward_model_that_sees_no_image_is_refused_unless_the_text_is_said_to_do(toy, saved, tmp_path):
+    scorer = LlamaForSequenceClassification(make_lm(num_labels=1, pad_token_id=0).config)
+    CLEAN.save(tmp_path / "a.png")
+    data = write_rows(tmp_path / "a.jsonl", [{"prompt": QUESTION, "image": "a.png"}])
+    run = toy(model=saved(), data=data, rewards=[folder := save_model(tmp_path / "scorer", scorer)])
+    assert "sees only their text. Write a reward function" in run.refusal()
+    assert "none of the run's judges" in run.refusal("--text_only_rewards", "judge")
+    run.check("--text_only_rewards", folder)
 
 
 @pytest.mark.parametrize(("column", "value"), [("Image", "python:3.11"), ("images", {"count": 3}), ("audio", "a.wav")])

@@ -101,6 +101,12 @@ def plain_logprobs(lm, prompt, completion, temperature=1.0):
     return logits.log_softmax(-1)[range(len(completion)), completion]
 
 
+def token_by_token_logprobs(lm, prompt, completion, temperature=1.0):
+    """The oracle for LongRoPE, whose frequencies depend on the length of the input at each token."""
+    ends = range(1, len(completion) + 1)
+    return torch.stack([plain_logprobs(lm, prompt, completion[:end], temperature)[-1] for end in ends])
+
+
 def make_sample(prompt, completion, loss_mask=None, **fields):
     return Sample(prompt, completion, loss_mask or (True,) * len(completion), **fields)
 

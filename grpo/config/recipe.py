@@ -106,6 +106,8 @@ class Config(SharedSettings):
     """How steep `sapo`'s gate is for a negative advantage."""
     entropy_coef: float = 0.0
     """Weight of a bonus for the mean entropy of the trained tokens."""
+    router_aux_loss_coef: Annotated[float, Field(ge=0)] | Literal["auto"] = 0.0
+    """Weight of the loss that balances a mixture's experts; `auto` takes the model's own. It costs a forward pass."""
     top_entropy_quantile: float = Field(1.0, gt=0, le=1)
     """Keep the policy term for this share of an update's tokens, those of highest entropy. It costs a forward pass."""
     multi_objective_aggregation: Literal["sum_then_normalize", "normalize_then_sum"] = "sum_then_normalize"

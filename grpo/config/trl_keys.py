@@ -37,7 +37,6 @@ FIXED = {
     "repetition_penalty": (("1", "1.0"), "Sampling has no penalty. A reward can have one."),
     "use_adaptive_entropy": (("false",), "`entropy_coef` is constant."),
     "off_policy_mask_threshold": ((), "Set `vllm_importance_sampling_mode`."),
-    "router_aux_loss_coef": (("0", "0.0"), "A mixture of experts gets no auxiliary loss."),
     "label_smoothing_factor": (("0", "0.0"), "GRPO has no labels."),
     "neftune_noise_alpha": ((), "No noise is added."),
     "cast_lm_head_to_fp32": (("false",), "The softmax is in fp32, and the output layer in `precision`."),

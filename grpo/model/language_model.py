@@ -1,7 +1,7 @@
 """A transformers model behind the one call that training needs: samples in, log-probs out."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from itertools import compress
 from typing import Any
@@ -16,9 +16,11 @@ from grpo.model.architecture import layer_windows, logit_transform, short_rope_l
 from grpo.model.attention import Attend
 from grpo.model.forwards import replace_forwards
 from grpo.model.head import Targets, head_forward
+from grpo.model.longrope import split_at_limit
 from grpo.model.mixers import ATTENTION_NAME, Mixer, install_delegates
 from grpo.model.pack_attention import PackAttention
 from grpo.model.packing import Pack, logit_indices, pack_samples, split_packed, split_padded
+from grpo.model.routing import Routing
 from grpo.model.segments import SegmentScan, pack_segments
 from grpo.model.towers import tower_blocks, tower_modules
 from grpo.model.vision import Features, Vision
@@ -48,6 +50,9 @@ class LanguageModel(nn.Module):
         self.saved: dict[str, str] = {}  # the names of an adapter's weights other than its factors, by peft's keys
         self.saved_settings: dict[str, Any] = {}  # the part of peft's config that asks for those
         self.has_new_embeddings = False  # an adapter has resized or untied them
+        self.is_trained = False  # a run wrote these weights, so their low bits hold what it has learned
+        self.runs_both_ropes = False  # every `forward` makes both of LongRoPE's passes, as ZeRO-3's ranks must
+        self._routing: Routing | None = None
         self.vision: Vision | None = None  # set if the run may show it an image
         for layer, block in enumerate(self.blocks.values()):
             block.register_forward_pre_hook(partial(_select_mixer, layer), with_kwargs=True)
@@ -130,19 +135,55 @@ class LanguageModel(nn.Module):
 
     def split(self, samples: Sequence[Sample], max_tokens: int) -> list[list[Sample]]:
         """Split the samples into batches for `forward`, in which no sample changes another's result."""
-        parts = [list(samples)]
+        split = split_packed if self.packed else split_padded
+        parts = [(list(samples), max_tokens)]
         if limit := short_rope_length(self.config):
             short = [sample for sample in samples if len(sample.input_ids) <= limit]
-            parts = [short, [sample for sample in samples if len(sample.input_ids) > limit]]
-        split = split_packed if self.packed else split_padded
-        return [[part[index] for index in indices] for part in parts for indices in split(part, max_tokens)]
+            long = [sample for sample in samples if len(sample.input_ids) > limit]
+            parts = [(short, max_tokens), (long, max(1, max_tokens // 2))]  # a long sample's start runs twice
+        return [[part[index] for index in indices] for part, budget in parts for indices in split(part, budget)]
+
+    @contextmanager
+    def recording_routing(self) -> Iterator[Routing]:
+        """Yield sums of what the routers do in each `forward` inside this context."""
+        self._routing = routing = Routing(self.config.num_experts_per_tok)
+        try:
+            yield routing
+        finally:
+            self._routing = None
 
     def forward(self, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]:
         """Return the fp32 log-prob and entropy of each token that the loss masks keep, one sample after another."""
         features = self.vision.trained_features(samples) if self.vision and self.vision.trains else None
+        limit = short_rope_length(self.config)
+        if not limit:
+            return self._one_pass(samples, temperature, features)
+        parts = split_at_limit(samples, limit)
+        passes = [part for part in (parts.short, parts.long) if part or self.runs_both_ropes]
+        logprobs, entropies = zip(*(self._one_pass(part, temperature, features) for part in passes), strict=True)
+        order = torch.tensor(parts.order, device=self.device)
+        return torch.cat(logprobs)[order], torch.cat(entropies)[order]
+
+    def _one_pass(
+        self, samples: Sequence[Sample], temperature: float, features: Features | None
+    ) -> tuple[Tensor, Tensor]:
+        """Run the samples on the chosen path. Without any, run a filler, and return empty slices of its results."""
+        path = self.padded_logprobs if self.chunks_head else self.plain_logprobs
         if self.packed:
-            return self.packed_logprobs(samples, temperature, features)
-        return (self.padded_logprobs if self.chunks_head else self.plain_logprobs)(samples, temperature, features)
+            path = self.packed_logprobs
+        if not samples:
+            logprobs, entropy = path([Sample((0,), (0,), (True,))], temperature, features)
+            return logprobs[:0], entropy[:0]
+        with self._routing.recording(self.lm, self._token_paths(samples)) if self._routing else nullcontext():
+            return path(samples, temperature, features)
+
+    def _token_paths(self, samples: Sequence[Sample]) -> Sequence[Sequence[int]]:
+        """Return the indices of each sample's tokens in the pack, or in the flattened padded batch."""
+        if self.packed:
+            return pack_samples(samples).paths
+        lengths = [len(sample.input_ids) for sample in samples]
+        width = max(lengths)
+        return [range(row * width, row * width + length) for row, length in enumerate(lengths)]
 
     def packed_logprobs(
         self, samples: Sequence[Sample], temperature: float, features: Features | None = None

@@ -90,6 +90,15 @@ def policy_loss(inputs: LossInputs, term: PolicyTerm, config: Config) -> Loss:
     return loss, sums | {"bounded": bounded.sum()}
 
 
+def balancing_loss(probabilities: Tensor, expert_shares: Tensor, routed_tokens: int) -> Tensor:
+    """Return a micro-batch's part of Switch Transformer's auxiliary loss, https://arxiv.org/abs/2101.03961
+
+    `probabilities` are the routers', summed over this micro-batch. The share of tokens that chose each expert, and the
+    number of tokens, are those of the whole update, so that the sum does not depend on how the update is divided.
+    """
+    return len(expert_shares) * (expert_shares * probabilities).sum() / routed_tokens
+
+
 @torch.enable_grad()
 def try_term(term: PolicyTerm, config: Config) -> None:
     """Raise before the model loads if the term fails on made-up tokens."""

@@ -31,10 +31,12 @@ class Objective:
     num_mini_batches: int = 1
     skips_zero_advantage: bool = False
     top_entropy_quantile: float = 1.0
+    router_aux_loss_coef: float = 0.0
 
 
 def grpo_objective(config: Config, term: PolicyTerm) -> Objective:
-    needs_every_token = config.beta or config.entropy_coef or config.top_entropy_quantile < 1
+    balances = config.router_aux_loss_coef != 0
+    needs_every_token = config.beta or config.entropy_coef or config.top_entropy_quantile < 1 or balances
     return Objective(
         loss=partial(policy_loss, term=term, config=config),
         normalizer=term.normalizer,
@@ -44,6 +46,7 @@ def grpo_objective(config: Config, term: PolicyTerm) -> Objective:
         num_mini_batches=config.num_mini_batches,
         skips_zero_advantage=term.skips_zero_advantage and not needs_every_token,
         top_entropy_quantile=config.top_entropy_quantile,
+        router_aux_loss_coef=float(config.router_aux_loss_coef),
     )
 
 
@@ -90,6 +93,10 @@ class Batch:
     old_logprobs: TokenValues | None = None  # None while the policy has not moved
     high_entropy: TokenValues | None = None  # masks of the tokens that top_entropy_quantile keeps; None keeps all
     high_entropy_tokens: int | None = None  # on all ranks
+    expert_shares: Tensor | None = (
+        None  # the share of the routed tokens that chose each expert, under an auxiliary loss
+    )
+    routed_tokens: int = 0  # on all ranks, counted once for each router
 
     @cached_property
     def trained(self) -> list[Sample]:

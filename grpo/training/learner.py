@@ -65,6 +65,8 @@ class Learner:
         """Apply one update, and add it to `updates`. Return the batch for the next pass, or None if it all failed."""
         if self.objective.top_entropy_quantile < 1:
             batch = self.passes.with_entropy_mask(batch)
+        if self.objective.router_aux_loss_coef:
+            batch = self.passes.with_expert_shares(batch)
         update = self.passes.update(batch, self.scaler.scale)
         if not update.is_finite:
             batch, update = self.recovery.replay(batch, update, incidents)
@@ -87,6 +89,8 @@ def _token_metrics(updates: list[Update], batches: list[Batch]) -> dict[str, Sco
         "bounded_tokens": int(sums["bounded"]),
         "sampler_gap": _per_token(first_sums, "sampler_gap"),
     }
+    if "aux_loss" in sums:
+        metrics["aux_loss"] = sums["aux_loss"] / len(updates)
     return metrics | {key: _per_token(sums, key) for key in sums if key.startswith(("importance_", "loss/"))}
 
 

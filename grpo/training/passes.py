@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal, Protocol
@@ -15,7 +16,7 @@ from grpo.distributed.world import World
 from grpo.errors import LossError
 from grpo.model.language_model import LanguageModel
 from grpo.model.matmul import bf16_matmul_in_fp32
-from grpo.objective.loss import Loss
+from grpo.objective.loss import Loss, balancing_loss
 from grpo.training.batches import Batch, TokenValues
 from grpo.types import PlacedImage, Sample
 
@@ -80,6 +81,25 @@ class Passes:
         masks = {sample: entropy >= threshold for sample, entropy in entropies.items()}
         return replace(batch, high_entropy=masks, high_entropy_tokens=int((values >= threshold).sum()))
 
+    def with_expert_shares(self, batch: Batch) -> Batch:
+        """Count how often the whole batch chooses each expert, whatever the ranks and micro-batches."""
+        choices = torch.zeros((), dtype=torch.float64)
+        tokens = 0
+        for samples in self._micro_batches(batch, batch.group_ranks):
+            self.check_stop()
+            with torch.no_grad(), bf16_matmul_in_fp32(self.engine.model), self.engine.model.recording_routing() as own:
+                self.engine(samples or [self.filler], batch.objective.temperature)
+            if samples:
+                choices = choices + own.choices.cpu().double()
+                tokens += own.tokens
+        tokens = sum(self.world.gather(tokens))
+        if not batch.trained:
+            return batch
+        if not tokens:
+            raise LossError("The model returns no router logits for an auxiliary loss. Set router_aux_loss_coef to 0.")
+        shares = sum(self.world.gather(choices)) / tokens
+        return replace(batch, expert_shares=shares.to(self.world.device, torch.float32), routed_tokens=tokens)
+
     def update(self, batch: Batch, loss_scale: float) -> Update:
         """Accumulate the batch's gradient and step the optimizer. A non-finite gradient changes nothing."""
         return self._gradient_pass(batch, batch.group_ranks, loss_scale, dry=False)
@@ -135,12 +155,17 @@ class Passes:
     def _forward_backward(
         self, batch: Batch, samples: list[Sample], errors: list[LossError]
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        logprobs, entropy = self.engine(samples or [self.filler], batch.objective.temperature)
+        with nullcontext() if batch.expert_shares is None else self.engine.model.recording_routing() as routing:
+            logprobs, entropy = self.engine(samples or [self.filler], batch.objective.temperature)
         try:
             loss, sums = _loss(batch, samples, logprobs, entropy) if samples else (logprobs.sum() * 0, {})
         except LossError as error:  # the other ranks wait in this backward pass, so it runs, and is then refused
             errors.append(error)
             loss, sums = logprobs.sum() * torch.nan, {}
+        if routing and samples and batch.expert_shares is not None:
+            aux_loss = balancing_loss(routing.probabilities, batch.expert_shares, batch.routed_tokens)
+            loss = loss + batch.objective.router_aux_loss_coef * aux_loss
+            sums["aux_loss"] = aux_loss.detach()
         bad_logits, bad_loss = ~logprobs.isfinite().all(), ~loss.isfinite()
         if entropy.requires_grad:  # ZeRO-3's ranks must run the same hooks, also where the loss has no use for it
             loss = loss + entropy.sum() * 0

@@ -8,7 +8,7 @@ import torch
 from grpo.model import head, pack_attention
 from grpo.model.architecture import LogitTransform
 from grpo.model.packing import logit_indices, pack_sequences, split_packed
-from tests.tiny import FAMILIES, VOCABULARY, make_lm, make_sample, plain_logprobs, wrap
+from tests.tiny import FAMILIES, VOCABULARY, make_lm, make_sample, plain_logprobs, token_by_token_logprobs, wrap
 
 
 def random_samples(seed, holes=False):
@@ -42,7 +42,8 @@ def test_log_probs_and_gradients_equal_a_plain_forward_pass(family, max_tokens, 
     assert model.packed == FAMILIES[family][2]
     if checkpointing:
         model.checkpoint_blocks()
-    expected = [plain_logprobs(oracle, s.prompt_ids, s.completion_ids, 0.7)[torch.tensor(s.loss_mask)] for s in samples]
+    score = token_by_token_logprobs if family == "longrope" else plain_logprobs
+    expected = [score(oracle, s.prompt_ids, s.completion_ids, 0.7)[torch.tensor(s.loss_mask)] for s in samples]
     torch.cat(expected).sin().mean().backward()
     for batch in model.split(samples, max_tokens):
         logprobs, _ = model(batch, 0.7)

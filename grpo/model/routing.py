@@ -1,0 +1,55 @@
+"""Record how a mixture of experts routes its tokens, for the auxiliary loss that balances its experts."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from grpo.errors import InputError
+
+
+def aux_loss_coef(asked: float | str, config: Any) -> float:
+    """Return the weight of the auxiliary loss, given the setting and the model's text config."""
+    has_routers = hasattr(config, "output_router_logits") and hasattr(config, "num_experts_per_tok")
+    if asked == "auto":
+        return (getattr(config, "router_aux_loss_coef", None) or 0.0) if has_routers else 0.0
+    if asked and not has_routers:
+        raise InputError(f"router_aux_loss_coef is {asked}, and this model returns no router logits. Set it to 0.")
+    return float(asked)
+
+
+class Routing:
+    """Sums for each expert, over all routers and tokens. A token counts once for each sample that shares it."""
+
+    def __init__(self, experts_per_token: int) -> None:
+        self.experts_per_token = experts_per_token
+        self.choices = torch.zeros(())  # [experts] how often each was chosen, once a router has run
+        self.probabilities = torch.zeros(())  # [experts] with their gradient
+        self.tokens = 0  # that were routed, counted once for each router
+
+    @contextmanager
+    def recording(self, lm: Any, paths: Sequence[Sequence[int]]) -> Iterator[None]:
+        """Add the forward pass in this context. `paths` has the indices of each sample's tokens in its batch."""
+        indices = torch.tensor([index for path in paths for index in path], dtype=torch.long)
+
+        def ask(_model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+            return args, kwargs | {"output_router_logits": True}
+
+        def record(_model: nn.Module, _args: Any, output: Any) -> None:
+            for logits in getattr(output, "router_logits", None) or ():
+                self._add(logits.flatten(0, -2), indices)
+
+        decoder = lm.get_decoder()
+        with decoder.register_forward_pre_hook(ask, with_kwargs=True), decoder.register_forward_hook(record):
+            yield
+
+    def _add(self, logits: Tensor, indices: Tensor) -> None:
+        uses = indices.bincount(minlength=len(logits)).to(logits.device, torch.float32)[:, None]
+        probabilities = logits.float().softmax(-1)
+        chosen = probabilities.topk(self.experts_per_token).indices
+        is_chosen = torch.zeros_like(probabilities, requires_grad=False).scatter_(1, chosen, 1.0)
+        self.choices = self.choices + (is_chosen * uses).sum(0)
+        self.probabilities = self.probabilities + (probabilities * uses).sum(0)
+        self.tokens += len(indices)

@@ -19,9 +19,11 @@ from grpo.distributed.world import World
 from grpo.engine.optimizer import OptimizerState
 from grpo.files import to_json, writing
 from grpo.model import lora
+from grpo.model.adapter_files import ADAPTER_CONFIG
 from grpo.model.image_processor import read_processor, write_processor
 from grpo.model.language_model import LanguageModel
-from grpo.model.loading import ModelFiles
+from grpo.model.loading import BASE_FINGERPRINT, TASK, ModelFiles
+from grpo.model.rounding import round_stochastically
 from grpo.types import Example, Ids
 
 # Files that a server may read and transformers does not save.
@@ -51,7 +53,9 @@ class ModelWriter:
         if self.config.lora_rank:
             self._write_adapter(folder, dtype)
         else:
-            write_shards(folder, "model", with_buffers(self.model, self.optimizer_state.masters(), dtype), self.world)
+            # The reference must equal the engine's working weights, which are rounded to nearest.
+            weights = ((name, weight.to(dtype)) for name, weight in self.optimizer_state.masters())
+            write_shards(folder, "model", with_buffers(self.model, weights), self.world)
             model_config = copy.deepcopy(self.model.lm.config)
             model_config.dtype, model_config.architectures = dtype, [type(self.model.lm).__name__]
             self.world.on_rank0(writing(folder)(lambda: model_config.save_pretrained(folder)))
@@ -67,7 +71,8 @@ class ModelWriter:
             state, host = self.optimizer_state, torch.device("cpu")
             weights = lora.merged(self.model, state.working_weights(host), state.lazy_masters(host))
         shapes = with_new_embeddings(self.model, files.shapes)
-        tensors = in_original_layout(self.model, with_buffers(self.model, weights, dtype), shapes, files)
+        rounded = ((name, round_stochastically(weight, dtype)) for name, weight in weights)
+        tensors = in_original_layout(self.model, with_buffers(self.model, rounded), shapes, files)
         write_shards(folder, "model", tensors, self.world)
 
         @writing(folder)
@@ -92,10 +97,7 @@ class ModelWriter:
         @writing(folder)
         def write() -> None:
             refuse_non_finite(weights)
-            base = {"base_model_name_or_path": self.config.model, "revision": self.files.commit}
-            if start := self.files.adapter_config:
-                base = {key: start.get(key) for key in base}
-            lora.save_adapter(folder, self.model, weights, base, self.files.adapter)
+            lora.save_adapter(folder, self.model, weights, self.files.as_base(), self.files.adapter)
 
         self.world.on_rank0(write)
 
@@ -115,16 +117,18 @@ class ModelWriter:
                 for path in self.files.weights_folder.glob("*.py"):
                     shutil.copyfile(path, folder / path.name)
             task = self.task | {"widened": upcast_blocks}
-            (folder / "task.json").write_text(to_json(task, indent=1), encoding="utf-8")
+            if (folder / ADAPTER_CONFIG).exists():
+                task[BASE_FINGERPRINT] = self.files.local_fingerprint
+            (folder / TASK).write_text(to_json(task, indent=1), encoding="utf-8")
 
         self.world.on_rank0(write)
 
 
-def with_buffers(model: LanguageModel, weights: Tensors, dtype: torch.dtype) -> Tensors:
-    """Return all tensors of a model's files: its weights cast to `dtype`, and its persistent buffers unchanged."""
+def with_buffers(model: LanguageModel, weights: Tensors) -> Tensors:
+    """Return all tensors of a model's files: these weights, and its persistent buffers."""
     persistent = model.lm.state_dict().keys()
     buffers = [(lora.stock_name(name), buffer) for name, buffer in model.lm.named_buffers() if name in persistent]
-    return chain(((name, weight.to(dtype)) for name, weight in weights), buffers)
+    return chain(weights, buffers)
 
 
 def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:

@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import torch
-
 from grpo.checkpoint.export import with_buffers
 from grpo.checkpoint.original_layout import Tensors, in_original_layout, with_all_tied_names, with_new_embeddings
 from grpo.checkpoint.shards import new_folder, write_shards
@@ -17,6 +15,7 @@ from grpo.files import writing
 from grpo.model import lora
 from grpo.model.language_model import LanguageModel
 from grpo.model.loading import ModelFiles
+from grpo.model.rounding import round_stochastically
 
 
 def vllm_weights(model: LanguageModel, optimizer_state: OptimizerState, files: ModelFiles, world: World) -> Tensors:
@@ -24,11 +23,10 @@ def vllm_weights(model: LanguageModel, optimizer_state: OptimizerState, files: M
     weights: Tensors = optimizer_state.working_weights(world.device)
     dtype = model.head.weight.dtype
     if hasattr(model.lm, "peft_config"):
-        generator = torch.Generator().manual_seed(0)
         merged = lora.merged(model, weights, optimizer_state.lazy_masters(world.device))
-        weights = ((name, lora.round_at_random(weight, dtype, generator)) for name, weight in merged)
+        weights = ((name, round_stochastically(weight, dtype)) for name, weight in merged)
     shapes = with_all_tied_names(model, with_new_embeddings(model, files.shapes))
-    return in_original_layout(model, with_buffers(model, weights, dtype), shapes, files)
+    return in_original_layout(model, with_buffers(model, weights), shapes, files)
 
 
 class WeightsFolder:

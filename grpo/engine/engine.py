@@ -1,5 +1,6 @@
 """A DeepSpeed engine behind the few calls that the trainer needs."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
@@ -16,9 +17,10 @@ from grpo.device.phases import phase
 from grpo.distributed.world import World
 from grpo.engine.layout import Layout
 from grpo.engine.optimizer import OptimizerState, build_adamw, load_unsharded, unsharded
+from grpo.model.architecture import short_rope_length
 from grpo.model.expert_holders import receive_from_holder
 from grpo.model.language_model import LanguageModel
-from grpo.model.loading import cast_weights
+from grpo.model.loading import cast_weight, cast_weights
 from grpo.model.lora import as_reference, has_adapted_experts
 from grpo.model.towers import vision_weights
 from grpo.types import PlacedImage, Sample
@@ -152,11 +154,12 @@ def _move_to_device(model: LanguageModel, layout: Layout, config: Config, world:
     if layout.stage < 3:
         cast_weights(model, dtype, world.device)
         return
+    model.runs_both_ropes = (short_rope_length(model.config) or math.inf) < config.max_length
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(world.device))
     partitioner = deepspeed.zero.Init(module=torch.nn.Module(), config_dict_or_path=layout.ds_config, dtype=dtype)
     for name, weight in model.named_parameters():
-        weight.data = weight.data.to(world.device, dtype)
+        cast_weight(weight, dtype, world.device, is_trained=model.is_trained)
         receive_from_holder(model.get_submodule(name.rpartition(".")[0]), weight)
         partitioner._convert_to_zero_parameters([weight])

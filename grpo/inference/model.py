@@ -1,6 +1,5 @@
 """Load a model for inference from a hub name, a model folder, an adapter, a checkpoint or a run folder."""
 
-import json
 import os
 from dataclasses import replace
 from datetime import datetime
@@ -20,7 +19,7 @@ from grpo.errors import ImageError, InputError, OutOfMemory
 from grpo.evaluation.evaluator import Evaluator
 from grpo.fast_paths.choose import PathChooser
 from grpo.model.architecture import attention_chunk
-from grpo.model.loading import cast_weights, open_model, read_chat_template
+from grpo.model.loading import cast_weights, open_model, read_chat_template, read_task
 from grpo.model.survey import Survey, survey
 from grpo.numerics.guard import ForwardGuard
 from grpo.rollout.environments import Environments
@@ -64,14 +63,18 @@ class LoadedModel:
                 f"Start it with `deepspeed --num_gpus {tensor_parallel} bin/generate.py ...`."
             )
         self.world, self.console, self.is_split = world, console, tensor_parallel > 1
-        self.precision: str = options.precision
         self.cuda_graphs, self._has_checked_images = options.cuda_graphs, False
         if warning := hardware.unused_gpu_warning(world.device):
             console.warn(warning, once="unused GPU")
         self.files = world.together(lambda: open_model(name, revision, trust_remote_code=options.trust_remote_code))
-        task_file = self.files.folder / "task.json"
-        self.task: dict[str, Any] = json.loads(task_file.read_text(encoding="utf-8")) if task_file.exists() else {}
+        self.precision = self._stored_or_native_precision() if options.precision == "auto" else options.precision
+        self.task = read_task(self.files.folder)
         self.date = datetime.fromisoformat(self.task.get("date") or world.gather(datetime.now().isoformat())[0])
+
+    def _stored_or_native_precision(self) -> str:
+        native = hardware.native_precisions(self.world.device)
+        stored = hardware.PRECISIONS.get(self.files.dtype)
+        return stored if stored and stored in native else native[0]
 
     def prompt_as(self, config: Config, environments: Environments | None = None) -> None:
         """Set how the model is prompted. Call it before `complete`."""
@@ -136,17 +139,14 @@ class LoadedModel:
 
     @cached_property
     def _paths(self) -> PathChooser:
-        return PathChooser(self.world.together(self.files.load), self.files.tokenizer, self.world)
+        model = self.world.together(lambda: self.files.load(hardware.DTYPES[self.precision]))
+        return PathChooser(model, self.files.tokenizer, self.world)
 
     @cached_property
     def _sampler(self) -> BuiltinSampler:
         model, paths = self._paths.model, self._paths
         paths.on_host(max_length=0)  # `complete` knows the lengths
         layers = survey(model)
-        if self.precision == "auto":
-            native = hardware.native_precisions(self.world.device)
-            stored = hardware.PRECISIONS.get(model.head.weight.dtype)
-            self.precision = stored if stored and stored in native else native[0]
         if self.is_split:
             from grpo.engine.tensor_parallel import split_over_ranks
 

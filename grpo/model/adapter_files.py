@@ -11,6 +11,8 @@ from torch import Tensor
 
 from grpo.errors import InputError, first_line
 from grpo.model.embeddings import embedding_names, is_named, is_tied, trained_tokens, untie
+from grpo.model.lora_layers import keep_small_changes
+from grpo.model.rounding import round_stochastically
 from grpo.model.towers import decoder_prefix, has_text_class, is_multimodal, renamer, tower_modules
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -82,7 +84,7 @@ def excluding(trees: list[str], ends: Collection[str] = (), earlier: str | Colle
 
 def with_adapter(lm: Any, folder: Path, *, is_trainable: bool = False) -> Any:
     """Return peft's model of `lm` and this adapter. peft's own loader only warns of a missing tensor."""
-    from peft import PeftConfig, get_peft_model, set_peft_model_state_dict
+    from peft import PeftConfig, get_peft_model
 
     try:
         load_embeddings(lm, folder)
@@ -92,12 +94,24 @@ def with_adapter(lm: Any, folder: Path, *, is_trainable: bool = False) -> Any:
         base_name, config.base_model_name_or_path = config.base_model_name_or_path, None  # peft warns of a change
         adapted = get_peft_model(lm, config)
         config.base_model_name_or_path = base_name
-        report = set_peft_model_state_dict(adapted, read_tensors(lm, folder))
+        report = set_tensors(adapted, read_tensors(lm, folder))
     except Exception as error:
         raise InputError(f"Cannot load the adapter in {folder}: {first_line(error)}") from None
     unexpected = [key for key in report.unexpected_keys if not may_be_repeat(key)]
     refuse_misfit(folder, [key for key in report.missing_keys if ".default" in key and "lora_" in key], unexpected)
     return adapted.eval()
+
+
+def set_tensors(adapted: Any, tensors: dict[str, Tensor]) -> Any:
+    """Load trained tensors into the active adapter of peft's model, so that half precision keeps their effect."""
+    from peft import get_peft_model_state_dict, set_peft_model_state_dict
+
+    keep_small_changes(adapted)
+    own = get_peft_model_state_dict(adapted, adapter_name=adapted.active_adapter, save_embedding_layers=False)
+    embedding_dtype = adapted.get_input_embeddings().weight.dtype
+    dtypes = {key: embedding_dtype if key.endswith(ROWS_KEY) else own[key].dtype for key in own.keys() & tensors.keys()}
+    rounded = {key: round_stochastically(tensors[key], dtype) for key, dtype in dtypes.items()}
+    return set_peft_model_state_dict(adapted, tensors | rounded, adapted.active_adapter)
 
 
 def may_be_repeat(key: str) -> bool:

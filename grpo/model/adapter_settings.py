@@ -53,13 +53,11 @@ def adapter_warnings(config: Config, files: ModelFiles) -> list[str]:
             warnings.append(f"{key} has no effect: the model is an adapter, which has its layers already.")
         elif getattr(config, key) and not config.lora_rank:
             warnings.append(f"{key} has no effect without lora_rank: all weights train.")
-    if files.is_qlora and not config.load_in_4bit:
-        warnings.append("The adapter was trained on 4-bit weights. Set load_in_4bit to continue with the same model.")
     return warnings
 
 
 def with_adapter_settings(config: Config, files: ModelFiles) -> Config:
-    """Return the config with the LoRA rank and alpha of the model, if the model is an adapter."""
+    """Return the config with the rank, alpha and base weights of the model, if the model is an adapter."""
     if not (adapter := files.adapter_config):
         return config
     refuse_variants(adapter, files.name)
@@ -69,6 +67,8 @@ def with_adapter_settings(config: Config, files: ModelFiles) -> Config:
             raise InputError(
                 f"{files.name} is an adapter whose {key} is {value:g}. Leave {key} out, or merge it first."
             )
+    if files.is_qlora and "load_in_4bit" not in config.model_fields_set:
+        stored["load_in_4bit"] = True  # the adapter has learned on those weights
     return config.model_copy(update=stored)
 
 

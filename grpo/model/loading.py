@@ -10,7 +10,6 @@ from typing import Any
 import huggingface_hub
 import torch
 import transformers
-import xxhash
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from grpo.errors import InputError, first_line
@@ -19,8 +18,13 @@ from grpo.model.image_processor import has_processor
 from grpo.model.language_model import LanguageModel
 from grpo.model.pretrained import DEQUANTIZERS, load_pretrained, quantization_of, saved_shapes, skeleton
 from grpo.model.quantize import round_to_4_bits
-from grpo.model.weight_files import Shapes, stored_tensors
+from grpo.model.rounding import round_stochastically
+from grpo.model.weight_files import Shapes, fingerprint, stored_tensors
 from grpo.readers.text import detect_encoding, open_text
+
+TASK = "task.json"  # in every model folder that a run writes
+BASE_FINGERPRINT = "base_fingerprint"  # in an adapter's task.json, if its base model is a local folder
+START_MODEL = "start_model"  # in the run folder of a `GRPOTrainer` that was given a model object
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,7 @@ class ModelFiles:
     shapes: Shapes = field(default_factory=dict)  # of the tensors in its files, as they would be unquantized
     trust_remote_code: bool = False
     is_resized: bool = False  # an adapter brings embeddings of another size, which `config` has
+    local_fingerprint: str | None = None  # of the weights in `weights_folder`, unless they come from the hub
 
     @property
     def weights_folder(self) -> Path:
@@ -64,9 +69,38 @@ class ModelFiles:
         """The format from which the weights are dequantized as they load."""
         return quantization_of(self.config)
 
-    def load(self) -> LanguageModel:
-        """Load the model for inference, with its adapter merged in if it has one."""
-        return load_weights(self.weights_folder, self.adapter, trust_remote_code=self.trust_remote_code)
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype in which transformers loads the weights."""
+        weights = (tensor for _, tensor in stored_tensors(self.weights_folder) if tensor.is_floating_point())
+        return self.config.dtype or next(weights).dtype
+
+    def as_base(self) -> dict[str, Any]:
+        """Return the keys of peft's config with which a new adapter names these weights."""
+        if not self.adapter:
+            return {"base_model_name_or_path": self.name, "revision": self.commit}
+        if self.local_fingerprint:  # the folder may have moved since the adapter named it
+            return {"base_model_name_or_path": str(self.weights_folder.absolute()), "revision": None}
+        return {key: self.adapter_config.get(key) for key in ("base_model_name_or_path", "revision")}
+
+    def load(self, dtype: torch.dtype | None = None) -> LanguageModel:
+        """Load the model for inference. An adapter is merged in, for use in `dtype` or else in the stored one."""
+        if self.adapter is None:
+            return load_weights(self.folder, trust_remote_code=self.trust_remote_code)
+        lm = load_pretrained(self.weights_folder, trust_remote_code=self.trust_remote_code)
+        dtype = dtype or lm.dtype
+        if dtype.itemsize >= lm.dtype.itemsize:  # a narrower dtype is taken after the merge, so that it rounds once
+            for weight in lm.parameters():
+                weight.data = weight.data.to(dtype)
+        adapted = with_adapter(lm, self.adapter)
+        try:
+            if self.is_qlora:
+                round_to_4_bits(lm)
+            model = LanguageModel(adapted.merge_and_unload())
+        except Exception as error:
+            raise InputError(f"Cannot merge the adapter in {self.folder} into its model: {first_line(error)}") from None
+        model.is_trained = True
+        return model
 
     def skeleton(self) -> LanguageModel:
         """Build the model on the meta device, where it has shapes and no values."""
@@ -80,15 +114,7 @@ class ModelFiles:
         return positions if positions > 0 and not getattr(config, "rope_parameters", None) else None
 
     def fingerprint(self) -> str:
-        """Hash 256 evenly spaced pieces of each weights file, which is enough to tell two models apart."""
-        digest, piece = xxhash.xxh3_128(), 2**16
-        for path in sorted(self.folder.glob("*.safetensors")) or sorted(self.folder.glob("pytorch_model*.bin")):
-            size = path.stat().st_size
-            with path.open("rb") as file:
-                for offset in range(0, size, max(piece, size // 256)):
-                    file.seek(offset)
-                    digest.update(file.read(piece))
-        return digest.hexdigest()
+        return fingerprint(self.folder)
 
 
 def open_model(
@@ -102,9 +128,11 @@ def open_model(
         find = partial(_find, with_code=trust_remote_code, with_weights=needs_weights)
         folder = find(name, revision)
         base = None
+        source = name  # of the weights
         if (folder / ADAPTER_CONFIG).is_file():
             adapter = json.loads((folder / ADAPTER_CONFIG).read_text(encoding="utf-8"))
-            base = find(adapter["base_model_name_or_path"], adapter.get("revision"))
+            source = _base_of(folder, adapter["base_model_name_or_path"])
+            base = find(source, adapter.get("revision"))
 
         def holder(file: str) -> Path:
             return folder if base is None or (folder / file).is_file() else base
@@ -150,17 +178,54 @@ def open_model(
         ) from None
     commit = None if Path(name).is_dir() else folder.name  # the hub's cache names a snapshot by its commit
     return ModelFiles(
-        name, folder, config, tokenizer, generation, base, commit, stored_config, shapes, trust_remote_code, is_resized
+        name=name,
+        folder=folder,
+        config=config,
+        tokenizer=tokenizer,
+        generation_config=generation,
+        base_folder=base,
+        commit=commit,
+        stored_config=stored_config,
+        shapes=shapes,
+        trust_remote_code=trust_remote_code,
+        is_resized=is_resized,
+        local_fingerprint=fingerprint(Path(source)) if Path(source).is_dir() else None,
     )
+
+
+def _base_of(adapter: Path, named: str) -> str:
+    """Return an adapter's base model: the one that it names, or the one that has moved along with its run folder."""
+    beside = adapter.resolve().parent / START_MODEL
+    candidates = [beside, Path(named)] if Path(named).name == START_MODEL else [Path(named)]
+    folders = [folder for folder in candidates if folder.is_dir()]
+    expected = read_task(adapter).get(BASE_FINGERPRINT)
+    for folder in folders:
+        if expected in (None, fingerprint(folder)):
+            return str(folder)
+    if folders:
+        raise InputError(
+            f"The adapter in {adapter} was trained on other weights than {folders[-1]} now holds. Put its base model "
+            "back there, or take the run's final/, which needs no other model."
+        )
+    return named
+
+
+def read_task(folder: Path) -> dict[str, Any]:
+    """Return what a run has recorded in a model's folder, or nothing if no run wrote the folder."""
+    return json.loads((folder / TASK).read_text(encoding="utf-8")) if _is_trained(folder) else {}
+
+
+def _is_trained(folder: Path) -> bool:
+    return (folder / TASK).is_file()
 
 
 def was_trained_in_4_bits(folder: Path) -> bool:
     """Read `load_in_4bit` from a model's task.json. An older release has it only in the run's recipe.yaml."""
-    task, recipe = folder / "task.json", folder.absolute().parent / "recipe.yaml"
-    if not task.is_file():
+    if not _is_trained(folder):
         return False
+    recipe = folder.absolute().parent / "recipe.yaml"
     is_in_recipe = recipe.is_file() and b"\nload_in_4bit: true\n" in recipe.read_bytes()
-    return json.loads(task.read_text(encoding="utf-8")).get("load_in_4bit", is_in_recipe)
+    return read_task(folder).get("load_in_4bit", is_in_recipe)
 
 
 def read_chat_template(template: str) -> str:
@@ -219,26 +284,24 @@ def _find(name: str, commit: str | None, *, with_code: bool, with_weights: bool)
 
 
 def load_weights(
-    folder: Path, adapter: Path | None = None, *, trust_remote_code: bool = False, merges: bool = True
+    folder: Path, adapter: Path | None = None, *, trust_remote_code: bool = False, merges: bool = False
 ) -> LanguageModel:
-    """Load the model in its stored dtype, and merge any adapter into it. Or else take only the adapter's embeddings."""
+    """Load the model in its stored dtype, with any embeddings that the adapter brings, but not the adapter itself."""
     lm = load_pretrained(folder, trust_remote_code=trust_remote_code)
-    is_resized = bool(adapter and not merges and load_embeddings(lm, adapter))
-    if adapter and merges:
-        adapted = with_adapter(lm, adapter)
-        try:
-            if was_trained_in_4_bits(adapter):
-                round_to_4_bits(lm)
-            lm = adapted.merge_and_unload()
-        except Exception as error:
-            raise InputError(f"Cannot merge the adapter in {adapter} into its model: {first_line(error)}") from None
+    is_resized = adapter is not None and load_embeddings(lm, adapter)
     model = LanguageModel(lm)
     model.has_new_embeddings = is_resized
+    model.is_trained = _is_trained(folder)
     return model
 
 
 def cast_weights(model: LanguageModel, dtype: torch.dtype, device: torch.device) -> None:
     """Cast the weights and move the model. As under DeepSpeed, buffers keep their dtype: RoPE's need fp32."""
     for weight in model.parameters():
-        weight.data = weight.data.to(device, dtype)
+        cast_weight(weight, dtype, device, is_trained=model.is_trained)
     model.to(device)
+
+
+def cast_weight(weight: torch.Tensor, dtype: torch.dtype, device: torch.device, *, is_trained: bool) -> None:
+    """Cast a weight in place. If a run has trained it, rounding to nearest would undo much of that run."""
+    weight.data = round_stochastically(weight.data.to(device), dtype) if is_trained else weight.data.to(device, dtype)

@@ -1,7 +1,6 @@
 """LoRA through peft, which is imported only when it is used."""
 
 import copy
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -17,11 +16,12 @@ from grpo.model.embeddings import embedding_names
 from grpo.model.expert_holders import is_fused_experts
 from grpo.model.forwards import replace_forwards
 from grpo.model.language_model import LanguageModel, text_blocks
+from grpo.model.lora_layers import adapted_weight, keep_small_changes, lora_layers
+from grpo.model.rounding import round_stochastically, store_sum
 from grpo.model.saved_weights import SAVED_KEYS, add_saved_weights, twin_name, with_trained, with_twins_in_place
 from grpo.model.towers import tower_modules
 
 POLICY, REFERENCE = "default", "reference"  # adapter names
-MERGED_AT_ONCE = 2**24  # weights. Rounding takes 32 bytes for each, and one layer's experts may be 2**29
 FACTORS = (f"lora_A.{POLICY}.weight", f"lora_B.{POLICY}.weight")
 
 
@@ -67,39 +67,44 @@ def add_adapters(
     if saved_modules := add_saved_weights(model, settings, with_twins=has_kl):
         own["exclude_modules"] = adapter_files.excluding(saved_modules, earlier=own.get("exclude_modules"))
     config = LoraConfig(**own)
-    with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Already found a `peft_config`")  # the second adapter is meant
+    with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        for name in (POLICY, REFERENCE) if with_reference else (POLICY,):
-            try:
-                inject_adapter_in_model(config, model.lm, name)
-            except ValueError as error:
-                raise InputError(
-                    f"peft cannot add these adapters: {first_line(error)} See lora_target_modules."
-                ) from None
-            # peft has replaced "all-linear" with the layers that it found, MoE experts among them.
-            config = copy.deepcopy(model.lm.peft_config[POLICY])
+        try:
+            inject_adapter_in_model(config, model.lm, POLICY)
+        except ValueError as error:
+            raise InputError(f"peft cannot add these adapters: {first_line(error)} See lora_target_modules.") from None
+    keep_small_changes(model.lm)
+    if with_reference:
+        _add_reference(model)
     trained = set(_names_by_key(model, POLICY).values())
     for name, weight in model.lm.named_parameters():
         weight.requires_grad_(name in trained)
-    for layer in _layers(model).values():
+    for layer in lora_layers(model.lm).values():
         layer._active_adapter = [POLICY]
         layer.cast_input_dtype_enabled = False  # it would cast the input of an upcast block back to fp16
     model.eval()
 
 
-def load_adapter(model: LanguageModel, folder: Path) -> None:
+def _add_reference(model: LanguageModel) -> None:
+    """Copy the policy's adapter. In a mixture of experts, a second call of peft would choose other layers."""
+    for layer in lora_layers(model.lm).values():
+        for by_adapter in (layer.lora_A, layer.lora_B, layer.lora_dropout, layer.scaling):
+            by_adapter[REFERENCE] = copy.deepcopy(by_adapter[POLICY])
+
+
+def load_adapter(model: LanguageModel, folder: Path, dtype: torch.dtype) -> None:
     """Load an adapter as both the policy's start and the reference. Call it before the engine takes the model."""
     weights = dict(model.lm.named_parameters())
     for adapter in (POLICY, REFERENCE):
         for name, value in read_adapter(model, folder, adapter).items():
-            weights[name].data = value.clone()
+            is_factor = ".lora_A." in name or ".lora_B." in name  # a factor starts at 0 or at random, so it keeps well
+            weights[name].data = (value if is_factor else round_stochastically(value, dtype)).clone()
 
 
 @contextmanager
 def as_reference(model: LanguageModel) -> Iterator[None]:
     """Switch to the adapter that GRPO started from, or to none. peft's own switch would change `requires_grad`."""
-    layers = _layers(model).values()
+    layers = lora_layers(model.lm).values()
     for layer in layers:
         layer._active_adapter = [REFERENCE]
     try:
@@ -165,8 +170,8 @@ def stock_name(name: str) -> str:
 def merged(
     model: LanguageModel, weights: Iterable[tuple[str, Tensor]], adapter: Mapping[str, Tensor]
 ) -> Iterator[tuple[str, Tensor]]:
-    """Yield the stock model's weights, with the adapter merged in."""
-    layers = _layers(model)
+    """Yield the stock model's weights, with the adapter merged in. Those that it changes are in fp32."""
+    layers = lora_layers(model.lm)
     # An adapter of MoE experts wraps one named parameter, and several may wrap one module in turn.
     owners = {
         stock_name(f"{name}.{getattr(layer, 'parameter_name', 'weight')}"): name for name, layer in layers.items()
@@ -187,17 +192,13 @@ def merged_in_place(model: LanguageModel) -> Iterator[None]:
 
     The weights keep their addresses, and so CUDA graphs stay valid. Their originals are held in a copy meanwhile.
     """
-    layers, generator = adapted_weights(model), torch.Generator().manual_seed(0)
+    layers = adapted_weights(model)
     with ExitStack() as undo:
         with torch.no_grad():
             for layer, weight in layers.items():
                 factors = {f"layer.{name}": layer.get_parameter(name).float() for name in FACTORS}
-                delta = torch.func.functional_call(_DeltaWeight(layer), factors)
                 undo.callback(weight.copy_, weight.clone())
-                rows = max(1, MERGED_AT_ONCE // weight[0].numel())
-                for part, change in zip(weight.split(rows), delta.split(rows), strict=True):
-                    part.copy_(round_at_random(part.float() + change, weight.dtype, generator))
-                del delta
+                store_sum(weight, weight, torch.func.functional_call(_DeltaWeight(layer), factors))
         undo.enter_context(replace_forwards({layer: layer.base_layer.__call__ for layer in layers}))
         yield
 
@@ -208,23 +209,7 @@ def has_adapted_experts(model: LanguageModel) -> bool:
 
 def adapted_weights(model: LanguageModel) -> dict[Any, Tensor]:
     """Return each of peft's layers with the weight that it adapts."""
-    layers = _layers(model).values()
-    return {layer: getattr(layer.get_base_layer(), getattr(layer, "parameter_name", "weight")).data for layer in layers}
-
-
-def round_at_random(weight: Tensor, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
-    """Round stochastically, which is unbiased. Rounding to nearest would drop an adapter delta under half an ulp."""
-    if weight.dtype == dtype:
-        return weight
-    if weight.numel() > MERGED_AT_ONCE and len(weight) > 1:
-        return torch.cat([round_at_random(half, dtype, generator) for half in weight.chunk(2)])
-    nearest = weight.to(dtype)
-    error = weight - nearest
-    other = torch.nextafter(nearest, torch.where(error < 0, -torch.inf, torch.inf).to(dtype))
-    chance = error / (other.float() - nearest)
-    # A draw for each row and each column is far cheaper than one for each weight. Their sums are pairwise independent.
-    rows, columns = (torch.rand(shape, generator=generator) for shape in ((*weight.shape[:-1], 1), weight.shape[-1:]))
-    return torch.where((rows.to(weight.device) + columns.to(weight.device)).frac_() < chance, other, nearest)
+    return {layer: adapted_weight(layer).data for layer in lora_layers(model.lm).values()}
 
 
 class _DeltaWeight(nn.Module):
@@ -236,7 +221,3 @@ class _DeltaWeight(nn.Module):
 
     def forward(self) -> Tensor:
         return self.layer.get_delta_weight(POLICY)
-
-
-def _layers(model: LanguageModel) -> dict[str, Any]:
-    return {name: module for name, module in model.lm.named_modules() if hasattr(module, "lora_A")}

@@ -23,7 +23,9 @@ def bf16_matmul_in_fp32(model: LanguageModel) -> AbstractContextManager[object]:
 
 @cache
 def _has_slow_bf16() -> bool:
-    """Detect an Intel CPU without AMX, where a bf16 matmul runs at half of fp32's rate."""
+    """Detect a CPU without bf16 instructions, or an Intel one without AMX, where they run at half of fp32's rate."""
+    if not torch.cpu._is_avx512_bf16_supported():
+        return True
     cpu_info = Path("/proc/cpuinfo")  # not a timing, which could differ when the run resumes
     return cpu_info.exists() and "GenuineIntel" in (text := cpu_info.read_text()) and "amx_bf16" not in text
 

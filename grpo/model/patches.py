@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from grpo.config.recipe import Config
+from grpo.device.hardware import DTYPES
 from grpo.model import lora
 from grpo.model.adapter_files import read_settings
 from grpo.model.adapter_settings import KEPT_KEYS
@@ -35,7 +36,7 @@ def patch_for_training(
         with_reference = has_warm_start or bool(files.adapter)
         lora.add_adapters(model, settings, config.seed, with_reference=with_reference, has_kl=config.beta > 0)
     if files.adapter:
-        lora.load_adapter(model, files.adapter)
+        lora.load_adapter(model, files.adapter, DTYPES[config.precision])
     freeze(model, config.frozen_parameters, train_vision=config.train_vision)
     # 2. Quantizing, which replaces the layers inside them.
     if config.load_in_4bit:

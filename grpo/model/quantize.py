@@ -1,5 +1,6 @@
 """QLoRA: the blocks' frozen weights in 4 bits, through bitsandbytes, which is imported only when it is used."""
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,10 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from grpo.model.language_model import LanguageModel, text_blocks
+from grpo.model.lora_layers import frozen_linear
 
 
 class QuantizedLinear(nn.Module):
     """A 4-bit linear layer that computes in its input's dtype."""
+
+    adds_delta = True  # its `forward` takes an adapter's output
 
     def __init__(self, layer: nn.Linear, device: torch.device) -> None:
         from bitsandbytes.functional import quantize_4bit
@@ -20,13 +24,18 @@ class QuantizedLinear(nn.Module):
         self.packed, self.state = quantize_4bit(layer.weight.detach().to(device, torch.float32), quant_type="nf4")
         self.bias = layer.bias
 
-    def dequantized(self) -> Tensor:
+    def dequantized(self, dtype: torch.dtype = torch.float32) -> Tensor:
         from bitsandbytes.functional import dequantize_4bit
 
-        return dequantize_4bit(self.packed, self.state)
+        state = copy.copy(self.state)
+        state.dtype = dtype
+        return dequantize_4bit(self.packed, state)
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        output = _QuantizedMatmul.apply(inputs, self)
+    def forward(self, inputs: Tensor, delta: Tensor | None = None) -> Tensor:
+        if delta is None:
+            output = _QuantizedMatmul.apply(inputs, self)
+        else:  # bitsandbytes' own matmul would round before the adapter's output is added
+            output = frozen_linear(inputs, lambda dtype: self.dequantized(dtype).T, delta)
         return output if self.bias is None else output + self.bias.to(output.dtype)
 
 
@@ -42,7 +51,7 @@ class _QuantizedMatmul(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad @ ctx.layer.dequantized().to(grad.dtype), None
+        return grad @ ctx.layer.dequantized(grad.dtype), None
 
 
 def quantize_blocks(model: LanguageModel, device: torch.device) -> None:
@@ -53,7 +62,7 @@ def quantize_blocks(model: LanguageModel, device: torch.device) -> None:
 def round_to_4_bits(lm: Any) -> None:
     """Give a plain model, with its adapter not yet merged, the weights that the adapter saw under QLoRA."""
     for _, layer in quantized_layers(lm):
-        layer.weight.data = QuantizedLinear(layer, layer.weight.device).dequantized().to(layer.weight.dtype)
+        layer.weight.data = QuantizedLinear(layer, layer.weight.device).dequantized(layer.weight.dtype)
 
 
 def quantized_layers(lm: Any) -> Iterator[tuple[str, nn.Linear]]:
@@ -69,4 +78,4 @@ def dequantized_weights(model: LanguageModel, device: torch.device) -> Iterator[
     """Yield the dequantized weights that the adapters were trained with, under their names as parameters."""
     for name, layer in model.lm.named_modules():
         if isinstance(layer, QuantizedLinear):
-            yield f"{name}.weight", layer.dequantized().to(device)
+            yield f"{name}.weight", layer.dequantized(model.head.weight.dtype).to(device)

@@ -113,10 +113,11 @@ def _cast_forward(
     in_fp32 = is_upcast() or (is_norm and any(getattr(arg, "dtype", None) == torch.float32 for arg in args))
     dtype = torch.float32 if in_fp32 else next(iter(weights.values())).dtype
     args = tuple(arg.to(dtype) if isinstance(arg, Tensor) and arg.is_floating_point() else arg for arg in args)
-    # An instance attribute hides the parameter of the same name from the layer's own forward.
-    vars(layer).update({name: weight.to(dtype) for name, weight in weights.items()})
-    try:
+    # torch's attention, which pools SigLIP's features, reads its output layer's weights without calling that layer.
+    owners = [layer, layer.out_proj] if isinstance(layer, nn.MultiheadAttention) else [layer]
+    with ExitStack() as undo:
+        for owner in owners:
+            for name, weight in owner.named_parameters(recurse=False):
+                vars(owner)[name] = weight.to(dtype)  # an instance attribute hides the parameter of the same name
+                undo.callback(vars(owner).pop, name)
         return forward(*args, **kwargs)
-    finally:
-        for name in weights:
-            del vars(layer)[name]

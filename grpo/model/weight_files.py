@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import torch
+import xxhash
 from safetensors import safe_open
 from torch import Tensor
 
@@ -37,6 +38,19 @@ def stored_tensors(folder: Path, names: Collection[str] | None = None) -> Iterat
             for name in file.keys():  # noqa: SIM118
                 if names is None or name in names:
                     yield name, file.get_tensor(name)
+
+
+def fingerprint(folder: Path) -> str:
+    """Hash 256 evenly spaced pieces of each weights file, which is enough to tell two models apart."""
+    digest = xxhash.xxh3_128()
+    piece = 2**16
+    for path in sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin")):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for offset in range(0, size, max(piece, size // 256)):
+                file.seek(offset)
+                digest.update(file.read(piece))
+    return digest.hexdigest()
 
 
 def stored_shapes(folder: Path) -> Shapes:

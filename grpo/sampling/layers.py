@@ -31,8 +31,11 @@ def prepacked_linears(model: LanguageModel) -> Forwards:
     }
 
 
-def _packed_linear(weight: Tensor, bias: Tensor | None, inputs: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+def _packed_linear(weight: Tensor, bias: Tensor | None, inputs: Tensor, delta: Tensor | None = None) -> Tensor:
+    """Run a linear layer. oneDNN adds an adapter's output, `delta`, before it rounds."""
+    if delta is None:
+        return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.binary(inputs, delta.to(inputs.dtype), weight, bias, "add")
 
 
 def fused_norms(model: LanguageModel) -> Forwards:

@@ -18,11 +18,12 @@ from grpo.files import UNFINISHED, remove, writing
 from grpo.model import adapter_files, lora
 from grpo.model.adapter_settings import refuse_variants
 from grpo.model.freezing import matching_weights
-from grpo.model.loading import open_model
+from grpo.model.loading import START_MODEL, cast_weights, open_model
+from grpo.model.rounding import round_stochastically
 from grpo.model.saved_weights import ROWS
 from grpo.model.towers import renamer, tower_weights
 
-START_MODEL, START_ADAPTER = "start_model", "start_adapter"  # in the run folder
+START_ADAPTER = "start_adapter"  # in the run folder
 
 
 def is_peft(model: Any) -> bool:
@@ -172,7 +173,7 @@ def load_trained(model: Any, saved: Checkpoint, *, trust_remote_code: bool) -> N
     checkpoint, frozen = saved.path, saved.record.recipe.get("frozen_parameters", [])
     frozen_towers = partial(tower_weights, except_vision=bool(saved.record.recipe.get("train_vision")))
     if is_peft(model):
-        from peft import get_peft_model_state_dict, set_peft_model_state_dict
+        from peft import get_peft_model_state_dict
 
         base = model.get_base_model()
         kept = {
@@ -181,15 +182,18 @@ def load_trained(model: Any, saved: Checkpoint, *, trust_remote_code: bool) -> N
         }
         weights = {key: value for key, value in adapter_files.read_tensors(base, checkpoint).items() if key not in kept}
         own = get_peft_model_state_dict(model, adapter_name=model.active_adapter, save_embedding_layers=False)
-        set_peft_model_state_dict(model, {key: weights.get(key, own[key]) for key in own}, model.active_adapter)
+        adapter_files.set_tensors(model, {key: weights.get(key, own[key]) for key in own})
     elif (checkpoint / adapter_files.ADAPTER_CONFIG).exists():  # lora_rank was set for a plain model, so merge it in
-        model.load_state_dict(open_model(str(checkpoint), trust_remote_code=trust_remote_code).load().lm.state_dict())
+        merged = open_model(str(checkpoint), trust_remote_code=trust_remote_code).load(model.dtype)
+        cast_weights(merged, model.dtype, merged.device)
+        model.load_state_dict(merged.lm.state_dict())
     else:
         tensors, rename = model.state_dict(), renamer(model)
         kept = {*matching_weights(model, frozen), *frozen_towers(model)}
         for name, value in read_shards(checkpoint, "model"):
             if rename(name) not in kept:
-                tensors[rename(name)].copy_(value)
+                tensor = tensors[rename(name)]
+                tensor.copy_(round_stochastically(value, tensor.dtype))
 
 
 def move(model: Any, device: torch.device | str) -> None:

@@ -51,6 +51,14 @@ def samples_of(prompts):
 
 
 @pytest.mark.parametrize("model_type", VLMS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.slow
+def test_a_model_in_half_precision_passes_the_checks(saved, model_type, dtype):
+    model, _ = load(saved(model_type), lm_change=lambda lm: [setattr(w, "data", w.to(dtype)) for w in lm.parameters()])
+    assert model.vision
+
+
+@pytest.mark.parametrize("model_type", VLMS)
 @pytest.mark.parametrize(("packed", "trains"), [(True, False), (True, True), (False, True)])
 def test_the_gradient_is_that_of_transformers(saved, monkeypatch, model_type, packed, trains):
     monkeypatch.setattr(pack_attention, "CPU_TILE_TOKENS", 5)  # so that tiles end inside images

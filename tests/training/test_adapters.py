@@ -8,13 +8,13 @@ from transformers import AutoModelForCausalLM
 
 import grpo
 from grpo.model import lora
-from grpo.model.loading import cast_weights
+from grpo.model.loading import cast_weights, open_model
 from grpo.model.quantize import QuantizedLinear
 from tests import faults
 from tests.families import make_family
 from tests.launch import assert_identical
 from tests.model.test_log_probs import random_samples
-from tests.tiny import plain_logprobs, wrap
+from tests.tiny import make_lm, plain_logprobs, save_model, wrap
 
 IDS = torch.tensor([[5, 6, 7]])
 
@@ -70,6 +70,36 @@ def test_the_final_model_of_a_4_bit_run_is_the_one_that_was_trained(toy, tiny_mo
     torch.testing.assert_close(plain_logprobs(final, prompt, completion), torch.tensor(logprobs), atol=1e-4, rtol=0)
     name = "model.layers.0.mlp.up_proj.weight"
     assert not torch.allclose(final.state_dict()[name], load_file(f"{tiny_model}/model.safetensors")[name], atol=1e-3)
+
+
+@pytest.mark.launches
+def test_a_4_bit_adapter_goes_on_in_4_bits_unless_that_is_turned_off(toy):
+    first = toy("first", load_in_4bit=True, lora_rank=2, max_steps=1)
+    first.train()
+    for name, flags in {"true": [], "false": ["--load_in_4bit", "false"]}.items():
+        run = toy(name, model=str(first.path / "adapter"), max_steps=1)
+        run.train(*flags)
+        assert f"load_in_4bit: {name}" in (run.path / "recipe.yaml").read_text()
+
+
+@pytest.mark.launches
+def test_an_adapter_is_not_put_on_other_weights_than_it_was_trained_on(toy, tmp_path):
+    base = save_model(tmp_path / "base")
+    run = toy(model=base, lora_rank=2, max_steps=1)
+    run.train()
+    assert open_model(str(run.path / "adapter")).base_folder == tmp_path / "base"
+    save_model(base, make_lm(seed=1))
+    for folder in ("adapter", "checkpoint-1"):
+        with pytest.raises(grpo.GrpoError, match="trained on other weights"):
+            open_model(str(run.path / folder))
+
+
+@pytest.mark.launches
+def test_a_mixture_with_a_dense_block_reads_back_its_warm_start(toy, tmp_path):
+    model = save_model(tmp_path / "glm", make_family("glm4_moe"))
+    run = toy(model=model, lora_rank=2, warm_start_steps=2, warm_start_learning_rate=1e-2, max_steps=2)
+    run.train()
+    assert [kl > 0 for kl in run.column("kl")] == [False, True]
 
 
 class RecordLogprobs(grpo.Callback):

@@ -1,18 +1,7 @@
 import pytest
 import torch
 
-from grpo.model.lora import round_at_random
 from grpo.sampling.vllm.worker import Checksum
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("share", [0.0, 0.1, -0.3])
-def test_a_small_adapter_survives_rounding_on_average(dtype, share):
-    generator = torch.Generator().manual_seed(0)
-    base = (1.1 + 0.8 * torch.rand(100_000, generator=generator)).to(dtype).float()
-    last_digit = torch.finfo(dtype).eps
-    moves = (round_at_random(base + share * last_digit, dtype, generator) - base) / last_digit
-    assert moves.mean() == pytest.approx(share, abs=0.01) and moves.abs().max() == (share != 0)
 
 
 def checksum(tensors):

@@ -13,6 +13,8 @@ from typing import Any
 from grpo.errors import GrpoError, InputError, first_line
 
 UNFINISHED = ".unfinished-"  # the prefix of whatever is being written or deleted
+START_MODEL = "start_model"  # in the run folder of a `GRPOTrainer` that was given a model object
+START_ADAPTER = "start_adapter"  # beside it, if that object has an adapter
 
 
 def shipped(package: str, name: str) -> Path | None:
@@ -59,8 +61,9 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_text(path: Path, text: str) -> None:
-    draft = path.with_name(UNFINISHED + path.name)
+def write_text(path: Path, text: str, *, draft_in: Path | None = None) -> None:
+    """Replace a file atomically. The draft lies beside it, or in the folder `draft_in` on the same disk."""
+    draft = (draft_in or path.parent) / (UNFINISHED + path.name)
     with writing(path):
         draft.write_text(text, encoding="utf-8", errors="backslashreplace")
         sync(draft)

@@ -319,6 +319,8 @@ class TrainState:
     evaluated_step: int = -1
     ranking: Ranking = Ranking()
     held_out_values: dict[int, Score] = field(default_factory=dict)  # of the ranking's metric, by step
+    metric_functions: list[str] | None = None  # a digest of each of `metrics`; None before format 4
+    metrics_changed_after: int = -1  # the last step that was evaluated with metric functions that have since changed
     pending: PendingBatch | None = None  # sampled from `cursor` while the last step trained
 
     def finish_step(self, batch: GroupBatch, stats: LearnerStats, pending: PendingBatch | None = None) -> None:

@@ -1,14 +1,13 @@
 """Which held-out metric decides the best step, and which checkpoint holds that step."""
 
 from collections.abc import Collection
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from grpo.checkpoint.format import list_checkpoints
+from grpo.checkpoint.format import best_saved_step, list_checkpoints, verify
 from grpo.console import number
-from grpo.files import read_log
 from grpo.types import Ranking, TrainState
+
+TRL_DEFAULT_METRICS = ("loss", "eval_loss")  # evaluation here has no loss, so the reward stands in for these
 
 
 def asked_ranking(metric: str | None, greater_is_better: bool | None, names: Collection[str]) -> Ranking | None:
@@ -20,25 +19,19 @@ def asked_ranking(metric: str | None, greater_is_better: bool | None, names: Col
     return None
 
 
-def ranked_anew(state: TrainState, recipe: dict[str, Any], run: Path) -> TrainState:
-    """If a resume asks for a different ranking, rank the evaluations so far by it, from the run's log."""
-    lines = {line["step"]: line for line in read_log(run / "eval.jsonl") if line.get("step") in state.held_out_values}
-    names = {name for line in lines.values() for name in line}
-    ranking = asked_ranking(recipe["metric_for_best_model"], recipe["greater_is_better"], names)
-    if ranking is None or ranking == state.ranking:
-        return state
-    return replace(state, ranking=ranking, held_out_values={step: lines[step].get(ranking.metric) for step in lines})
-
-
-def best_saved_step(state: TrainState, checkpoints: Collection[Path]) -> int | None:
-    names = {path.name for path in checkpoints}
-    return state.best_step(among=[step for step in state.held_out_values if f"checkpoint-{step}" in names])
-
-
 def best_checkpoint(state: TrainState, run: Path) -> Path | None:
     """Return the best of the run's checkpoints whose step was evaluated."""
     step = best_saved_step(state, list_checkpoints(run))
     return None if step is None else run / f"checkpoint-{step}"
+
+
+def verify_best(best: Path) -> None:
+    """Raise unless the best checkpoint's weights can become the final model."""
+    advice = (
+        "load_best_model_at_end needs it. Restore that file. Or move the folder away, so that the next best checkpoint "
+        "is taken, or set load_best_model_at_end to false. Then resume."
+    )
+    verify(best, advice, model_only=True)
 
 
 def describe_best_step(state: TrainState, run: Path) -> str:

@@ -3,18 +3,24 @@
 import hashlib
 import json
 import re
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 import xxhash
+from safetensors import SafetensorError
 
+from grpo.checkpoint import migrate
+from grpo.checkpoint.log_gaps import logged_steps
 from grpo.errors import InputError
-from grpo.files import is_log_line, read_log, to_json
+from grpo.files import to_json, write_text
 from grpo.types import Cursor, NumericsState, PendingBatch, Ranking, Rollout, ScaleState, TrainState
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 STATE, PENDING, CHECKSUMS = "state.json", "pending.json", "checksums.json"
+ORIGIN = "origin.json"  # in final/ and adapter/
+ONLY_FOR_RESUMING = ("optimizer", "reference", PENDING)  # how the names of those files of a checkpoint begin
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,17 @@ class Checkpoint:
     path: Path
     state: TrainState
     record: RunRecord
+    version: int  # of its format
+    logged: dict[str, str]  # the steps that each of the run's logs held when it was saved
+    is_rolling: bool  # it was saved only by `save_minutes: auto`, and goes once a newer one is safe
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a run's final model came from, by the names of checkpoints."""
+
+    weights_of: str
+    written_after: str  # the run's newest checkpoint at that time
 
 
 class Damaged(InputError):
@@ -46,21 +63,45 @@ def checkpoint_name(state: TrainState) -> str:
     return f"checkpoint-warm-{state.warm_step}" if state.in_warm_start else f"checkpoint-{state.step}"
 
 
-def write_state(folder: Path, state: TrainState, record: RunRecord) -> None:
-    progress = asdict(replace(state, pending=state.pending and replace(state.pending, examples=None)))
-    if pending := progress.pop("pending"):
+def write_state(folder: Path, state: TrainState, record: RunRecord, *, is_rolling: bool) -> None:
+    if state.pending:
+        pending = asdict(replace(state.pending, examples=None))
         del pending["examples"]
         (folder / PENDING).write_text(to_json(pending), encoding="utf-8")
+    (folder / STATE).write_text(_state_text(state, record, folder.parent, is_rolling=is_rolling), encoding="utf-8")
+
+
+def rewrite_state(folder: Path, state: TrainState, record: RunRecord, *, is_rolling: bool) -> None:
+    """Replace the state of a saved step. The checksums accept both texts meanwhile, so a crash damages nothing."""
+    text = _state_text(state, record, folder.parent, is_rolling=is_rolling)
+    new, checksums = xxhash.xxh3_128_hexdigest(text.encode()), _read(folder, CHECKSUMS)
+    has_outdated_batch = PENDING in checksums and state.pending is None
+    if has_outdated_batch:
+        del checksums[PENDING]
+
+    def write(name: str, content: str) -> None:
+        write_text(folder / name, content, draft_in=folder.parent)
+
+    write(CHECKSUMS, to_json(checksums | {STATE: f"{checksums[STATE]} {new}"}, indent=1))
+    if has_outdated_batch:
+        (folder / PENDING).unlink()
+    write(STATE, text)
+    write(CHECKSUMS, to_json(checksums | {STATE: new}, indent=1))
+
+
+def _state_text(state: TrainState, record: RunRecord, run: Path, *, is_rolling: bool) -> str:
+    progress = asdict(replace(state, pending=None))
+    del progress["pending"]
     progress |= progress.pop("numerics")
     progress["warming"] = progress.pop("in_warm_start")
     progress["widened"] = progress.pop("upcast_blocks")
     progress["held_out_rewards"] = progress.pop("held_out_values")
-    content = {"format_version": FORMAT_VERSION, "progress": progress, **asdict(record)}
-    (folder / STATE).write_text(to_json(content, indent=1), encoding="utf-8")
+    content = {"format_version": FORMAT_VERSION, "rolling": is_rolling, "progress": progress}
+    return to_json(content | {"logged": logged_steps(run)} | asdict(record), indent=1)
 
 
 def _parse_state(progress: dict[str, Any]) -> TrainState:
-    """Invert `write_state`. A field that an older format lacks takes its default."""
+    """Invert `_state_text`. A field that an older format lacks takes its default."""
     rest = dict(progress)
     return TrainState(
         numerics=NumericsState(
@@ -78,23 +119,6 @@ def _parse_state(progress: dict[str, Any]) -> TrainState:
 def _parse_cursor(stored: dict[str, Any]) -> Cursor:
     postponed = {int(draw): Cursor(**origin) for draw, origin in stored.get("postponed", {}).items()}
     return replace(Cursor(**stored), postponed=postponed)
-
-
-def _migrated(progress: dict[str, Any], run: Path) -> dict[str, Any]:
-    """Bring the `progress` of format 1 or 2 up to date. They left the held-out rewards in the run's eval.jsonl."""
-    progress, last = dict(progress), progress["evaluated_step"]
-    lines = [line for line in read_log(run / "eval.jsonl") if is_log_line(line)]  # it may be the user's own data
-    rewards = {line["step"]: line.get("reward") for line in lines if line["step"] <= last}
-    if "best_eval_reward" in progress:  # format 2 has it. The log may be gone, or date from different rewards
-        best, best_step, since = map(progress.pop, ("best_eval_reward", "best_eval_step", "evals_since_best"))
-        later = {step: reward for step, reward in rewards.items() if step > best_step}
-        if best is None or len(later) != since:
-            later = dict.fromkeys(range(last - since + 1, last + 1))
-        if best is None:
-            return progress | {"held_out_rewards": later}
-        worse = {step: mean for step, mean in rewards.items() if step < best_step and mean is not None and mean < best}
-        rewards = worse | {best_step: best} | later
-    return progress | {"held_out_rewards": rewards}
 
 
 def _parse_pending(content: dict[str, Any]) -> PendingBatch:
@@ -119,35 +143,67 @@ def list_checkpoints(folder: Path) -> list[Path]:
     return [path for _, path in sorted(found)]
 
 
+def best_saved_step(state: TrainState, checkpoints: Collection[Path]) -> int | None:
+    names = {path.name for path in checkpoints}
+    return state.best_step(among=[step for step in state.held_out_values if f"checkpoint-{step}" in names])
+
+
 def seal(folder: Path, checksums: dict[str, str] | None = None) -> None:
     """Record the checksums of the folder's files, which are computed here unless they are given."""
     checksums = checksums or {path.name: checksum(path) for path in sorted(folder.iterdir()) if path.is_file()}
     (folder / CHECKSUMS).write_text(to_json(checksums, indent=1), encoding="utf-8")
 
 
-def verify(folder: Path) -> None:
-    checksums = _read(folder, CHECKSUMS)
-    for name, expected in checksums.items():
-        if not (folder / name).is_file():
-            raise Damaged(f"{folder} is damaged: {name} is missing.")
-        if checksum(folder / name) != expected:
-            raise Damaged(f"{folder} is damaged: {name} does not match its checksum.")
+def verify(folder: Path, advice: str = "", *, model_only: bool = False) -> None:
+    """Raise, with the advice, if a file differs from its checksum. `model_only` skips what only a resume reads."""
+    try:
+        for name, accepted in _read(folder, CHECKSUMS).items():
+            if not (model_only and name.startswith(ONLY_FOR_RESUMING)):
+                _verify_file(folder, name, str(accepted).split())
+    except Damaged as damage:
+        raise Damaged(f"{damage} {advice}".strip()) from None
 
 
-def open_checkpoint(path: Path) -> Checkpoint:
-    content = _read(path, STATE)
-    version = content.get("format_version")
+def _verify_file(folder: Path, name: str, accepted: list[str]) -> None:
+    if not (folder / name).is_file():
+        raise Damaged(f"{folder} is damaged: {name} is missing.")
+    try:
+        found = checksum(folder / name)
+    except OSError as error:
+        raise Damaged(f"{folder} is damaged: {name} cannot be read ({error.strerror}).") from None
+    if found not in accepted:
+        raise Damaged(f"{folder} is damaged: {name} does not match its checksum.")
+
+
+def open_checkpoint(path: Path, *, model_only: bool = False) -> Checkpoint:
+    """Verify a checkpoint and read its state. With `model_only`, it need not be fit for a resume."""
+    version = _read(path, STATE).get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:  # before the checksums, which a later format may change
         raise InputError(
             f"{path} has the newer format {version}; this release reads up to {FORMAT_VERSION}. Upgrade grpo."
         )
-    verify(path)
+    verify(path, model_only=model_only)
+    checkpoint = read_checkpoint(path)
+    if not model_only and PENDING in _read(path, CHECKSUMS):
+        checkpoint.state.pending = _parse_pending(_read(path, PENDING))
+    return checkpoint
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    """Read the state of a checkpoint that is known to be whole, without its pending batch."""
+    content = _read(path, STATE)
+    version, progress = content["format_version"], content["progress"]
     record = RunRecord(**{field.name: content[field.name] for field in fields(RunRecord) if field.name in content})
-    progress = content["progress"] if version == FORMAT_VERSION else _migrated(content["progress"], path.parent)
-    state = _parse_state(progress)
-    if (path / PENDING).exists():
-        state.pending = _parse_pending(_read(path, PENDING))
-    return Checkpoint(path, state, record)
+    state = _parse_state(progress if version >= 3 else migrate.with_held_out_rewards(progress, path.parent))
+    logged = content["logged"] if version >= 4 else migrate.implied_logs(state)
+    return Checkpoint(path, state, record, version, logged, content.get("rolling", False))
+
+
+def is_rolling(path: Path) -> bool:
+    try:
+        return _read(path, STATE).get("rolling") is True
+    except Damaged:
+        return False
 
 
 def newest_whole(folder: Path) -> tuple[Checkpoint | None, list[str]]:
@@ -163,17 +219,57 @@ def newest_whole(folder: Path) -> tuple[Checkpoint | None, list[str]]:
     return None, []
 
 
+def write_origin(folder: Path, origin: Origin) -> None:
+    (folder / ORIGIN).write_text(to_json(asdict(origin), indent=1), encoding="utf-8")
+
+
+def read_origin(folder: Path) -> Origin | None:
+    """Return what a final model records of its origin, or None if that is unreadable, or older than format 4."""
+    try:
+        return Origin(**_read(folder, ORIGIN))
+    except (Damaged, TypeError):
+        return None
+
+
+def is_later(name: str, other: str) -> bool:
+    """Return whether the first of two checkpoints comes after the second, by their names."""
+    return (position(Path(name)) or (0, 0)) > (position(Path(other)) or (0, 0))
+
+
 def locate(name: str) -> str:
     """Resolve a run folder to its final model or, if that is missing or stale, to its newest checkpoint."""
     path = Path(name).expanduser()
-    final, checkpoints = path / "final", list_checkpoints(path)
-    if final.is_dir() and all(final.stat().st_mtime >= saved.stat().st_mtime for saved in checkpoints):
-        return str(final)
-    if found := newest_whole(path)[0]:
-        return str(found.path)
+    checkpoints = list_checkpoints(path)
+    if (path / "final").is_dir() and not (checkpoints and _is_final_stale(path, checkpoints)):
+        return str(path / "final")
+    if checkpoints:
+        verify(checkpoints[-1], f"Name another checkpoint or model in {path} as the model.", model_only=True)
+        return str(checkpoints[-1])
     if (path / CHECKSUMS).exists():
-        verify(path)
+        verify(path, "Restore that file, or name another model.", model_only=True)
     return str(path) if path.exists() else name
+
+
+def _is_final_stale(run: Path, checkpoints: list[Path]) -> bool:
+    """Return whether the run has saved a later step since it wrote its final model."""
+    if origin := read_origin(run / "final"):
+        return is_later(checkpoints[-1].name, origin.written_after)
+    if (run / "final" / ORIGIN).exists():
+        raise Damaged(f"{run / 'final' / ORIGIN} is damaged. Name final/ itself as the model, or a checkpoint.")
+    try:
+        newest = read_checkpoint(checkpoints[-1])
+        recipe, sources = newest.record.recipe, [newest.path]
+        if recipe.get("load_best_model_at_end"):
+            sources.append(run / f"checkpoint-{best_saved_step(newest.state, checkpoints)}")
+        matches = [migrate.was_exported_from(source, run, recipe["precision"]) for source in sources]
+    except (Damaged, SafetensorError, KeyError, TypeError):
+        raise Damaged(
+            f"{run / 'final'} does not record its step, and it or {checkpoints[-1].name} is damaged, so they cannot be "
+            "compared. Name the one that you want as the model."
+        ) from None
+    if matches[0] is None:
+        return newest.state.step < recipe.get("start_step", 0) + (recipe["max_steps"] or 0)
+    return not any(matches)
 
 
 def starting_model(name: str) -> str:

@@ -1,5 +1,6 @@
 """Find the checkpoint to resume, check that it fits the run, and load it."""
 
+import json
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -7,8 +8,10 @@ from typing import Any
 
 from grpo.checkpoint import format as checkpoint
 from grpo.checkpoint.authorship import read_signed
-from grpo.checkpoint.best_step import ranked_anew
-from grpo.checkpoint.format import Checkpoint, RunRecord
+from grpo.checkpoint.best_step import best_checkpoint, verify_best
+from grpo.checkpoint.format import Checkpoint, Damaged, RunRecord
+from grpo.checkpoint.held_out_scores import ranked_anew, without_scores
+from grpo.checkpoint.log_gaps import as_ranges, missing_steps
 from grpo.checkpoint.run_folder import RunFolder
 from grpo.checkpoint.shards import read_shards
 from grpo.config.arguments import Arguments
@@ -19,6 +22,7 @@ from grpo.config.tags import Tag
 from grpo.console import Console
 from grpo.engine.optimizer import OptimizerState
 from grpo.errors import InputError
+from grpo.files import START_ADAPTER, START_MODEL, to_json
 from grpo.model import lora
 from grpo.model.language_model import LanguageModel
 from grpo.model.towers import renamer
@@ -43,19 +47,36 @@ def find_checkpoint(resume: str | None, folder: RunFolder, console: Console) -> 
     """Return the checkpoint to resume, or None to start afresh. Raise if the folder is not free for this run."""
     found = None
     if resume is not None:
-        source = folder.path if resume in ("newest", "auto") else Path(resume).expanduser().absolute()
-        if checkpoint.position(source) or (source / checkpoint.STATE).exists():
-            found = checkpoint.open_checkpoint(source)
-        else:
-            found, problems = checkpoint.newest_whole(source)
-            for problem in problems:
-                console.warn(f"{problem} Taking the checkpoint before it.")
+        source = source_folder(resume, folder.path)
+        found, problems = open_source(source)
+        for problem in problems:
+            console.warn(f"{problem} Taking the checkpoint before it.")
         if found is None and resume != "auto":
             raise InputError(f"{source} holds no checkpoint to resume. Check the path, or use `--resume auto`.")
     if found is None or not found.path.parent.samefile(folder.path):
         folder.refuse_if_used(restartable=resume == "auto" or found is not None)
     folder.refuse_foreign_logs()
     return found
+
+
+def source_folder(resume: str, run: Path) -> Path:
+    return run if resume in ("newest", "auto") else Path(resume).expanduser().absolute()
+
+
+def open_source(source: Path) -> tuple[Checkpoint | None, list[str]]:
+    """Open a checkpoint, or a run folder's newest whole one. Also return what is wrong with each newer one."""
+    if not checkpoint.position(source) and not (source / checkpoint.STATE).exists():
+        return checkpoint.newest_whole(source)
+    try:
+        return checkpoint.open_checkpoint(source), []
+    except Damaged as damage:
+        raise Damaged(f"{damage} Resume {source.parent} instead, which takes its newest whole checkpoint.") from None
+
+
+def own_starting_model(model: str, run: Path) -> str:
+    """Return the run folder's own copy of the starting model if it has one, wherever the folder lay at first."""
+    own = run / Path(model).name
+    return str(own) if own.name in (START_MODEL, START_ADAPTER) and own.is_dir() else model
 
 
 def stored_settings(resumed: Checkpoint | None, resume: str | None) -> dict[str, Any] | None:
@@ -74,7 +95,8 @@ def stored_settings(resumed: Checkpoint | None, resume: str | None) -> dict[str,
 
 
 def _for_resuming(recipe: dict[str, Any], resumed: Checkpoint) -> dict[str, Any]:
-    """Drop an `ignore_data_skip` that has had its effect, so that a later change of the data is refused again."""
+    """Find the starting model. Drop a used `ignore_data_skip`, so that a later change of the data is refused again."""
+    recipe = recipe | {"model": own_starting_model(recipe["model"], resumed.path.parent)}
     saved = resumed.record.recipe
     is_used_up = saved.get("ignore_data_skip") and all(saved.get(key) == recipe.get(key) for key in DATA_KEYS)
     return recipe | {"ignore_data_skip": False} if is_used_up else recipe
@@ -90,11 +112,11 @@ def starting_state(resumed: Checkpoint | None, record: RunRecord, total_steps: i
         return TrainState(NumericsState(fresh_scale), in_warm_start=record.recipe["warm_start_steps"] > 0)
     state, before = resumed.state, resumed.record
     earlier = {key: field.default for key, field in Config.model_fields.items()} | before.recipe  # for newer settings
+    current = json.loads(to_json(record.recipe))  # as a checkpoint would hold it
     changes = {
-        key: f"{key} {old!s:.200} -> {record.recipe[key]!s:.200}"
-        for key, old in earlier.items()
-        if old != record.recipe[key]
+        key: f"{key} {old!s:.200} -> {current[key]!s:.200}" for key, old in earlier.items() if old != current[key]
     }
+    _verify_models(resumed, record)
     _refuse_different_run(resumed, record, changes)
     if before.data_fingerprint != record.data_fingerprint:
         console.say("The training data has changed. As ignore_data_skip asks, the run goes on from its first row.")
@@ -104,17 +126,19 @@ def starting_state(resumed: Checkpoint | None, record: RunRecord, total_steps: i
         console.say("The training data is the same, so despite ignore_data_skip the run keeps its place in it.")
     if total_steps < state.step:
         raise InputError(f"{resumed.path} is past the run's {total_steps} steps. Raise max_steps or num_train_epochs.")
-    if state.warm_step and not state.in_warm_start and record.recipe["beta"]:
-        checkpoint.verify(resumed.path.parent / "reference")
     if before.ds_config.get("fp16", {}) != scale_settings:
         state = replace(state, numerics=replace(state.numerics, loss_scale=fresh_scale))
     differing = [key for key in changes if not _has_only_moved(key, before, record)]
-    is_other_measure = before.held_out_fingerprint not in (None, record.held_out_fingerprint)
-    if is_other_measure or any(Config.has_tag(key, Tag.HELD_OUT) for key in differing):
-        if state.held_out_values:
-            console.say("The rewards or the held-out rows have changed, so the best step is counted from here.")
-        state = replace(state, held_out_values={})
-    state = ranked_anew(state, record.recipe, resumed.path.parent)
+    state = _with_comparable_scores(state, resumed, record, differing, console)
+    gaps = missing_steps(resumed.path.parent, resumed.logged)
+    state = ranked_anew(state, resumed, record.recipe, gaps.get("eval.jsonl", set()))
+    if record.recipe["load_best_model_at_end"] and (best := best_checkpoint(state, resumed.path.parent)):
+        verify_best(best)  # now, and not only once the run has ended
+    for name, steps in gaps.items():
+        console.warn(
+            f"{resumed.path.parent / name} has lost step {as_ranges(steps)}. The model does not depend on that, so the "
+            "run goes on, and the gap stays."
+        )
     if before.ds_config != record.ds_config:
         changes["ds"] = f"DeepSpeed config {before.ds_config} -> {record.ds_config}"
     if "warm_start_steps" in changes and not state.in_warm_start:
@@ -127,9 +151,34 @@ def starting_state(resumed: Checkpoint | None, record: RunRecord, total_steps: i
     return state
 
 
+def _verify_models(resumed: Checkpoint, now: RunRecord) -> None:
+    """Raise if a model that the run needs from its own folder is damaged."""
+    run, state, model = resumed.path.parent, resumed.state, Path(now.recipe["model"])
+    start_anew = f"start anew in another output_dir, with {resumed.path} as the model"
+    if state.warm_step and not state.in_warm_start and now.recipe["beta"]:
+        advice = f"The KL term needs it. Restore it, or resume with beta 0, or {start_anew}."
+        checkpoint.verify(run / "reference", advice)
+    if model in (run / START_MODEL, run / START_ADAPTER):
+        for folder in {model, run / START_MODEL}:
+            if (folder / checkpoint.CHECKSUMS).exists():
+                checkpoint.verify(folder, "It is the model that the run began with. Restore that file from a copy.")
+
+
+def _with_comparable_scores(
+    state: TrainState, resumed: Checkpoint, now: RunRecord, differing: list[str], console: Console
+) -> TrainState:
+    causes = [key for key in differing if Config.has_tag(key, Tag.HELD_OUT)]
+    if not causes and resumed.record.held_out_fingerprint not in (None, now.held_out_fingerprint):
+        causes = ["the held-out rows or a reward's source"]
+    if "metrics" in differing and state.metric_functions is None:  # an older format has only the setting to go by
+        state = replace(state, metrics_changed_after=state.evaluated_step)
+    return without_scores(state, " and ".join(causes), console, state.evaluated_step) if causes else state
+
+
 def _has_only_moved(key: str, before: RunRecord, now: RunRecord) -> bool:
     """Return whether the setting names the same Python files or the same data as before, in different folders."""
-    if key == "data":  # the fingerprint stands for the rows, which leaves a mixture's weights
+    # A fingerprint stands for the rows, which leaves a mixture's weights and the names of the held-out sets.
+    if key == "data" or (key == "eval_data" and before.held_out_fingerprint):
         return map_sources(bool, before.recipe[key]) == map_sources(bool, now.recipe[key])
     old, new = (re.sub(r"/[^'\"]*/(?=[^/'\"]+\.py:)", "", str(record.recipe.get(key))) for record in (before, now))
     return Config.has_tag(key, Tag.CODE) and old == new
@@ -149,6 +198,12 @@ def _refuse_different_run(resumed: Checkpoint, now: RunRecord, changes: dict[str
             f"The training data has changed since {resumed.path} was saved: {cause}. Restore it. Or go on with the "
             f"new data and the same optimizer, by adding `--ignore_data_skip --start_step {resumed.state.step}`. Or "
             f"start anew in another output_dir with `--model {resumed.path}`."
+        )
+    state = resumed.state
+    if "warm_start_steps" in changes and not state.in_warm_start and now.recipe["warm_start_steps"] > state.warm_step:
+        raise InputError(
+            f"This run is past its warm start, so it cannot take more of it ({changes['warm_start_steps']}). Set "
+            f"warm_start_steps to {state.warm_step}, or start anew in another output_dir with `--model {resumed.path}`."
         )
     if change := next(filter(None, map(changes.get, Config.keys_with(Tag.ADAPTER))), None):
         raise InputError(
@@ -188,5 +243,5 @@ def prepare_folder(
     """Rewind the folder to `state`, and write the current settings to it."""
     folder.write_settings(record.recipe, settings.resolved_ds_config())  # first: it marks a run's folder
     if resumed and not resumed.path.parent.samefile(folder.path):
-        folder.adopt(resumed)
+        folder.adopt(resumed, state, Path(record.recipe["model"]))
     folder.rewind(state)

@@ -10,6 +10,7 @@ it. All files have one schema, which pandas and `datasets` need, so a new column
 
 import re
 import shutil
+from contextlib import suppress
 from functools import reduce
 from pathlib import Path
 
@@ -23,8 +24,17 @@ from grpo.files import UNFINISHED, sync, writing
 TRAINING, HELD_OUT = "rollouts", "eval_rollouts"  # in the run folder
 TOKENIZER = "rollout_tokenizer.json"  # beside them, so that the ids can be read before there is a checkpoint
 SIGNATURE = {b"written_by": b"grpo"}
+READ_ERRORS = (pa.ArrowException, OSError, UnicodeError)
 FULL_FILE_BYTES = 2**20  # before compression. Until a file has this size, each step writes it again
 FULL_TABLE_BYTES = 2**23  # in memory, where each rollout has its own copy of a prompt or a large column
+
+
+class DamagedRollouts(InputError):
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]} is damaged, or was not written by this trainer. Move it away, and try again: the run then "
+            "goes on without the rollouts in it."
+        )
 
 
 class RolloutFiles:
@@ -35,6 +45,14 @@ class RolloutFiles:
     def by_first_step(self) -> dict[int, Path]:
         found = (re.fullmatch(r"steps-from-(\d+)\.parquet", path.name) for path in self.path.glob("*.parquet"))
         return dict(sorted((int(match[1]), self.path / match[0]) for match in found if match))
+
+    def steps(self) -> set[int]:
+        """Return the steps that the readable files hold."""
+        steps: set[int] = set()
+        for path in filter(is_rollout_file, self.by_first_step().values()):
+            with suppress(DamagedRollouts):
+                steps.update(_read(path, ["step"])["step"].unique().to_pylist())
+        return steps
 
     def append(self, table: pa.Table) -> None:
         """Add the rollouts of one or more steps, which follow those that are stored."""
@@ -53,7 +71,7 @@ class RolloutFiles:
         """Remove the rollouts of later steps. The newest go first, so that a crash leaves no gap."""
         for first_step, path in reversed(self.by_first_step().items()):
             if not is_rollout_file(path):
-                raise InputError(f"{path} is damaged, or was not written by this trainer. Move it away, and try again.")
+                raise DamagedRollouts(path)
             if first_step > step:
                 path.unlink()
                 continue
@@ -73,7 +91,8 @@ class RolloutFiles:
         schema = reduce(_widened, [*schemas.values(), new])
         for path in schemas:
             if schemas[path] != schema:
-                self._replace(path, _cast(_read(path), schema))
+                with suppress(DamagedRollouts):  # no reader can use such a file, and it is not worth the run
+                    self._replace(path, _cast(_read(path), schema))
         return schema
 
     def _replace(self, path: Path, table: pa.Table) -> None:
@@ -94,7 +113,7 @@ def write_rollouts(table: pa.Table, path: Path, draft: Path) -> None:
 def is_rollout_file(path: Path) -> bool:
     try:
         return SIGNATURE.items() <= (pq.read_schema(path).metadata or {}).items()
-    except (pa.ArrowException, OSError):
+    except READ_ERRORS:
         return False
 
 
@@ -127,9 +146,12 @@ def _leaves(name: str, kind: pa.DataType) -> list[str]:
     return [name]
 
 
-def _read(path: Path) -> pa.Table:
-    with pq.ParquetFile(path) as file:
-        return file.read(use_threads=False).replace_schema_metadata()
+def _read(path: Path, columns: list[str] | None = None) -> pa.Table:
+    try:
+        with pq.ParquetFile(path) as file:
+            return file.read(columns, use_threads=False).replace_schema_metadata()
+    except READ_ERRORS:
+        raise DamagedRollouts(path) from None
 
 
 def _uncompressed_bytes(path: Path) -> int:

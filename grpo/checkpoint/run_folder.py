@@ -12,13 +12,23 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from grpo.checkpoint.authorship import has_run_recipe, holds_only_listed_files, is_ours, signed_recipe
-from grpo.checkpoint.best_step import best_saved_step
-from grpo.checkpoint.format import CHECKSUMS, STATE, Checkpoint, checkpoint_name, list_checkpoints, position
+from grpo.checkpoint.best_step import best_checkpoint
+from grpo.checkpoint.format import (
+    CHECKSUMS,
+    STATE,
+    Checkpoint,
+    best_saved_step,
+    checkpoint_name,
+    is_later,
+    is_rolling,
+    list_checkpoints,
+    read_origin,
+)
 from grpo.checkpoint.rollout_files import HELD_OUT, TOKENIZER, TRAINING, RolloutFiles
 from grpo.checkpoint.thumbnails import Thumbnails
 from grpo.console import Console
 from grpo.errors import InputError
-from grpo.files import UNFINISHED, remove, sync, to_json, write_text, writing
+from grpo.files import START_ADAPTER, START_MODEL, UNFINISHED, remove, sync, to_json, write_text, writing
 from grpo.types import TrainState
 
 LOGS = ("metrics.jsonl", "samples.jsonl", "set_aside.jsonl", "eval.jsonl", "eval_samples.jsonl", "warm_start.jsonl")
@@ -93,26 +103,31 @@ class RunFolder:
             if not is_ours(log.resolve()):
                 raise self._not_ours(log.name)
 
-    def adopt(self, checkpoint: Checkpoint) -> None:
-        """Copy in the logs, the rollouts and the reference of a checkpoint that lies in a different folder."""
+    def adopt(self, checkpoint: Checkpoint, state: TrainState, model: Path) -> None:
+        """Copy in all that the run needs from the different folder in which its checkpoint lies."""
         source = checkpoint.path.parent
+        folders = [source / "reference"] if state.warm_step else []
+        if model in (source / START_MODEL, source / START_ADAPTER):
+            folders += sorted({source / START_MODEL, model})
+        best = checkpoint.path if state.best_step() == state.step else best_checkpoint(state, source)
+        if best:  # the resumed checkpoint comes first, or a resume after a crash would go back to the best step
+            folders += dict.fromkeys([checkpoint.path, best])
         with writing(self.path):
             for log in filter(is_ours, _logs_in(source)):
                 shutil.copyfile(log, self.path / log.name)
             for name in (TRAINING, HELD_OUT):
                 RolloutFiles(source / name).copy_to(self.path / name, checkpoint.state.step)
             Thumbnails(source).copy_to(self.path)
-            if checkpoint.state.warm_step and (source / "reference").exists():
-                draft = shutil.copytree(source / "reference", self.path / f"{UNFINISHED}reference")
-                remove(self.make_room("reference"))
-                draft.rename(self.path / "reference")
+            for folder in filter(Path.exists, folders):
+                self._copy_in(folder, checkpoint_name(state) if folder == checkpoint.path else folder.name)
 
     def rewind(self, state: TrainState) -> None:
         """Undo what came after `state`. Later checkpoints, and the models made from them, are moved aside."""
-        resumed = position(Path(checkpoint_name(state))) or (0, 0)
-        later = [path for path in list_checkpoints(self.path) if (position(path) or resumed) > resumed]
+        resumed = checkpoint_name(state)
+        later = [path for path in list_checkpoints(self.path) if is_later(path.name, resumed)]
         outdated = ["final", "adapter", "reference"] if state.in_warm_start else ["final", "adapter"]
-        if later:
+        origin = read_origin(self.path / "final")
+        if later or (origin and is_later(origin.written_after, resumed)):
             for path in [*(self.path / name for name in outdated), *reversed(later)]:
                 if path.exists():
                     self._move_aside(path)
@@ -128,9 +143,17 @@ class RunFolder:
             RolloutFiles(self.path / HELD_OUT).cut_after(state.evaluated_step)
             remove(self.make_room("diagnosis.json"))
 
-    def prune(self, limit: int, state: TrainState) -> None:
-        """Keep the newest checkpoint, then the best, then the next newest up to the limit."""
-        paths = [path for path in list_checkpoints(self.path) if holds_only_listed_files(path)]
+    def prune(self, limit: int | None, state: TrainState) -> None:
+        """Remove outdated rolling checkpoints. Of the others keep the newest, the best, then the next newest."""
+        needed = (checkpoint_name(state), f"checkpoint-{state.best_step()}")
+        paths = []
+        for path in filter(holds_only_listed_files, list_checkpoints(self.path)):
+            if not is_rolling(path):
+                paths.append(path)
+            elif path.name not in needed:
+                remove(path)
+        if not limit or not paths:
+            return
         kept = {paths[-1], self.path / f"checkpoint-{best_saved_step(state, paths)}"}.intersection(paths)
         for path in reversed(paths):
             if len(kept) < limit:
@@ -147,6 +170,14 @@ class RunFolder:
     def sync_logs(self) -> None:
         for log in _logs_in(self.path):
             sync(log)
+
+    def _copy_in(self, folder: Path, name: str) -> None:
+        draft = self.path / f"{UNFINISHED}{name}"
+        shutil.copytree(folder, draft, copy_function=shutil.copyfile)
+        for path in (*draft.iterdir(), draft):
+            sync(path)
+        remove(self.make_room(name))
+        draft.rename(self.path / name)
 
     def _move_aside(self, path: Path, reason: str = "") -> None:
         with writing(path):

@@ -8,9 +8,18 @@ from pathlib import Path
 
 import torch
 
-from grpo.checkpoint.best_step import best_checkpoint
+from grpo.checkpoint.best_step import best_checkpoint, verify_best
 from grpo.checkpoint.export import ModelWriter
-from grpo.checkpoint.format import RunRecord, checkpoint_name, seal, verify, write_state
+from grpo.checkpoint.format import (
+    Origin,
+    RunRecord,
+    checkpoint_name,
+    read_checkpoint,
+    rewrite_state,
+    seal,
+    write_origin,
+    write_state,
+)
 from grpo.checkpoint.original_layout import Tensors
 from grpo.checkpoint.resume import restore_weights
 from grpo.checkpoint.run_folder import RunFolder
@@ -19,8 +28,11 @@ from grpo.config.recipe import Config
 from grpo.device.hardware import DTYPES
 from grpo.distributed.world import World
 from grpo.engine.optimizer import OptimizerState
-from grpo.files import writing
+from grpo.files import to_json, writing
 from grpo.types import TrainState
+
+# `save_minutes: auto` waits this long, and also this many times as long as the last save took.
+ROLLING_SECONDS, ROLLING_SAVE_TIMES = 300, 50
 
 
 @dataclass
@@ -36,6 +48,7 @@ class Checkpointer:
     on_save: Callable[[Path], None]
     moved_reference: Callable[[], Tensors | None]
     saved_at: float = field(default_factory=time.monotonic)
+    save_seconds: float = 0.0  # how long the last save took
 
     def can_save(self, state: TrainState) -> bool:
         """Return whether the weights are a finished step's. They are not from a step's first update until its end."""
@@ -48,18 +61,21 @@ class Checkpointer:
             "epoch": not state.in_warm_start and state.cursor.is_between_epochs,
             "no": False,
         }
-        if requested or is_due[self.config.save_strategy] or self._is_overdue():
+        if requested or is_due[self.config.save_strategy]:
             self.save(state)
+        elif self._is_overdue():
+            self.save(state, is_rolling=self.config.save_minutes == "auto")
 
-    def save(self, state: TrainState) -> Path:
-        """Save the last finished step, unless it is saved already."""
-        path, world = self.folder.path / checkpoint_name(state), self.world
+    def save(self, state: TrainState, *, is_rolling: bool = False) -> Path:
+        """Save the last finished step. If it is saved already, only bring its state up to date."""
+        path, world, start = self.folder.path / checkpoint_name(state), self.world, time.monotonic()
         if world.on_rank0(path.exists):
+            world.on_rank0(writing(path)(lambda: self._update(path, state, is_rolling=is_rolling)))
             return path
 
         @writing(path)
         def finish() -> None:
-            write_state(draft, state, self.record)
+            write_state(draft, state, self.record, is_rolling=is_rolling)
             self.folder.sync_logs()
 
         with new_folder(path, world) as draft:
@@ -69,10 +85,10 @@ class Checkpointer:
                 write_shards(draft, "reference", reference, world)
             world.on_rank0(finish)
             self._seal(draft)
-        if limit := self.config.save_total_limit:
-            world.on_rank0(writing(path)(lambda: self.folder.prune(limit, state)))
-        self.saved_at = time.monotonic()
+        world.on_rank0(writing(path)(lambda: self.folder.prune(self.config.save_total_limit, state)))
         self.on_save(path)
+        self.saved_at = time.monotonic()
+        self.save_seconds = self.saved_at - start
         return path
 
     def save_reference(self, state: TrainState) -> None:
@@ -82,33 +98,47 @@ class Checkpointer:
 
     def save_final(self, state: TrainState) -> Path:
         """Save the final model in the run's precision, or in fp32 if it overflows fp16, so that it works anywhere."""
-        if self.config.load_best_model_at_end:
-            self._load_best(state)
+        last = checkpoint_name(state)
+        origin = Origin(self._load_best(state) if self.config.load_best_model_at_end else last, written_after=last)
         upcast_blocks = state.numerics.upcast_blocks
         overflows = self.config.precision == "fp16" and upcast_blocks
         if self.config.lora_rank:
-            with self._output("adapter") as draft:
+            with self._output("adapter", origin) as draft:
                 self.writer.write_trained(draft, torch.float32, upcast_blocks)
-        with self._output("final") as draft:
+        with self._output("final", origin) as draft:
             self.writer.write_final(draft, torch.float32 if overflows else DTYPES[self.config.precision], upcast_blocks)
         return self.folder.path / "final"
 
-    def _load_best(self, state: TrainState) -> None:
-        """Load the best checkpoint's weights. The last step must be saved first, since nothing can be saved after."""
+    def _update(self, path: Path, state: TrainState, *, is_rolling: bool) -> None:
+        """Record what happened since this step was saved: an evaluation, a new ranking, or a reason to keep it."""
+        saved = read_checkpoint(path)
+        stays_rolling = saved.is_rolling and is_rolling
+        has_same_scores = _scores(saved.state) == _scores(state)
+        if path.is_symlink() or (has_same_scores and stays_rolling == saved.is_rolling):  # a link is another run's
+            return
+        self.folder.sync_logs()
+        rewrite_state(path, state, self.record, is_rolling=stays_rolling)
+        self.folder.prune(self.config.save_total_limit, state)
+
+    def _load_best(self, state: TrainState) -> str:
+        """Load the best checkpoint's weights, and return its name. Nothing can be saved afterwards."""
         best, say = self.world.on_rank0(lambda: best_checkpoint(state, self.folder.path)), self.folder.console.say
         if best is None:
             say(f"No checkpoint has a held-out {state.ranking.metric}, so final/ holds the last step.")
-            return
+            return checkpoint_name(state)
         if best.name != checkpoint_name(state):
-            self.world.on_rank0(lambda: verify(best))
+            self.world.on_rank0(lambda: verify_best(best))
             restore_weights(best, self.writer.model, self.optimizer_state, is_lora=self.config.lora_rank > 0)
         say(f"final/ gets the weights of {best.name}, the best checkpoint.")
+        return best.name
 
     @contextmanager
-    def _output(self, name: str) -> Iterator[Path]:
+    def _output(self, name: str, origin: Origin | None = None) -> Iterator[Path]:
         """Yield a draft that then replaces the folder `name`. Its checksums let a later run replace it in turn."""
         with new_folder(self.folder.path / name, self.world) as draft:
             yield draft
+            if origin:
+                self.world.on_rank0(writing(draft)(lambda: write_origin(draft, origin)))
             self._seal(draft)
             self.world.on_rank0(lambda: self.folder.make_room(name))
 
@@ -118,6 +148,16 @@ class Checkpointer:
 
     def _is_overdue(self) -> bool:
         """Return whether `save_minutes` have passed since the last save, by rank 0's clock."""
-        if self.config.save_minutes in (0, "auto"):
-            return False
-        return self.world.gather(time.monotonic() - self.saved_at)[0] >= 60 * self.config.save_minutes
+        config = self.config
+        if config.save_minutes != "auto":
+            seconds = 60 * config.save_minutes
+        elif config.save_strategy == "no" or not config.save_steps:
+            seconds = 0
+        else:
+            seconds = max(ROLLING_SECONDS, ROLLING_SAVE_TIMES * self.save_seconds)
+        return seconds > 0 and self.world.gather(time.monotonic() - self.saved_at >= seconds)[0]
+
+
+def _scores(state: TrainState) -> str:
+    """Return what decides the best step, as JSON, in which a NaN equals the null that it was stored as."""
+    return to_json([state.evaluated_step, state.ranking, state.held_out_values])

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from grpo.config.recipe import Config
 from grpo.errors import InputError, user_traceback
 from grpo.specs import Spec
-from grpo.types import StepResult
+from grpo.types import StepResult, TrainState
 
 Request = Literal["evaluation", "save", "stop"]
 REQUESTS = "_requests"  # in the instance's dict, so that a subclass need not call `__init__`, and may be frozen
@@ -16,7 +16,7 @@ REQUESTS = "_requests"  # in the instance's dict, so that a subclass need not ca
 
 @dataclass(frozen=True)
 class RunInfo:
-    config: Config  # as resolved: no setting is `auto`
+    config: Config  # as resolved: only `save_minutes` may still be `auto`
     step: int  # finished GRPO steps; above 0 on a resume
     total_steps: int
 
@@ -60,6 +60,8 @@ class Callback:
 
 class WeightsMirror(Callback):
     """A callback that keeps a copy of the model up to date. It is internal, and serves `GRPOTrainer`."""
+
+    run_state: TrainState  # the run sets it before any hook, and keeps it up to date
 
     def take_weights(self, weights: Iterable[tuple[str, Any]]) -> None:
         """Called on every rank, before the hooks that follow a change of the weights. It must read them all."""

@@ -8,6 +8,7 @@ from pathlib import Path
 from grpo.checkpoint import resume
 from grpo.checkpoint.export import ModelWriter, task_record
 from grpo.checkpoint.format import Checkpoint
+from grpo.checkpoint.held_out_scores import with_metric_functions
 from grpo.checkpoint.run_folder import RunFolder
 from grpo.checkpoint.save import Checkpointer
 from grpo.checkpoint.vllm_weights import WeightsFolder
@@ -65,6 +66,7 @@ def build_and_train(
 ) -> Path:
     """Run the warm start and GRPO, and return the folder of the trained model. `engines` will close the engines."""
     config, is_fp16 = plan.config, plan.config.precision == "fp16"
+    state = world.on_rank0(lambda: with_metric_functions(state, config, plan.data.sets, console))
     uses_vllm = prepare_for_vllm(plan, state, world, console)
     with phase("loading the model"):
         engine, paths, deterministic = _load_policy(plan, state, resumed, world, console)
@@ -79,6 +81,8 @@ def build_and_train(
     stop_signal, optimizer_state = StopSignal(world), engine.optimizer_state
     guard = ForwardGuard(engine.model, state.numerics.upcast_blocks, world, console, is_fp16=is_fp16)
     mirrors = [callback for callback in config.callbacks if isinstance(callback, WeightsMirror)]
+    for mirror in mirrors:
+        mirror.run_state = state
     built_in = _built_in_callbacks(plan, state, folder, console)
     callbacks = Callbacks(built_in, plan.callbacks, stop_signal, console, mirrors, optimizer_state.masters)
     task = task_record(plan.record.recipe, plan.data.example(0), plan.prompts.date)
@@ -161,9 +165,8 @@ def _load_policy(
 
 
 def _load_weights(plan: Plan, world: World, folder: Path, adapter: Path | None = None) -> LanguageModel:
-    options = {"trust_remote_code": plan.config.trust_remote_code, "merges": False}
     with dealing_out_experts(world) if plan.layout.stage == 3 and world.size > 1 else nullcontext():
-        return world.together(lambda: load_weights(folder, adapter, **options))
+        return world.together(lambda: load_weights(folder, adapter, trust_remote_code=plan.config.trust_remote_code))
 
 
 def _load_reference(

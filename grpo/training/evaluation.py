@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from grpo.checkpoint.best_step import asked_ranking
+from grpo.checkpoint.best_step import TRL_DEFAULT_METRICS, asked_ranking
 from grpo.checkpoint.save import Checkpointer
 from grpo.distributed.signals import StopSignal
 from grpo.errors import RewardError, suggest
@@ -44,7 +44,7 @@ class Evaluations:
             f"metric_for_best_model is '{asked}', and the held-out metrics are {', '.join(metrics)}."
             f"{suggest(str(asked), metrics)}"
         )
-        if config.load_best_model_at_end and asked not in ("loss", "eval_loss"):  # those are TRL's default
+        if asked not in TRL_DEFAULT_METRICS:
             raise RewardError(f"{problem} Name one of them.")
         self.callbacks.console.warn(f"{problem} The highest reward decides the best step.", once=problem)
         return Ranking()

@@ -7,16 +7,34 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import TrainerCallback, TrainerControl
+from transformers import EarlyStoppingCallback, TrainerCallback, TrainerControl, TrainerState
 
+from grpo.checkpoint.best_step import asked_ranking, best_checkpoint
 from grpo.console import Console
+from grpo.errors import InputError
 from grpo.reporting.callback import RunInfo, WeightsMirror
 from grpo.trl_style import model_object
 from grpo.trl_style.history import Line, mean_line, read_history, with_trl_names
 from grpo.trl_style.ranks import Ranks
-from grpo.types import StepResult
+from grpo.types import StepResult, TrainState
 
-NEVER_CALLED = ("on_substep_end", "on_pre_optimizer_step", "on_optimizer_step", "on_prediction_step", "on_predict")
+INSIDE_AN_UPDATE = ("on_substep_end", "on_pre_optimizer_step", "on_optimizer_step")
+OF_PREDICTION = ("on_prediction_step", "on_predict")
+
+
+def refuse_events_inside_updates(callback: Any) -> None:
+    """Raise if a callback of transformers waits for an event in which it could change an update."""
+    if events := _overridden(callback, INSIDE_AN_UPDATE):
+        raise InputError(
+            f"{type(callback).__name__}.{events[0]} would never be called, since no callback runs inside an update. "
+            "Use on_step_end, where `state.log_history` has the step's figures, or remove the method."
+        )
+
+
+def _overridden(callback: Any, events: Iterable[str]) -> list[str]:
+    if not isinstance(callback, TrainerCallback):
+        return []
+    return [event for event in events if getattr(type(callback), event) is not getattr(TrainerCallback, event)]
 
 
 class TrainerCallbacks(WeightsMirror):
@@ -27,10 +45,17 @@ class TrainerCallbacks(WeightsMirror):
         self.console = Console(sys.stdout, silent=not Ranks().is_main_process)
         self.updates_per_step, self._has_asked_to_stop = 1, False
         self._logging_steps, self._unlogged, self._is_in_epoch = 1, list[Line](), False
+        self._run = Path()
+        self._has_own_adapter = False
 
     @property
     def callbacks(self) -> list[Any]:
         return [callback for callback in self.trainer.callbacks if isinstance(callback, TrainerCallback)]
+
+    @property
+    def has_untrained_model(self) -> bool:
+        """Whether the run has trained an adapter that the model object lacks, as it does with `lora_rank`."""
+        return self._has_own_adapter and self.run_state.step + self.run_state.warm_step > 0
 
     def emit(self, event: str, **arguments: Any) -> None:
         """Call this event of every callback, on rank 0."""
@@ -47,23 +72,22 @@ class TrainerCallbacks(WeightsMirror):
 
     @torch.no_grad()
     def take_weights(self, weights: Iterable[tuple[str, Any]]) -> None:
-        own = model_object.trained_weights(self.trainer.model)
+        own = model_object.trained_weights(self.trainer._session.model)
+        self._has_own_adapter = False
         for name, value in weights:
             if name not in own:
-                self.console.warn(
-                    "Callbacks get the model without the adapter that lora_rank adds. Use peft_config for that.",
-                    once="lora_rank",
-                )
+                self._has_own_adapter = True
             elif own[name].requires_grad:
                 own[name].copy_(value)
 
     def on_start(self, info: RunInfo) -> None:
         config, state, updates = info.config, self.trainer.state, self.updates_per_step
         for callback in self.callbacks:
-            for event in NEVER_CALLED:
-                if getattr(type(callback), event) is not getattr(TrainerCallback, event):
-                    self.console.warn(f"{type(callback).__name__}.{event} is never called. See docs/callbacks.md.")
-        state.log_history = read_history(Path(config.output_dir), updates)
+            refuse_events_inside_updates(callback)
+            for event in _overridden(callback, OF_PREDICTION):
+                self.console.warn(f"{type(callback).__name__}.{event} is never called. See docs/callbacks.md.")
+        self._run = Path(config.output_dir)
+        state.log_history = read_history(self._run, updates)
         state.global_step, state.max_steps = info.step * updates, info.total_steps * updates
         state.epoch = state.log_history[-1]["epoch"] if state.log_history else 0.0
         state.num_train_epochs = math.ceil(config.num_train_epochs)
@@ -71,6 +95,11 @@ class TrainerCallbacks(WeightsMirror):
             setattr(state, key, getattr(config, key) * updates)
         self._logging_steps, self._unlogged, self._is_in_epoch = int(config.logging_steps), [], False
         self.control = TrainerControl()
+        self._has_asked_to_stop = False
+        self.take_best(self.run_state, self._run)
+        for callback in self.callbacks:
+            if isinstance(callback, EarlyStoppingCallback):
+                self._restore_patience(callback, is_new_call=info.step == config.start_step)
         self._emit_and_obey("on_train_begin")
 
     def on_step_begin(self, step: int) -> None:
@@ -86,18 +115,21 @@ class TrainerCallbacks(WeightsMirror):
         state.log_history.append(line := with_trl_names(result.metrics) | {"step": state.global_step})
         self._unlogged.append(line)
         self.control.should_log |= result.step % self._logging_steps == 0
+        self._is_in_epoch = not has_ended_epoch and state.global_step < state.max_steps
         self._emit_and_obey("on_step_end")
         self._log_if_asked()
-        if has_ended_epoch or state.global_step >= state.max_steps or self.control.should_training_stop:
+        if not self._is_in_epoch or self.control.should_training_stop:
             self._is_in_epoch = False
             self._emit_and_obey("on_epoch_end")
             self._log_if_asked()
 
     def on_evaluate(self, result: StepResult) -> None:
         self.report_evaluation(with_trl_names(result.metrics, "eval_"))
+        self.take_best(self.run_state, self._run)
         self._obey()
 
     def on_save(self, checkpoint: Path) -> None:
+        self.take_best(self.run_state, self._run)
         self.emit("on_save")
         self.control.should_save = False
         self._obey()
@@ -112,6 +144,31 @@ class TrainerCallbacks(WeightsMirror):
         sign = -1 if args.greater_is_better is False else 1
         if value is not None and (state.best_metric is None or sign * value > sign * state.best_metric):
             state.best_metric, state.best_global_step = value, state.global_step
+
+    def take_best(self, run_state: TrainState, run: Path) -> None:
+        """Name the run's best step in the trainer's state."""
+        state = self.trainer.state
+        step = run_state.best_step()
+        checkpoint = best_checkpoint(run_state, run)
+        state.best_metric = None if step is None else run_state.held_out_values[step]
+        state.best_global_step = None if step is None else step * self.updates_per_step
+        state.best_model_checkpoint = str(checkpoint) if checkpoint else None
+
+    def _restore_patience(self, callback: EarlyStoppingCallback, *, is_new_call: bool) -> None:
+        """Show the callback the earlier evaluations, so that it counts on from where an unbroken run would be."""
+        args = self.trainer.args
+        ranking = self.run_state.ranking
+        if not asked_ranking(args.metric_for_best_model, None, [ranking.metric]):
+            return
+        callback.early_stopping_patience_counter = 0
+        earlier = TrainerState()
+        better = max if ranking.greater_is_better else min
+        for value in self.run_state.held_out_values.values():
+            if value is not None:
+                callback.check_metric_value(args, earlier, self.control, value)
+                earlier.best_metric = value if earlier.best_metric is None else better(earlier.best_metric, value)
+        if not is_new_call and callback.early_stopping_patience_counter >= max(1, callback.early_stopping_patience):
+            self.control.should_training_stop = True
 
     def _log_if_asked(self) -> None:
         if self.control.should_log and self._unlogged:
@@ -132,7 +189,10 @@ class TrainerCallbacks(WeightsMirror):
             self.request_save()
         if control.should_training_stop and not self._has_asked_to_stop:
             self.request_stop()
-        if control.should_epoch_stop:
-            self.console.warn("should_epoch_stop has no effect: no rows are skipped.", once="should_epoch_stop")
-        control.should_evaluate = control.should_save = False
+        if control.should_epoch_stop and self._is_in_epoch and not control.should_training_stop:
+            raise InputError(
+                "should_epoch_stop is not taken: no rows of an epoch are skipped. Set should_training_stop, and call "
+                "train() again on the rows that you want next."
+            )
+        control.should_evaluate = control.should_save = control.should_epoch_stop = False
         self._has_asked_to_stop = control.should_training_stop

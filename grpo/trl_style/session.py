@@ -14,16 +14,17 @@ import torch
 from transformers import AutoTokenizer
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from grpo.checkpoint.best_step import best_checkpoint
 from grpo.checkpoint.format import (
     CHECKSUMS,
+    Checkpoint,
     list_checkpoints,
     locate,
-    newest_whole,
     open_checkpoint,
     position,
+    read_origin,
     starting_model,
 )
+from grpo.checkpoint.resume import open_source, own_starting_model, source_folder
 from grpo.checkpoint.run_folder import RunFolder
 from grpo.commands.train import train_command
 from grpo.config.arguments import Arguments
@@ -48,11 +49,9 @@ from grpo.model.quantize import round_to_4_bits
 from grpo.rollout.environments import load_environments
 from grpo.rollout.rewards import reward_scorer
 from grpo.trl_style import model_object
-from grpo.trl_style.settings import DEFAULTS
+from grpo.trl_style.settings import DEFAULTS, defaults_for
 from grpo.trl_style.snapshot import Snapshot
 from grpo.types import Score, TrainState
-
-MAX_VLLM_PROMPT_LENGTH = 4096  # an engine must have room for its longest sequence
 
 
 class Session:
@@ -100,40 +99,37 @@ class Session:
         run = Path(settings.get("output_dir") or str(DEFAULTS["output_dir"])).expanduser().absolute()
         checkpoint = "newest" if resume is True else os.fspath(resume) if resume else None
         model_object.check_model(self.model)  # again, since a script may have changed it
+        self._refuse_own_generate()
         settings = self._with_frozen_parameters(settings)
         with joined_world() as world, self._model_offloaded(world):
             self._notice_edits(run, world, resuming=checkpoint is not None)
-            if checkpoint:
-                settings |= world.on_rank0(partial(self._resuming_settings, run, checkpoint, settings))
+            resumed = world.on_rank0(partial(_checkpoint_to_resume, run, checkpoint))
+            if resumed:
+                settings |= world.on_rank0(partial(self._resuming_settings, resumed, settings))
             has_begun = bool(world.on_rank0(lambda: list_checkpoints(run)))
             if checkpoint is None and not has_begun:
                 checkpoint = "auto"  # a run that died before its first checkpoint starts again
             elif checkpoint is None and self.run == run:
                 checkpoint, settings = "newest", settings | {"start_step": self.step, "ignore_data_skip": True}
+                resumed = world.on_rank0(partial(_checkpoint_to_resume, run, checkpoint))
             elif checkpoint is None:
                 raise InputError(
                     f"{run} holds a run. Go on with it by train(resume_from_checkpoint=True), or choose another "
                     "output_dir."
                 )
-            if "generate" in vars(self.model) and not model_object.is_peft(self.model) and world.rank == 0:
-                Console(sys.stdout).warn(
-                    "The model's `generate` was replaced, and the trainer's sampler never calls it."
-                )
-            name = self.name or world.on_rank0(lambda: self._starting_model(run, checkpoint))
-            arguments = Arguments(
-                self._with_model(settings, name) | {"output_dir": str(run)}, resume=checkpoint, defaults=DEFAULTS
-            )
+            name = self.name or world.on_rank0(lambda: self._starting_model(run, checkpoint, resumed))
+            flags = self._with_model(settings, name) | {"output_dir": str(run)}
+            arguments = Arguments(flags, resume=checkpoint, defaults=defaults_for(settings))
             saved_before = set(list_checkpoints(run))
             try:
                 train_command(arguments)
             except BaseException:
-                # So that a `save_model` after Ctrl-C saves them.
+                # Load the last checkpoint, so that `save_model()` works after Ctrl-C.
                 if set(list_checkpoints(run)) - saved_before or (self.run == run and saved_before):
                     self._take_weights(run, Console(sys.stdout, silent=world.rank > 0))
                 raise
             self._take_weights(run, Console(sys.stdout, silent=world.rank > 0))
-            if settings.get("load_best_model_at_end"):
-                self._take_best_weights(run)
+            self._take_final_weights(run)
         return run
 
     def recipe_to_resume(self, output_dir: Any, resume: bool | str | os.PathLike[str] | None) -> dict[str, Any] | None:
@@ -142,7 +138,9 @@ class Session:
             return None
         source = Path(output_dir if resume is True or resume in ("newest", "auto") else resume).expanduser()
         recipe = (source.parent if position(source) else source) / "recipe.yaml"
-        return read_settings(recipe) if recipe.is_file() else None
+        with suppress(InputError):  # the run then takes its checkpoint's own settings
+            return read_settings(recipe) if recipe.is_file() else None
+        return None
 
     @forgetting_instances()
     def evaluate(self, settings: dict[str, Any]) -> dict[str, Score]:
@@ -152,7 +150,7 @@ class Session:
             if name is None or not is_saved:  # each rank writes its own copy, as they may be on several machines
                 world.together(lambda: model_object.save_start(self.model, self._save_prompting, Path(scratch)))
                 name = str(model_object.start_folder(self.model, Path(scratch)))
-            arguments = Arguments(self._with_model(settings, name), defaults=DEFAULTS)
+            arguments = Arguments(self._with_model(settings, name), defaults=defaults_for(settings))
             config = resolve(arguments, native_precisions(world.device), ranks=world.size).config
             console, folder = Console(sys.stdout, silent=world.rank > 0), world.together(lambda: locate(config.model))
             model = LoadedModel(folder, world, console, config, revision=config.model_revision)
@@ -185,19 +183,25 @@ class Session:
         named = Config(model="", data="", frozen_parameters=settings.get("frozen_parameters")).frozen_parameters
         return settings | {"frozen_parameters": named + frozen}
 
-    def _resuming_settings(self, run: Path, resume: str, settings: dict[str, Any]) -> dict[str, Any]:
-        """Return the settings that make a resumed run agree with the objects, where it still can."""
-        changes: dict[str, Any] = {}
-        source = run if resume in ("newest", "auto") else Path(resume).expanduser()
-        if not (resumed := open_checkpoint(source) if position(source) else newest_whole(source)[0]):
-            return changes
+    def _refuse_own_generate(self) -> None:
+        base = self.model.get_base_model() if model_object.is_peft(self.model) else self.model
+        if "generate" in vars(self.model) or "generate" in vars(base):
+            raise InputError(
+                "The model's `generate` was replaced, and the trainer's sampler would never call it. Remove it with "
+                "`del model.generate`, and shape sampling with generation_kwargs, tools or an environment_factory."
+            )
+
+    def _resuming_settings(self, resumed: Checkpoint, settings: dict[str, Any]) -> dict[str, Any]:
+        """Return the settings that make a resumed run agree with the objects. Raise if it cannot."""
+        if (frozen := settings["frozen_parameters"]) and not resumed.record.recipe.get("frozen_parameters"):
+            raise InputError(
+                f"{frozen[0]} is frozen, and this run has trained it from the start. Unfreeze it to go on as the run "
+                f"began. Or start anew in another output_dir, with {resumed.path} as the model."
+            )
         template = self.processing_class.chat_template or self.tokenizer.chat_template
         if not settings.get("chat_template") and template != self._chat_template_of(resumed.path):
-            changes["chat_template"] = template
-        if settings["frozen_parameters"] and not resumed.record.recipe.get("frozen_parameters"):
-            Console(sys.stdout).warn("This run began with no frozen weights, so those that are frozen now still train.")
-            changes["frozen_parameters"] = []
-        return changes
+            return {"chat_template": template}
+        return {}
 
     def _notice_edits(self, run: Path, world: World, *, resuming: bool) -> None:
         """Start from the objects if they differ from the named model. Raise if continuing `run` would undo an edit."""
@@ -218,33 +222,26 @@ class Session:
                 "args.output_dir to a new folder, to start a run from the changed model."
             )
 
-    def _starting_model(self, run: Path, checkpoint: str | None) -> str:
-        if checkpoint not in (None, "newest", "auto"):
-            return open_checkpoint(Path(str(checkpoint))).record.recipe["model"]
+    def _starting_model(self, run: Path, checkpoint: str | None, resumed: Checkpoint | None) -> str:
+        if resumed:
+            return own_starting_model(resumed.record.recipe["model"], resumed.path.parent)
         if checkpoint == "auto":  # in a folder that holds a run, the starting model is that run's reference
             folder = RunFolder(run, Console(sys.stdout))
             with folder.locked():
                 folder.refuse_if_used(restartable=True)
                 model_object.save_start(self.model, self._save_prompting, run)
-        if not (start := model_object.start_folder(self.model, run)).exists() and (saved := newest_whole(run)[0]):
-            return saved.record.recipe["model"]  # the run began from a name
-        return str(start)
+        return str(model_object.start_folder(self.model, run))
 
     def _with_model(self, settings: dict[str, Any], name: str) -> dict[str, Any]:
-        """Add the model, and the defaults that depend on other settings. TRL drops no prompt for its length."""
-        config = self.model.config.get_text_config()
-        completion_length = settings.get("max_completion_length") or DEFAULTS["max_completion_length"]
-        prompt_length = max(1, getattr(config, "max_position_embeddings", 2**20) - completion_length)
-        if settings.get("use_vllm"):
-            prompt_length = min(prompt_length, MAX_VLLM_PROMPT_LENGTH)
-        defaults = {"max_prompt_length": prompt_length, "num_generations_eval": settings.get("num_generations", 8)}
+        """Add the model, and the default that depends on another setting."""
+        defaults = {"num_generations_eval": settings.get("num_generations", 8)}
         settings = settings | {key: value for key, value in defaults.items() if settings.get(key) is None}
         for key in () if name == self.name else ("model_revision", "model_init_kwargs"):  # the saved copy has neither
             settings.pop(key, None)
         return settings | {"model": name, "trust_remote_code": self.trust_remote_code}
 
     def _take_weights(self, run: Path, console: Console) -> None:
-        saved = open_checkpoint(list_checkpoints(run)[-1])
+        saved = open_checkpoint(list_checkpoints(run)[-1], model_only=True)
         checkpoint, state = saved.path, saved.state
         if state.numerics.upcast_blocks and self.model.dtype == torch.float16:
             block = state.numerics.upcast_blocks[0]
@@ -270,12 +267,14 @@ class Session:
                 console.say("The run used other image settings than your processor had, so it now has the run's.")
                 self.processing_class.image_processor = trained
 
-    def _take_best_weights(self, run: Path) -> None:
-        best = best_checkpoint(self.state, run) if self.state else None
-        if best and best != list_checkpoints(run)[-1]:
-            model_object.load_trained(self.model, open_checkpoint(best), trust_remote_code=self.trust_remote_code)
+    def _take_final_weights(self, run: Path) -> None:
+        """If final/ holds the best step in place of the last, load that step's checkpoint."""
+        origin = read_origin(run / "final")
+        if origin and origin.weights_of != origin.written_after:
+            best = open_checkpoint(run / origin.weights_of, model_only=True)
+            model_object.load_trained(self.model, best, trust_remote_code=self.trust_remote_code)
             if self._qlora_task:
-                self._take_4_bit_weights(best)
+                self._take_4_bit_weights(best.path)
             self._holds_best_step = True
 
     def _take_4_bit_weights(self, adapter: Path) -> None:
@@ -297,3 +296,7 @@ class Session:
                 model_object.move(self.model, world.device)
             raise
         model_object.move(self.model, world.device)
+
+
+def _checkpoint_to_resume(run: Path, resume: str | None) -> Checkpoint | None:
+    return open_source(source_folder(resume, run))[0] if resume else None

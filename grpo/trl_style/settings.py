@@ -1,5 +1,6 @@
 """Read a run's settings from a script's config: this package's, TRL's own, or a subclass of either."""
 
+import difflib
 import math
 import os
 from dataclasses import MISSING, Field, fields
@@ -30,6 +31,7 @@ DERIVED = (
 )  # fmt: skip
 # TRL counts these in updates. A step here is all updates on one batch of rollouts.
 STEP_COUNTS = ("max_steps", "warmup_steps", "save_steps", "eval_steps", "logging_steps", "ref_model_sync_steps")
+MISSPELT = 0.9  # an attribute that is this similar to a setting is taken for a misspelling of it
 KNOWN = {*Config.model_fields, *TRL_KEYS, "ds"}
 
 
@@ -67,6 +69,8 @@ def settings_of(args: Any) -> ScriptSettings:
         is_added = key in args.__dataclass_fields__
         if is_added and key in Config.model_fields and values[key]:
             notes.append(f"Your config's own field {key} is left to your script. For the setting, use grpo_settings.")
+        elif not is_added and key not in KNOWN and difflib.get_close_matches(key, KNOWN, cutoff=MISSPELT) and is_ours:
+            raise InputError(f"The config's attribute '{key}' is no setting.{suggest(key, KNOWN)} If not, rename it.")
         elif not is_added and key not in KNOWN and is_ours and (nearest := suggest(key, KNOWN)):
             notes.append(f"Warning: the config's attribute '{key}' is no setting.{nearest}")
         if is_added or key not in KNOWN:
@@ -76,6 +80,12 @@ def settings_of(args: Any) -> ScriptSettings:
     if not isinstance(own := values.pop("grpo_settings", None) or {}, dict):
         raise InputError(f"grpo_settings must be a mapping of this trainer's settings, not {own!r}.")
     return ScriptSettings(own | values, notes)
+
+
+def defaults_for(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return TRL's defaults, except for the settings that the script has made `auto`, which the run then decides."""
+    given = translate(settings).settings
+    return {key: value for key, value in DEFAULTS.items() if given.get(key) != "auto"}
 
 
 def step_counts(args: Any, updates: int) -> dict[str, int]:

@@ -17,10 +17,16 @@ from grpo.trl_style.config import GRPOConfig
 from grpo.trl_style.history import read_history, summary, with_trl_names
 from grpo.trl_style.ranks import Ranks
 from grpo.trl_style.settings import is_config, launcher_settings, settings_of, step_counts, updates_per_step
-from grpo.trl_style.unsupported import TRAINER_METHODS, TRAINER_NAMES, missing
+from grpo.trl_style.unchanged import Unchanged, changed_in_training
+from grpo.trl_style.unsupported import TRAINER_METHODS, TRAINER_NAMES, OutdatedModel, Unsupported, missing
 
 # For an environment whose `reset` writes the whole prompt. The row count is a multiple of most batch sizes.
 EMPTY_PROMPTS = [{"prompt": [{"role": "user", "content": ""}]}] * 1920
+# A run reads these attributes once, at its start.
+GIVEN_TO_THE_RUN = (
+    "args", "model", "processing_class", "train_dataset", "eval_dataset", "reward_funcs", "reward_processing_classes",
+    "tools", "environment_factory", "quantization_config",
+)  # fmt: skip
 Folder = str | os.PathLike[str]
 
 
@@ -32,6 +38,9 @@ class TrainOutput(NamedTuple):
 
 class GRPOTrainer:
     """A trainer with TRL's interface. Each `train()` continues the last, and leaves the trained weights in `model`."""
+
+    _is_training = False
+    _has_events = False  # whether the current train() calls transformers' callbacks, and keeps `model` up to date
 
     def __init__(
         self,
@@ -75,7 +84,7 @@ class GRPOTrainer:
         self.callbacks: list[Any] = []
         for callback in callbacks or []:
             self.add_callback(callback)
-        self._events, self._is_training = TrainerCallbacks(self), False
+        self._events = TrainerCallbacks(self)
         self._console = Console(sys.stdout, silent=not ranks.is_main_process)
         self._session = Session(model, processing_class, peft_config, self._settings())
         self._events.emit("on_init_end")
@@ -83,8 +92,24 @@ class GRPOTrainer:
     def __getattr__(self, name: str) -> Any:
         raise missing("GRPOTrainer", name, TRAINER_NAMES)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._is_training and name in GIVEN_TO_THE_RUN:
+            if value is getattr(self, name):
+                return
+            raise changed_in_training(name)
+        # TRL's constructor overwrites what a subclass has set before it. Scripts set an optimizer to None to free it.
+        is_harmless = "_session" not in vars(self) or (value is None and name in ("optimizer", "lr_scheduler"))
+        if name in TRAINER_NAMES and not is_harmless:
+            raise Unsupported(f"Setting this GRPOTrainer's '{name}' would have no effect. {TRAINER_NAMES[name]}")
+        super().__setattr__(name, value)
+
     @property
     def model(self) -> Any:
+        """The model object. While it lacks the weights that are being trained, a stand-in refuses its use."""
+        if self._is_training and not self._has_events:
+            return OutdatedModel(self._session.model, "It is kept up to date if the trainer has a TrainerCallback.")
+        if self._is_training and self._events.has_untrained_model:
+            return OutdatedModel(self._session.model, "It lacks the adapter that lora_rank adds. Use peft_config.")
         return self._session.model
 
     @model.setter
@@ -113,16 +138,20 @@ class GRPOTrainer:
         self._refuse_in_training("train()")
         resumed_recipe = self._session.recipe_to_resume(self.args.output_dir, resume_from_checkpoint)
         settings, events = self._settings(resumed_recipe), self._events
+        has_own_log = type(self).log is not GRPOTrainer.log or "log" in vars(self)
         # A script may add a callback on rank 0 alone, and the ranks must still take the same path.
-        own = [bool(self.callbacks), bool(events.callbacks) or type(self).log is not GRPOTrainer.log]
+        own = [bool(self.callbacks), bool(events.callbacks) or has_own_log]
         has_callbacks, has_events = map(any, zip(*self.accelerator.gather_for_metrics([own]), strict=True))
         is_scheduled = str(getattr(self.args.eval_strategy, "value", self.args.eval_strategy)) != "no"
         own_callbacks = [callback for callback in self.callbacks if callback not in events.callbacks]
+        self._has_events = has_events
+        unchanged = Unchanged(self._given_to_the_run)
+        callbacks = [*_listed(settings.get("callbacks")), *own_callbacks, *[events] * has_events]
         settings |= {
             "data": EMPTY_PROMPTS if self.train_dataset is None else self.train_dataset,
             "eval_data": self.eval_dataset if is_scheduled or has_callbacks else None,
             "eval_on_schedule": settings.get("eval_on_schedule", is_scheduled or self.eval_dataset is None),
-            "callbacks": [*_listed(settings.get("callbacks")), *own_callbacks, *[events] * has_events],
+            "callbacks": [*callbacks, unchanged] if callbacks else [],
         }
         events.updates_per_step = updates = updates_per_step(settings, self.accelerator.num_processes, resumed_recipe)
         self._is_training, Ranks.are_scoring_apart = True, int(settings.get("max_staleness") or 0) > 1
@@ -130,15 +159,15 @@ class GRPOTrainer:
             run = self._session.train(settings, resume_from_checkpoint)
         finally:
             self._is_training = Ranks.are_scoring_apart = False
+        unchanged.check()  # without a callback, only a reward or a tool can have made a change
 
         state, first_step = self.state, last_step * updates if run == last_run else 0
         if not (has_events and self.is_world_process_zero()):
             state.log_history = read_history(run, updates)
             state.max_steps = state.global_step = self._session.step * updates
             state.epoch = state.log_history[-1]["epoch"] if state.log_history else 0.0
-        if (trained := self._session.state) and (best := trained.best_step()) is not None:
-            state.best_metric, state.best_global_step = trained.held_out_values[best], best * updates
-            state.best_model_checkpoint = str(path) if (path := run / f"checkpoint-{best}").exists() else None
+        if self._session.state:
+            events.take_best(self._session.state, run)
         metrics = summary([line for line in state.log_history if line["step"] > first_step]) | {"epoch": state.epoch}
         self.log(dict(metrics))
         events.emit("on_train_end")
@@ -166,7 +195,11 @@ class GRPOTrainer:
 
     def add_callback(self, callback: Any) -> None:
         """Add one of transformers' callbacks or of this trainer's. A class is instantiated."""
-        self.callbacks.append(callback() if isinstance(callback, type) else callback)
+        from grpo.trl_style.callbacks import refuse_events_inside_updates
+
+        instance = callback() if isinstance(callback, type) else callback
+        refuse_events_inside_updates(instance)
+        self.callbacks.append(instance)
 
     def pop_callback(self, callback: Any) -> Any:
         """Remove and return the callback, or the first of this class, or None if there is none."""
@@ -180,7 +213,7 @@ class GRPOTrainer:
     def save_model(self, output_dir: Folder | None = None) -> None:
         """Save the model or its adapter, with the tokenizer or processor. With `args.push_to_hub`, also upload it."""
         if self.is_world_process_zero():
-            self._session.save(folder := Path(output_dir or self.args.output_dir))
+            self._write_model(folder := Path(output_dir or self.args.output_dir))
             try:
                 if self.args.push_to_hub:
                     self._upload(folder, "Model save")
@@ -198,7 +231,7 @@ class GRPOTrainer:
         """Save the model with its card in `output_dir`, and upload it. Return the commit's address, on rank 0."""
         if not self.is_world_process_zero():
             return None
-        self._session.save(folder := Path(self.args.output_dir))
+        self._write_model(folder := Path(self.args.output_dir))
         if card:
             self.create_model_card(**card)
         return self._upload(folder, commit_message, token, revision)
@@ -250,6 +283,23 @@ class GRPOTrainer:
         optional = {key: getattr(self, key) for key in ("tools", "environment_factory", "quantization_config")}
         return settings | {key: value for key, value in optional.items() if value}
 
+    def _given_to_the_run(self) -> dict[str, Any]:
+        """Return, by name, what a script could change in place while a run has its own copy."""
+        given = {f"args.{key}": value for key, value in settings_of(self.args).for_the_run.items()}
+        given |= {name: getattr(self, name) for name in ("reward_funcs", "reward_processing_classes", "tools")}
+        for name in ("train_dataset", "eval_dataset"):
+            given[name] = len(rows) if isinstance(rows := getattr(self, name), list | dict) else None
+        added_at_any_time = self._events.callbacks if self._has_events else []
+        given["callbacks"] = [callback for callback in self.callbacks if callback not in added_at_any_time]
+        given["The chat template"] = self.processing_class.chat_template
+        given["requires_grad"] = [weight.requires_grad for weight in self._session.model.parameters()]
+        return given
+
+    def _write_model(self, folder: Path) -> None:
+        if isinstance(self.model, OutdatedModel):
+            raise InputError(f"The model cannot be saved now; ask for a checkpoint instead. {self.model.refusal}")
+        self._session.save(folder)
+
     def _refuse_in_training(self, call: str) -> None:
         if self._is_training:
             raise InputError(f"{call} cannot be called during train(). A callback can set control.should_evaluate.")
@@ -262,7 +312,7 @@ class GRPOTrainer:
     def _write_card(self, folder: Path, name: str | None = None, dataset: str | None = None, tags: Any = None) -> None:
         from grpo.trl_style import hub, model_object
 
-        name, is_adapter = name or self._repository.rpartition("/")[2], model_object.is_peft(self.model)
+        name, is_adapter = name or self._repository.rpartition("/")[2], model_object.is_peft(self._session.model)
         if not hub.write_card(folder, name, self._session.source, dataset, _listed(tags), is_adapter=is_adapter):
             self._console.say(f"{folder / 'README.md'} is your own, so it stays as the model card.")
 

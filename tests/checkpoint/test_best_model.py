@@ -67,11 +67,11 @@ def test_a_resume_ranks_the_earlier_evaluations_by_another_metric_and_step_0_can
 
 
 @pytest.mark.launches
-def test_an_unknown_metric_stops_only_a_run_that_would_export_by_it(toy):
+def test_an_unknown_metric_stops_the_run_unless_it_is_trls_default(toy):
     run = toy(eval_fraction=0.3, metric_for_best_model="greedy_rewards", max_steps=1)
-    error = run.train("--load_best_model_at_end", code=2).err
+    error = run.train(code=2).err
     assert "Did you mean 'greedy_reward'" in error and run.checkpoints() == ["0"]
-    assert "The highest reward decides" in run.train("--resume", "--load_best_model_at_end", "false").out
+    assert "The highest reward decides" in run.train("--resume", "--metric_for_best_model", "eval_loss").out
 
 
 def train_and_load_the_best(name, folder):

@@ -10,7 +10,7 @@ from grpo.checkpoint.format import open_checkpoint, seal
 from grpo.checkpoint.run_folder import RunFolder
 from grpo.console import Console
 from grpo.files import read_log
-from tests.launch import ROOT, grpo
+from tests.launch import ROOT, grpo, smoke
 from tests.tiny import write_rows
 
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -62,15 +62,19 @@ def test_pruning_keeps_the_best_step_that_has_a_checkpoint(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint-4", "checkpoint-8"]
 
 
-@pytest.mark.smoke
 @pytest.mark.launches
-def test_a_checkpoint_of_format_3_resumes_with_its_held_out_rewards(tmp_path):
+@pytest.mark.parametrize("version", [smoke(3), 4])
+def test_a_checkpoint_of_format_3_or_4_resumes_with_its_held_out_rewards(tmp_path, version):
     """The fixture was written once, by the release that introduced the format. It must never be regenerated."""
-    first, fixture = FIXTURES / "format-1", shutil.copytree(FIXTURES / "format-3", tmp_path / "3")
+    first, fixture = FIXTURES / "format-1", shutil.copytree(FIXTURES / f"format-{version}", tmp_path / "copy")
     moved = ["--model", first / "model", "--data", first / "rows.jsonl", "--rewards", f"{first}/reward.py:scatter"]
-    grpo(tmp_path, "train", "--resume", fixture / "run" / "checkpoint-2", *moved)
+    moved += ["--metrics", moved[-1]] if version == 4 else []
+    output = grpo(tmp_path, "train", "--resume", fixture / "run" / "checkpoint-2", *moved).out
+    # Only the fixture of format 4 has its logs, and its checkpoint is a rolling one.
+    assert ("metrics.jsonl has lost step 1-2." in output) == (version == 3)
+    assert (fixture / "run" / "checkpoint-2").exists() == (version == 3)
     expected = json.loads((fixture / "expected.json").read_text())
-    [line] = read_log(fixture / "run" / "metrics.jsonl")
+    *_, line = read_log(fixture / "run" / "metrics.jsonl")
     assert {key: line[key] for key in expected["metrics"]} == pytest.approx(expected["metrics"], rel=1e-3)
     rewards = open_checkpoint(fixture / "run" / "checkpoint-3").state.held_out_values
     assert list(rewards.values()) == pytest.approx(expected["held_out_rewards"])

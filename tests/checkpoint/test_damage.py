@@ -61,7 +61,9 @@ def test_a_damaged_reference_is_refused(finished, toy):
     run = toy(warm_start_steps=1)
     shutil.copytree(finished.path, run.path)
     flip_a_byte(run.path / "reference" / "model-00001.safetensors")
-    assert "reference is damaged" in run.refusal("--resume")
+    message = run.refusal("--resume")
+    assert "reference is damaged" in message and "resume with beta 0" in message
+    run.check("--resume", "--beta", 0)
 
 
 @pytest.mark.parametrize("fault", [partial(faults.fill_disk_after, 1), partial(faults.limit_file_size, 30_000)])

@@ -50,13 +50,13 @@ def test_held_out_rewards_that_cannot_be_compared_are_forgotten_for_good(toy, tm
     datasets.DatasetDict(splits).save_to_disk(tmp_path / "splits")
     source = {"data": str(tmp_path / "splits"), "dataset_test_split": "a"}
     if change == "content":
-        source = {"eval_data": write_rows(tmp_path / "held.jsonl", rows[:2])}
+        source = {"eval_data": write_rows(tmp_path / "held.jsonl", rows[7:8])}
     if change == "source":
         (tmp_path / "own.py").write_text("def score(completion_ids): return [100 + len(ids) for ids in completion_ids]")
         source["rewards"] = [f"{tmp_path}/own.py:score"]
     run = toy(max_steps=1, eval_steps=1, save_steps=1, save_total_limit=1, **source)
     run.train()
-    write_rows(tmp_path / "held.jsonl", rows[2:4])
+    write_rows(tmp_path / "held.jsonl", rows[8:])
     (tmp_path / "own.py").write_text("def score(completion_ids): return list(map(len, completion_ids))")
     flags = {"rewards": ["--rewards", f"{TOY_REWARDS}:falls_after_step_2"], "split": ["--dataset_test_split", "b"]}
     for steps in (3, 4):

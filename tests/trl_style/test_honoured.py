@@ -116,7 +116,7 @@ def test_every_field_of_a_lora_config_has_its_effect_a_notice_or_a_refusal(tiny_
         assert key in str(error) or "IA3" in str(error)
         return assert_identical(weights_of(model), before)
     model_object.save_start(trainer.model, trainer.processing_class.save_pretrained, tmp_path)
-    files, settings = open_model(str(tmp_path / "start_adapter")), grpo.Config(model="m", data="d")
+    files, settings = open_model(str(tmp_path / "start_adapter")), grpo.Config(model="m", data="d", precision="fp32")
     trained = load_weights(files.weights_folder)
     patch_for_training(trained, files, settings, torch.device("cpu"), None, has_warm_start=False)
     for ours in (trained.lm, files.load().lm):
@@ -212,14 +212,17 @@ def edit_a_named_model(name, folder):
 
     trainer = make_trainer(name, folder / "template", max_steps=3)
     trainer.processing_class.chat_template = template = "b" + TEMPLATE
-    trainer.model.model.norm.requires_grad_(False)  # the run began without that, as in an older release
+    trainer.model.model.norm.requires_grad_(False)
+    with pytest.raises(grpo.GrpoError, match="model.norm.weight is frozen, and this run has trained it"):
+        trainer.train(resume_from_checkpoint=True)
+    trainer.model.requires_grad_(True)
     trainer.train(resume_from_checkpoint=True)
     assert AutoTokenizer.from_pretrained(folder / "template" / "run" / "final").chat_template == template
 
 
 @pytest.mark.launches
 def test_edits_to_the_model_and_the_tokenizer_are_trained_and_evaluated(tiny_model, tmp_path):
-    assert "frozen now still train" in in_ranks(edit_a_named_model, tiny_model, tmp_path).out
+    in_ranks(edit_a_named_model, tiny_model, tmp_path)
 
 
 def train_twice(name, folder, resume):

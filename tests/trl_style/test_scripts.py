@@ -103,7 +103,6 @@ def resume_a_run_that_ignored_steps_per_generation(name, folder):
     trainer = make_trainer(name, folder, max_steps=3, steps_per_generation=2)
     with pytest.raises(grpo.GrpoError, match="holds a run.*resume_from_checkpoint=True"):
         trainer.train()
-    trainer.model.generate = print
     assert trainer.train(resume_from_checkpoint=folder / "run" / "checkpoint-2").global_step == 3
     assert trainer.state.log_history[-1]["reward"] == expected
 
@@ -111,7 +110,7 @@ def resume_a_run_that_ignored_steps_per_generation(name, folder):
 @pytest.mark.launches
 def test_a_run_that_began_with_one_update_in_a_step_keeps_it(tiny_model, tmp_path):
     output = in_ranks(resume_a_run_that_ignored_steps_per_generation, tiny_model, tmp_path).out
-    assert "this run began with one update in a step" in output and "`generate` was replaced" in output
+    assert "this run began with one update in a step" in output
 
 
 def test_accelerates_deepspeed_config_is_taken(tiny_model, monkeypatch):
@@ -197,7 +196,7 @@ def test_a_trainer_callback_logs_evaluates_saves_stops_and_sees_the_current_weig
 
 def stop_early_and_go_on_with_other_rows(name, folder):
     sets = datasets.DatasetDict(a=datasets.Dataset.from_list(toy_rows(3)), b=datasets.Dataset.from_list(toy_rows(1)))
-    endless = datasets.IterableDataset.from_generator(lambda: (CHAT_ROWS[0] for _ in iter(int, 1)))
+    endless = datasets.IterableDataset.from_generator(lambda: (CHAT_ROWS[-1] for _ in iter(int, 1)))
     settings = {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "a_reward", "learning_rate": 0}
     trainer = make_trainer(name, folder, max_steps=9, options={"callbacks": [EarlyStoppingCallback(2)]}, **settings)
     trainer.train_dataset, trainer.eval_dataset = endless, sets

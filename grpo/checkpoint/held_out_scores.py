@@ -1,0 +1,79 @@
+"""Which of a run's held-out scores still compete for the best step after a resume, and by which metric."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+import xxhash
+
+from grpo.checkpoint.best_step import TRL_DEFAULT_METRICS, asked_ranking
+from grpo.checkpoint.format import Checkpoint
+from grpo.checkpoint.log_gaps import as_ranges
+from grpo.config.recipe import Config
+from grpo.console import Console
+from grpo.errors import InputError
+from grpo.files import read_log, to_json
+from grpo.specs import Spec
+from grpo.types import TrainState
+
+NEED_THE_BEST_STEP = ("metric_for_best_model", "load_best_model_at_end", "early_stopping_patience")
+
+
+def without_scores(state: TrainState, cause: str, console: Console, last_step: int) -> TrainState:
+    """Forget the scores up to `last_step`, which later ones cannot be compared with."""
+    kept = {step: value for step, value in state.held_out_values.items() if step > last_step}
+    if len(kept) < len(state.held_out_values):
+        console.say(f"Since {cause} changed, the held-out scores up to step {last_step} no longer count for the best.")
+    return replace(state, held_out_values=kept)
+
+
+def ranked_anew(state: TrainState, resumed: Checkpoint, recipe: dict[str, Any], unlogged: set[int]) -> TrainState:
+    """If a resume asks for a different ranking, rank the evaluations so far by it, from the run's log.
+
+    Raise if the ranking needs the lines of `unlogged`, the steps that the log has lost.
+    """
+    log = resumed.path.parent / "eval.jsonl"
+    lines = {line["step"]: line for line in read_log(log) if line.get("step") in state.held_out_values}
+    names = {state.ranking.metric}.union(*lines.values())
+    metric = recipe["metric_for_best_model"]
+    ranking = asked_ranking(metric, recipe["greater_is_better"], names)
+    if resumed.version == 1 and unlogged and (users := list(filter(recipe.get, NEED_THE_BEST_STEP))):
+        raise InputError(
+            f"{log} lacks step {as_ranges(unlogged)}, and a checkpoint of format 1 holds no scores of its own. Restore "
+            f"the file, or turn off {' and '.join(users)}."
+        )
+    if ranking and ranking.metric == state.ranking.metric:
+        return replace(state, ranking=ranking)
+    is_new_metric = metric != resumed.record.recipe.get("metric_for_best_model") and metric not in TRL_DEFAULT_METRICS
+    lost = state.held_out_values.keys() - lines.keys()
+    if lost and (ranking or is_new_metric):
+        raise InputError(
+            f"{log} lacks step {as_ranges(lost)}, so the evaluations cannot be ranked by {metric or 'reward'}. Restore "
+            f"the file, or set metric_for_best_model to {state.ranking.metric}, whose values the checkpoint holds."
+        )
+    if ranking is None:
+        return state
+    return replace(state, ranking=ranking, held_out_values={step: lines[step].get(ranking.metric) for step in lines})
+
+
+def with_metric_functions(state: TrainState, config: Config, sets: Collection[str], console: Console) -> TrainState:
+    """Record the run's metric functions. If one was edited or dropped, forget the scores that it may have given."""
+    digests = list(map(_digest, map(Spec.of, config.metrics), config.stored()["metrics"]))
+    if set(state.metric_functions or ()) - set(digests):
+        state = replace(state, metrics_changed_after=state.evaluated_step)
+    state = replace(state, metric_functions=digests)
+    if _is_a_reward(state.ranking.metric, sets):
+        return state
+    return without_scores(state, "a function in `metrics`", console, state.metrics_changed_after)
+
+
+def _digest(spec: Spec, stored: Any) -> str:
+    """Hash a function's name, source and arguments. The arguments come from its `stored` setting, as plain values."""
+    arguments = to_json(stored.get("args") or {}) if isinstance(stored, dict) else to_json({})
+    return xxhash.xxh3_64_hexdigest(ascii([spec.name, arguments, spec.source()]).encode())
+
+
+def _is_a_reward(metric: str, sets: Collection[str]) -> bool:
+    """Return whether the metric is a mean of the rewards: over all rows, a named set or a slice."""
+    names = [metric, *(metric.removeprefix(f"{name}_") for name in sets)]
+    return any("rewards/" in name or name.rpartition("/")[2] in ("reward", "greedy_reward") for name in names)

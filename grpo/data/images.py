@@ -43,7 +43,9 @@ def with_images(location: str, row: Row, *, has_tower: bool) -> Row:
 
 def images_of(row: Row) -> list[ImageFile]:
     """Return the images that a row's prompt shows. A prompt that is text has the model's own marker for each."""
-    return _in_columns(row) if isinstance(row["prompt"], str) else list(files_in(row["prompt"]))
+    if isinstance(prompt := row["prompt"], str):
+        return _in_columns(row)
+    return list(files_in(prompt)) if any(map(_has_parts, prompt)) else []
 
 
 def images_of_rollout(rollout: Rollout, example: Example) -> list[ImageFile]:

@@ -104,13 +104,15 @@ def spelt_messages(value: Any) -> Any:
 
 def _literal(text: str) -> Any:
     with suppress(ValueError):
-        return json.loads(text)
+        return json.loads(text, strict=False)  # a cell may have a real line break inside a string
     with warnings.catch_warnings(action="ignore"):  # of an unknown escape
         return ast.literal_eval(text.strip())
 
 
 def template_arguments(row: Row) -> dict[str, Any]:
     """Read template arguments from the `chat_template_kwargs` and `tools` columns, which a table holds as JSON."""
+    if "chat_template_kwargs" not in row and "tools" not in row:
+        return {}
     # A value of any other shape is not meant for the template.
     keywords, tools = (parsed(row.get(column)) for column in ("chat_template_kwargs", "tools"))
     arguments = without_nulls(keywords) if isinstance(keywords, dict) else {}

@@ -82,7 +82,9 @@ class Preparer:
                     f"{location}: prepare '{self.function.name}' must return a row or None, not {prepared!r}."
                 )
             row = row | prepared
-        row = row | {name: self._parsed(location, row, name) for name in MESSAGE_COLUMNS if name in row}
+        for column in MESSAGE_COLUMNS:
+            if isinstance(row.get(column), str):
+                row = row | {column: self._parsed(location, row, column)}
         if "prompt" not in row and self.episodes.environment_factory is not None:
             row = row | {"prompt": [{"role": "user", "content": ""}]}  # for `reset` to fill
         if "prompt" not in row:

@@ -100,19 +100,38 @@ def test_two_hosts_train_and_resume_from_slurms_variables(toy, two_hosts):
 
 
 @pytest.mark.parametrize(
-    ("code", "state", "is_requeued"), [(143, "RUNNING", True), (143, "COMPLETING", False), (0, "RUNNING", False)]
+    ("code", "job", "is_requeued"),
+    [
+        (143, {"left": "9:41"}, True),
+        (143, {"left": "10:58"}, True),  # the signal came early
+        (143, {"left": "0:08", "limit": "30:00"}, True),
+        (143, {"preempted": "2026-03-01T10:00:00"}, True),  # in its grace time
+        (143, {"state": "COMPLETING", "left": "9:41"}, False),
+        (143, {}, False),  # one task failed, and Slurm ended the others
+        (143, {"left": "1:09:08"}, False),
+        (143, {"left": "1-00:09:08", "limit": "2-00:00:00"}, False),
+        (143, {"left": "UNLIMITED", "limit": "UNLIMITED"}, False),
+        (143, {"left": "4:30", "limit": "5:00"}, False),
+        (2, {"left": "9:41"}, False),
+        (0, {"left": "9:41"}, False),
+    ],
 )
-def test_the_batch_script_outlasts_its_signal_and_requeues_only_a_job_that_slurm_will_not(
-    tmp_path, code, state, is_requeued
+def test_the_batch_script_outlasts_its_signal_and_requeues_only_at_the_time_limit_or_a_preemption(
+    tmp_path, code, job, is_requeued
 ):
-    programs = {"srun": f'echo "$@"; kill -TERM $PPID; exit {code}', "squeue": f"echo {state}", "scontrol": 'echo "$@"'}
+    job = {"state": "RUNNING", "left": "23:58:09", "limit": "1-00:00:00", "preempted": "None"} | job
+    programs = {
+        "srun": f'echo "$@"; kill -TERM $PPID; exit {code}',
+        "squeue": 'case "$*" in *%T) echo $state;; *%L) echo $left;; *%l) echo $limit;; esac',
+        "scontrol": 'echo "$@" PreemptEligibleTime=2026-03-01T09:00:00 PreemptTime=$preempted',
+    }
     for name, script in programs.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / name).chmod(0o755)
-    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"} | job
     done = subprocess.run(["bash", ROOT / "bin/slurm.sbatch", "--seed", "1"], env=env, capture_output=True, text=True)
     assert "grpo train --seed 1 --resume auto" in done.stdout and done.returncode == code
-    assert ("requeue 7" in done.stdout) == is_requeued
+    assert ("requeue 7" in done.stdout) == is_requeued and "slurm.sbatch: line" not in done.stderr
 
 
 @pytest.mark.launches

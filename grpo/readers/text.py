@@ -16,10 +16,31 @@ ENCODINGS = "ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 gb18030 big
 
 
 def detect_encoding(path: Path) -> str:
+    """Return the file's encoding. For a doubtful guess, return UTF-8, so that `open_text` names the first bad line."""
     content = read_bytes(path)
     choices: dict[str, Any] = {"include_encodings": ENCODINGS.split(), "no_match_encoding": "utf-8"}
     found = chardet.detect(content, max_bytes=len(content) + 1, compat_names=False, **choices)
-    return found["encoding"] or "utf-8"  # it names none for text with many control characters
+    encoding = found["encoding"] or "utf-8"  # it names none for text with many control characters
+    if encoding.startswith(("utf", "ascii")):
+        return encoding
+    is_doubtful = _is_damaged_utf8(content, encoding) or _fits_another_encoding(content, encoding, found["confidence"])
+    return "utf-8" if is_doubtful else encoding
+
+
+def _is_damaged_utf8(content: bytes, guess: str) -> bool:
+    """Return whether more of the content is valid UTF-8 than text in the guessed encoding is by chance."""
+    errors = content.decode("utf-8", "replace").count("\ufffd")
+    valid_bytes = len(content.decode("utf-8", "ignore").encode()) - len(content.decode("ascii", "ignore"))
+    # Chinese encodings often spell a UTF-8 character by chance, and cp1252 hardly ever does.
+    return valid_bytes >= (min(2 * errors, 4 + errors / 5) if guess == "cp1252" else 4 * errors - 2)
+
+
+def _fits_another_encoding(content: bytes, guess: str, confidence: float) -> bool:
+    """Return whether chardet, given a free choice, is far surer of an encoding that reads the content differently."""
+    rival = chardet.detect(content, compat_names=False)
+    if not rival["encoding"] or rival["confidence"] < max(0.05, 5 * confidence):
+        return False
+    return content.decode(rival["encoding"], "replace") != content.decode(guess, "replace")
 
 
 @contextmanager

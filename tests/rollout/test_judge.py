@@ -119,7 +119,7 @@ def test_a_judge_that_stays_dead_warns_and_then_saves_and_stops(toy, tmp_path):
         asked = len(endpoint.requests)
         evaluated = grpo(tmp_path, "eval", "--model", run.path, "--data", run.settings["data"], code=2)
     assert run.column("unscored/judge") == [0, 1, 1, 0, 0]
-    assert "rewards judge are left out" in evaluated.err and len(endpoint.requests) == asked
+    assert """--rewards '{"name": "judge", "args": {""" in evaluated.err and len(endpoint.requests) == asked
 
 
 @pytest.mark.launches
@@ -231,6 +231,49 @@ def test_what_no_retry_can_mend_is_asked_once_and_named():
             endpoint.grade(["a"])
         endpoint.answer = lambda *_: b'{"choices": [{"finish_reason": "length", "message": {"content": "Score: 1"}}]}'
         assert "cut off" in endpoint.grade(["a"])[0].failure and len(endpoint.requests) == 2
+
+
+def moderated(case, _number):
+    return (403, {"message": f"Your input was flagged, {KEY}"}) if "rude" in case else "Score: 10"
+
+
+def test_a_403_for_one_completion_leaves_it_unscored_and_a_403_for_all_stops(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    with Endpoint(moderated) as endpoint:
+        fine, rude = endpoint.grade(["fine", "rude"], concurrency=1)
+        assert fine == 1 and re.search("HTTP 403 .*was flagged", rude.failure) and KEY not in rude.failure
+        assert "flagged" in endpoint.grade(["rude"])[0].failure  # as after a resume, when the key has not yet worked
+        endpoint.answer = lambda case, number: 403 if "rude" in case else 503
+        assert "HTTP 403" in endpoint.grade(["rude"], retries=0)[0].failure
+        endpoint.answer = lambda *_: 403
+        with pytest.raises(ConnectionError, match="HTTP 403. Check base_url, model and the key"):
+            endpoint.grade(["fine"])
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "requests"),
+    [
+        ({"error": {"code": 502, "message": "Upstream says no"}}, 502, 3),
+        ({"error": "Upstream says no"}, 500, 3),
+        ({"error": {"type": "rate_limit_error", "message": "Upstream says no"}}, 429, 3),
+        ({"choices": [{"error": {"code": "503", "message": "says no"}, "message": {"content": "Score: 1"}}]}, 503, 3),
+        ({"error": {"code": "context_length_exceeded", "message": "Upstream says no"}}, 400, 1),
+        ({"error": {"code": 403, "message": "Moderation says no"}}, 403, 2),  # the second is the harmless case
+    ],
+)
+def test_an_error_inside_a_200_is_named_and_retried_as_its_kind_deserves(body, status, requests):
+    with Endpoint(lambda case, _: json.dumps(body).encode() if "rude" in case else "Score: 10") as endpoint:
+        [score] = endpoint.grade(["rude"], retries=2)
+    assert re.search(f"error {status} inside an HTTP 200 .*says no", score.failure)
+    assert len(endpoint.requests) == requests
+
+
+@pytest.mark.parametrize(("code", "advice"), [("invalid_api_key", "and the key"), ("insufficient_quota", "no quota")])
+def test_an_error_inside_a_200_that_no_retry_can_mend_stops(code, advice):
+    with Endpoint(lambda *_: (200, {"code": code, "type": "invalid_request_error"})) as endpoint:
+        with pytest.raises(ConnectionError, match=advice):
+            endpoint.grade(["a"])
+        assert len(endpoint.requests) == 1
 
 
 def test_garbage_and_errors_share_one_budget_of_retries():

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
+from grpo.rollout.whole_groups import first_copies
 from grpo.types import Rollout
 
 
@@ -16,20 +17,21 @@ class TrainerState:
 
 
 class RewardLogs:
-    """Collects what the rewards log about `count` rollouts."""
+    """Collects what the rewards log about some rollouts."""
 
-    def __init__(self, count: int) -> None:
-        self.count = count
+    def __init__(self) -> None:
         self._metrics: dict[str, list[float]] = defaultdict(list)
         self._columns: dict[str, list[Any]] = {}
 
     def log_metric(self, name: str, value: float) -> None:
         self._metrics[str(name)].append(float(value))
 
-    def log_extra(self, column: str, values: Any) -> None:
+    def log_extra(self, order: list[int], column: str, values: Any) -> None:
+        """Log a value for each completion of a call. `order` holds the index of each one's rollout."""
         values = values.tolist() if hasattr(values, "tolist") else list(values)
-        if len(values) != self.count:
-            raise ValueError(f"log_extra got {len(values)} values of '{column}' for {self.count} completions")
+        if len(values) != len(order):
+            raise ValueError(f"log_extra got {len(values)} values of '{column}' for {len(order)} completions")
+        values = first_copies(values, order)
         self._columns[str(column)] = [v if type(v) in (str, int, float, bool, type(None)) else str(v) for v in values]
 
     def attached_to(self, rollout: Rollout, index: int) -> Rollout:

@@ -19,6 +19,7 @@ from grpo.rollout.metrics import finite_mean
 from grpo.rollout.reward_logs import RewardLogs, TrainerState
 from grpo.rollout.reward_model import RewardModel, load_reward_model
 from grpo.rollout.watchdog import TimedOut, call_watched, is_the_functions_fault
+from grpo.rollout.whole_groups import filled_order, first_copies, may_compare
 from grpo.specs import Spec
 from grpo.types import Group, Rollout, Score, Unscored, rollouts_of
 
@@ -33,6 +34,7 @@ class Scorer:
         tokenizer: Any,
         config: Config | None = None,  # gives the timeout, and how reward models are loaded
         environments: Environments | None = None,  # for rewards, and not for metrics
+        group_size: int = 1,  # a reward that may compare completions gets whole groups of this size
     ) -> None:
         config = config or Config(model="", data="")
         self.tokenizer, self.timeout = tokenizer, config.reward_timeout
@@ -40,6 +42,7 @@ class Scorer:
         environment_rewards = environments.reward_names if environments else []  # the episodes bring these scores
         self.has_environments = bool(environments and environments.settings.environment_factory is not None)
         self.functions: dict[str, Function] = {}
+        self._run_lengths: dict[str, int] = {}
         for value in specs:
             if (spec := Spec.of(value)).is_model:
                 kwargs, is_trusted = config.chat_template_kwargs, config.trust_remote_code
@@ -47,7 +50,9 @@ class Scorer:
             else:
                 function = load_function(value)
             taken = function.name in self.functions or function.name in environment_rewards
-            self.functions[f"{function.name}_{len(self.functions) + 1}" if taken else function.name] = function
+            name = f"{function.name}_{len(self.functions) + 1}" if taken else function.name
+            self.functions[name] = function
+            self._run_lengths[name] = group_size if may_compare(spec, function) else 1
         self.weights = dict(zip(self.functions, weights or [1.0] * len(specs), strict=True))
         self.weights |= dict.fromkeys(environment_rewards, 1.0)
 
@@ -58,10 +63,10 @@ class Scorer:
     def score(self, groups: list[Group], step: int) -> list[Group]:
         if not groups:
             return []
-        logs = RewardLogs(len(rollouts_of(groups)))
+        logs = RewardLogs()
         results = self._call(list(self.functions), groups, step, logs)
-        columns = {name: _as_scores(name, result, logs.count) for name, result in results.items()}
-        failures = {name: _failures(result) for name, result in results.items()}
+        columns = {name: self._scores(name, result, groups) for name, result in results.items()}
+        failures = {name: _failures(result, self._order(name, groups)) for name, result in results.items()}
         scored = (
             self._with_rewards(
                 logs.attached_to(rollout, index),
@@ -81,11 +86,17 @@ class Scorer:
         return metrics
 
     def apply(self, name: str, groups: list[Group], step: int) -> list[Score] | dict[str, Score]:
-        logs = RewardLogs(len(rollouts_of(groups)))
-        result = self._call([name], groups, step, logs)[name]
+        result = self._call([name], groups, step, RewardLogs())[name]
         if isinstance(result, dict):
             return dict(zip(map(str, result), _as_scores(name, list(result.values()), len(result)), strict=True))
-        return _as_scores(name, result, logs.count)
+        return self._scores(name, result, groups)
+
+    def _order(self, name: str, groups: list[Group]) -> list[int]:
+        return filled_order(groups, self._run_lengths[name])
+
+    def _scores(self, name: str, result: Any, groups: list[Group]) -> list[Score]:
+        order = self._order(name, groups)
+        return first_copies(_as_scores(name, result, len(order)), order)
 
     def _with_rewards(self, rollout: Rollout, scores: dict[str, Score], failures: dict[str, str]) -> Rollout:
         """Attach the scores and their weighted sum. A failure leaves no sum, since a partial one would rank last."""
@@ -136,7 +147,7 @@ class Scorer:
     def _find_failing_row(self, name: str, groups: list[Group], step: int) -> str:
         """Call the function on each group of a failed call, and return the location of the first that fails alone."""
         for group in groups:
-            call = self._bind_arguments(name, [group], step, RewardLogs(len(group.rollouts)))
+            call = self._bind_arguments(name, [group], step, RewardLogs())
             try:
                 call_watched(name, partial(event_loop.result_of, call), self.timeout)
             except BaseException as error:
@@ -147,8 +158,10 @@ class Scorer:
 
     def _bind_arguments(self, name: str, groups: list[Group], step: int, logs: RewardLogs) -> Callable[[], Any]:
         function = self.functions[name]
-        rollouts = rollouts_of(groups)
-        rows = [group.example.row for group in groups for _ in group.rollouts]
+        order = self._order(name, groups)
+        pairs = [(group.example.row, rollout) for group in groups for rollout in group.rollouts]
+        rows = [pairs[index][0] for index in order]
+        rollouts = [pairs[index][1] for index in order]
         columns = list(dict.fromkeys(column for row in rows for column in row))
         keywords: dict[str, Any] = {column: [row.get(column) for row in rows] for column in columns}
         passed: dict[str, Any] = {
@@ -167,7 +180,7 @@ class Scorer:
         optional: dict[str, Any] = {
             "trainer_state": TrainerState(finished, self.total_steps, finished / self.steps_per_epoch),
             "log_metric": logs.log_metric,
-            "log_extra": logs.log_extra,
+            "log_extra": partial(logs.log_extra, order),
             "completion_mask": [list(map(int, rollout.loss_mask)) for rollout in rollouts],
         }
         if self.has_environments or rollouts[0].environment is not None:
@@ -191,7 +204,7 @@ class Scorer:
 
 def reward_scorer(config: Config, tokenizer: Any, environments: Environments | None) -> Scorer:
     """Load the rewards that `config` names, to be summed with those that environments give."""
-    return Scorer(config.rewards, config.reward_weights, tokenizer, config, environments)
+    return Scorer(config.rewards, config.reward_weights, tokenizer, config, environments, config.num_generations)
 
 
 def _rows_of(groups: list[Group]) -> str:
@@ -219,7 +232,7 @@ def _as_scores(name: str, result: Any, count: int) -> list[Score]:
     )
 
 
-def _failures(result: Any) -> dict[int, str]:
+def _failures(result: Any, order: list[int]) -> dict[int, str]:
     """Map each index to the reason why a judge or a reward model gave no score there."""
-    values = result if isinstance(result, list | tuple) else []
+    values = first_copies(result, order) if isinstance(result, list | tuple) else []
     return {index: value.failure for index, value in enumerate(values) if isinstance(value, Unscored)}

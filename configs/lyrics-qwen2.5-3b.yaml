@@ -10,7 +10,6 @@ metrics: [lyric_metrics]
 
 prompts_per_step: 16  # a batch of 4, accumulation of 2 and 2 ranks, as TRL 0.14 counted
 num_generations: 8
-max_prompt_length: 768
 max_completion_length: 768
 temperature: 0.9
 top_k: 50

@@ -8,7 +8,6 @@ rewards: [lyric_quality]
 metrics: [lyric_metrics]
 
 prompts_per_step: 16
-max_prompt_length: 768
 max_completion_length: 384
 learning_rate: 5.0e-6
 lr_scheduler_type: cosine

@@ -41,6 +41,7 @@ class LyricTask:
 
     default_rewards: Sequence[str] = ("lyric_quality",)
     columns = ("type", "lyric", "target_lyric", "references", "syllables", "rhyme_scheme", "rhymes_with", "script")
+    required_columns = ("type", "lyric")
     made_from = (("answer", "target_lyric"),)
     system_prompt = SYSTEM_PROMPT
     song_suffixes: Sequence[str] = SONG_SUFFIXES  # for compatibility, a .txt file stays a list of prompts

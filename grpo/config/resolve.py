@@ -13,11 +13,13 @@ from typing import Any
 from grpo.config.arguments import Arguments
 from grpo.config.ds_config import DeepSpeedConfig, parse_ds_config
 from grpo.config.files import find_config, read_settings
+from grpo.config.parts import map_sources
 from grpo.config.recipe import Config, is_list_of_settings, map_values
 from grpo.config.tags import Replaces, Tag
 from grpo.config.translate import began_without_mini_batches, step_sizes
 from grpo.config.trl_keys import GENERATION_KEYS
 from grpo.errors import InputError
+from grpo.files import shipped
 from grpo.specs import is_model_folder
 
 REPLACES = Config.related_keys(Replaces)
@@ -70,6 +72,9 @@ def resolve(
     for key in unset:
         del explicit[key]
         earlier.pop(key, None)
+    is_remembered = isinstance(arguments.recipe, dict) and "data" not in arguments.flags
+    if "data" not in shipped_keys and not is_remembered:
+        problems += _missing_samples(explicit.get("data"), earlier.get("data"))
     from_ds = {key: value for key, (_, value) in ds.recipe.items()}
     with problems.collecting():
         _drop_outdated(earlier, explicit)
@@ -98,6 +103,26 @@ def resolve(
             "split among them. Lower it, or raise prompts_per_step."
         )
     return Settings(config, ds, notes + ds.notes)
+
+
+def _missing_samples(data: Any, resumed_data: Any) -> list[str]:
+    """Refuse the user's name of a missing file, if a shipped sample has that name and the run has not begun with it.
+
+    So in resolved settings, such a name comes from a shipped recipe or an earlier run, and always means the sample.
+    """
+    samples = {name: shipped("grpo_data", name) for name in _names_in(data) - _names_in(resumed_data)}
+    return [
+        f"There is no data file '{name}' in {Path.cwd()}. Give your file's path. To train on the shipped sample of "
+        f"that name, give its path: {sample}"
+        for name, sample in samples.items()
+        if sample
+    ]
+
+
+def _names_in(data: Any) -> set[str]:
+    sources: list[Any] = []
+    map_sources(sources.append, data)
+    return {source for source in sources if isinstance(source, str)}
 
 
 def _read_ds_config(named: Any, stored: dict[str, Any] | None, notes: list[str]) -> DeepSpeedConfig:

@@ -1,20 +1,22 @@
-"""Decide whether a command that names no recipe gets the default one, by looking at the first row of its data."""
+"""Decide how much of the default recipe suits a command that names none, by its flags and its first row."""
 
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from grpo.config.arguments import Arguments
+from grpo.config.arguments import Arguments, DefaultRecipe
 from grpo.config.files import find_config, read_settings
 from grpo.config.parts import parts_of
 from grpo.config.shared import SharedSettings
 from grpo.config.translate import translate
-from grpo.data.task import load_task
+from grpo.data.task import Task, is_built_in, load_task
 from grpo.errors import InputError
 from grpo.readers.sources import Reader
 from grpo.readers.tables import canonical
+from grpo.specs import Spec
 
 DEFAULT_RECIPE = "quickstart.yaml"
+# These teach and measure what the recipe's own rewards pay for. Any `rewards` flag drops its weights.
+WITH_ITS_REWARDS = ("warm_start_steps", "metrics")
 
 
 def default_settings() -> dict[str, Any]:
@@ -24,25 +26,47 @@ def default_settings() -> dict[str, Any]:
 def with_default_recipe(arguments: Arguments) -> Arguments:
     if arguments.recipe is not None:
         return arguments
-    rows_have_prompts = _rows_have_prompts(translate(arguments.flags).settings)
-    return replace(arguments, default_recipe=DEFAULT_RECIPE, rows_have_prompts=rows_have_prompts)
+    return replace(arguments, default_recipe=_default_recipe(translate(arguments.flags).settings))
 
 
-def _rows_have_prompts(flags: dict[str, Any]) -> bool:
-    """Return whether the first row has a prompt, and not the columns that the default task makes one from."""
-    if "prepare" in flags or not flags.get("data"):
-        return False
-    if flags.get("dataset_prompt_column") or flags.get("environment_factory"):
-        return True
-    task_columns = load_task(default_settings().get("prepare")).columns
-    with suppress(InputError, StopIteration):  # loading the data will report the error
-        part = parts_of(flags["data"], flags.get("dataset_config"), flags.get("dataset_train_split"))[0]
-        streaming = str(flags.get("dataset_streaming")).lower() == "true"
-        known, encoding = {"prompt", *task_columns}, flags.get("data_encoding")
-        reader = Reader(known, encoding, config=part.config, split=part.split, streaming=streaming, image_columns=())
-        renamed = SharedSettings(**{key: flags[key] for key in flags.keys() & {"columns", "fill_columns"}})
-        first_row = next(reader.rows(part.path))[1]
-        columns = {canonical(str(name)) for name in (*first_row, *renamed.columns, *renamed.fill_columns)}
-        # One of the task's names, such as `type`, may be there by chance.
-        return "prompt" in columns and len(columns & set(map(canonical, task_columns))) < 2
-    return False
+def _default_recipe(flags: dict[str, Any]) -> DefaultRecipe:
+    settings = default_settings()
+    if reason := _why_the_task_is_another(flags, load_task(settings["prepare"])):
+        return DefaultRecipe(DEFAULT_RECIPE, settings.keys() - {"model"}, f"The rest is not taken, since {reason}.")
+    rewards = flags.get("rewards") or []
+    if any(map(_is_own_reward, rewards if isinstance(rewards, list | tuple) else [rewards])):
+        note = "Its warm start and metrics are not taken, since the rewards are your own."
+        return DefaultRecipe(DEFAULT_RECIPE, WITH_ITS_REWARDS, note)
+    return DefaultRecipe(DEFAULT_RECIPE)
+
+
+def _is_own_reward(spec: Any) -> bool:
+    return not is_built_in(spec) or Spec.of(spec).is_model
+
+
+def _why_the_task_is_another(flags: dict[str, Any], task: Task) -> str | None:
+    """Return why the run is not of the default task, or None. A built-in `prepare` is a variant of that task."""
+    if "prepare" in flags:
+        return None if is_built_in(flags["prepare"]) else "the task is your own"
+    environment = flags.get("environment_factory")
+    if flags.get("dataset_prompt_column") or (environment and not is_built_in(environment)):
+        return "the task is your own"
+    if not flags.get("data"):
+        return None
+    try:
+        columns = _columns_of_first_row(flags, task)
+    except (InputError, StopIteration):  # loading the data will report the error
+        return None
+    missing = [name for name in task.required_columns if canonical(name) not in columns]
+    return f"the rows have no column '{missing[0]}', which its task needs" if missing else None
+
+
+def _columns_of_first_row(flags: dict[str, Any], task: Task) -> set[str]:
+    part = parts_of(flags["data"], flags.get("dataset_config"), flags.get("dataset_train_split"))[0]
+    streaming = str(flags.get("dataset_streaming")).lower() == "true"
+    renamed = SharedSettings(**{key: flags[key] for key in flags.keys() & {"columns", "fill_columns"}})
+    known = {"prompt", *task.columns, *renamed.columns.values()}
+    encoding = flags.get("data_encoding")
+    reader = Reader(known, encoding, config=part.config, split=part.split, streaming=streaming, image_columns=())
+    first_row = next(reader.rows(part.path))[1]
+    return {canonical(str(name)) for name in (*first_row, *renamed.columns, *renamed.fill_columns, *part.fill_columns)}

@@ -18,6 +18,7 @@ class Task:
 
     function: Function | None = None
     columns: Sequence[str] = ()
+    required_columns: Sequence[str] = ()  # those of `columns` by which its rows are recognised
     made_from: Sequence[tuple[str, str]] = ()  # pairs of a column that it makes and the column that this needs
     default_rewards: Sequence[Any] = ()
     why_left_out: Callable[[Row], str] = lambda row: "left out by prepare"
@@ -31,6 +32,12 @@ class Task:
     # For `grpo eval`:
     completion: Callable[[str], str] = lambda text: text
     baselines: Callable[[Row], dict[str, str]] = lambda row: {}
+
+
+def is_built_in(spec: Any) -> bool:
+    """Return whether the spec is one name that runs none of the user's code, and calls no judge."""
+    name = spec.get("name") if isinstance(spec, dict) else spec
+    return isinstance(name, str) and ":" not in name and name != "judge"
 
 
 def load_task(prepare: Any) -> Task:

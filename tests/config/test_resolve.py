@@ -3,8 +3,10 @@ import pytest
 from grpo.config.arguments import Arguments
 from grpo.config.files import find_config
 from grpo.config.resolve import resolve
+from grpo.data.default_recipe import with_default_recipe
 from grpo.engine.layout import plan_layout
 from grpo.errors import InputError
+from tests.tiny import write_rows
 
 BASE = {"model": "m", "data": "d", "rewards": ["r"]}
 TRAINER_STYLE = {
@@ -119,3 +121,68 @@ def test_a_precision_that_is_turned_off_is_not_chosen(flags, expected):
 def test_hierarchical_partitions_are_refused_before_the_model_loads():
     with pytest.raises(InputError, match="zero_hpz_partition_size.*Remove it"):
         settle({"zero_optimization": {"stage": 3, "zero_hpz_partition_size": 2}})
+
+
+LYRIC_ROW = {"Type": "en_to_zh", "Lyric": "a", "target_lyric": "b"}
+
+
+def without_a_recipe(tmp_path, row=None, **flags):
+    if row:
+        flags["data"] = write_rows(tmp_path / "rows.jsonl", [row])
+    return resolve(with_default_recipe(Arguments(flags)), ["fp32"]).config
+
+
+@pytest.mark.parametrize(
+    ("row", "flags"),
+    [
+        (LYRIC_ROW, {"prepare": "mine.py:f"}),
+        (LYRIC_ROW, {"prepare": None}),
+        (LYRIC_ROW, {"dataset_prompt_column": "lyric"}),
+        ({"question": "a", "answer": "b"}, {}),
+        ({"prompt": "a", "type": "sum", "references": "b"}, {}),
+    ],
+)
+def test_another_task_takes_only_the_default_model(tmp_path, row, flags):
+    config = without_a_recipe(tmp_path, row, **flags)
+    plain = resolve(Arguments({"model": config.model, "data": config.data} | flags), ["fp32"]).config
+    assert dict(config) == dict(plain) and "SmolLM2" in config.model
+
+
+def test_a_prepare_of_ones_own_needs_data(tmp_path):
+    with pytest.raises(InputError, match="'data' is missing"):
+        without_a_recipe(tmp_path, prepare="mine.py:f")
+
+
+@pytest.mark.parametrize(
+    ("row", "flags"),
+    [
+        (None, {}),
+        (LYRIC_ROW, {"rewards": ["bleu"]}),
+        (LYRIC_ROW, {"environment_factory": "lyric_coach"}),
+        ({"text": "a"}, {"columns": ["lyric=text"], "fill_columns": ["type=en_to_zh"]}),
+    ],
+)
+def test_lyric_rows_take_the_default_recipe(tmp_path, row, flags):
+    config = without_a_recipe(tmp_path, row, **flags)
+    assert (config.prepare, config.warm_start_steps, config.metrics) == ("lyrics", 6, ["lyric_metrics"])
+
+
+@pytest.mark.parametrize("reward", ["mine.py:f", "org/classifier", {"name": "judge", "args": {}}])
+def test_own_rewards_on_lyric_rows_get_the_prompt_and_nothing_that_serves_other_rewards(tmp_path, reward):
+    config = without_a_recipe(tmp_path, LYRIC_ROW, rewards=["lyric_quality", reward])
+    assert (config.prepare, config.warm_start_steps, config.metrics, config.reward_weights) == ("lyrics", 0, [], None)
+    assert without_a_recipe(tmp_path, rewards=[reward], warm_start_steps=2).warm_start_steps == 2
+
+
+def test_only_a_shipped_recipe_or_a_run_that_began_with_it_gets_the_sample(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.yaml").write_text("model: m\ndata: [{path: stanzas.jsonl}]")
+    flag = {"data": "lyrics.jsonl"}
+    for arguments in (Arguments(flag, "quickstart.yaml"), Arguments(recipe="mine.yaml")):
+        with pytest.raises(InputError, match="no data file .* shipped sample .* give its path: /"):
+            resolve(arguments, ["fp32"])
+    stored = {"recipe": resolve(Arguments(recipe="quickstart.yaml"), ["fp32"]).config.stored(), "ds_config": {}}
+    for flags in ({}, flag):
+        assert resolve(Arguments(flags), ["fp32"], stored).config.data == "lyrics.jsonl"
+    (tmp_path / "lyrics.jsonl").touch()
+    assert resolve(Arguments(flag, "quickstart.yaml"), ["fp32"]).config.data == str(tmp_path / "lyrics.jsonl")

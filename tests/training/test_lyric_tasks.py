@@ -2,6 +2,7 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from grpo_rewards import lyrics_singable
+from tests.launch import ROOT
 from tests.tiny import plain_logprobs, write_rows
 
 ROW = {"type": "zh_to_en", "lyric": "回家", "target_lyric": "i am going home"}
@@ -35,9 +36,10 @@ def test_a_row_without_the_translation_that_a_reward_needs_is_named(toy, tmp_pat
 
 
 @pytest.mark.launches
-def test_a_mixture_takes_the_shipped_stanzas_by_name(toy, tmp_path):
-    data = [{"path": write_rows(tmp_path / "rows.jsonl", [ROW]), "weight": 1}, {"path": "stanzas.jsonl", "weight": 1}]
+def test_a_mixture_takes_the_shipped_stanzas_by_their_path(toy, tmp_path):
+    stanzas = str(ROOT / "data" / "stanzas.jsonl")
+    data = [{"path": write_rows(tmp_path / "rows.jsonl", [ROW]), "weight": 1}, {"path": stanzas, "weight": 1}]
     settings = SETTINGS | {"prepare": "lyrics_stanzas", "max_prompt_length": 512, "rewards": ["syllables", "rhyme"]}
-    run = toy(data=data, lora_rank=2, warm_start_steps=1, **settings)
-    assert "There is no stanzas.jsonl here, so the shipped sample is taken" in run.train().out
+    run = toy(data=data, lora_rank=2, warm_start_steps=1, max_completion_length=400, **settings)
+    run.train()
     assert None not in run.column("data_source=stanzas/reward") + run.column("data_source=rows/reward")

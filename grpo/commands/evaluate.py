@@ -1,12 +1,13 @@
 """`grpo eval`: compare models or finished translations on the same rows."""
 
 import sys
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from grpo.checkpoint.authorship import is_evaluation
-from grpo.checkpoint.format import locate
+from grpo.checkpoint.authorship import has_run_recipe, is_evaluation
+from grpo.checkpoint.format import Damaged, list_checkpoints, locate, read_checkpoint
 from grpo.checkpoint.rollout_files import is_rollout_file, write_rollouts
 from grpo.config.commands import EvalOptions
 from grpo.config.files import read_settings
@@ -15,7 +16,6 @@ from grpo.config.recipe import Config
 from grpo.console import Console, number, printable
 from grpo.data.chat import PromptBuilder
 from grpo.data.dataset import load_data
-from grpo.data.default_recipe import default_settings
 from grpo.data.slices import check_slices, slice_of
 from grpo.data.split import shuffled
 from grpo.data.table import Table
@@ -26,7 +26,14 @@ from grpo.evaluation.bootstrap import Metrics, compare
 from grpo.evaluation.pass_at_k import pass_at_k
 from grpo.files import UNFINISHED, check_output, to_json, write_text, writing
 from grpo.inference.model import LoadedModel, inference_world
-from grpo.inference.settings import inference_config, name_of, trusted
+from grpo.inference.settings import (
+    PROMPTING_CODE,
+    SCORING_CODE,
+    inference_config,
+    require_naming,
+    stored_weights,
+    trusted,
+)
 from grpo.model.loading import open_model
 from grpo.readers.sources import Reader
 from grpo.reporting.rollout_table import held_out_records, to_table
@@ -64,7 +71,11 @@ def eval_command(options: EvalOptions) -> None:
         )
     split = config.dataset_test_split
     table = Table.read(options.data, config, prompts, console.say_once, split) if options.data else None
-    task, examples = load_task(config.prepare), _examples(options, table, config, prompts, world, console)
+    task = load_task(config.prepare)
+    if table:
+        examples = _chosen_rows(table, options, console)
+    else:
+        examples = _held_out_rows(options, config, prompts, world, console, trained)
     slice_column = _slice_column(options, config, examples, console)
     rewards = reward_scorer(config, prompts.tokenizer, environments)
     metrics = Scorer(config.metrics, None, prompts.tokenizer, config)
@@ -96,8 +107,12 @@ def eval_command(options: EvalOptions) -> None:
         chances = {
             name: pass_at_k(groups, options.pass_at_k, options.pass_threshold) for name, groups in sampled.items()
         }
-        results = compare(systems, compared, metrics, options.resamples, options.seed, chances, slice_column)
-        print(printable(_table(results, len(examples))))
+        total = "greedy_reward" if options.model and not options.temperature else "reward"
+        results = compare(systems, compared, metrics, options.resamples, options.seed, chances, slice_column, total)
+        terms = " + ".join(f"{weight:g} x {name}" for name, weight in rewards.weights.items())
+        print(printable(f"{_table(results, len(examples))}\n\n{total} = {terms}"))
+        if options.model:
+            print(_decoding(options, config))
         if options.output:
             write_text(Path(options.output), to_json({"rows": len(examples), "systems": results}, indent=1))
         if options.rollouts:
@@ -138,34 +153,52 @@ def _config(options: EvalOptions, folder: Path | None, console: Console) -> Conf
     flags = options.recipe_flags() | {"warm_start_steps": 0, "max_eval_rows": options.max_rows}
     if options.data:  # the recipe's data_encoding describes the recipe's files, not these
         flags["data_encoding"] = options.data_encoding
-    recipe = _recipe_of(folder, flags, console) if folder and not options.config else options.config
-    return with_default_rewards(inference_config(flags, recipe))
+    if options.config or not folder:
+        return with_default_rewards(inference_config(flags, options.config))
+    # Outside its run folder, a model has only the task that it remembers.
+    stored = read_settings(folder.parent / "recipe.yaml" if has_run_recipe(folder.parent) else folder / "task.json")
+    require_naming(stored, (*PROMPTING_CODE, *SCORING_CODE), flags)
+    if options.data:  # the run's limit chose its own rows, and must not thin out these
+        flags["max_prompt_length"] = "auto"
+    if str(stored.get("max_steps")) == "0":  # a run with neither steps nor a warm start would be refused
+        flags["max_steps"] = 1
+    config = with_default_rewards(inference_config(flags, trusted(stored)))
+    weights = stored_weights(stored, config.rewards)
+    if weights is None and stored.get("rewards"):
+        console.say("These are not the run's rewards, so their total cannot be compared with the run's.")
+    return config if options.reward_weights else config.model_copy(update={"reward_weights": weights})
 
 
-def _recipe_of(folder: Path, flags: dict[str, Any], console: Console) -> dict[str, Any]:
-    """Return the recipe of a model's run. Outside its run folder, a model has only the task that it remembers."""
-    run_recipe = folder.parent / "recipe.yaml"
-    stored = read_settings(run_recipe if run_recipe.exists() else folder / "task.json")
-    recipe = trusted(stored, flags, console)
-    for key in ("rewards", "metrics"):
-        dropped = [str(name_of(spec)) for spec in stored.get(key, []) if spec not in recipe[key]]
-        if dropped and key not in flags:
-            console.warn(f"The run's {key} {', '.join(dropped)} are left out. Name all that you want with --{key}.")
-    default = default_settings()  # its held-out rows serve any model of its task
-    return default | recipe if (recipe | flags).get("prepare") == default["prepare"] else recipe
+def _decoding(options: EvalOptions, config: Config) -> str:
+    """Say how the models' completions were drawn."""
+    if options.temperature:
+        text = (
+            f"Completions are sampled at temperature {options.temperature:g}. A run's `reward` is sampled at its own."
+        )
+    else:
+        text = "Completions are greedy. Compare them with a run's `greedy_reward`, and not with its sampled `reward`."
+    if options.pass_at_k:
+        text += f" pass@k is sampled at temperature {options.temperature or config.temperature:g}."
+    return text
 
 
-def _examples(
-    options: EvalOptions, table: Table | None, config: Config, prompts: PromptBuilder, world: World, console: Console
+def _chosen_rows(table: Table, options: EvalOptions, console: Console) -> list[Example]:
+    if table.maker.left_out:
+        console.warn(f"Rows not used: {table.maker.describe_left_out()}.")
+    return [table[index] for index in sorted(shuffled(len(table), options.seed)[: options.max_rows])]
+
+
+def _held_out_rows(
+    options: EvalOptions, config: Config, prompts: PromptBuilder, world: World, console: Console, trained: Path | None
 ) -> list[Example]:
-    if table:
-        if table.maker.left_out:
-            console.warn(f"Rows not used: {table.maker.describe_left_out()}.")
-        return [table[index] for index in sorted(shuffled(len(table), options.seed)[: options.max_rows])]
     if options.translations:
         raise InputError("Give the rows that were translated with --data.")
-    if config.data is None or not (examples := load_data(config, prompts, world).held_out):
-        raise InputError("The recipe holds no rows out. Give the rows to evaluate on with --data.")
+    fingerprint = None  # with it, the data is split as it was by the release that began the run
+    if trained and not options.config and (checkpoints := list_checkpoints(trained.parent)):
+        with suppress(Damaged):
+            fingerprint = read_checkpoint(checkpoints[-1]).record.data_fingerprint
+    if config.data is None or not (examples := load_data(config, prompts, world, fingerprint).held_out):
+        raise InputError("No held-out rows are known. Give the rows to evaluate on with --data.")
     console.say(f"Evaluating on the {len(examples)} held-out rows of {config.eval_data or config.data}")
     return examples
 

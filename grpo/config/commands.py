@@ -23,7 +23,7 @@ class InferenceOptions(SharedSettings):
     rewards: list[Any] = []
     """The rewards to judge by, in place of those that the model remembers."""
     reward_weights: list[float] = []
-    """One weight for each of `rewards`; 1 each by default."""
+    """One weight for each of `rewards`; by default the run's if these are its rewards, or else 1 each."""
 
     def recipe_flags(self, without: tuple[str, ...] = ()) -> dict[str, Any]:
         """Return the given flags that replace a training setting of the same name."""
@@ -99,7 +99,7 @@ class EvalOptions(InferenceOptions):
     max_rows: int | None = Field(None, ge=1)
     """Evaluate on a random choice of at most this many rows."""
     temperature: Annotated[float, Tag.COMMAND_ONLY] = Field(0.0, ge=0)
-    """0 is greedy."""
+    """0 is greedy, and the rewards are then named `greedy_reward` and `greedy_rewards/NAME`."""
     pass_at_k: list[Annotated[int, Field(ge=1, le=MAX_GENERATIONS)]] = []
     """For each k, the chance that one of k sampled completions passes."""
     num_generations: Annotated[int | None, Tag.COMMAND_ONLY] = Field(None, ge=1, le=MAX_GENERATIONS)

@@ -19,13 +19,14 @@ def compare(
     seed: int,
     by_row: dict[str, dict[str, list[Score]]],  # further metrics of some systems, with one value for each row
     slice_column: str | None = None,
+    total: str = "reward",  # the name of the total. Its parts are under the plural, as in `rewards/NAME`
 ) -> dict[str, Metrics]:
     """Return each system's metrics, and the difference of each later `compared` system from the first."""
     count = len(systems[compared[0]])
     row_samples = [np.arange(count), *np.random.RandomState(seed).randint(count, size=(resamples, count))]
     series = {}
     for name, groups in systems.items():
-        measure = _measurer(groups, metrics, by_row.get(name, {}), slice_column)
+        measure = _measurer(groups, metrics, by_row.get(name, {}), slice_column, total)
         measured = [measure(rows) for rows in row_samples]
         series[name] = {key: np.array([resample.get(key) for resample in measured], dtype=float) for key in measured[0]}
     first = series[compared[0]]
@@ -37,18 +38,18 @@ def compare(
 
 
 def _measurer(
-    groups: list[Group], metrics: Scorer, by_row: dict[str, list[Score]], slice_column: str | None
+    groups: list[Group], metrics: Scorer, by_row: dict[str, list[Score]], slice_column: str | None, total: str
 ) -> Callable[[np.ndarray], dict[str, Score]]:
     """Return a function from row indices to metrics. Only corpus-level metrics are recomputed for each resample."""
     rollouts = [group.rollouts[0] for group in groups]
-    columns: dict[str, Sequence[Score]] = {"reward": [rollout.reward for rollout in rollouts]}
-    columns |= {f"rewards/{name}": [rollout.rewards[name] for rollout in rollouts] for name in rollouts[0].rewards}
+    columns: dict[str, Sequence[Score]] = {total: [rollout.reward for rollout in rollouts]}
+    columns |= {f"{total}s/{name}": [rollout.rewards[name] for rollout in rollouts] for name in rollouts[0].rewards}
     columns |= {name: [rollout.counts[name] for rollout in rollouts] for name in rollouts[0].counts}
     columns |= by_row
     by_slice = _by_slice(groups, columns, slice_column)
-    for name in [name for name in columns if name != "reward"]:  # say so where a mean is not over all rows
+    for name in [name for name in columns if name != total]:  # say so where a mean is not over all rows
         if (unscored := np.isnan(np.array(columns[name], dtype=float))).any():
-            columns[f"unscored/{name.removeprefix('rewards/')}"] = unscored.tolist()
+            columns[f"unscored/{name.removeprefix(f'{total}s/')}"] = unscored.tolist()
     results = {name: metrics.apply(name, groups, step=0) for name in metrics.functions}
     columns |= {name: result for name, result in results.items() if isinstance(result, list)}
     arrays = {name: np.array(values, dtype=float) for name, values in (columns | by_slice).items()}

@@ -17,10 +17,10 @@ from grpo.errors import InputError
 from grpo.images.files import map_files
 from grpo.inference.model import LoadedModel
 from grpo.inference.prompter import Prompter
-from grpo.inference.settings import inference_config, trusted
+from grpo.inference.settings import PROMPTING_CODE, inference_config, require_naming, stored_weights, trusted
 from grpo.rollout.environments import load_environments
 from grpo.rollout.episodes import RolloutSpec
-from grpo.rollout.rewards import Scorer
+from grpo.rollout.rewards import Scorer, reward_scorer
 from grpo.types import Example, Group, Ids, LocatedRows, Rollout, Row
 
 OutputRecord = dict[str, Any]
@@ -40,7 +40,9 @@ class Generator:
         self.model = model = LoadedModel(name, world, console, options, options.tensor_parallel, options.model_revision)
         ignored = EpisodeSettings.model_fields if options.raw else ()
         self.flags = flags = options.recipe_flags(without=("rewards", "reward_weights"))  # those only serve `best`
-        self.remembered = trusted({key: item for key, item in model.task.items() if key not in ignored}, flags, console)
+        stored = {key: item for key, item in model.task.items() if key not in ignored}
+        require_naming(stored, () if options.raw else PROMPTING_CODE, flags)
+        self.remembered = trusted(stored)
         if default_task and not (self.remembered | flags).get("prepare"):
             console.say(f"The model has no task of its own, so it is prompted as in {default_task['prepare']}.")
             self.remembered = dict(default_task)
@@ -52,6 +54,8 @@ class Generator:
         self.prompter = Prompter(
             config, raw=options.raw, uses_chat=uses_chat, has_tower=has_tower, images=options.image
         )
+        if options.best and self.prompter.task.reference_free_rewards is None:
+            require_naming(stored, ["rewards"], options.given())
         self._scorers: dict[str, Scorer] = {}
         temperature = float(options.num_generations > 1) if options.temperature is None else options.temperature
         self.spec = RolloutSpec.of(config, model.prompts, (options.seed,), options.num_generations, temperature)
@@ -137,7 +141,8 @@ class Generator:
 
     def _scorer(self, row: Row) -> Scorer:
         """Return a scorer of the rewards that this row has the columns for. It may hold a model, so it is cached."""
-        named = list(zip(self.options.rewards, self.options.reward_weights or repeat(1.0), strict=False))
+        named_weights = self.options.reward_weights or stored_weights(self.model.task, self.options.rewards)
+        named = list(zip(self.options.rewards, named_weights or repeat(1.0), strict=False))
         rewards = named or self.prompter.reference_free_rewards(row)
         if not rewards and not (self.environments and self.environments.reward_names):
             raise InputError(
@@ -146,5 +151,6 @@ class Generator:
             )
         if (key := repr(rewards)) not in self._scorers:
             specs, weights = [spec for spec, _ in rewards], [weight for _, weight in rewards]
-            self._scorers[key] = Scorer(specs, weights, self.model.files.tokenizer, self.config, self.environments)
+            config = self.config.model_copy(update={"rewards": specs, "reward_weights": weights})
+            self._scorers[key] = reward_scorer(config, self.model.files.tokenizer, self.environments)
         return self._scorers[key]

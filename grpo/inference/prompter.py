@@ -30,14 +30,14 @@ class Prompter:
         if task.function and task.request:
             request = Function(task.function.name, task.request)
             self.prepare_row = self.prepare_text = Preparer(request, system_prompt, None, config)
-        else:  # `prepare` itself needs the columns of a training row
+        else:
             self.prepare_row = Preparer(task.function, system_prompt, prompt_column, config)
-            self.prepare_text = Preparer(None, self.prepare_row.system_prompt, None, config)
+            self.prepare_text = Preparer(None, system_prompt, None, config)
 
     def example(self, location: str, row: Row) -> Example:
         """Prepare a row for sampling. Plain text arrives as a row whose only column is `prompt`."""
         if row.keys() == {"prompt"}:
-            prepared = self.prepare_text(location, self.columns.defaults | row)
+            prepared = self._prepared_text(location, row)
         else:
             prepared = self.prepare_row(location, self.columns(location, row))
         if prepared is None:
@@ -47,6 +47,20 @@ class Prompter:
         if self.images and not _has_images(prepared):
             prepared = prepared | {"images": self.images}
         return Example(location, with_images(location, prepared, has_tower=self.has_tower))
+
+    def _prepared_text(self, location: str, row: Row) -> Row | None:
+        """Prepare plain text. A `prepare` without `request` gets it in the column where a training row has its text."""
+        if self.task.function is None or self.task.request:
+            return self.prepare_text(location, self.columns.defaults | row)
+        copies = [name for name, source in self.config.columns.items() if source == "prompt"]
+        names = filter(None, ["prompt", self.config.dataset_prompt_column, *copies])
+        try:
+            return self.prepare_row(location, self.columns.defaults | dict.fromkeys(names, row["prompt"]))
+        except InputError as error:
+            raise InputError(
+                f"{error}\nPlain text is the column `prompt`, and `--columns NAME=prompt` gives it another name. To "
+                "send the text as it is, give `--prepare none`."
+            ) from None
 
     def result(self, completion: str, row: Row, *, unfinished: bool = False) -> str:
         return self.task.finish(self.task.result(completion, unfinished), row)

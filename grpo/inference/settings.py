@@ -1,13 +1,26 @@
 """The settings of `grpo generate` and `grpo eval`. What a trained model remembers stands in for the recipe."""
 
-from collections.abc import Collection
+import json
+import re
+import shlex
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from itertools import repeat
+from pathlib import Path
 from typing import Any
 
 from grpo.config.arguments import Arguments
 from grpo.config.recipe import Config
 from grpo.config.resolve import resolve
-from grpo.console import Console
 from grpo.data.default_recipe import with_default_recipe
+from grpo.data.task import is_built_in
+from grpo.errors import InputError
+from grpo.specs import Spec
+
+PROMPTING_CODE = ("prepare", "tools", "environment_factory")
+SCORING_CODE = ("rewards", "metrics")
+FROM_PYTHON = re.compile(r"<from Python: (<lambda>|[^>]*)>")  # how a run stores an object, or a model's name
+SOME_FILE = "FILE.py"
 
 
 def inference_config(flags: dict[str, Any], recipe: str | dict[str, Any] | None) -> Config:
@@ -16,29 +29,68 @@ def inference_config(flags: dict[str, Any], recipe: str | dict[str, Any] | None)
     return resolve(with_default_recipe(arguments), native_precisions=["fp32"]).config
 
 
-def trusted(stored: dict[str, Any], flags: Collection[str], console: Console) -> dict[str, Any]:
+def trusted(stored: dict[str, Any]) -> dict[str, Any]:
     """Return the settings that a model stored, without its Python files and its judges.
 
     Opening a model must never run code, or send the user's key to an address that the model names.
     """
-    settings = {key: value for key, value in stored.items() if key in Config.model_fields}
-    for key in ("prepare", "environment_factory", "tools"):
-        if settings.get(key) and not _is_built_in(settings[key]):
-            if key not in flags:
-                console.warn(f"The model was trained with {key} {settings[key]}. Pass --{key} to run it.")
-            del settings[key]
+    left_out = {key for key in PROMPTING_CODE if _needs_naming(stored, key)}
+    settings = {key: value for key, value in stored.items() if key in Config.model_fields.keys() - left_out}
     if weights := settings.get("reward_weights"):
         pairs = zip(settings.get("rewards", []), weights, strict=False)
-        settings["reward_weights"] = [weight for spec, weight in pairs if _is_built_in(spec)]
-    for key in settings.keys() & {"rewards", "metrics"}:
-        settings[key] = list(filter(_is_built_in, settings[key]))
+        settings["reward_weights"] = [weight for spec, weight in pairs if is_built_in(spec)]
+    for key in settings.keys() & SCORING_CODE:
+        settings[key] = list(filter(is_built_in, settings[key]))
     return settings
 
 
-def name_of(spec: Any) -> Any:
-    return spec.get("name") if isinstance(spec, dict) else spec
+def require_naming(stored: dict[str, Any], keys: Iterable[str], flags: Collection[str]) -> None:
+    """Raise if `trusted` leaves out some of these settings and no flag replaces them. The error holds those flags."""
+    missing = [key for key in keys if key not in flags and _needs_naming(stored, key)]
+    if not missing:
+        return
+    words = []
+    for key in missing:
+        specs = stored[key] if isinstance(stored[key], list) else [stored[key]]
+        words += [f"--{key}", *map(_as_word, specs)]
+        if key == "rewards" and stored.get("reward_weights"):
+            words += ["--reward_weights", *map(str, stored["reward_weights"])]
+    command = shlex.join(words)
+    hint = f"Put the file that defines each function in place of {SOME_FILE}. " if SOME_FILE in command else ""
+    raise InputError(
+        f"The model was trained with its own {', '.join(missing)}. A model's folder cannot make this command run code "
+        f"or call a judge, so if you trust these, add:\n  {command}\n{hint}To take others on purpose, name those. To "
+        f"go without, give `none`, as in `--{missing[-1]} none`."
+    )
 
 
-def _is_built_in(spec: Any) -> bool:
-    """Return whether the spec is one built-in name other than `judge`."""
-    return isinstance(name := name_of(spec), str) and ":" not in name and name != "judge"
+def stored_weights(stored: dict[str, Any], rewards: Sequence[Any]) -> list[float] | None:
+    """Return the run's weight for each reward, or None unless they have the names of the run's, in any order."""
+    names = list(map(_short_name, rewards))
+    stored_names = list(map(_short_name, stored.get("rewards") or []))
+    if sorted(names) != sorted(stored_names):
+        return None
+    weights = defaultdict(list)
+    for name, weight in zip(stored_names, stored.get("reward_weights") or repeat(1.0), strict=False):
+        weights[name].append(float(weight))
+    return [weights[name].pop(0) for name in names]
+
+
+def _needs_naming(stored: dict[str, Any], key: str) -> bool:
+    value = stored.get(key)
+    if key in SCORING_CODE:
+        return not all(map(is_built_in, value or []))
+    return bool(value) and not is_built_in(value)
+
+
+def _short_name(spec: Any) -> str:
+    """Return a reward's name without its file, which may have moved since the run."""
+    target = Spec.of(spec).target
+    name = FROM_PYTHON.sub(r"\1", target) if isinstance(target, str) else getattr(target, "name_or_path", None)
+    return Path(Spec(name or target).name).name
+
+
+def _as_word(spec: Any) -> str:
+    """Write a stored spec as one word of its flag."""
+    word = spec if isinstance(spec, str) else json.dumps(spec, ensure_ascii=False)
+    return FROM_PYTHON.sub(lambda label: label[1] if "/" in label[1] else f"{SOME_FILE}:{label[1]}", word)

@@ -14,6 +14,7 @@ HEALTH = {
     "learning_rate": "Learning rate", "turns": "Turns in an episode", "tool_calls": "Tool calls in an episode",
     "tool_failures": "Failed tool calls in an episode",
 }  # fmt: skip
+HELD_OUT_TOTALS = {"reward": "Held-out reward, sampled", "greedy_reward": "Held-out greedy_reward"}
 SLICE_KEY = re.compile(
     r"(?!rewards/)([^=]+=.*?)/(rewards/.+|(?:greedy_)?reward|completion_length|truncated|flat_groups)"
 )
@@ -39,11 +40,12 @@ def overall_sections(runs: list[RunLogs]) -> Sections:
     scale = Chart("Loss scale, as a power of 2", [_loss_scale(run, index) for index, run in enumerate(runs)])
     unscored = {key: key for key in titled(trained, "unscored/") if any(line.get(key) for line in chain(*steps))}
     return {
-        "Reward": charts(steps, titled(trained, "reward") | unscored)
-        + charts(evaluations, {"reward": "Held-out reward"}),
+        "Reward": charts(steps, titled(trained, "reward") | unscored) + charts(evaluations, HELD_OUT_TOTALS),
         "Training": [*charts(steps, HEALTH), *([scale] if scale.lines else [])],
         "Time by phase": charts(steps, titled(trained, "seconds")),
-        "Held-out metrics": charts(evaluations, {key: key for key in held_out if key not in ("reward", "best_step")}),
+        "Held-out metrics": charts(
+            evaluations, {key: key for key in held_out if key not in (*HELD_OUT_TOTALS, "best_step")}
+        ),
     }
 
 

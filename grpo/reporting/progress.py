@@ -62,7 +62,8 @@ class ProgressPrinter(Callback):
         for name, value in result.metrics.items():
             prefix, _, short_name = name.rpartition("/")
             heading = f"  {prefix}" if prefix else f"eval at step {result.step}"
-            lines[heading].append(f"{short_name} {value if type(value) is int else number(value)}")
+            label = "reward (sampled)" if short_name == "reward" and prefix != "rewards" else short_name
+            lines[heading].append(f"{label} {value if type(value) is int else number(value)}")
         for heading, parts in lines.items():
             self.console.say(f"{heading}: {'  '.join(parts)}")
 

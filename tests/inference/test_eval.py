@@ -1,16 +1,19 @@
 import json
 import random
+import shlex
 import subprocess
 import sys
 
 import pytest
 
 from grpo import cli
+from grpo.errors import InputError
+from grpo.inference.settings import PROMPTING_CODE, require_naming
 from grpo.readers.sources import Reader
 from grpo_rewards import lyric_metrics, lyrics
 from tests.launch import ROOT, ToyRun, grpo
 from tests.rewards.words import Words
-from tests.tiny import write_rows
+from tests.tiny import save_model, write_rows
 
 ROWS = [row for _, row in Reader().rows(ROOT / "data" / "lyrics.jsonl")][:60]
 
@@ -123,3 +126,74 @@ def test_eval_prompts_and_stops_as_its_flags_say(tmp_path, tiny_model):
     flags += ["--rewards", f"{__file__}:length_if_asked_nicely", "--resamples", 0, "--output", tmp_path / "out.json"]
     cli._run(*cli._parse(["eval", "--model", tiny_model, *map(str, flags)]))
     assert 1 <= json.loads((tmp_path / "out.json").read_text())["systems"][tiny_model]["reward"]["value"] < 30
+
+
+OWN_CODE = """
+import pathlib
+pathlib.Path(__file__).with_suffix(".ran").touch()
+def ask(row): return {"prompt": "say " + row["prompt"]}
+def asked(prompts): return [float(str(prompt).count("say ")) for prompt in prompts]
+def worth(completions, points, label): return [points * len(label)] * len(completions)
+def seven(completions): return [7] * len(completions)
+"""
+
+
+@pytest.fixture
+def evaluate(tmp_path):
+    """Evaluates a model that remembers code of its own, and returns its figures."""
+    (code := tmp_path / "my task.py").write_text(OWN_CODE)
+    model = save_model(tmp_path / "model")
+    task = {
+        "prepare": f"{code}:ask",
+        "rewards": [f"{code}:asked", {"name": f"{code}:worth", "args": {"points": 2, "label": "it's"}}],
+        "reward_weights": [3, -0.5],
+        "metrics": [f"{code}:seven"],
+        "max_prompt_length": 8,
+        "max_completion_length": 2,
+    }
+    (tmp_path / "model" / "task.json").write_text(json.dumps(task))
+    data = write_rows(tmp_path / "rows.jsonl", [{"prompt": "a"}, {"prompt": "b" * 40}])
+
+    def run(*flags):
+        common = ["--model", model, "--data", data, "--resamples", 0, "--output", tmp_path / "out.json"]
+        cli._run(*cli._parse(["eval", *map(str, [*common, *flags])]))
+        written = json.loads((tmp_path / "out.json").read_text())
+        assert written["rows"] == 2
+        return {name: figure["value"] for name, figure in written["systems"][model].items()}
+
+    return run
+
+
+def suggested_flags(evaluate, *flags):
+    with pytest.raises(InputError, match="trained with its own") as refusal:
+        evaluate(*flags)
+    return shlex.split(str(refusal.value).splitlines()[1])
+
+
+def test_eval_refuses_to_leave_out_a_runs_code_and_its_flags_give_the_runs_reward(evaluate, tmp_path, capsys):
+    flags = suggested_flags(evaluate)
+    assert not (tmp_path / "my task.ran").exists()
+    parts = {"greedy_rewards/asked": 1, "greedy_rewards/worth": 8}
+    assert evaluate(*flags) == {"greedy_reward": 3 * 1 - 0.5 * 8, "seven": 7} | parts
+    assert "greedy_reward = 3 x asked + -0.5 x worth\nCompletions are greedy" in capsys.readouterr().out
+    assert suggested_flags(evaluate, *flags[2:]) == flags[:2] == ["--prepare", f"{tmp_path}/my task.py:ask"]
+
+
+def test_the_runs_rewards_keep_their_weights_and_others_may_be_named(evaluate, tmp_path, capsys):
+    _, prepare, _, asked, worth, *_ = suggested_flags(evaluate)
+    flags = ["--prepare", prepare, "--metrics", "none", "--rewards"]
+    assert evaluate(*flags, worth, asked)["greedy_reward"] == -1
+    assert evaluate(*flags, worth, asked, "--reward_weights", 1, 2)["greedy_reward"] == 10
+    assert "not the run's rewards" not in capsys.readouterr().err
+    assert evaluate(*flags, asked, "--temperature", 0.5) == {"reward": 1, "rewards/asked": 1}
+    output = capsys.readouterr()
+    assert "not the run's rewards" in output.err and "sampled at temperature 0.5" in output.out
+    assert evaluate("--prepare", "none", *flags[2:], asked)["greedy_reward"] == 0
+
+
+def test_the_suggested_flags_name_tools_and_environments():
+    stored = {"tools": ["a.py:add", "a.py:sub"], "environment_factory": {"sql": "a.py:Sql"}, "prepare": "lyrics"}
+    with pytest.raises(InputError) as refusal:
+        require_naming(stored, PROMPTING_CODE, flags=())
+    flags = cli._parse(["eval", *shlex.split(str(refusal.value).splitlines()[1])])[1]
+    assert flags | {"prepare": "lyrics"} == stored

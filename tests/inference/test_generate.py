@@ -177,12 +177,40 @@ def test_best_weighs_the_rewards_as_training_did(tmp_path):
         assert lines_of(output)[0]["score"] == score
 
 
-@pytest.mark.launches
-def test_a_model_folder_cannot_make_generate_run_code(tmp_path):
+def test_a_model_folder_cannot_make_generate_run_code_or_go_without_its_task(tmp_path):
     model = save_model(tmp_path / "model")
     (tmp_path / "task.py").write_text("raise SystemExit(9)")
     (tmp_path / "model" / "task.json").write_text(json.dumps({"prepare": f"{tmp_path}/task.py:f"}))
-    assert "Pass --prepare" in grpo(tmp_path, "generate", "--model", model, "--prompt", "a").err
+    with pytest.raises(api.GrpoError, match=f"add:\n  --prepare {tmp_path}/task.py:f\n.*`--prepare none`"):
+        api.generate(model, "a")
+    for without in ({"prepare": None}, {"raw": True}):
+        assert len(api.generate(model, "a", max_completion_length=1, **without)) == 1
+
+
+def test_plain_text_goes_through_a_prepare_of_ones_own_or_is_refused(tiny_model):
+    generate = partial(api.generate, tiny_model, max_completion_length=8)
+    expected = generate("please sing again")[0]["completion_ids"]
+    assert expected != generate("sing")[0]["completion_ids"]
+
+    def wrapping(column):
+        return lambda row: {"prompt": f"please {row[column]} again"}
+
+    assert generate("sing", prepare=wrapping("prompt"))[0]["completion_ids"] == expected
+    assert generate("sing", prepare=wrapping("task"), columns={"task": "prompt"})[0]["completion_ids"] == expected
+    with pytest.raises(api.GrpoError, match="needs the column 'task'.*\n.*--columns NAME=prompt"):
+        generate("sing", prepare=wrapping("task"))
+
+
+def test_best_needs_the_runs_own_rewards_and_gives_them_its_weights(tmp_path):
+    def one(completions):
+        return [1] * len(completions)
+
+    model = save_model(tmp_path / "model")
+    task = {"rewards": ["xmlcount", "<from Python: one>"], "reward_weights": [0, 3], "max_completion_length": 1}
+    (tmp_path / "model" / "task.json").write_text(json.dumps(task))
+    with pytest.raises(api.GrpoError, match="--rewards xmlcount FILE.py:one --reward_weights 0 3"):
+        api.generate(model, "a", best=True)
+    assert api.generate(model, "a", best=True, rewards=[one, "xmlcount"])[0]["score"] == 3
 
 
 def use_terminal(name):

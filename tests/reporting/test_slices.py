@@ -85,7 +85,8 @@ def test_the_report_compares_functions_where_the_totals_are_different_sums(tmp_p
     report("plain", None)
     same, other = report("same", [1, 1]), report("other", [1, 0.5])
     assert "weigh their rewards differently" not in same and same.count("<figcaption>reward<") == 3
-    assert "0.5 &times; style" in other and "<figcaption>reward<" not in other and "Held-out reward<" not in other
+    assert "0.5 &times; style" in other and "<figcaption>reward<" not in other and "<figcaption>Held-out" not in other
+    assert "Held-out reward, sampled<" in same and "Held-out reward (sampled), first" in same
     assert other.count("<figcaption>rewards/style<") == 4 and "other: task=sql" in other
 
 
@@ -108,4 +109,5 @@ def test_a_mixtures_sources_are_apart_in_the_logs_the_tracker_and_the_report(toy
                 assert line[f"data_source={source}/{key}"] == pytest.approx(own[column].mean())
     events = EventAccumulator(str(run.path / "tensorboard")).Reload().Scalars("train/data_source=sums/flat_groups")
     assert [event.value for event in events] == run.column("data_source=sums/flat_groups")
+    assert "eval at step 0: reward (sampled) " in output
     assert "  data_source=sql/v2: reward" in output and "data_source=sql/v2" in (run.path / "report.html").read_text()

@@ -50,7 +50,7 @@ def test_the_gsm8k_recipe_trains_on_a_dataset_with_configs_and_splits(hub_layout
     assert re.search("Not at their defaults: .*dataset_config main", report) and "top_k 0," not in report
     models = ["--model", tiny_model, tmp_path / "run", "--pass_at_k", 1, 4, "--resamples", 20]
     table = grpo(tmp_path, "eval", *models).out
-    assert "2 rows" in table and "rewards/final_number" in table and "pass@4" in table and "lyric" not in table
+    assert "2 rows" in table and "greedy_rewards/final_number" in table and "pass@4" in table and "lyric" not in table
 
 
 def test_configs_and_splits_are_named_when_one_must_be_chosen(hub_layout):
@@ -88,11 +88,10 @@ def test_pass_at_k_of_mixed_data_judges_each_task_by_its_own_reward_and_says_whi
 def test_a_base_model_takes_a_template_and_remembers_how_it_was_prompted(toy, tmp_path):
     model = save_model(tmp_path / "base", make_lm(), make_tokenizer(template=None))
     (tmp_path / "chat.jinja").write_text(TEMPLATE + "{{ opening }}")
-    rows = [{"prompt": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "it is 4."}]}] * 3
+    rows = [{"prompt": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "it is"}]}] * 3
     run = toy(model=model, data=write_rows(tmp_path / "rows.jsonl", rows), stop_strings=["a", "b", "c"], max_steps=1)
     assert "Set chat_template" in run.refusal()
-    output = run.train("--chat_template", tmp_path / "chat.jinja", "--chat_template_kwargs", "opening=so").out
-    assert "looks like a whole answer" in output
+    run.train("--chat_template", tmp_path / "chat.jinja", "--chat_template_kwargs", "opening=so")
     assert AutoTokenizer.from_pretrained(run.path / "final").chat_template.endswith("{{ opening }}")
     records = tmp_path / "out.jsonl"
     flags = ["--model", run.path, "--prompt", "a", "--num_generations", 8, "--output", records]

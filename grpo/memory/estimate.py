@@ -15,7 +15,7 @@ from grpo.memory.model_size import ModelSize
 from grpo.memory.target import Target
 from grpo.memory.workload import Share, Workload
 from grpo.model.head import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS
-from grpo.model.rounding import ROUNDED_AT_ONCE, ROUNDING_BYTES
+from grpo.model.rounding import GPU_CHUNK_WEIGHTS, ROUNDING_BYTES
 from grpo.sampling.cache import bytes_per_token
 from grpo.sampling.layers import MAX_PREPACKED_BYTES
 from grpo.sampling.settings import MAX_SEQUENCES
@@ -216,7 +216,7 @@ class Estimate:
     def _sync(self) -> float:
         """Return what a sync to vLLM holds. An adapter is merged in fp32, one weight at a time."""
         size, largest = self.size, max(self.size.adapted, default=0)
-        merging = 12 * largest + ROUNDING_BYTES * min(largest, ROUNDED_AT_ONCE)
+        merging = 12 * largest + ROUNDING_BYTES * min(largest, GPU_CHUNK_WEIGHTS)
         return (
             sync_bytes(self.config, size.largest_block * self.itemsize, size.largest_weight * self.itemsize) + merging
         )
@@ -228,7 +228,7 @@ class Estimate:
         return (
             self.itemsize * sum(self.size.adapted)
             + 4 * largest
-            + max(4 * largest, ROUNDING_BYTES * min(largest, ROUNDED_AT_ONCE))
+            + max(4 * largest, ROUNDING_BYTES * min(largest, GPU_CHUNK_WEIGHTS))
         )
 
     @property

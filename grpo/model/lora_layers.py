@@ -73,6 +73,8 @@ def _linear_forward(base: Any, inputs: Tensor, delta: Tensor | None = None) -> T
     """Run a base layer. As its `forward`, this finds the weight gathered under ZeRO-3, and cast in an upcast block."""
     if delta is None:
         output = inputs @ base.weight if isinstance(base, Conv1D) else nn.functional.linear(inputs, base.weight)
+    elif base.weight.requires_grad:  # a user has unfrozen it in a model object
+        output = inputs @ _matrix(base, inputs.dtype) + delta.to(inputs.dtype)
     else:
         output = frozen_linear(inputs, partial(_matrix, base), delta)
     return output if base.bias is None else output + base.bias  # added to `delta`, a large bias would swallow it
@@ -99,7 +101,7 @@ def _adapted_forward(layer: Any, inputs: Tensor, *args: Any, **kwargs: Any) -> T
     reduced = down(layer.lora_dropout[adapter](cast_inputs))
     delta = layer.lora_B[adapter](reduced * layer.scaling[adapter])
     base = layer.base_layer
-    if getattr(base, "adds_delta", False) and not any(weight.requires_grad for weight in base.parameters()):
+    if getattr(base, "adds_delta", False):
         return base(inputs, delta)
     output = base(inputs, *args, **kwargs)
     result = output + delta.to(output.dtype)

@@ -8,7 +8,9 @@ crossed. A layer sums over many weights, and so its output keeps the change.
 import torch
 from torch import Tensor
 
-ROUNDED_AT_ONCE = 2**24  # weights. One layer's experts may be 2**29
+# Weights rounded at once: what fits a CPU's cache, or what keeps a GPU busy. One layer's experts may be 2**29.
+CPU_CHUNK_WEIGHTS = 2**20
+GPU_CHUNK_WEIGHTS = 2**24
 ROUNDING_BYTES = 20  # of temporaries, for each of those weights
 DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # of an fp32 number
 # The steps of the R2 sequence, whose sums modulo 1 spread evenly along every row and every column.
@@ -34,7 +36,8 @@ def store_sum(target: Tensor, weight: Tensor, delta: Tensor | None = None) -> No
     rows = torch.atleast_2d(target.data)
     if not rows.numel():
         return
-    step = max(1, ROUNDED_AT_ONCE // rows[0].numel())
+    budget = CPU_CHUNK_WEIGHTS if target.device.type == "cpu" else GPU_CHUNK_WEIGHTS
+    step = max(1, budget // rows[0].numel())
     for start in range(0, len(rows), step):
         part = slice(start, start + step)
         exact = torch.atleast_2d(weight)[part].float()

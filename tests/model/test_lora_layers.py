@@ -86,10 +86,12 @@ def test_an_adapter_far_below_the_last_digit_keeps_its_effect(kind, dtype, has_g
 
 
 @pytest.mark.parametrize("kind", LAYERS)
-def test_outputs_and_gradients_are_those_of_peft(kind):
+@pytest.mark.parametrize("trains_base", [False, True])
+def test_outputs_and_gradients_are_those_of_peft(kind, trains_base):
     results = []
     for is_patched in (False, True):
         model = adapted(kind, is_patched=is_patched)
+        model[0].base_layer.requires_grad_(trains_base)
         inputs = torch.randn(4, 3, WIDTH, requires_grad=True)
         output = model(inputs)
         trained = [weight for weight in model.parameters() if weight.requires_grad]

@@ -42,6 +42,6 @@ def test_the_result_does_not_depend_on_the_chunks_or_the_strides(monkeypatch):
     weight = torch.randn(5, 6, 7).bfloat16()
     delta = torch.randn(7, 6, 5).permute(2, 1, 0) / 1000
     expected = round_stochastically((weight + delta).contiguous(), torch.bfloat16)
-    monkeypatch.setattr(rounding, "ROUNDED_AT_ONCE", 90)
+    monkeypatch.setattr(rounding, "CPU_CHUNK_WEIGHTS", 90)
     store_sum(weight, weight, delta)
     assert_identical(weight, expected)

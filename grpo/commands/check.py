@@ -12,7 +12,6 @@ from grpo.console import Console, number
 from grpo.data.chat import PromptBuilder
 from grpo.data.dataset import Data
 from grpo.data.messages import is_demonstration
-from grpo.data.samples import refuse_unasked_samples
 from grpo.data.split import shuffled
 from grpo.data.turns import Turns
 from grpo.device.hardware import GPU_PRECISIONS, native_precisions
@@ -38,9 +37,7 @@ def check(arguments: Arguments, world: World, ranks: int, device_memory: float |
     folder = RunFolder(resume.output_folder(arguments), console)
     resumed = resume.find_checkpoint(arguments.resume, folder, console) if arguments.resume else None
     precisions = GPU_PRECISIONS if device_memory else native_precisions(world.device)
-    stored = resume.stored_settings(resumed, arguments.resume)
-    settings = resolve(arguments, precisions, stored, ranks)
-    refuse_unasked_samples(arguments, settings.config, stored)
+    settings = resolve(arguments, precisions, resume.stored_settings(resumed, arguments.resume), ranks)
     console.say("\n".join(settings.notes))
     plan = make_plan(settings, world, ranks, resumed.record if resumed else None, device_memory)
     console.say("\n".join(plan.describe()))

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
+from pathlib import Path
+from typing import Any
 
 import xxhash
 
@@ -19,13 +21,13 @@ from grpo.data.held_out import HeldOut, eval_source, read_held_out, split_table
 from grpo.data.mixture import Mixture
 from grpo.data.overlap import Overlap, leaves_rows
 from grpo.data.rows import RowMaker, row_hash, split_key_hashes
-from grpo.data.samples import or_shipped_sample
 from grpo.data.slices import check_slices, slice_of
 from grpo.data.source import Seed, Source, TableSource
 from grpo.data.stream import Stream, is_streamed, read_stream, read_whole
 from grpo.data.table import Table
 from grpo.distributed.world import World
 from grpo.errors import InputError
+from grpo.files import shipped
 from grpo.readers.made_rows import is_lazy
 from grpo.types import Cursor, Example, Row
 
@@ -86,7 +88,7 @@ class Data:
 def load_data(config: Config, prompts: PromptBuilder, world: World, resumed: str | None = None) -> Data:
     """Read a run's data. A run that goes on, whose data fingerprint is `resumed`, keeps the rows it began with."""
     notes, old_rules = list[str](), has_old_rules(resumed)
-    data = map_sources(partial(or_shipped_sample, notes.append), config.data)
+    data = map_sources(partial(_or_shipped_sample, notes.append), config.data)
     train_split = None if config.dataset_train_split == "train" else config.dataset_train_split  # or the only one
     parts = parts_of(data, config.dataset_config, train_split)
     is_stream = any(is_streamed(part, config) for part in parts)
@@ -195,6 +197,14 @@ def _check_step_sizes(config: Config) -> None:
                 f"{key} is {getattr(config, key)}, and a step takes at most {MAX_STREAMED_ROWS_OF_A_STEP:,} rows "
                 "where the data has a stream, which may be endless. Lower it."
             )
+
+
+def _or_shipped_sample(say: Callable[[str], None], source: Any) -> Any:
+    """Find the sample that a shipped recipe or an earlier run names. `resolve` refuses such a name from the user."""
+    if isinstance(source, str) and not Path(source).exists() and (sample := shipped("grpo_data", source)):
+        say(f"There is no {source} here, so the shipped sample is taken: {sample}")
+        return str(sample)
+    return source
 
 
 def _add_rows(table: Table, part: Part, may_hold_out: bool, world: World, say: Callable[[str], None]) -> range:

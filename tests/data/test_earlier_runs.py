@@ -5,11 +5,8 @@ import json
 import openpyxl
 import pytest
 
-from grpo.config.arguments import Arguments
 from grpo.config.recipe import Config
 from grpo.data.dataset import load_data
-from grpo.data.samples import refuse_unasked_samples
-from grpo.files import shipped
 from tests.data.test_chat import builder, user
 from tests.data.test_dataset import load
 from tests.data.test_streams_and_mixtures import Rows, numbers, take
@@ -56,12 +53,3 @@ def test_its_cells_are_read_as_they_were(tmp_path):
     data = resume(OF_TOY_ROWS, str(path))
     assert [data.example(index).row["prompt"] for index in (0, 1)] == [text, "heading"]
     assert sum(note.startswith("Warning") for note in data.notes) == 2
-
-
-def test_the_shipped_sample_stands_in_only_for_a_shipped_recipe_or_a_run_that_has_it(toy, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for data in ("lyrics.jsonl", [{"path": "stanzas.jsonl"}]):
-        assert f"give its path: {shipped('grpo_data', 'lyrics.jsonl').parent}" in toy(data=data).refusal()
-    config = Config(model="m", data="lyrics.jsonl")
-    refuse_unasked_samples(Arguments(recipe="quickstart.yaml"), config, None)
-    refuse_unasked_samples(Arguments({"data": "lyrics.jsonl"}), config, {"recipe": config.stored()})

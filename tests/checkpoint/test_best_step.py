@@ -72,7 +72,7 @@ def test_a_checkpoint_of_format_3_or_4_resumes_with_its_held_out_rewards(tmp_pat
     output = grpo(tmp_path, "train", "--resume", fixture / "run" / "checkpoint-2", *moved).out
     # Only the fixture of format 4 has its logs, and its checkpoint is a rolling one.
     assert ("metrics.jsonl has lost step 1-2." in output) == (version == 3)
-    assert (fixture / "run" / "checkpoint-2").exists() == (version == 3)
+    assert open_checkpoint(fixture / "run" / "checkpoint-2").is_rolling == (version == 4)
     expected = json.loads((fixture / "expected.json").read_text())
     *_, line = read_log(fixture / "run" / "metrics.jsonl")
     assert {key: line[key] for key in expected["metrics"]} == pytest.approx(expected["metrics"], rel=1e-3)

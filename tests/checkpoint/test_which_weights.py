@@ -81,6 +81,7 @@ def test_the_best_step_survives_a_stop_in_its_evaluation(toy):
     run.train(code=143, ranks=2, faults=[partial(faults.signal_at_call, Evaluator, "evaluate", 3, signal.SIGTERM)])
     assert open_checkpoint(run.path / "checkpoint-2").state.evaluated_step == 1
     run.train("--resume", ranks=2)
+    assert open_checkpoint(run.path / "checkpoint-2").state.best_step() == 2
     run.train("--resume", "--max_steps", 4)
     assert run.column("step", "eval") == [0, 1, 2, 3, 4] and run.checkpoints() == ["2", "4"]
     assert_identical(weights_in(run.path / "final"), weights_in(run.path / "checkpoint-2"))

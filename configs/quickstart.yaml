@@ -16,5 +16,5 @@ warm_start_learning_rate: 2.0e-4
 max_steps: 10
 prompts_per_step: 4
 num_generations: 8
-max_completion_length: 96
+max_completion_length: 112  # the sample's longest demonstration has 100 tokens
 learning_rate: 3.0e-5

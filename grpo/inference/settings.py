@@ -56,12 +56,17 @@ def require_naming(stored: dict[str, Any], keys: Iterable[str], flags: Collectio
         if key == "rewards" and stored.get("reward_weights"):
             words += ["--reward_weights", *map(str, stored["reward_weights"])]
     command = shlex.join(words)
-    hint = f"Put the file that defines each function in place of {SOME_FILE}. " if SOME_FILE in command else ""
-    raise InputError(
+    lines = [
         f"The model was trained with its own {', '.join(missing)}. A model's folder cannot make this command run code "
-        f"or call a judge, so if you trust these, add:\n  {command}\n{hint}To take others on purpose, name those. To "
-        f"go without, give `none`, as in `--{missing[-1]} none`."
-    )
+        "or call a judge, so if you trust these, add:",
+        f"  {command}",
+        "To take others on purpose, name those.",
+    ]
+    if optional := [key for key in missing if key != "rewards"]:
+        lines[-1] += f" To go without, give `none`, as in `--{optional[0]} none`."
+    if SOME_FILE in command:
+        lines.append(f"Put the file that defines each function in place of {SOME_FILE}.")
+    raise InputError("\n".join(lines))
 
 
 def stored_weights(stored: dict[str, Any], rewards: Sequence[Any]) -> list[float] | None:

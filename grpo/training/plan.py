@@ -26,6 +26,7 @@ from grpo.memory.target import Target
 from grpo.memory.workload import Workload
 from grpo.model.adapter_settings import adapter_warnings, check_adapter_settings, with_adapter_settings
 from grpo.model.loading import ModelFiles, open_model, read_chat_template
+from grpo.model.routing import aux_loss_coef
 from grpo.objective.loss import try_term
 from grpo.objective.schedule import intervals_in_steps, total_steps
 from grpo.objective.terms import PolicyTerm, load_term
@@ -148,6 +149,8 @@ def make_plan(
     """
     config = world.together(lambda: with_default_rewards(settings.config))
     files, config = _open_model(config, resumed, world, needs_weights=not device_memory)
+    coefficient = aux_loss_coef(config.router_aux_loss_coef, files.config.get_text_config())
+    config = config.model_copy(update={"router_aux_loss_coef": coefficient})
     skeleton = files.skeleton()
     layout = plan_layout(settings, skeleton.width)
     world.together(lambda: check_adapter_settings(config, files, skeleton, layout.stage))

@@ -239,3 +239,21 @@ def test_tatoebas_pairs_become_rows_in_both_directions(tmp_path):
     ]
     pairs.write_text("Go.,走。")
     assert b"line 1 is not English" in convert().stderr
+
+
+def test_the_manuals_split_trains_on_no_held_out_sentence(tmp_path):
+    texts = [(f'say "{n // 2}", "a": "b"', f"说{n // 3}") for n in range(100)]
+    pairs = [pair if n % 2 else pair[::-1] for n, pair in enumerate(texts)]
+    rows = [{"type": "en_to_zh", "lyric": lyric, "target_lyric": target, "source": "x"} for lyric, target in pairs]
+    (tmp_path / "pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    commands = [
+        line for line in (ROOT / "docs" / "lyrics.md").read_text("utf-8").splitlines() if line.startswith("awk")
+    ]
+    subprocess.run(["sh", "-ec", "\n".join(commands)], cwd=tmp_path, check=True)
+    held_out, trained = (
+        list(map(json.loads, (tmp_path / name).read_text().splitlines()))
+        for name in ("held-out.jsonl", "tatoeba.jsonl")
+    )
+    held_texts = {text for pair in pairs[24::25] for text in pair}
+    assert held_out == rows[24::25]
+    assert trained == [row for row, pair in zip(rows, pairs, strict=True) if held_texts.isdisjoint(pair)]

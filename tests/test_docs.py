@@ -29,7 +29,7 @@ PRECEDENCE = [
     ],
     [
         "A shipped recipe",
-        "`--config`; else `quickstart.yaml`, for a new run whose rows have no prompts of their own",
+        "`--config`; else `quickstart.yaml` for a new run. With rows that are not lyrics, only its model is taken",
         "`--config`, likewise; else `quickstart.yaml`, if no model is a trained one",
         "no",
     ],
@@ -37,7 +37,7 @@ PRECEDENCE = [
         "What was stored",
         "the settings of the resumed checkpoint",
         "the recipe of the first trained model's run, or else the task that it remembers, without Python files and "
-        "judges. `quickstart.yaml` fills the gaps if its task is the same",
+        "judges, which you must name again",
         "the task that the model remembers, likewise",
     ],
     ["The defaults", "those below; [TRL's](trl.md) under `GRPOTrainer`", "those below", "those below"],

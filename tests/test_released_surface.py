@@ -38,6 +38,9 @@ def test_settings_and_their_defaults(released):
         fields = SETTINGS[command].model_fields
         defaults = {key: "required" if field.is_required() else field.default for key, field in fields.items()}
         widened = {"gradient_checkpointing": "auto"} if command == "train" else {}  # off, unless the run would not fit
+        widened |= dict.fromkeys(
+            offered.keys() & {"max_prompt_length", "save_minutes"}, "auto"
+        )  # they lost rows and steps
         if "vllm_importance_sampling_mode" in offered:  # the released default gave long completions almost no weight
             widened["vllm_importance_sampling_mode"] = "token_truncate"
         assert {key: defaults[key] for key in offered} == offered | widened

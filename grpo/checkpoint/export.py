@@ -23,7 +23,6 @@ from grpo.model.adapter_files import ADAPTER_CONFIG
 from grpo.model.image_processor import read_processor, write_processor
 from grpo.model.language_model import LanguageModel
 from grpo.model.loading import BASE_FINGERPRINT, TASK, ModelFiles
-from grpo.model.rounding import round_stochastically
 from grpo.types import Example, Ids
 
 # Files that a server may read and transformers does not save.
@@ -53,8 +52,7 @@ class ModelWriter:
         if self.config.lora_rank:
             self._write_adapter(folder, dtype)
         else:
-            # The reference must equal the engine's working weights, which are rounded to nearest.
-            weights = ((name, weight.to(dtype)) for name, weight in self.optimizer_state.masters())
+            weights = _rounded(self.optimizer_state.masters(), dtype)
             write_shards(folder, "model", with_buffers(self.model, weights), self.world)
             model_config = copy.deepcopy(self.model.lm.config)
             model_config.dtype, model_config.architectures = dtype, [type(self.model.lm).__name__]
@@ -71,8 +69,7 @@ class ModelWriter:
             state, host = self.optimizer_state, torch.device("cpu")
             weights = lora.merged(self.model, state.working_weights(host), state.lazy_masters(host))
         shapes = with_new_embeddings(self.model, files.shapes)
-        rounded = ((name, round_stochastically(weight, dtype)) for name, weight in weights)
-        tensors = in_original_layout(self.model, with_buffers(self.model, rounded), shapes, files)
+        tensors = in_original_layout(self.model, with_buffers(self.model, _rounded(weights, dtype)), shapes, files)
         write_shards(folder, "model", tensors, self.world)
 
         @writing(folder)
@@ -91,8 +88,8 @@ class ModelWriter:
         self._write_prompting(folder, upcast_blocks)
 
     def _write_adapter(self, folder: Path, dtype: torch.dtype) -> None:
-        masters = self.optimizer_state.masters()
-        weights = {name: weight.to("cpu", dtype) for name, weight in masters if self.world.rank == 0}
+        masters = _rounded(self.optimizer_state.masters(), dtype)
+        weights = {name: weight.cpu() for name, weight in masters if self.world.rank == 0}
 
         @writing(folder)
         def write() -> None:
@@ -129,6 +126,10 @@ def with_buffers(model: LanguageModel, weights: Tensors) -> Tensors:
     persistent = model.lm.state_dict().keys()
     buffers = [(lora.stock_name(name), buffer) for name, buffer in model.lm.named_buffers() if name in persistent]
     return chain(weights, buffers)
+
+
+def _rounded(weights: Tensors, dtype: torch.dtype) -> Tensors:
+    return ((name, lora.working_copy(name, weight, dtype)) for name, weight in weights)
 
 
 def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:

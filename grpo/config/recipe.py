@@ -66,6 +66,8 @@ class Config(SharedSettings):
     """Built-in names, `file.py:name`, `module:name`, reward models or `{name, args}`. By default the task's."""
     reward_weights: Annotated[list[float] | None, REWARDING] = None
     """One weight for each reward; 1 each by default."""
+    text_only_rewards: list[NonEmptyText] = []
+    """The judges and reward models that may train on rows with images, though they see only the text."""
     reward_timeout: float | None = Field(None, gt=0)
     """Save and stop if one call of a reward or metric takes more than this many seconds."""
     metrics: Annotated[list[Any], Tag.CODE | Tag.TASK] = []
@@ -73,7 +75,7 @@ class Config(SharedSettings):
 
     prompts_per_step: Annotated[int, Tag.ROLLOUT] = Field(8, ge=1)
     """Prompts in one step, over all ranks."""
-    num_generations: Annotated[int, Tag.ROLLOUT] = Field(8, le=MAX_GENERATIONS)
+    num_generations: Annotated[int, Tag.TASK | Tag.ROLLOUT] = Field(8, le=MAX_GENERATIONS)
     """Completions for each prompt, from 2 to 65,536."""
     dynamic_sampling_rounds: Annotated[int, Tag.ROLLOUT] = Field(0, ge=0)
     """Replace a step's flat groups with new prompts, at most this many times."""

@@ -23,7 +23,14 @@ from grpo.files import shipped
 from grpo.specs import is_model_folder
 
 REPLACES = Config.related_keys(Replaces)
-AUTO_KEYS = [key for key, field in Config.model_fields.items() if field.default == "auto"]
+# A run stores what `auto` has chosen for these, and a resume that asks for `auto` again keeps that choice.
+AUTO_KEYS = (
+    "precision",
+    "gradient_checkpointing",
+    "micro_batch_tokens",
+    "sampler_cache_tokens",
+    "sampler_merges_adapter",
+)
 
 
 @dataclass(frozen=True)
@@ -75,10 +82,11 @@ def resolve(
     is_remembered = isinstance(arguments.recipe, dict) and "data" not in arguments.flags
     if "data" not in shipped_keys and not is_remembered:
         problems += _missing_samples(explicit.get("data"), earlier.get("data"))
+    defaults = arguments.defaults | {key: "auto" for key in AUTO_KEYS if given.settings.get(key) == "auto"}
     from_ds = {key: value for key, (_, value) in ds.recipe.items()}
     with problems.collecting():
         _drop_outdated(earlier, explicit)
-        config = Config(**arguments.defaults | earlier | from_ds | explicit)
+        config = Config(**defaults | earlier | from_ds | explicit)
         problems += _clashes(config, ds)
     problems.raise_if_any()
 

@@ -60,8 +60,6 @@ class SharedSettings(EpisodeSettings):
     """Variables for the chat template, as `enable_thinking=false`."""
     processor_kwargs: Annotated[Keywords, Tag.VERBATIM | PROMPTING] = {}
     """Settings of the model's image processor, as `do_image_splitting=false` or `max_pixels=200704`."""
-    text_only_rewards: list[NonEmptyText] = []
-    """The judges and reward models that may train on rows with images, though they see only the text."""
     skip_special_tokens: Annotated[bool, Tag.TASK | SAMPLING] = True
     """Leave the chat's special tokens out of a completion's text, which rewards see. Tags such as `<think>` stay."""
     stop_strings: Annotated[list[NonEmptyText], Tag.VERBATIM | Tag.TASK | SAMPLING] = []

@@ -21,7 +21,7 @@ from grpo.model.architecture import short_rope_length
 from grpo.model.expert_holders import receive_from_holder
 from grpo.model.language_model import LanguageModel
 from grpo.model.loading import cast_weight, cast_weights
-from grpo.model.lora import as_reference, has_adapted_experts
+from grpo.model.lora import as_reference, has_adapted_experts, working_copy
 from grpo.model.towers import vision_weights
 from grpo.types import PlacedImage, Sample
 
@@ -41,7 +41,8 @@ class FrozenEngine:
         return unsharded(self.model.lm.get_parameter(name), torch.device("cpu"))
 
     def load_weight(self, name: str, value: Tensor) -> None:
-        load_unsharded(self.model.lm.get_parameter(name), value)
+        weight = self.model.lm.get_parameter(name)
+        load_unsharded(weight, working_copy(name, value, weight.dtype))
 
     def close(self) -> None:
         if self.sharded:
@@ -128,6 +129,7 @@ class Engine:
             self.optimizer_state.is_stepping = True
             with phase("the optimizer's step"):
                 self._engine.step()
+                self.optimizer_state.round_working_weights()
             self.optimizer_state.is_stepping = False
         finally:
             vars(self._adamw).pop("step", None)

@@ -8,12 +8,15 @@ import deepspeed
 import torch
 import torch.nn.functional as F
 from deepspeed import utils
+from deepspeed.runtime.utils import all_gather_dp_groups
 from torch import Tensor
 
 from grpo.config.recipe import Config
 from grpo.distributed.world import World
 from grpo.model.language_model import LanguageModel
+from grpo.model.lora import is_factor, working_copy
 from grpo.model.quantize import dequantized_weights
+from grpo.model.rounding import store_rounded
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -32,6 +35,7 @@ class OptimizerState:
     """The master weights and AdamW's moments. Reads and writes are collective, and hold one tensor at a time."""
 
     def __init__(self, zero: Any, model: LanguageModel, world: World) -> None:
+        self._zero = zero
         self._model, self._weights, self._world = model, dict(model.lm.named_parameters()), world
         self.is_stepping = False  # stays True if a step fails halfway, when some weights have moved and others not
         self._sharded = hasattr(zero, "fp32_partitioned_groups_flat")
@@ -86,8 +90,44 @@ class OptimizerState:
             yield name, unsharded(weight, device)
         yield from dequantized_weights(self._model, device)
 
+    def round_working_weights(self) -> None:
+        """Round the masters stochastically into the working weights, which DeepSpeed's step has rounded to nearest.
+
+        Otherwise the policy that samples and is evaluated would lack most of what small steps have added up to.
+        """
+        weights = [weight for name, weight in self._weights.items() if weight.requires_grad and not is_factor(name)]
+        if not weights or weights[0].dtype == torch.float32:
+            return
+        if self._sharded:
+            self._round_shards(weights)
+        else:
+            self._round_fragments(weights)
+
+    def _round_shards(self, weights: list[Any]) -> None:
+        zero = self._zero
+        zero._partition_all_parameters()  # the step has gathered the small weights that stay whole
+        for weight in weights:
+            offset = self._world.rank * weight.ds_tensor.numel()
+            store_rounded(weight.ds_tensor, utils.safe_get_local_fp32_param(weight), offset=offset)
+        if persistent := zero.persistent_parameters:
+            persistent[0].all_gather(persistent)
+
+    def _round_fragments(self, weights: list[Any]) -> None:
+        """Round the part of each weight whose master this rank holds, and then all-gather as the step has."""
+        zero = self._zero
+        for fragment in filter(None, (weight._hp_mapping for weight in weights)):
+            store_rounded(fragment.lp_fragment, fragment.hp_fragment, offset=fragment.lp_fragment_address.start)
+        all_gather_dp_groups(
+            groups_flat=zero.bit16_groups_flat,
+            partitioned_param_groups=zero.parallel_partitioned_bit16_groups,
+            dp_process_group=zero.real_dp_process_group,
+            start_alignment_factor=zero.nccl_start_alignment_factor,
+            allgather_bucket_size=zero.allgather_bucket_size,
+        )
+
     def load_working_weight(self, name: str, value: Tensor) -> None:
-        load_unsharded(self._weights[name], value)
+        weight = self._weights[name]
+        load_unsharded(weight, working_copy(name, value, weight.dtype))
 
     def load_master(self, name: str, value: Tensor) -> None:
         self.load_working_weight(name, value)  # setting a master does not update it

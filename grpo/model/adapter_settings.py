@@ -1,6 +1,7 @@
 """Check the LoRA settings of a run, and those of an adapter that it starts from, before any weights load."""
 
 import re
+from collections.abc import Iterable
 from importlib.util import find_spec
 from typing import Any
 
@@ -49,10 +50,8 @@ def adapter_warnings(config: Config, files: ModelFiles) -> list[str]:
     if dropout := files.adapter_config.get("lora_dropout"):
         warnings.append(f"The adapter's lora_dropout {dropout} has no effect: dropout is always off.")
     for key in ("lora_target_modules", "lora_modules_to_save"):
-        if files.adapter and getattr(config, key):
-            warnings.append(f"{key} has no effect: the model is an adapter, which has its layers already.")
-        elif getattr(config, key) and not config.lora_rank:
-            warnings.append(f"{key} has no effect without lora_rank: all weights train.")
+        if getattr(config, key) and not config.lora_rank:
+            warnings.append(f"{key} has no effect, since lora_rank is 0: all weights train.")
     return warnings
 
 
@@ -70,6 +69,24 @@ def with_adapter_settings(config: Config, files: ModelFiles) -> Config:
     if files.is_qlora and "load_in_4bit" not in config.model_fields_set:
         stored["load_in_4bit"] = True  # the adapter has learned on those weights
     return config.model_copy(update=stored)
+
+
+def refuse_idle_layer_names(config: Config, files: ModelFiles) -> None:
+    """Raise if a new run names layers for LoRA, and would train others."""
+    for key in ("target_modules", "modules_to_save"):
+        named = set(getattr(config, f"lora_{key}")) - {"all-linear"}
+        if named and not config.lora_rank and "lora_rank" not in config.model_fields_set:
+            raise InputError(f"lora_{key} is set without lora_rank, so all weights would train. Set lora_rank too.")
+        own = files.adapter_config.get(key) or []
+        if named and files.adapter and _last_parts(named) != _last_parts([own] if isinstance(own, str) else own):
+            raise InputError(
+                f"{files.name} is an adapter, and has other {key} than lora_{key} names. Leave that setting out, or "
+                "start from the merged model, such as the run's final/."
+            )
+
+
+def _last_parts(names: Iterable[str]) -> set[str]:
+    return {name.rpartition(".")[2] for name in names}
 
 
 def check_adapter_settings(config: Config, files: ModelFiles, model: LanguageModel, stage: int) -> None:

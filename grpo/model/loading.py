@@ -13,6 +13,7 @@ import transformers
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from grpo.errors import InputError, first_line
+from grpo.files import START_MODEL
 from grpo.model.adapter_files import ADAPTER_CONFIG, load_embeddings, stored_vocabulary, with_adapter
 from grpo.model.image_processor import has_processor
 from grpo.model.language_model import LanguageModel
@@ -24,7 +25,6 @@ from grpo.readers.text import detect_encoding, open_text
 
 TASK = "task.json"  # in every model folder that a run writes
 BASE_FINGERPRINT = "base_fingerprint"  # in an adapter's task.json, if its base model is a local folder
-START_MODEL = "start_model"  # in the run folder of a `GRPOTrainer` that was given a model object
 
 
 @dataclass(frozen=True)
@@ -283,9 +283,7 @@ def _find(name: str, commit: str | None, *, with_code: bool, with_weights: bool)
     return folder
 
 
-def load_weights(
-    folder: Path, adapter: Path | None = None, *, trust_remote_code: bool = False, merges: bool = False
-) -> LanguageModel:
+def load_weights(folder: Path, adapter: Path | None = None, *, trust_remote_code: bool = False) -> LanguageModel:
     """Load the model in its stored dtype, with any embeddings that the adapter brings, but not the adapter itself."""
     lm = load_pretrained(folder, trust_remote_code=trust_remote_code)
     is_resized = adapter is not None and load_embeddings(lm, adapter)

@@ -17,7 +17,7 @@ from grpo.model.expert_holders import is_fused_experts
 from grpo.model.forwards import replace_forwards
 from grpo.model.language_model import LanguageModel, text_blocks
 from grpo.model.lora_layers import adapted_weight, keep_small_changes, lora_layers
-from grpo.model.rounding import round_stochastically, store_sum
+from grpo.model.rounding import round_stochastically, store_rounded
 from grpo.model.saved_weights import SAVED_KEYS, add_saved_weights, twin_name, with_trained, with_twins_in_place
 from grpo.model.towers import tower_modules
 
@@ -97,8 +97,19 @@ def load_adapter(model: LanguageModel, folder: Path, dtype: torch.dtype) -> None
     weights = dict(model.lm.named_parameters())
     for adapter in (POLICY, REFERENCE):
         for name, value in read_adapter(model, folder, adapter).items():
-            is_factor = ".lora_A." in name or ".lora_B." in name  # a factor starts at 0 or at random, so it keeps well
-            weights[name].data = (value if is_factor else round_stochastically(value, dtype)).clone()
+            weights[name].data = working_copy(name, value, dtype).clone()
+
+
+def is_factor(name: str) -> bool:
+    return ".lora_A." in name or ".lora_B." in name
+
+
+def working_copy(name: str, master: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return a trained weight as the forward pass sees it.
+
+    A LoRA factor is rounded to nearest. It holds only the change, so its rounding error is a small share of that.
+    """
+    return master.to(dtype) if is_factor(name) else round_stochastically(master, dtype)
 
 
 @contextmanager
@@ -198,7 +209,7 @@ def merged_in_place(model: LanguageModel) -> Iterator[None]:
             for layer, weight in layers.items():
                 factors = {f"layer.{name}": layer.get_parameter(name).float() for name in FACTORS}
                 undo.callback(weight.copy_, weight.clone())
-                store_sum(weight, weight, torch.func.functional_call(_DeltaWeight(layer), factors))
+                store_rounded(weight, weight, torch.func.functional_call(_DeltaWeight(layer), factors))
         undo.enter_context(replace_forwards({layer: layer.base_layer.__call__ for layer in layers}))
         yield
 

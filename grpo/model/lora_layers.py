@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from grpo.model.forwards import replace_forwards
-from grpo.model.rounding import DROPPED_BITS, round_stochastically, store_sum
+from grpo.model.rounding import DROPPED_BITS, round_stochastically, store_rounded
 
 ReadMatrix = Callable[[torch.dtype], Tensor]  # returns a frozen weight as [inputs, outputs], in this dtype
 
@@ -105,7 +105,7 @@ def _adapted_forward(layer: Any, inputs: Tensor, *args: Any, **kwargs: Any) -> T
         return base(inputs, delta)
     output = base(inputs, *args, **kwargs)
     result = output + delta.to(output.dtype)
-    store_sum(result, output, delta)
+    store_rounded(result, output, delta)
     return result
 
 
@@ -119,7 +119,7 @@ def _experts_forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
         if weight.dtype in DROPPED_BITS and not weight.is_meta:
             folded = layer.get_param()
             with torch.no_grad():
-                store_sum(folded, weight, layer.get_delta_weight(adapter))
+                store_rounded(folded, weight, layer.get_delta_weight(adapter))
         return layer.base_layer(*args, **kwargs)
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Literal, Protocol
 
 import numpy as np
@@ -97,7 +97,7 @@ class Passes:
             return batch
         if not tokens:
             raise LossError("The model returns no router logits for an auxiliary loss. Set router_aux_loss_coef to 0.")
-        shares = sum(self.world.gather(choices)) / tokens
+        shares = reduce(torch.add, self.world.gather(choices)) / tokens
         return replace(batch, expert_shares=shares.to(self.world.device, torch.float32), routed_tokens=tokens)
 
     def update(self, batch: Batch, loss_scale: float) -> Update:

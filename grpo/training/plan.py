@@ -24,7 +24,12 @@ from grpo.memory.estimate import Estimate
 from grpo.memory.model_size import model_size
 from grpo.memory.target import Target
 from grpo.memory.workload import Workload
-from grpo.model.adapter_settings import adapter_warnings, check_adapter_settings, with_adapter_settings
+from grpo.model.adapter_settings import (
+    adapter_warnings,
+    check_adapter_settings,
+    refuse_idle_layer_names,
+    with_adapter_settings,
+)
 from grpo.model.loading import ModelFiles, open_model, read_chat_template
 from grpo.model.routing import aux_loss_coef
 from grpo.objective.loss import try_term
@@ -137,6 +142,8 @@ def _open_model(
         files.tokenizer.chat_template = world.together(lambda: read_chat_template(template))
         config = config.model_copy(update={"chat_template": files.tokenizer.chat_template})
     backend.check_model(config, files)
+    if not resumed:
+        refuse_idle_layer_names(config, files)
     return files, with_adapter_settings(config, files)
 
 

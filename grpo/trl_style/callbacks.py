@@ -12,6 +12,7 @@ from transformers import EarlyStoppingCallback, TrainerCallback, TrainerControl,
 from grpo.checkpoint.best_step import asked_ranking, best_checkpoint
 from grpo.console import Console
 from grpo.errors import InputError
+from grpo.model.rounding import round_stochastically
 from grpo.reporting.callback import RunInfo, WeightsMirror
 from grpo.trl_style import model_object
 from grpo.trl_style.history import Line, mean_line, read_history, with_trl_names
@@ -78,7 +79,7 @@ class TrainerCallbacks(WeightsMirror):
             if name not in own:
                 self._has_own_adapter = True
             elif own[name].requires_grad:
-                own[name].copy_(value)
+                own[name].copy_(round_stochastically(value, own[name].dtype))
 
     def on_start(self, info: RunInfo) -> None:
         config, state, updates = info.config, self.trainer.state, self.updates_per_step

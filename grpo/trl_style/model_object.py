@@ -14,16 +14,14 @@ from grpo.checkpoint.authorship import is_ours
 from grpo.checkpoint.format import Checkpoint, seal
 from grpo.checkpoint.shards import read_shards
 from grpo.errors import InputError, first_line
-from grpo.files import UNFINISHED, remove, writing
+from grpo.files import START_ADAPTER, START_MODEL, UNFINISHED, remove, writing
 from grpo.model import adapter_files, lora
 from grpo.model.adapter_settings import refuse_variants
 from grpo.model.freezing import matching_weights
-from grpo.model.loading import START_MODEL, cast_weights, open_model
+from grpo.model.loading import cast_weights, open_model
 from grpo.model.rounding import round_stochastically
 from grpo.model.saved_weights import ROWS
 from grpo.model.towers import renamer, tower_weights
-
-START_ADAPTER = "start_adapter"  # in the run folder
 
 
 def is_peft(model: Any) -> bool:

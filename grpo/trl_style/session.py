@@ -49,7 +49,7 @@ from grpo.model.quantize import round_to_4_bits
 from grpo.rollout.environments import load_environments
 from grpo.rollout.rewards import reward_scorer
 from grpo.trl_style import model_object
-from grpo.trl_style.settings import DEFAULTS, defaults_for
+from grpo.trl_style.settings import DEFAULTS
 from grpo.trl_style.snapshot import Snapshot
 from grpo.types import Score, TrainState
 
@@ -119,7 +119,7 @@ class Session:
                 )
             name = self.name or world.on_rank0(lambda: self._starting_model(run, checkpoint, resumed))
             flags = self._with_model(settings, name) | {"output_dir": str(run)}
-            arguments = Arguments(flags, resume=checkpoint, defaults=defaults_for(settings))
+            arguments = Arguments(flags, resume=checkpoint, defaults=DEFAULTS)
             saved_before = set(list_checkpoints(run))
             try:
                 train_command(arguments)
@@ -150,7 +150,7 @@ class Session:
             if name is None or not is_saved:  # each rank writes its own copy, as they may be on several machines
                 world.together(lambda: model_object.save_start(self.model, self._save_prompting, Path(scratch)))
                 name = str(model_object.start_folder(self.model, Path(scratch)))
-            arguments = Arguments(self._with_model(settings, name), defaults=defaults_for(settings))
+            arguments = Arguments(self._with_model(settings, name), defaults=DEFAULTS)
             config = resolve(arguments, native_precisions(world.device), ranks=world.size).config
             console, folder = Console(sys.stdout, silent=world.rank > 0), world.together(lambda: locate(config.model))
             model = LoadedModel(folder, world, console, config, revision=config.model_revision)

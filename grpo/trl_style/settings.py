@@ -17,7 +17,7 @@ from grpo.trl_style.fields import TrlFields
 DEFAULTS: dict[str, Any] = {
     "output_dir": "trainer_output", "seed": 42, "num_train_epochs": 3.0, "logging_steps": 10, "beta": 0.0,
     "use_bias_correction_kl": True, "max_completion_length": 512, "gradient_checkpointing": True,
-    "vllm_importance_sampling_mode": "sequence_mask",
+    "vllm_importance_sampling_mode": "sequence_mask", "router_aux_loss_coef": "auto",
 }  # fmt: skip
 # `GRPOTrainer` acts on these itself.
 FOR_THE_TRAINER = (
@@ -80,12 +80,6 @@ def settings_of(args: Any) -> ScriptSettings:
     if not isinstance(own := values.pop("grpo_settings", None) or {}, dict):
         raise InputError(f"grpo_settings must be a mapping of this trainer's settings, not {own!r}.")
     return ScriptSettings(own | values, notes)
-
-
-def defaults_for(settings: dict[str, Any]) -> dict[str, Any]:
-    """Return TRL's defaults, except for the settings that the script has made `auto`, which the run then decides."""
-    given = translate(settings).settings
-    return {key: value for key, value in DEFAULTS.items() if given.get(key) != "auto"}
 
 
 def step_counts(args: Any, updates: int) -> dict[str, int]:

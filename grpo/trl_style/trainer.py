@@ -140,8 +140,7 @@ class GRPOTrainer:
         settings, events = self._settings(resumed_recipe), self._events
         has_own_log = type(self).log is not GRPOTrainer.log or "log" in vars(self)
         # A script may add a callback on rank 0 alone, and the ranks must still take the same path.
-        own = [bool(self.callbacks), bool(events.callbacks) or has_own_log]
-        has_callbacks, has_events = map(any, zip(*self.accelerator.gather_for_metrics([own]), strict=True))
+        has_events = any(self.accelerator.gather_for_metrics([bool(events.callbacks) or has_own_log]))
         is_scheduled = str(getattr(self.args.eval_strategy, "value", self.args.eval_strategy)) != "no"
         own_callbacks = [callback for callback in self.callbacks if callback not in events.callbacks]
         self._has_events = has_events
@@ -149,7 +148,7 @@ class GRPOTrainer:
         callbacks = [*_listed(settings.get("callbacks")), *own_callbacks, *[events] * has_events]
         settings |= {
             "data": EMPTY_PROMPTS if self.train_dataset is None else self.train_dataset,
-            "eval_data": self.eval_dataset if is_scheduled or has_callbacks else None,
+            "eval_data": self.eval_dataset,  # even if only `evaluate()` reads it, its rows must not be trained on
             "eval_on_schedule": settings.get("eval_on_schedule", is_scheduled or self.eval_dataset is None),
             "callbacks": [*callbacks, unchanged] if callbacks else [],
         }

@@ -13,7 +13,8 @@ import grpo
 from grpo.device.hardware import DTYPES
 from grpo.model.loading import cast_weights, open_model
 from grpo.model.quantize import round_to_4_bits
-from tests.launch import Ranks, smoke
+from tests import faults
+from tests.launch import Ranks, assert_identical, smoke
 from tests.tiny import VOCABULARY, make_lm, make_tokenizer, save_model, toy_rows
 from tests.toy_rewards import letters
 from tests.vllm_servers import StandIn
@@ -119,10 +120,34 @@ def test_the_final_model_of_a_4_bit_run(toy, tmp_path):
     assert_all_kept({name: learned.share_in_weights(lm) for name, lm in ways.items()})
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_the_copy_that_vllm_samples_from(toy, tmp_path, precision):
+def save_working_weights(path, engines):
+    weights = dict(engines[0].optimizer_state.working_weights(torch.device("cpu")))
+    torch.save(weights, f"{path}-{engines[0].world.rank}.pt")
+
+
+@pytest.mark.parametrize(
+    ("precision", "stage", "offload", "threshold"),
+    [("bf16", 1, False, 0), ("fp16", 2, True, 0), ("bf16", 3, False, 200), ("bf16", 3, True, 0)],
+)
+def test_every_rank_samples_from_the_very_weights_of_final(toy, tmp_path, precision, stage, offload, threshold):
     base = save_base(tmp_path, precision)
-    run = toy(model=base, precision=precision, learning_rate=RATE, max_steps=STEPS + 1, save_steps=STEPS, **LORA)
+    run = toy(model=base, precision=precision, learning_rate=RATE, max_steps=2, lr_scheduler_type="constant")
+    zero = {"stage": stage} | ({"offload_optimizer": {"device": "cpu"}} if offload else {})
+    layout = {"ranks": 2, "ds": {"zero_optimization": zero | {"stage3_param_persistence_threshold": threshold}}}
+    longer = toy("longer", **run.settings | {"output_dir": str(tmp_path / "longer"), "max_steps": 3})
+    recording = partial(faults.before_step, 3, partial(save_working_weights, tmp_path / "weights"))
+    longer.train(faults=[recording], **layout)
+    run.train(**layout)
+    for rank in (0, 1):
+        assert_identical(
+            torch.load(tmp_path / f"weights-{rank}.pt"), dict(load(run.path / "final", "auto").state_dict())
+        )
+
+
+@pytest.mark.parametrize(("precision", "settings"), [("bf16", LORA), ("fp16", LORA), ("bf16", {})], ids=str)
+def test_the_copy_that_vllm_samples_from(toy, tmp_path, precision, settings):
+    base = save_base(tmp_path, precision)
+    run = toy(model=base, precision=precision, learning_rate=RATE, max_steps=STEPS + 1, save_steps=STEPS, **settings)
     with StandIn(base, precision) as server:
         run.train(*server.flags)
         copied = server.worker.lm

@@ -132,9 +132,10 @@ def test_rows_with_their_own_prompts_take_no_recipe(tmp_path):
     own = without_a_recipe(toy_rows()).config
     assert dict(own) == dict(grpo.Config(model=own.model, data=own.data, precision="fp32"))
     lyrics = {"type": "en_to_zh", "lyric": "a", "target_lyric": "b", "prompt": "unused"}
-    for settings in (without_a_recipe([lyrics]), without_a_recipe(toy_rows(), prepare=None)):
-        assert settings.config.warm_start_steps == 6 and "sets: model" in settings.notes[1]
-        assert "warm_start_steps 6" in settings.notes[1]
+    settings = without_a_recipe([lyrics])
+    assert settings.config.warm_start_steps == 6 and "sets: model" in settings.notes[1]
+    assert "warm_start_steps 6" in settings.notes[1]
+    assert without_a_recipe(toy_rows(), prepare=None).config.warm_start_steps == 0
 
 
 def test_only_the_user_can_allow_a_models_code():

@@ -118,13 +118,14 @@ def test_generate_and_eval_play_episodes_only_with_files_that_the_user_names(pla
     run.train()
     named = ["--tools", f"{TOYS}:add", "--environment_factory", f"{TOYS}:Chatty"]
     generate = ["generate", "--model", run.path, "--input", toy_data, "--temperature", "1"]
-    assert "Pass --tools to run it" in grpo(tmp_path, *generate).err
+    assert " ".join(named) in grpo(tmp_path, *generate, code=2).err
     assert "\nuser: no" in grpo(tmp_path, *generate, *named, "--full").out
     best = ["--best", "--num_generations", "3", "--rewards", f"{TOYS}:drawn_sum", "--output", tmp_path / "out.jsonl"]
     grpo(tmp_path, *generate, *named, *best, ranks=2)
     for record in map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()):
         drawn = sum(map(int.__mul__, record["completion_ids"], record["completion_mask"]))
         assert int(record["score"]) == drawn % 11 + record["n"] % 4 and len(record["messages"]) < 12
+    named += ["--rewards", *run.settings["rewards"]]
     table = grpo(tmp_path, "eval", "--model", run.path, "--data", toy_data, *named, "--resamples", "5", ranks=2).out
     assert "rewards/Chatty" in table and "| turns" in table
 

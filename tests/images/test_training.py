@@ -215,7 +215,7 @@ def test_eval_generate_and_the_view_take_images(seeing, tmp_path, tmp_path_facto
     assert AutoProcessor.from_pretrained(run.path / "final").image_processor.size.longest_edge == 32
     rewards, output = ["--rewards", f"{TOYS}:brightness"], tmp_path / "out.jsonl"
     launch.grpo(tmp_path, "eval", "--model", run.path, *rewards, "--output", output)
-    assert json.loads(output.read_text())["systems"][str(run.path)]["reward"]["value"] == pytest.approx(
+    assert json.loads(output.read_text())["systems"][str(run.path)]["greedy_reward"]["value"] == pytest.approx(
         run.column("greedy_reward", "eval")[-1]
     )
     output.unlink()

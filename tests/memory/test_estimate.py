@@ -113,7 +113,7 @@ def test_the_estimated_states_are_what_the_engines_hold(toy, stage, precision):
 
 @pytest.mark.parametrize("model_type", MATRIX)
 def test_a_model_with_adapters_is_traced_too(tmp_path, model_type):
-    config = Config(model="m", data="d", precision="bf16", lora_rank=2)
+    config = Config(model="m", data="d", max_prompt_length=512, precision="bf16", lora_rank=2)
     files = open_model(save_model(tmp_path, make_family(model_type)))
     assert model_size(files, config, Target.of_cards(1, 80)).activations.is_packed, "a failed trace is a rough guess"
 
@@ -121,7 +121,10 @@ def test_a_model_with_adapters_is_traced_too(tmp_path, model_type):
 @pytest.mark.parametrize("model_type", MATRIX)
 def test_the_traced_activations_are_what_a_real_pass_saves(tmp_path, model_type):
     files = open_model(save_model(tmp_path, make_family(model_type)))
-    config, target = Config(model="m", data="d", precision="fp32"), Target(torch.device("cpu"), 1, 0, 0)
+    config, target = (
+        Config(model="m", data="d", max_prompt_length=512, precision="fp32"),
+        Target(torch.device("cpu"), 1, 0, 0),
+    )
     traced = model_size(files, config, target).activations
     model, saved = wrap(make_family(model_type)), {}
     model.uses_flash, weights = True, {weight.untyped_storage().data_ptr() for weight in model.parameters()}
@@ -136,7 +139,10 @@ def test_the_traced_activations_are_what_a_real_pass_saves(tmp_path, model_type)
 
 
 def test_eager_attention_on_the_padded_path_is_counted_by_its_pairs(tmp_path):
-    config, target = Config(model="m", data="d", precision="fp32"), Target(torch.device("cpu"), 1, 0, 0)
+    config, target = (
+        Config(model="m", data="d", max_prompt_length=512, precision="fp32"),
+        Target(torch.device("cpu"), 1, 0, 0),
+    )
     blocks = model_size(open_model(save_model(tmp_path, lm := make_lm("alibi"))), config, target).activations.blocks
     saved = {}
     with torch.autograd.graph.saved_tensors_hooks(lambda own: saved.update({own.data_ptr(): own}), lambda _: None):
@@ -162,7 +168,11 @@ def test_advice_has_4_bits_and_nothing_that_would_be_refused(plan_3b):
 @pytest.mark.slow
 def test_the_adapters_of_experts_are_counted(tmp_path):
     files = open_model(without_weights(tmp_path, "30B-A3B"), needs_weights=False)
-    size = model_size(files, Config(model="m", data="d", precision="bf16", lora_rank=32), Target.of_cards(8, 80))
+    size = model_size(
+        files,
+        Config(model="m", data="d", max_prompt_length=512, precision="bf16", lora_rank=32),
+        Target.of_cards(8, 80),
+    )
     assert sum(size.trained) == pytest.approx(1.99e9, rel=0.01), "peft gives the fused gate_up_proj twice the rank"
     assert size.activations.blocks[1].fixed > 2 * 128 * 3 * 2048 * 768, "peft saves the experts that it has added to"
 

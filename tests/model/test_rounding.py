@@ -1,8 +1,10 @@
+from itertools import pairwise
+
 import pytest
 import torch
 
 from grpo.model import rounding
-from grpo.model.rounding import round_stochastically, store_sum
+from grpo.model.rounding import round_stochastically, store_rounded
 from tests.launch import assert_identical
 
 HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -43,5 +45,25 @@ def test_the_result_does_not_depend_on_the_chunks_or_the_strides(monkeypatch):
     delta = torch.randn(7, 6, 5).permute(2, 1, 0) / 1000
     expected = round_stochastically((weight + delta).contiguous(), torch.bfloat16)
     monkeypatch.setattr(rounding, "CPU_CHUNK_WEIGHTS", 90)
-    store_sum(weight, weight, delta)
-    assert_identical(weight, expected)
+    transposed = weight.mT.contiguous().mT
+    store_rounded(transposed, weight, delta)
+    store_rounded(weight, weight, delta)
+    assert_identical([weight, transposed], [expected, expected])
+
+
+@HALVES
+@pytest.mark.parametrize("seed", range(5))
+def test_shards_are_rounded_as_their_whole_is(dtype, seed):
+    torch.manual_seed(seed)
+    exact = torch.randn(5000)
+    result = torch.empty(5000, dtype=dtype)
+    for start, end in pairwise([0, *sorted(torch.randint(5000, (4,)).tolist()), 5000]):
+        store_rounded(result[start:end], exact[start:end], offset=start)
+    assert_identical(result, round_stochastically(exact, dtype))
+
+
+@pytest.mark.parametrize("width", [576, 896, 1024, 2048, 2560, 4096, 5120])
+def test_a_change_to_one_row_or_one_column_survives(width):
+    moved = round_stochastically(torch.full((512, width), 1 + 0.1 * 2**-7), torch.bfloat16) > 1
+    for shares in (moved.float().mean(0), moved.float().mean(1)):
+        assert shares.min() > 0.07 and shares.max() < 0.13

@@ -167,7 +167,7 @@ def test_grpo_eval_splits_its_figures_and_writes_its_completions(tiny_model, tmp
     )
     assert len(table) == 7 * 3 and set(table.system) == {tiny_model} and table.logprobs.map(len).equals(table.length)
     for task, mean in table[table.greedy].groupby("task").reward.mean().items():
-        own = figures[tiny_model][f"task={task}/reward"]
+        own = figures[tiny_model][f"task={task}/greedy_reward"]
         assert own["low"] < own["value"] == pytest.approx(mean) and own["value"] < own["high"]
     assert not any("unscored" in name for name in figures[tiny_model])
     assert "exists already" in grpo(tmp_path, *command, "--rollouts", data, code=2).err

@@ -163,3 +163,6 @@ def test_what_adapters_cannot_do_is_refused_at_once(toy, tmp_path, tiny_model):
     assert "ZeRO-3 cannot shard" in error and "has embed_tokens" in error
     assert "use_dora" in toy(model=save_adapter(tmp_path / "dora", tiny_model, use_dora=True)).refusal()
     assert "lora_rank is 2" in toy(model=save_adapter(tmp_path / "two", tiny_model), lora_rank=4).refusal()
+    assert "without lora_rank" in toy().refusal("--lora_target_modules", "q_proj")
+    assert "has other target_modules" in toy(model=str(tmp_path / "two")).refusal("--lora_target_modules", "k_proj")
+    toy(model=str(tmp_path / "two")).check("--lora_target_modules", "up_proj", "q_proj")

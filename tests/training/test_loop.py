@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from grpo.engine.engine import FrozenEngine
 from grpo.training import build
 from tests import faults
-from tests.launch import RECORD_GROUPS, TOY_REWARDS, assert_identical, free_port, grpo, start_program, wait_until
+from tests.launch import RECORD_GROUPS, ROOT, TOY_REWARDS, assert_identical, free_port, grpo, start_program, wait_until
 from tests.tiny import make_lm, make_tokenizer, save_model, toy_rows, write_rows
 
 
@@ -161,7 +161,7 @@ def forbid_loading():
         (["--data", "lost.jsonl"], "no data file 'lost.jsonl'"),
         (["--model", "./lost"], "Cannot open the model './lost'"),
         (["--prepare", "lyrics"], "line 1: prepare 'lyrics' needs the column 'type'"),
-        (["--data", "lyrics.jsonl"], "has no 'prompt' column"),
+        (["--data", str(ROOT / "data" / "lyrics.jsonl")], "has no 'prompt' column"),
         (["--learning_rat", "1"], "Did you mean '--learning_rate'?"),
         (["--num_generations", "1"], "at least 2"),
         (["--temperature", "0"], "must be above 0"),

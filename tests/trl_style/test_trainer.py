@@ -138,7 +138,7 @@ def test_the_defaults_are_trls():
     ours, theirs = grpo.GRPOConfig(), trl_defaults(trl.GRPOConfig)
     shared = {key for key in theirs.keys() & grpo.Config.model_fields.keys() if theirs[key] not in (None, -1, "none")}
     assert {key: getattr(ours, key) for key in shared} == {key: theirs[key] for key in shared}
-    assert DEFAULTS.keys() - shared == {"output_dir", "gradient_checkpointing"}
+    assert DEFAULTS.keys() - shared == {"output_dir", "gradient_checkpointing", "router_aux_loss_coef"}
 
 
 def test_what_the_trainer_cannot_take_is_named(tiny_model):

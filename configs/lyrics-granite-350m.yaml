@@ -21,7 +21,7 @@ warm_start_learning_rate: 5.0e-4
 max_steps: 40
 prompts_per_step: 12
 num_generations: 6
-max_completion_length: 64
+max_completion_length: 96  # a few demonstrations have over 64 tokens
 temperature: 0.7
 beta: 0
 learning_rate: 1.0e-4

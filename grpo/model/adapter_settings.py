@@ -75,7 +75,7 @@ def refuse_idle_layer_names(config: Config, files: ModelFiles) -> None:
     """Raise if a new run names layers for LoRA, and would train others."""
     for key in ("target_modules", "modules_to_save"):
         named = set(getattr(config, f"lora_{key}")) - {"all-linear"}
-        if named and not config.lora_rank and "lora_rank" not in config.model_fields_set:
+        if named and not files.adapter and "lora_rank" not in config.model_fields_set:
             raise InputError(f"lora_{key} is set without lora_rank, so all weights would train. Set lora_rank too.")
         own = files.adapter_config.get(key) or []
         if named and files.adapter and _last_parts(named) != _last_parts([own] if isinstance(own, str) else own):

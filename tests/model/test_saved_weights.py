@@ -53,7 +53,10 @@ def save_adapter(folder, kind, is_tied):
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_policy_the_reference_and_the_gradient_are_pefts(tmp_path, kind, is_tied):
     theirs, files = save_adapter(tmp_path, kind, is_tied), open_model(str(tmp_path / "adapter"))
-    model, config = load_weights(files.weights_folder, files.adapter), grpo.Config(model="m", data="d")
+    model, config = (
+        load_weights(files.weights_folder, files.adapter),
+        grpo.Config(model="m", data="d", precision="fp32"),
+    )
     model.use_packs(True)
     patch_for_training(
         model, files, config.model_copy(update={"lora_rank": 2}), model.device, None, has_warm_start=False

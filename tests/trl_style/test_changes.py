@@ -10,7 +10,7 @@ from transformers import TrainerCallback
 import grpo
 from grpo.config.arguments import Arguments
 from grpo.config.resolve import resolve
-from grpo.trl_style.settings import defaults_for
+from grpo.trl_style.settings import DEFAULTS
 from grpo.trl_style.trainer import GIVEN_TO_THE_RUN
 from tests.toy_rewards import constant, scatter
 from tests.trl_style.test_honoured import IDS, in_ranks, make_trainer
@@ -42,7 +42,7 @@ def test_auto_is_not_replaced_by_trls_default(tiny_model, config_class, key):
     for value in ("auto", False, True):
         args = config_class(**{key: value}, use_cpu=True, bf16=False)
         settings = grpo.GRPOTrainer(tiny_model, scatter, args)._settings() | {"model": "m", "data": "d"}
-        config = resolve(Arguments(settings, defaults=defaults_for(settings)), ["fp32"]).config
+        config = resolve(Arguments(settings, defaults=DEFAULTS), ["fp32"]).config
         assert config.gradient_checkpointing == value
 
 

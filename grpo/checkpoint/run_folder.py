@@ -87,6 +87,12 @@ class RunFolder:
             self._move_aside(path, ", since the trainer cannot show that it wrote all of it")
         return path
 
+    def make_room_for_model(self, name: str) -> None:
+        """Do as `make_room`. A final/ from before format 4 is kept too: rounding anew would not give it back."""
+        path = self.make_room(name)
+        if name == "final" and path.exists() and read_origin(path) is None:
+            self._move_aside(path, ", since an earlier release wrote it, and other runs may have started from it")
+
     def write(self, name: str, text: str) -> None:
         write_text(self.make_room(name), text)
 

@@ -140,7 +140,7 @@ class Checkpointer:
             if origin:
                 self.world.on_rank0(writing(draft)(lambda: write_origin(draft, origin)))
             self._seal(draft)
-            self.world.on_rank0(lambda: self.folder.make_room(name))
+            self.world.on_rank0(lambda: self.folder.make_room_for_model(name))
 
     def _seal(self, draft: Path) -> None:
         checksums = shared_checksums(draft, self.world)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from grpo.checkpoint.authorship import has_run_recipe, is_evaluation
-from grpo.checkpoint.format import Damaged, list_checkpoints, locate, read_checkpoint
+from grpo.checkpoint.format import Damaged, RunRecord, list_checkpoints, locate, read_checkpoint
 from grpo.checkpoint.rollout_files import is_rollout_file, write_rollouts
 from grpo.config.commands import EvalOptions
 from grpo.config.files import read_settings
@@ -15,7 +15,7 @@ from grpo.config.parts import Part, is_mixture
 from grpo.config.recipe import Config
 from grpo.console import Console, number, printable
 from grpo.data.chat import PromptBuilder
-from grpo.data.dataset import load_data
+from grpo.data.dataset import Data, load_data
 from grpo.data.slices import check_slices, slice_of
 from grpo.data.split import shuffled
 from grpo.data.table import Table
@@ -43,6 +43,8 @@ from grpo.rollout.rewards import Scorer, reward_scorer
 from grpo.specs import BUILT_IN_PACKAGE
 from grpo.types import Example, Group
 
+# The command may replace these settings, and each can change which rows `eval_fraction` holds out.
+SPLIT_KEYS = ("max_prompt_length", "max_completion_length", "max_eval_rows", "warm_start_steps")
 TRANSLATION_COLUMNS = ("translation", "result")
 
 
@@ -159,7 +161,7 @@ def _config(options: EvalOptions, folder: Path | None, console: Console) -> Conf
     stored = read_settings(folder.parent / "recipe.yaml" if has_run_recipe(folder.parent) else folder / "task.json")
     require_naming(stored, (*PROMPTING_CODE, *SCORING_CODE), flags)
     if options.data:  # the run's limit chose its own rows, and must not thin out these
-        flags["max_prompt_length"] = "auto"
+        flags.setdefault("max_prompt_length", "auto")
     if str(stored.get("max_steps")) == "0":  # a run with neither steps nor a warm start would be refused
         flags["max_steps"] = 1
     config = with_default_rewards(inference_config(flags, trusted(stored)))
@@ -193,14 +195,36 @@ def _held_out_rows(
 ) -> list[Example]:
     if options.translations:
         raise InputError("Give the rows that were translated with --data.")
-    fingerprint = None  # with it, the data is split as it was by the release that began the run
-    if trained and not options.config and (checkpoints := list_checkpoints(trained.parent)):
-        with suppress(Damaged):
-            fingerprint = read_checkpoint(checkpoints[-1]).record.data_fingerprint
-    if config.data is None or not (examples := load_data(config, prompts, world, fingerprint).held_out):
+    record = _newest_record(trained.parent) if trained and not options.config else None
+    data = None if config.data is None else _split_as_in_run(config, prompts, world, record)
+    if not data or not data.held_out:
         raise InputError("No held-out rows are known. Give the rows to evaluate on with --data.")
-    console.say(f"Evaluating on the {len(examples)} held-out rows of {config.eval_data or config.data}")
+    examples = data.held_out[: options.max_rows] if not data.sets else data.held_out
+    kind = "rows, some of which were trained on," if data.evaluates_on_trained_rows else "held-out rows"
+    console.say(f"Evaluating on the {len(examples)} {kind} of {config.eval_data or config.data}")
     return examples
+
+
+def _newest_record(run: Path) -> RunRecord | None:
+    with suppress(Damaged, IndexError):
+        return read_checkpoint(list_checkpoints(run)[-1]).record
+    return None
+
+
+def _split_as_in_run(config: Config, prompts: PromptBuilder, world: World, record: RunRecord | None) -> Data:
+    """Load the data. Raise if `eval_fraction` now holds out other rows, since the run has trained on those."""
+    fingerprint = record.data_fingerprint if record else None
+    data = load_data(config, prompts, world, fingerprint)
+    if not record or data.fingerprint == fingerprint or config.eval_data or config.dataset_test_split:
+        return data
+    as_in_run = config.model_copy(update={key: record.recipe[key] for key in SPLIT_KEYS})
+    data = load_data(as_in_run, prompts, world, fingerprint)
+    if data.held_out and data.fingerprint != fingerprint:
+        raise InputError(
+            f"The rows of {config.data} are not those that the run has split, so its held-out rows are unknown. "
+            "Restore the data and the run's task, or give the rows to evaluate on with --data."
+        )
+    return data
 
 
 def _translations(name: str, examples: list[Example], of_data: Reader, options: EvalOptions) -> list[str]:

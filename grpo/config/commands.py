@@ -96,6 +96,8 @@ class EvalOptions(InferenceOptions):
     """The recipe that gives the task, rewards and metrics; by default a trained model's, or else `quickstart.yaml`."""
     metrics: list[Any] = []
     """The metrics, in place of the recipe's."""
+    max_prompt_length: int | None = Field(None, ge=1)
+    """Rows of `data` whose prompt has more tokens are left out and counted."""
     max_rows: int | None = Field(None, ge=1)
     """Evaluate on a random choice of at most this many rows."""
     temperature: Annotated[float, Tag.COMMAND_ONLY] = Field(0.0, ge=0)

@@ -20,7 +20,7 @@ def context_length(files: ModelFiles) -> int | None:
     config = files.config.get_text_config()
     positions = max(0, getattr(config, "max_position_embeddings", None) or 0)
     rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "yarn":  # those who turn YaRN on often leave max_position_embeddings as it was
+    if rope.get("rope_type") in ("yarn", "dynamic", "linear"):  # max_position_embeddings is often left as it was
         original = rope.get("original_max_position_embeddings") or positions
         positions = max(positions, int(original * (rope.get("factor") or 1)))
     return positions or None

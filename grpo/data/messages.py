@@ -18,6 +18,7 @@ OPEN_ENDING = re.compile(r"(?:[:：]|<\w+>|</think>|```\w+)\Z")  # after these, 
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
+TEXT_AFTER_A_LIST = re.compile(r"\}\s*\]\s*[^\s,}\]]")
 # The keys of a message, as JSON or Python spells them. ShareGPT's have `from` and `value`.
 SPELT_ROLE = re.compile(rf"""['"](?:role|from)['"]\s*:\s*['"](?:{"|".join(ROLES)}|human|gpt)['"]""")
 SPELT_CONTENT = re.compile(r"""['"](?:content|value)['"]\s*:""")
@@ -96,6 +97,8 @@ def spelt_messages(value: Any) -> Any:
     try:
         messages = _literal(value)
     except (SyntaxError, ValueError, TypeError, MemoryError, RecursionError):
+        if TEXT_AFTER_A_LIST.search(value) and not value.rstrip().endswith("]"):  # the prompt quotes a conversation
+            return value
         raise ValueError("it is neither JSON nor a Python literal") from None
     if not isinstance(messages, list) or not all(map(is_message, messages)):
         raise ValueError("not every item has a `role` and a `content`")

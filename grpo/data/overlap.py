@@ -7,7 +7,9 @@ from itertools import islice
 import numpy as np
 
 from grpo.config.parts import Part
-from grpo.data.rows import RowMaker, row_hash, split_key_hashes
+from grpo.data.images import images_of
+from grpo.data.messages import has_prefill, text_of
+from grpo.data.rows import RowMaker, has_split_keys, row_hash, split_key_hashes
 from grpo.data.stream import MAX_LEFT_OUT, is_streamed, read_stream
 from grpo.data.table import Table
 from grpo.distributed.world import World
@@ -18,7 +20,7 @@ from grpo.types import Row
 
 
 class Overlap:
-    """A training row overlaps the held-out rows if it shares a split key with one, which is by default its prompt.
+    """A training row overlaps the held-out rows if it shares a split key with one, or else its whole prompt.
 
     A prompt that an environment's `reset` completes tells no rows apart, so those rows are compared by their other
     columns. Without any, they never overlap.
@@ -36,8 +38,8 @@ class Overlap:
     def holds(self, row: Row) -> bool:
         """Return whether a prepared row overlaps."""
         shared = self._keys.intersection(split_key_hashes(row))
-        if shared - self._blank_keys:
-            return True
+        if shared - self._blank_keys:  # without split keys of its own, that was only the prompt's last message
+            return has_split_keys(row) or _whole_prompt(row) in self._prompts
         return bool(shared) and _content(row).keys() != {"prompt"} and self.holds_whole(row)
 
     def skips(self, raw: Row, row: Row) -> bool:
@@ -53,12 +55,12 @@ class Overlap:
     def indices(self) -> set[int]:
         """Return the indices of the table's rows that overlap."""
         rows, keys = np.asarray(self.table.key_rows), np.asarray(self.table.key_hashes)
+        candidates = set(rows[np.isin(keys, np.fromiter(self._keys, np.uint64))].tolist())
+        return {index for index in candidates if self.holds(self.table[index].row)}
 
-        def rows_with(wanted: set[int]) -> set[int]:
-            return set(rows[np.isin(keys, np.fromiter(wanted, np.uint64))].tolist())
-
-        unsure = rows_with(self._keys & self._blank_keys)
-        return rows_with(self._keys - self._blank_keys) | {i for i in unsure if self.holds(self.table[i].row)}
+    @cached_property
+    def _prompts(self) -> set[int]:
+        return {_whole_prompt(own[index].row) for own in self.held_out for index in range(len(own))}
 
     @cached_property
     def _contents(self) -> set[int]:
@@ -83,7 +85,7 @@ def leaves_rows(overlap: Overlap, parts: list[Part], ranges: list[range], shared
     raise InputError(
         f"Every row of {emptied[0].name or 'the data'} shares its prompt or a split key with a held-out row, so none "
         "is left to train on. Give other rows as eval_data, or set eval_fraction in its place. If the rows differ in "
-        "something other than the prompt's last message, tell them apart with a column `split_keys`."
+        "something other than the prompt, tell them apart with a column `split_keys`."
     )
 
 
@@ -95,6 +97,14 @@ def _streams_other_rows(overlap: Overlap, part: Part) -> bool:
     maker = RowMaker(own.config, own.prompts, old_rules=own.old_rules)  # with counts of its own
     rows = (maker.usable(location, raw) for location, raw in islice(read_stream(maker, part, 0), MAX_LEFT_OUT))
     return any(row and not overlap.holds(row) for row in rows)
+
+
+def _whole_prompt(row: Row) -> int:
+    """Hash the texts of a prompt's messages, without any prefill, and its images."""
+    prompt = row["prompt"]
+    asked = prompt[:-1] if has_prefill(prompt) else prompt
+    texts = [asked] if isinstance(asked, str) else list(map(text_of, asked))
+    return row_hash({"texts": texts, "images": list(map(repr, images_of(row)))})
 
 
 def _content(row: Row) -> Row:

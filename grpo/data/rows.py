@@ -123,6 +123,11 @@ def as_json(row: Row) -> str:
         return _stable_text(row)
 
 
+def has_split_keys(row: Row) -> bool:
+    keys = row.get("split_keys")
+    return keys is not None and (not isinstance(keys, Collection) or len(keys) > 0)
+
+
 def _split_keys(row: Row) -> Collection[Any]:
     keys = row.get("split_keys")
     if keys is not None and keys != "" and (isinstance(keys, str) or not isinstance(keys, Collection)):

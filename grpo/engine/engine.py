@@ -21,7 +21,7 @@ from grpo.model.architecture import short_rope_length
 from grpo.model.expert_holders import receive_from_holder
 from grpo.model.language_model import LanguageModel
 from grpo.model.loading import cast_weight, cast_weights
-from grpo.model.lora import as_reference, has_adapted_experts, working_copy
+from grpo.model.lora import as_reference, has_adapted_experts
 from grpo.model.towers import vision_weights
 from grpo.types import PlacedImage, Sample
 
@@ -41,8 +41,7 @@ class FrozenEngine:
         return unsharded(self.model.lm.get_parameter(name), torch.device("cpu"))
 
     def load_weight(self, name: str, value: Tensor) -> None:
-        weight = self.model.lm.get_parameter(name)
-        load_unsharded(weight, working_copy(name, value, weight.dtype))
+        load_unsharded(self.model.lm.get_parameter(name), value)
 
     def close(self) -> None:
         if self.sharded:

@@ -89,7 +89,6 @@ def _saved_by_block(model: LanguageModel, mixing: "_Mixing", tokens: int) -> lis
     token_ids = torch.zeros(1, tokens, dtype=torch.long, device=model.device)
     totals = []
     with ExitStack() as stack, _GroupedMatmulOnMeta(), model.using_packs(True), _saving(model.parameters()) as saved:
-        stack.enter_context(_autocast_on_meta())
         mixing.saved = saved
         for block in model.blocks.values():
             stack.enter_context(block.register_forward_hook(lambda *_: totals.append(saved.nbytes)))
@@ -172,17 +171,6 @@ class _Mixing:
 def mask_pairs(target: Target, tokens: int, longest: int) -> int:
     """Return the most pairs of a query and a key that tiles work on at once."""
     return min(tokens * longest, GPU_MASK_PAIRS if target.is_gpu else CPU_MASK_PAIRS)
-
-
-@contextmanager
-def _autocast_on_meta() -> Iterator[None]:
-    """peft's adapter of experts turns autocast off on its weights' device, which torch refuses for the meta device."""
-    stock = torch.autocast
-    vars(torch)["autocast"] = lambda device_type, **options: stock(device_type.replace("meta", "cpu"), **options)
-    try:
-        yield
-    finally:
-        vars(torch)["autocast"] = stock
 
 
 class _GroupedMatmulOnMeta(TorchDispatchMode):

@@ -1,10 +1,10 @@
-"""The one mechanism that replaces the `forward` of a model's modules."""
+"""The mechanisms that replace the `forward` of a model's modules, or the weight that one reads."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 Forwards = dict[nn.Module, Callable[..., Any]]
 
@@ -19,3 +19,16 @@ def replace_forwards(forwards: Forwards) -> ExitStack:
             undo.callback(delattr, module, "forward")
         module.forward = forward
     return undo
+
+
+@contextmanager
+def hiding_weight(module: nn.Module, name: str, value: Tensor) -> Iterator[None]:
+    """Make the module read `value` in place of a parameter, which an instance attribute of the same name hides."""
+    earlier = vars(module).get(name)
+    vars(module)[name] = value
+    try:
+        yield
+    finally:
+        del vars(module)[name]
+        if earlier is not None:
+            vars(module)[name] = earlier

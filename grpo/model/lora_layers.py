@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from grpo.model.forwards import replace_forwards
+from grpo.model.forwards import hiding_weight, replace_forwards
 from grpo.model.rounding import DROPPED_BITS, round_stochastically, store_rounded
 
 ReadMatrix = Callable[[torch.dtype], Tensor]  # returns a frozen weight as [inputs, outputs], in this dtype
@@ -110,16 +110,17 @@ def _adapted_forward(layer: Any, inputs: Tensor, *args: Any, **kwargs: Any) -> T
 
 
 def _experts_forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
-    """Run experts. peft folds the adapter into their weights for this call, and here the result is rounded anew."""
+    """Run experts, or a router, with the adapter folded into their weight for this call."""
     adapter = _plain_adapter(layer, kwargs)
     if adapter is None:
         return type(layer).forward(layer, *args, **kwargs)
     weight = layer.get_param()
-    with layer._activate_lora([adapter]):
-        if weight.dtype in DROPPED_BITS and not weight.is_meta:
-            folded = layer.get_param()
-            with torch.no_grad():
-                store_rounded(folded, weight, layer.get_delta_weight(adapter))
+    delta = layer.get_delta_weight(adapter)
+    folded = weight + delta
+    if weight.dtype in DROPPED_BITS and not weight.is_meta:
+        store_rounded(folded, weight, delta)
+    del delta
+    with hiding_weight(layer.get_base_layer(), layer.parameter_name, folded):
         return layer.base_layer(*args, **kwargs)
 
 

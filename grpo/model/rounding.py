@@ -22,12 +22,12 @@ ROW_STEP = 0.7548776662466927
 COLUMN_STEP = 0.5698402909980532
 
 
-def round_stochastically(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """Return the weight in `dtype`. A value that `dtype` can hold stays as it is."""
+def round_stochastically(weight: Tensor, dtype: torch.dtype, *, draw: int = 0) -> Tensor:
+    """Return the weight in `dtype`. A value that `dtype` can hold stays as it is. Each `draw` has its own noise."""
     if weight.dtype == dtype or dtype not in DROPPED_BITS:
         return weight.to(dtype)
     result = weight.new_empty(weight.shape, dtype=dtype)
-    store_rounded(result, weight)
+    store_rounded(result, weight, offset=draw * GRID_WIDTH)
     return result
 
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from grpo.model.adapter_files import ROWS_KEY
 from grpo.model.embeddings import embedding_names, is_named, is_tied, trained_tokens, untie
-from grpo.model.forwards import replace_forwards
+from grpo.model.forwards import hiding_weight, replace_forwards
 from grpo.model.language_model import LanguageModel
 
 SAVED_KEYS = ("modules_to_save", "trainable_token_indices", "ensure_weight_tying")  # of peft's config
@@ -92,13 +92,8 @@ def _with_rows(module: Any, forward: Callable[..., Any], *args: Any, **kwargs: A
     if not torch.is_grad_enabled():  # nothing else reads these rows of the frozen weight, so no copy is needed
         module.weight.data.index_copy_(0, indices, rows)
         return forward(*args, **kwargs)
-    cast = {"weight": module.weight} if "weight" in vars(module) else {}  # upcasting hides the parameter too
-    vars(module)["weight"] = module.weight.index_copy(0, indices, rows)  # it hides the parameter meanwhile
-    try:
+    with hiding_weight(module, "weight", module.weight.index_copy(0, indices, rows)):
         return forward(*args, **kwargs)
-    finally:
-        del vars(module)["weight"]
-        vars(module).update(cast)
 
 
 def _add_twins(model: LanguageModel, weights: list[nn.Parameter]) -> None:

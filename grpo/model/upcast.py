@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from grpo.model.forwards import replace_forwards
+from grpo.model.forwards import hiding_weight, replace_forwards
 from grpo.model.language_model import LanguageModel
 from grpo.model.towers import renamer, tower_modules
 
@@ -118,6 +118,6 @@ def _cast_forward(
     with ExitStack() as undo:
         for owner in owners:
             for name, weight in owner.named_parameters(recurse=False):
-                vars(owner)[name] = weight.to(dtype)  # an instance attribute hides the parameter of the same name
-                undo.callback(vars(owner).pop, name)
+                current = vars(owner).get(name, weight) if weight.dim() > 1 else weight  # an adapter may be folded in
+                undo.enter_context(hiding_weight(owner, name, current.to(dtype)))
         return forward(*args, **kwargs)

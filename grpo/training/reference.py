@@ -10,6 +10,7 @@ from grpo.checkpoint.shards import has_shards, read_shards
 from grpo.config.recipe import Config
 from grpo.engine.engine import FrozenEngine
 from grpo.engine.optimizer import OptimizerState
+from grpo.model.rounding import round_stochastically
 
 
 @dataclass
@@ -36,8 +37,10 @@ class ReferenceSync:
             return
         for name, master in self.policy.masters():
             if name in self.policy.trained_names:
-                weight = self.engine.weight(name).to(master.device, master.dtype)
-                self.engine.load_weight(name, weight.lerp_(master, self.config.ref_model_mixup_alpha))
+                weight = self.engine.weight(name)
+                moved = weight.to(master.device, master.dtype).lerp(master, self.config.ref_model_mixup_alpha)
+                # The reference has no fp32 copy, so with the same noise each time, a small move would never add up.
+                self.engine.load_weight(name, round_stochastically(moved, weight.dtype, draw=step))
         self.has_moved = True
 
     def weights(self) -> Iterator[tuple[str, Tensor]] | None:

@@ -10,6 +10,7 @@ from peft import LoraConfig, PeftModel
 from transformers import AutoModelForCausalLM
 
 import grpo
+from grpo.checkpoint.format import seal
 from grpo.device.hardware import DTYPES
 from grpo.model.loading import cast_weights, open_model
 from grpo.model.quantize import round_to_4_bits
@@ -118,6 +119,30 @@ def test_the_final_model_of_a_4_bit_run(toy, tmp_path):
     learned.start = logprobs(learned.base.bfloat16().float())  # the run has multiplied by these weights
     ways = {"final/": load(run.path / "final"), "adapter/": as_grpo_loads(run.path / "adapter", torch.bfloat16)}
     assert_all_kept({name: learned.share_in_weights(lm) for name, lm in ways.items()})
+
+
+def test_a_moving_reference_catches_up_with_small_changes(toy, tmp_path):
+    base = save_base(tmp_path, "bf16")
+    sync = {"sync_ref_model": True, "ref_model_sync_steps": 1, "ref_model_mixup_alpha": 0.5}
+    run = toy(model=base, precision="bf16", learning_rate=4 * RATE, max_steps=STEPS, **sync)
+    run.train()
+    run.train("--resume", "--max_steps", STEPS + 7, "--learning_rate", 0)
+    reference = load(base)
+    reference.load_state_dict(run.tensors(STEPS + 7, ["reference"]))
+    assert_all_kept({"reference": Learned(base, run.path / f"checkpoint-{STEPS}").share_in_weights(reference)})
+
+
+def test_an_earlier_releases_final_is_written_anew_and_kept(toy, tmp_path):
+    run = toy(max_steps=1)
+    run.train()
+    final = run.path / "final"
+    for name in ("origin.json", "checksums.json"):
+        (final / name).unlink()
+    seal(final)
+    for _ in range(2):
+        run.train("--resume")
+    assert (final / "origin.json").exists()
+    assert [path.parent.name for path in run.path.glob("superseded-*/final")] == ["superseded-1"]
 
 
 def save_working_weights(path, engines):

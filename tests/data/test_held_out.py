@@ -27,6 +27,11 @@ def test_rows_that_eval_data_has_too_are_not_trained_on():
         assert data.notes[0].startswith("2 of the 7 rows share their prompt")
 
 
+def test_conversations_that_only_end_alike_do_not_overlap():
+    rows = [{"prompt": [{"role": "system", "content": f"passage {n}"}, *user("go on")], "n": n} for n in range(6)]
+    assert trained(load(rows[:5], eval_data=rows[4:])) == [0, 1, 2, 3]
+
+
 def test_a_sentence_with_another_translation_is_not_trained_on():
     rows = [lyric("a", "b"), lyric("c", "d"), lyric("e", "a", "zh_to_en"), lyric("f", "g")]
     data = load(rows, eval_data=[lyric("a", "d")], prepare="lyrics", system_prompt="")

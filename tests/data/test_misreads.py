@@ -91,6 +91,7 @@ def test_a_cell_that_nearly_spells_messages_is_refused_and_other_json_stays_text
             load([{"prompt": text}])
     for text in ('[{"name": "f", "arguments": {}}]', '[{"role": "admin", "content": "a"}]', '[{"role": "user"}]'):
         assert load([{"prompt": "a", "demonstration": text}]).example(0).row["demonstration"] == text
+    assert load([{"prompt": f"{two}\nrate this chat:"}]).example(0).row["prompt"].endswith("rate this chat:")
     assert load([{"prompt": '[{"role": "user", "content": "a\nb"}]'}]).example(0).row["prompt"] == user("a\nb")
     own = load([{"prompt": json.dumps(user("a"))}], prepare=lambda row: {"prompt": json.loads(row["prompt"]) * 2})
     assert own.example(0).row["prompt"] == user("a") * 2

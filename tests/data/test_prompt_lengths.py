@@ -65,6 +65,9 @@ def test_the_context_of_each_kind_of_model():
     assert load(of_lengths(50), context=8).max_prompt_length == 50
     assert load(of_lengths(5000), context=None, kind=MambaConfig).max_prompt_length == 5000
     assert load(of_lengths(390), context=100, model={"rope_parameters": YARN}).source.size == 1
+    for kind in ("dynamic", "linear"):
+        rope = {"rope_type": kind, "factor": 4.0, "rope_theta": 1e4}
+        assert load(of_lengths(390), context=100, model={"rope_parameters": rope}).source.size == 1
     assert load(of_lengths(22), context=32, kind=GPT2Config).max_prompt_length == 22
     with pytest.raises(InputError, match="8 positions, which leaves no room"):
         load(of_lengths(1), context=8, kind=GPT2Config)

@@ -4,6 +4,7 @@ import shlex
 import subprocess
 import sys
 
+import pyarrow.parquet as pq
 import pytest
 
 from grpo import cli
@@ -13,7 +14,7 @@ from grpo.readers.sources import Reader
 from grpo_rewards import lyric_metrics, lyrics
 from tests.launch import ROOT, ToyRun, grpo
 from tests.rewards.words import Words
-from tests.tiny import save_model, write_rows
+from tests.tiny import make_lm, save_model, write_rows
 
 ROWS = [row for _, row in Reader().rows(ROOT / "data" / "lyrics.jsonl")][:60]
 
@@ -189,6 +190,25 @@ def test_the_runs_rewards_keep_their_weights_and_others_may_be_named(evaluate, t
     output = capsys.readouterr()
     assert "not the run's rewards" in output.err and "sampled at temperature 0.5" in output.out
     assert evaluate("--prepare", "none", *flags[2:], asked)["greedy_reward"] == 0
+
+
+@pytest.mark.launches
+def test_eval_takes_the_rows_that_the_run_held_out_or_refuses(toy, tmp_path):
+    rows = [{"prompt": f"say {n}"} for n in range(40)] + [{"prompt": "a" * 50}]
+    model = save_model(tmp_path / "short", make_lm(max_position_embeddings=64))
+    run = toy(model=model, data=write_rows(tmp_path / "rows.jsonl", rows), eval_fraction=0.25, max_steps=1)
+    run.train("--max_prompt_length", "auto")
+    command = ["eval", "--model", run.path, "--rewards", *run.settings["rewards"], "--resamples", 0]
+    grpo(tmp_path, *command, "--max_completion_length", 20, "--rollouts", tmp_path / "out.parquet")
+    evaluated, held_out = (
+        set(pq.read_table(path)["row"].to_pylist()) for path in (tmp_path / "out.parquet", run.path / "eval_rollouts")
+    )
+    assert evaluated == held_out and len(held_out) == 10
+
+    write_rows(tmp_path / "rows.jsonl", [*rows, {"prompt": "new"}])
+    assert "are not those that the run has split" in grpo(tmp_path, *command, code=2).err
+    limited = grpo(tmp_path, *command, "--data", tmp_path / "rows.jsonl", "--max_prompt_length", 20)
+    assert "1 over max_prompt_length (20)" in limited.err
 
 
 def test_the_suggested_flags_name_tools_and_environments():

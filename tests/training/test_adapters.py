@@ -102,6 +102,19 @@ def test_a_mixture_with_a_dense_block_reads_back_its_warm_start(toy, tmp_path):
     assert [kl > 0 for kl in run.column("kl")] == [False, True]
 
 
+@pytest.mark.launches
+@pytest.mark.parametrize("stage", [1, 3])
+def test_adapted_experts_that_overflow_fp16_are_upcast(toy, tmp_path, stage):
+    lm = make_family("qwen3_moe")
+    with torch.no_grad():
+        lm.model.layers[0].mlp.experts.gate_up_proj.mul_(1000)
+    run = toy(model=save_model(tmp_path / "moe", lm), lora_rank=2, precision="fp16", max_steps=2, learning_rate=1e-2)
+    run.train(stage=stage, ranks=2)
+    assert run.column("applied") == [True, True] and min(run.column("widened_blocks")) > 0
+    assert run.column("kl")[1] > 0 and max(run.column("sampler_gap")) < 0.03
+    assert adapter_of(run, 2)["base_model.model.model.layers.0.mlp.experts.lora_B.weight"].any()
+
+
 class RecordLogprobs(grpo.Callback):
     def on_start(self, info):
         self.path = f"{info.config.output_dir}/logprobs.pt"

@@ -128,7 +128,8 @@ class Engine:
             self.optimizer_state.is_stepping = True
             with phase("the optimizer's step"):
                 self._engine.step()
-                self.optimizer_state.round_working_weights()
+                if self._engine.was_step_applied():  # a dry step, too, has copied the masters
+                    self.optimizer_state.round_working_weights()
             self.optimizer_state.is_stepping = False
         finally:
             vars(self._adamw).pop("step", None)

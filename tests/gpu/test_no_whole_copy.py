@@ -96,10 +96,13 @@ def test_all_ranks_share_the_writing_of_a_checkpoint_that_one_rank_resumes(toy):
 
 def test_each_rank_keeps_only_its_share_of_the_fused_experts(tmp_path):
     lm = make_lm("qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16, num_hidden_layers=6)
-    folder, held = save_model(tmp_path / "model", lm), []
+    save_model(tmp_path / "model", lm)
+    held = []
     for rank in range(3):
         with dealing_out_experts(World(torch.device("cpu"), rank, 3)):
-            experts = {name: own for name, own in load_weights(folder).lm.named_parameters() if own.dim() == 3}
+            experts = {
+                name: own for name, own in load_weights(tmp_path / "model").lm.named_parameters() if own.dim() == 3
+            }
         held.append([name for name, own in experts.items() if own.untyped_storage().nbytes() > own[0].nbytes])
         assert all(experts[name].equal(lm.get_parameter(name)) for name in held[-1])
     assert sorted(sum(held, [])) == sorted(experts) and list(map(len, held)) == [4, 4, 4]

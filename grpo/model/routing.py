@@ -10,14 +10,22 @@ from torch import Tensor, nn
 from grpo.errors import InputError
 
 
-def aux_loss_coef(asked: float | str, config: Any) -> float:
-    """Return the weight of the auxiliary loss, given the setting and the model's text config."""
-    has_routers = hasattr(config, "output_router_logits") and hasattr(config, "num_experts_per_tok")
+def aux_loss_coef(asked: float | str, lm: Any) -> float:
+    """Return the weight of the auxiliary loss, given the setting and the model, which needs no weights."""
+    has_routers = _returns_router_logits(lm)
     if asked == "auto":
-        return (getattr(config, "router_aux_loss_coef", None) or 0.0) if has_routers else 0.0
+        return (getattr(lm.config.get_text_config(), "router_aux_loss_coef", None) or 0.0) if has_routers else 0.0
     if asked and not has_routers:
         raise InputError(f"router_aux_loss_coef is {asked}, and this model returns no router logits. Set it to 0.")
     return float(asked)
+
+
+def _returns_router_logits(lm: Any) -> bool:
+    """Ask the layers, since a dense model may have a mixture's config, as the small Granite 4 models do."""
+    decoder = lm.get_decoder()
+    has_experts = any(getattr(module, "num_experts", 0) for module in decoder.modules())
+    is_recorded = "router_logits" in getattr(decoder, "can_record_outputs", ())
+    return has_experts and is_recorded and hasattr(lm.config.get_text_config(), "num_experts_per_tok")
 
 
 class Routing:

@@ -156,9 +156,9 @@ def make_plan(
     """
     config = world.together(lambda: with_default_rewards(settings.config))
     files, config = _open_model(config, resumed, world, needs_weights=not device_memory)
-    coefficient = aux_loss_coef(config.router_aux_loss_coef, files.config.get_text_config())
-    config = config.model_copy(update={"router_aux_loss_coef": coefficient})
     skeleton = files.skeleton()
+    coefficient = aux_loss_coef(config.router_aux_loss_coef, skeleton.lm)
+    config = config.model_copy(update={"router_aux_loss_coef": coefficient})
     layout = plan_layout(settings, skeleton.width)
     world.together(lambda: check_adapter_settings(config, files, skeleton, layout.stage))
     date = resumed.date if resumed and resumed.date else world.gather(datetime.now().isoformat())[0]

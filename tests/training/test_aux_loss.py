@@ -9,7 +9,7 @@ from grpo.model.routing import aux_loss_coef
 from tests.families import make_family
 from tests.launch import slow
 from tests.model.test_log_probs import random_samples
-from tests.tiny import save_model
+from tests.tiny import make_lm, save_model
 from tests.training.test_learner import PlainEngine, make_learner
 
 
@@ -34,8 +34,10 @@ def test_it_is_that_of_transformers_on_the_whole_batch(model_type, is_packed):
 
 
 def test_auto_is_the_models_own_and_a_dense_model_has_none(toy):
-    assert aux_loss_coef("auto", make_family("gpt_oss").config) == 0.001
-    assert aux_loss_coef("auto", make_family("llama").config) == 0
+    assert aux_loss_coef("auto", make_family("gpt_oss")) == 0.001
+    assert aux_loss_coef("auto", make_family("llama")) == 0
+    dense_granite = make_lm("granitemoehybrid", layer_types=["attention"] * 2, num_local_experts=0, mamba_n_heads=8)
+    assert dense_granite.config.router_aux_loss_coef and aux_loss_coef("auto", dense_granite) == 0
     assert "returns no router logits" in toy().refusal("--router_aux_loss_coef", 0.1)
 
 

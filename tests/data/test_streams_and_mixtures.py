@@ -76,6 +76,7 @@ def test_a_stream_is_read_once_as_it_is_needed_and_is_shuffled_in_blocks():
     assert rows.read == 200 + 7
 
 
+@pytest.mark.slow
 def test_a_streams_memory_does_not_grow_with_the_rows_that_it_has_read():
     data, cursor, held = load(Rows(), max_steps=1), Cursor(), []
     tracemalloc.start()

@@ -112,6 +112,7 @@ def test_the_estimated_states_are_what_the_engines_hold(toy, stage, precision):
 
 
 @pytest.mark.parametrize("model_type", MATRIX)
+@pytest.mark.slow
 def test_a_model_with_adapters_is_traced_too(tmp_path, model_type):
     config = Config(model="m", data="d", max_prompt_length=512, precision="bf16", lora_rank=2)
     files = open_model(save_model(tmp_path, make_family(model_type)))

@@ -87,6 +87,15 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def publish_folder(draft: Path, path: Path) -> None:
+    """Put a finished draft folder in the place of `path`, once all of it is on disk."""
+    for written in (*draft.iterdir(), draft):
+        sync(written)
+    remove(path)
+    draft.rename(path)
+    sync(path.parent)
+
+
 def is_log_line(line: Any) -> bool:
     return isinstance(line, dict) and type(line.get("step")) is int
 

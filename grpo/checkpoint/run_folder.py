@@ -28,7 +28,17 @@ from grpo.checkpoint.rollout_files import HELD_OUT, TOKENIZER, TRAINING, Rollout
 from grpo.checkpoint.thumbnails import Thumbnails
 from grpo.console import Console
 from grpo.errors import InputError
-from grpo.files import START_ADAPTER, START_MODEL, UNFINISHED, remove, sync, to_json, write_text, writing
+from grpo.files import (
+    START_ADAPTER,
+    START_MODEL,
+    UNFINISHED,
+    publish_folder,
+    remove,
+    sync,
+    to_json,
+    write_text,
+    writing,
+)
 from grpo.types import TrainState
 
 LOGS = ("metrics.jsonl", "samples.jsonl", "set_aside.jsonl", "eval.jsonl", "eval_samples.jsonl", "warm_start.jsonl")
@@ -180,10 +190,7 @@ class RunFolder:
     def _copy_in(self, folder: Path, name: str) -> None:
         draft = self.path / f"{UNFINISHED}{name}"
         shutil.copytree(folder, draft, copy_function=shutil.copyfile)
-        for path in (*draft.iterdir(), draft):
-            sync(path)
-        remove(self.make_room(name))
-        draft.rename(self.path / name)
+        publish_folder(draft, self.make_room(name))
 
     def _move_aside(self, path: Path, reason: str = "") -> None:
         with writing(path):

@@ -13,7 +13,7 @@ from torch import Tensor
 from grpo.checkpoint.format import checksum
 from grpo.distributed.world import World
 from grpo.errors import Diagnosis, NumericalStop
-from grpo.files import UNFINISHED, remove, sync, to_json, writing
+from grpo.files import UNFINISHED, publish_folder, sync, to_json, writing
 from grpo.model.language_model import is_finite
 
 SHARD_BYTES = 2**29
@@ -23,19 +23,10 @@ SHARD_BYTES = 2**29
 def new_folder(path: Path, world: World) -> Iterator[Path]:
     """Yield a draft folder for the ranks to fill, which then replaces `path`."""
     draft = path.with_name(UNFINISHED + path.name)
-
-    @writing(path)
-    def publish() -> None:
-        for written in (*draft.iterdir(), draft):
-            sync(written)
-        remove(path)
-        draft.rename(path)
-        sync(path.parent)
-
     try:
         world.on_rank0(writing(path)(draft.mkdir))
         yield draft
-        world.on_rank0(publish)
+        world.on_rank0(writing(path)(lambda: publish_folder(draft, path)))
     finally:
         if world.rank == 0:
             shutil.rmtree(draft, ignore_errors=True)

@@ -34,7 +34,7 @@ from grpo.inference.settings import (
     stored_weights,
     trusted,
 )
-from grpo.model.loading import open_model
+from grpo.model.loading import TASK, open_model
 from grpo.readers.sources import Reader
 from grpo.reporting.rollout_table import held_out_records, to_table
 from grpo.rollout.environments import load_environments
@@ -158,7 +158,7 @@ def _config(options: EvalOptions, folder: Path | None, console: Console) -> Conf
     if options.config or not folder:
         return with_default_rewards(inference_config(flags, options.config))
     # Outside its run folder, a model has only the task that it remembers.
-    stored = read_settings(folder.parent / "recipe.yaml" if has_run_recipe(folder.parent) else folder / "task.json")
+    stored = read_settings(folder.parent / "recipe.yaml" if has_run_recipe(folder.parent) else folder / TASK)
     require_naming(stored, (*PROMPTING_CODE, *SCORING_CODE), flags)
     if options.data:  # the run's limit chose its own rows, and must not thin out these
         flags.setdefault("max_prompt_length", "auto")

@@ -83,6 +83,8 @@ class PromptBuilder:
         self._shown_tags = set() if hides_tags else self.content_tags
         self._skipped = _any_of(special - self._shown_tags)
         self._skipped_ids = {index for index, token in added.items() if token.content in special - self._shown_tags}
+        # A demonstration keeps the tags that mark a span. A lone one, such as `<filename>`, is only text.
+        self._text_in_demonstrations = special - _marking_spans(self._shown_tags)
 
     def encode_row(self, row: Row) -> Ids:
         prompt = row["prompt"]
@@ -155,8 +157,8 @@ class PromptBuilder:
 
     def encode_demonstration(self, prompt: Prompt, text: str) -> Ids:
         stop = self.stop_ids[:1] if isinstance(prompt, str) or self.end_of_turn is None else (self.end_of_turn,)
-        escape = self._escape_in_demonstration if self.settings.skip_special_tokens else self._escape_stops
-        return self.tokenize(escape(text)) + stop
+        as_text = self._text_in_demonstrations if self.settings.skip_special_tokens else self._stop_tokens
+        return self.tokenize(self._escape(text, as_text)) + stop
 
     def decode(self, completion_ids: Ids) -> str:
         """Return the text that rewards see. It keeps tags such as `<think>`, even if they are special tokens."""
@@ -281,23 +283,15 @@ class PromptBuilder:
                 return self._render(changed, arguments, is_finished=is_finished, template=template)
             raise InputError(f"The model's chat template refuses the prompt: {first_line(error)}") from None
 
+    def _escape(self, text: str, tokens: set[str]) -> str:
+        """Put a SEAM inside the spelling of these special tokens, so that `tokenize` encodes them as plain text."""
+        return self._special.sub(lambda match: _with_seam(match[0]) if match[0] in tokens else match[0], text)
+
     def _escape_special(self, text: str) -> str:
-        """Put a SEAM inside each special token's spelling, so that `tokenize` encodes it as plain text."""
-        return self._special.sub(lambda match: _with_seam(match[0]), text)
-
-    def _escape_in_demonstration(self, text: str) -> str:
-        """Escape the special tokens but the tags that mark a span. A lone one, such as `<filename>`, is only text."""
-        spans = _marking_spans(self._shown_tags)
-
-        def escaped(match: re.Match[str]) -> str:
-            return match[0] if match[0] in spans else _with_seam(match[0])
-
-        return self._special.sub(escaped, text)
+        return self._escape(text, self._special_tokens)
 
     def _escape_stops(self, text: str) -> str:
-        return self._special.sub(
-            lambda match: _with_seam(match[0]) if match[0] in self._stop_tokens else match[0], text
-        )
+        return self._escape(text, self._stop_tokens)
 
     def tokenize(self, text: str) -> Ids:
         parts = (self.tokenizer.encode(part, add_special_tokens=False) for part in text.split(SEAM))

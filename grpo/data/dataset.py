@@ -191,7 +191,8 @@ def _without_overlap(
 
 def _check_step_sizes(config: Config) -> None:
     """Refuse a step that would read from a stream for ever, since no epoch's end may come to cut it short."""
-    for key in ("prompts_per_step", "warm_start_rows_per_step")[: 2 if config.warm_start_steps else 1]:
+    keys = ["prompts_per_step", "warm_start_rows_per_step"] if config.warm_start_steps else ["prompts_per_step"]
+    for key in keys:
         if getattr(config, key) > MAX_STREAMED_ROWS_OF_A_STEP:
             raise InputError(
                 f"{key} is {getattr(config, key)}, and a step takes at most {MAX_STREAMED_ROWS_OF_A_STEP:,} rows "

@@ -200,7 +200,7 @@ def _base_of(adapter: Path, named: str) -> str:
     folders = [folder for folder in candidates if folder.is_dir()]
     expected = read_task(adapter).get(BASE_FINGERPRINT)
     for folder in folders:
-        if expected in (None, fingerprint(folder)):
+        if expected is None or expected == fingerprint(folder):
             return str(folder)
     if folders:
         raise InputError(

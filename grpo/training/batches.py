@@ -93,9 +93,7 @@ class Batch:
     old_logprobs: TokenValues | None = None  # None while the policy has not moved
     high_entropy: TokenValues | None = None  # masks of the tokens that top_entropy_quantile keeps; None keeps all
     high_entropy_tokens: int | None = None  # on all ranks
-    expert_shares: Tensor | None = (
-        None  # the share of the routed tokens that chose each expert, under an auxiliary loss
-    )
+    expert_shares: Tensor | None = None  # under an auxiliary loss, the share of the tokens that chose each expert
     routed_tokens: int = 0  # on all ranks, counted once for each router
 
     @cached_property

@@ -24,8 +24,8 @@ from grpo.types import WARM_START_STREAM, Cursor, Example, Sample, TrainState
 def check_demonstrations(data: Data, prompts: PromptBuilder, config: Config, world: World) -> None:
     """Refuse demonstrations that are longer than a completion: those that will be drawn, or a stream's first rows."""
     examples: Iterable[Example] = map(data.example, range(len(data.train_indices)))
-    if data.source.size and config.warm_start_steps * config.warm_start_rows_per_step < data.source.size:
-        count = config.warm_start_steps * config.warm_start_rows_per_step
+    count = config.warm_start_steps * config.warm_start_rows_per_step
+    if data.source.size and count < data.source.size:
         examples = data.take(Cursor(), count, (config.seed, WARM_START_STREAM), world)[0].values()
     turns = Turns(prompts)
 

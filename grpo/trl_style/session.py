@@ -1,6 +1,5 @@
 """What a `GRPOTrainer` keeps between its calls: the user's model, and the run that trains it."""
 
-import json
 import os
 import sys
 from collections.abc import Iterator
@@ -43,7 +42,7 @@ from grpo.functions import forgetting_instances
 from grpo.inference.model import LoadedModel
 from grpo.model.adapter_files import with_adapter
 from grpo.model.image_processor import read_processor, write_processor
-from grpo.model.loading import open_model, was_trained_in_4_bits
+from grpo.model.loading import TASK, open_model, read_task, was_trained_in_4_bits
 from grpo.model.pretrained import load_pretrained
 from grpo.model.quantize import round_to_4_bits
 from grpo.rollout.environments import load_environments
@@ -51,7 +50,7 @@ from grpo.rollout.rewards import reward_scorer
 from grpo.trl_style import model_object
 from grpo.trl_style.settings import DEFAULTS
 from grpo.trl_style.snapshot import Snapshot
-from grpo.types import Score, TrainState
+from grpo.types import Score
 
 
 class Session:
@@ -80,15 +79,21 @@ class Session:
             seed, train_vision = int(options.get("seed", DEFAULTS["seed"])), bool(options.get("train_vision"))
             model = model_object.with_new_adapter(model, peft_config, seed, train_vision=train_vision)
         self.model, self.processing_class = model, tokenizer
-        self.run: Path | None = None  # the run whose weights the model holds
-        self.step = 0  # the step of those weights
-        self.state: TrainState | None = None  # of that run's newest checkpoint
+        self.newest: Checkpoint | None = None  # of the run whose weights the model holds
         self._holds_best_step = False  # and not the last, from which the run would go on
         self._qlora_task = b""  # the task.json of an adapter that was trained in 4 bits, which says so
         if is_name and files.is_qlora:
             self._take_4_bit_weights(files.folder)
         # The objects as they were when they last equalled the files of `name` or `run`.
         self._snapshot = Snapshot.of(self.model, self.processing_class) if self.name else None
+
+    @property
+    def run(self) -> Path | None:
+        return self.newest.path.parent if self.newest else None
+
+    @property
+    def step(self) -> int:
+        return self.newest.state.step if self.newest else 0
 
     @property
     def tokenizer(self) -> Any:
@@ -111,7 +116,7 @@ class Session:
                 checkpoint = "auto"  # a run that died before its first checkpoint starts again
             elif checkpoint is None and self.run == run:
                 checkpoint, settings = "newest", settings | {"start_step": self.step, "ignore_data_skip": True}
-                resumed = world.on_rank0(partial(_checkpoint_to_resume, run, checkpoint))
+                resumed = self.newest
             elif checkpoint is None:
                 raise InputError(
                     f"{run} holds a run. Go on with it by train(resume_from_checkpoint=True), or choose another "
@@ -166,8 +171,8 @@ class Session:
             self._save_prompting(folder)
             (folder / CHECKSUMS).unlink(missing_ok=True)  # if this is the run's final/, its checksums are now stale
             if self._qlora_task:
-                check_output(folder / "task.json", lambda path: b'"widened"' in path.read_bytes())
-                (folder / "task.json").write_bytes(self._qlora_task)
+                check_output(folder / TASK, lambda path: b'"widened"' in path.read_bytes())
+                (folder / TASK).write_bytes(self._qlora_task)
 
     def _save_prompting(self, folder: Path) -> None:
         if self.processing_class is self.tokenizer:
@@ -255,8 +260,9 @@ class Session:
         # A setting may have replaced the template.
         self.processing_class.chat_template = self.tokenizer.chat_template = self._chat_template_of(checkpoint)
         self._take_processor(checkpoint, console)
-        self.run, self.step, self._snapshot = run, state.step, Snapshot.of(self.model, self.processing_class)
-        self.state, self._holds_best_step = state, False
+        self._snapshot = Snapshot.of(self.model, self.processing_class)
+        self.newest = saved
+        self._holds_best_step = False
 
     def _take_processor(self, checkpoint: Path, console: Console) -> None:
         """Take the run's image settings, which `processor_kwargs` or a resume may have set."""
@@ -279,7 +285,7 @@ class Session:
 
     def _take_4_bit_weights(self, adapter: Path) -> None:
         round_to_4_bits(self.model.get_base_model())
-        task = json.loads((adapter / "task.json").read_bytes()) | {"load_in_4bit": True}
+        task = read_task(adapter) | {"load_in_4bit": True}
         self._qlora_task = to_json(task, indent=1).encode()
 
     def _chat_template_of(self, checkpoint: Path) -> Any:

@@ -165,8 +165,8 @@ class GRPOTrainer:
             state.log_history = read_history(run, updates)
             state.max_steps = state.global_step = self._session.step * updates
             state.epoch = state.log_history[-1]["epoch"] if state.log_history else 0.0
-        if self._session.state:
-            events.take_best(self._session.state, run)
+        if self._session.newest:
+            events.take_best(self._session.newest.state, run)
         metrics = summary([line for line in state.log_history if line["step"] > first_step]) | {"epoch": state.epoch}
         self.log(dict(metrics))
         events.emit("on_train_end")

@@ -61,10 +61,18 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_text(path: Path, text: str, *, draft_in: Path | None = None) -> None:
+def create_private(path: Path) -> None:
+    """Create an empty file that only its owner can read, so that no one else can open it before it is filled."""
+    path.unlink(missing_ok=True)
+    path.touch(mode=0o600, exist_ok=False)
+
+
+def write_text(path: Path, text: str, *, draft_in: Path | None = None, is_private: bool = False) -> None:
     """Replace a file atomically. The draft lies beside it, or in the folder `draft_in` on the same disk."""
     draft = (draft_in or path.parent) / (UNFINISHED + path.name)
     with writing(path):
+        if is_private:
+            create_private(draft)
         draft.write_text(text, encoding="utf-8", errors="backslashreplace")
         sync(draft)
         draft.replace(path)

@@ -7,9 +7,8 @@ is `file.py:name` or `package.module:name`. A reward may also be a model, by its
 import importlib
 import inspect
 import os
-import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,14 +18,7 @@ from grpo.errors import InputError, suggest
 from grpo.user_files import import_file, import_module
 
 BUILT_IN_PACKAGE = "grpo_rewards"
-SECRET_NAME = re.compile(
-    r"password|secret|authorization|(?:api|access|openai)[_-]?key|^(?:(?:access|auth|api|hf|hub|github)_)?token$", re.I
-)
-# These names say something about a secret, and do not hold it.
-ABOUT_A_SECRET = re.compile(
-    r"^(?:num|max|min|use|reveal|show|hide)_|_(?:length|len|size|count|digits|range|number|word|variable|env|file|path)$",
-    re.I,
-)
+FROM_PYTHON = "<from Python"  # how the label begins that a run stores in place of an object
 
 
 @dataclass(frozen=True)
@@ -42,12 +34,6 @@ class Spec:
         if value.keys() - {"args"} != {"name"} or not isinstance(arguments, Mapping):
             raise InputError(
                 f"A function with arguments has the keys `name` and `args`, a mapping. This has {list(value)}."
-            )
-        secrets = (key for key in _keys_in(arguments) if SECRET_NAME.search(key) and not ABOUT_A_SECRET.search(key))
-        if secret := next(secrets, None):
-            raise InputError(
-                f"Settings are saved with the run, so `args` takes no {secret}. Read it from the environment. If it is "
-                "no credential, rename it."
             )
         return cls(cls.of(value["name"]).target, dict(arguments))
 
@@ -80,7 +66,7 @@ class Spec:
         """Import and return the object that the spec names. Its arguments are not applied."""
         if not isinstance(self.target, str):
             return self.target
-        if self.target.startswith("<from Python"):
+        if is_from_python(self.target):
             raise InputError(f"This run was given {self.target}. Resume it from Python, with the same functions.")
         source, _, name = self.target.rpartition(":")
         if not source:
@@ -98,6 +84,37 @@ class Spec:
         return loaded
 
 
+def map_specs(change: Callable[[Any], Any], value: Any) -> Any:
+    """Apply `change` to each spec in a setting's value: one spec, a list of them, or environments by their kind."""
+    if isinstance(value, list | tuple):
+        return list(map(change, value))
+    if isinstance(value, Mapping) and "name" not in value:
+        return {kind: change(spec) for kind, spec in value.items()}
+    return None if value is None else change(value)
+
+
+def specs_in(value: Any) -> list[Any]:
+    specs: list[Any] = []
+    map_specs(specs.append, value)
+    return specs
+
+
+def is_built_in(spec: Any) -> bool:
+    """Return whether the spec is one name that runs none of the user's code, and calls no judge."""
+    name = _name_in(spec)
+    return isinstance(name, str) and ":" not in name and name != "judge"
+
+
+def is_from_python(spec: Any) -> bool:
+    """Return whether a stored spec is only the label of an object, from which nothing can be loaded."""
+    name = _name_in(spec)
+    return isinstance(name, str) and name.startswith(FROM_PYTHON)
+
+
+def _name_in(spec: Any) -> Any:
+    return spec.get("name") if isinstance(spec, Mapping) else spec
+
+
 def is_model_folder(name: str) -> bool:
     return os.path.isfile(os.path.join(name, "config.json"))
 
@@ -110,10 +127,3 @@ def _built_in(name: str) -> Any:
             f"{', '.join(package.__all__)}. Name one of your own as file.py:function."
         )
     return getattr(package, name)
-
-
-def _keys_in(arguments: Mapping[Any, Any]) -> Iterator[str]:
-    for name, value in arguments.items():
-        yield str(name)
-        if isinstance(value, Mapping):
-            yield from _keys_in(value)

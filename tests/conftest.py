@@ -1,4 +1,6 @@
 import json
+import os
+import tempfile
 from functools import partial
 from importlib.util import find_spec
 
@@ -9,6 +11,8 @@ from tests import launch
 from tests.launch import GPUS, ToyRun
 from tests.tiny import make_lm, save_model, toy_rows, write_rows
 
+USER_SETTINGS = tempfile.TemporaryDirectory()  # so that the tests neither read nor write the keys of whoever runs them
+os.environ["XDG_CONFIG_HOME"] = USER_SETTINGS.name
 torch.set_num_threads(1)  # the models are tiny, and under `pytest -n` the other cores are busy
 
 

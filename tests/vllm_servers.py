@@ -19,19 +19,21 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from grpo.device.hardware import DTYPES
 from grpo.sampling.draw import draw_tokens
-from grpo.sampling.vllm.link import Manifest, Meeting
+from grpo.sampling.vllm.api_key import is_admitted, server_key
+from grpo.sampling.vllm.link import Manifest
+from grpo.sampling.vllm.meeting import Meeting
 from grpo.sampling.vllm.server import served_name
 from grpo.sampling.vllm.worker import Receiver, WorkerExtension
 from grpo.types import SamplingParams
 from tests.launch import ROOT, free_port, wait_until
 
-# What a CPU build of vLLM needs in order to share a small machine, and to stay on loopback.
-CPU_ENVIRONMENT = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_HOST_IP": "127.0.0.1"}
+# What a CPU build of vLLM needs in order to share a small machine.
+CPU_ENVIRONMENT = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 WIDE_HEADS = {"hidden_size": 128, "initializer_range": 0.05}  # vLLM's kernels take no head narrower than 32
 
 
 def prepare_for_a_cpu_engine():
-    os.environ.update(CPU_ENVIRONMENT)
+    os.environ.update(CPU_ENVIRONMENT, VLLM_HOST_IP="127.0.0.1")
 
 
 def engines(*kinds):
@@ -91,6 +93,8 @@ class Handler(BaseHTTPRequestHandler):
     def answer(self, body):
         stand_in = self.server.stand_in
         try:
+            if not is_admitted(self.path, self.headers["Authorization"], [stand_in.key]):
+                raise Refusal(401)
             stand_in.on_request(self.path, body, self.headers)
             status, text = 200, stand_in.answer(self.path, body)
         except Refusal as refusal:
@@ -136,6 +140,7 @@ class StandIn(Server):
 
     def start(self):
         self.forget()
+        self.key = server_key("127.0.0.1", self.port)
         self.listener = Listener(("127.0.0.1", self.port), Handler)
         self.listener.stand_in = self
         threading.Thread(target=self.listener.serve_forever, args=[0.02], daemon=True).start()

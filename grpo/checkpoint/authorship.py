@@ -1,6 +1,7 @@
 """Tell whether the trainer wrote a file in a run folder, and it is unchanged. The trainer replaces only such files."""
 
 import json
+import os
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -10,31 +11,38 @@ import yaml
 
 from grpo.checkpoint.format import CHECKSUMS, Damaged, verify
 from grpo.checkpoint.rollout_files import TOKENIZER
+from grpo.config.resolve import StoredSettings, without_recipe_keys
+from grpo.config.trust import is_signed_by_user, sign
 from grpo.errors import Diagnosis
 from grpo.files import is_log_line, read_log
 
-SIGNATURE = "# Written by grpo. Checksums of the lines above and of ds_config.json: "
-# Format 1 has no signature. Its recipe.yaml names every setting, which a handwritten one does not.
+SIGNATURE_LINE = "# Signed by its user: "
+CHECKSUM_LINE = "# Written by grpo. Checksums of the lines above and of ds_config.json: "
+# Format 1 has no such lines. Its recipe.yaml names every setting, which a handwritten one does not.
 FORMAT_1_KEYS = {"output_dir", "warm_start_rows_per_step", "sampler_cache_tokens", "num_generations_eval"}
 
 
 def signed_recipe(settings: dict[str, Any], ds_config_text: str) -> str:
-    text = _dump(settings)
-    return f"{text}{SIGNATURE}{_checksum(text)} {_checksum(ds_config_text)}\n"
+    text = f"{_dump(settings)}{SIGNATURE_LINE}{sign(settings)}\n"
+    return f"{text}{CHECKSUM_LINE}{_checksum(text)} {_checksum(ds_config_text)}\n"
 
 
-def read_signed(folder: Path) -> tuple[dict[str, Any], dict[str, Any]] | None:
+def read_own_settings(folder: Path) -> StoredSettings | None:
     """Return a run folder's recipe and DeepSpeed config, or None unless both are as the trainer wrote them."""
-    recipe, ds_config = folder / "recipe.yaml", folder / "ds_config.json"
-    if not is_ours(recipe) or not is_ours(ds_config):
+    recipe_file, ds_file = folder / "recipe.yaml", folder / "ds_config.json"
+    if not is_ours(recipe_file) or not is_ours(ds_file):
         return None
-    return yaml.safe_load(_text(recipe)), json.loads(_text(ds_config))
+    text = _text(recipe_file)
+    recipe = yaml.safe_load(text)
+    signature = text.rpartition(SIGNATURE_LINE)[2].partition("\n")[0]
+    ds_config = without_recipe_keys(json.loads(_text(ds_file)))
+    return StoredSettings(recipe, ds_config, recipe_file, is_signed_by_user(recipe, signature))
 
 
 def has_run_recipe(folder: Path) -> bool:
     """Return whether a run has begun in this folder, even if its recipe was edited later."""
     text = _text(folder / "recipe.yaml")
-    return SIGNATURE in text or _is_format_1_recipe(text)
+    return CHECKSUM_LINE in text or _is_format_1_recipe(text)
 
 
 def is_ours(path: Path) -> bool:
@@ -50,7 +58,7 @@ def is_ours(path: Path) -> bool:
         return _keys(path) >= {"model", "decoder", "added_tokens"}
     if path.name == "diagnosis.json":
         return _keys(path) == {field.name for field in fields(Diagnosis)}
-    recipe, _, checksums = _text(path.parent / "recipe.yaml").partition(SIGNATURE)
+    recipe, _, checksums = _text(path.parent / "recipe.yaml").partition(CHECKSUM_LINE)
     if path.name == "recipe.yaml":
         return checksums.count("\n") == 1 and checksums.startswith(_checksum(recipe))
     return checksums.endswith(f" {_checksum(_text(path))}\n")
@@ -101,7 +109,8 @@ def _checksum(text: str) -> str:
 
 
 def _text(path: Path) -> str:
-    return path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+    is_readable = path.is_file() and os.access(path, os.R_OK)  # another user's recipe.yaml is not
+    return path.read_text(encoding="utf-8", errors="replace") if is_readable else ""
 
 
 def _keys(path: Path) -> set[str]:

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import shutil
 from dataclasses import dataclass
 from datetime import datetime
@@ -13,6 +14,7 @@ import torch
 
 from grpo.checkpoint.original_layout import Tensors, check_layout, in_original_layout, with_new_embeddings
 from grpo.checkpoint.shards import refuse_non_finite, use_standard_names, write_shards
+from grpo.config.public import public_settings
 from grpo.config.recipe import Config
 from grpo.config.tags import Tag
 from grpo.distributed.world import World
@@ -31,7 +33,7 @@ COPIED_FILES = ("tokenizer.model", "configuration_*.py", "modeling_*.py", "token
 
 def task_record(recipe: dict[str, Any], example: Example, date: datetime) -> dict[str, Any]:
     """Return the settings that `grpo generate` needs in order to prompt the model as training did."""
-    task = {key: value for key, value in recipe.items() if Config.has_tag(key, Tag.TASK)}
+    task = {key: value for key, value in public_settings(recipe).items() if Config.has_tag(key, Tag.TASK)}
     return task | {"text_prompts": isinstance(example.row["prompt"], str), "date": date.isoformat()}
 
 
@@ -77,6 +79,7 @@ class ModelWriter:
             use_standard_names(folder)
             check_layout(folder, shapes)
             model_config = _with_dtype(files.stored_config, str(dtype).removeprefix("torch."))
+            model_config = _without_origin(model_config)
             for part in (model_config, model_config.get("text_config") or {}) if self.model.has_new_embeddings else ():
                 part["tie_word_embeddings"] = self.model.config.tie_word_embeddings
                 part |= {"vocab_size": self.model.config.vocab_size} if "vocab_size" in part else {}
@@ -130,6 +133,12 @@ def with_buffers(model: LanguageModel, weights: Tensors) -> Tensors:
 
 def _rounded(weights: Tensors, dtype: torch.dtype) -> Tensors:
     return ((name, lora.working_copy(name, weight, dtype)) for name, weight in weights)
+
+
+def _without_origin(config: dict[str, Any]) -> dict[str, Any]:
+    """Drop the folder from which a config was once loaded. transformers 4 wrote it there, and in each part."""
+    kept = {key: value for key, value in config.items() if key != "_name_or_path" or not os.path.isabs(str(value))}
+    return {key: _without_origin(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
 def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:

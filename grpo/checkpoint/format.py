@@ -13,8 +13,9 @@ from safetensors import SafetensorError
 
 from grpo.checkpoint import migrate
 from grpo.checkpoint.log_gaps import logged_steps
+from grpo.config.trust import sign
 from grpo.errors import InputError
-from grpo.files import to_json, write_text
+from grpo.files import create_private, to_json, write_text
 from grpo.types import Cursor, NumericsState, PendingBatch, Ranking, Rollout, ScaleState, TrainState
 
 FORMAT_VERSION = 4
@@ -45,6 +46,7 @@ class Checkpoint:
     version: int  # of its format
     logged: dict[str, str]  # the steps that each of the run's logs held when it was saved
     is_rolling: bool  # it was saved only by `save_minutes: auto`, and goes once a newer one is safe
+    signature: str | None  # of the recipe, by the user who saved it
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ def write_state(folder: Path, state: TrainState, record: RunRecord, *, is_rollin
         pending = asdict(replace(state.pending, examples=None))
         del pending["examples"]
         (folder / PENDING).write_text(to_json(pending), encoding="utf-8")
+    create_private(folder / STATE)
     (folder / STATE).write_text(_state_text(state, record, folder.parent, is_rolling=is_rolling), encoding="utf-8")
 
 
@@ -80,7 +83,7 @@ def rewrite_state(folder: Path, state: TrainState, record: RunRecord, *, is_roll
         del checksums[PENDING]
 
     def write(name: str, content: str) -> None:
-        write_text(folder / name, content, draft_in=folder.parent)
+        write_text(folder / name, content, draft_in=folder.parent, is_private=name == STATE)
 
     write(CHECKSUMS, to_json(checksums | {STATE: f"{checksums[STATE]} {new}"}, indent=1))
     if has_outdated_batch:
@@ -97,7 +100,8 @@ def _state_text(state: TrainState, record: RunRecord, run: Path, *, is_rolling: 
     progress["widened"] = progress.pop("upcast_blocks")
     progress["held_out_rewards"] = progress.pop("held_out_values")
     content = {"format_version": FORMAT_VERSION, "rolling": is_rolling, "progress": progress}
-    return to_json(content | {"logged": logged_steps(run)} | asdict(record), indent=1)
+    content |= {"logged": logged_steps(run), "signature": sign(record.recipe)}
+    return to_json(content | asdict(record), indent=1)
 
 
 def _parse_state(progress: dict[str, Any]) -> TrainState:
@@ -196,7 +200,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     record = RunRecord(**{field.name: content[field.name] for field in fields(RunRecord) if field.name in content})
     state = _parse_state(progress if version >= 3 else migrate.with_held_out_rewards(progress, path.parent))
     logged = content["logged"] if version >= 4 else migrate.implied_logs(state)
-    return Checkpoint(path, state, record, version, logged, content.get("rolling", False))
+    return Checkpoint(path, state, record, version, logged, content.get("rolling", False), content.get("signature"))
 
 
 def is_rolling(path: Path) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from grpo.checkpoint import format as checkpoint
-from grpo.checkpoint.authorship import read_signed
+from grpo.checkpoint.authorship import read_own_settings
 from grpo.checkpoint.best_step import best_checkpoint, verify_best
 from grpo.checkpoint.format import Checkpoint, Damaged, RunRecord
 from grpo.checkpoint.held_out_scores import ranked_anew, without_scores
@@ -16,9 +16,11 @@ from grpo.checkpoint.run_folder import RunFolder
 from grpo.checkpoint.shards import read_shards
 from grpo.config.arguments import Arguments
 from grpo.config.parts import map_sources
+from grpo.config.public import without_arguments
 from grpo.config.recipe import Config
-from grpo.config.resolve import Settings, without_recipe_keys
+from grpo.config.resolve import Settings, StoredSettings
 from grpo.config.tags import Tag
+from grpo.config.trust import is_signed_by_user
 from grpo.console import Console
 from grpo.engine.optimizer import OptimizerState
 from grpo.errors import InputError
@@ -79,7 +81,7 @@ def own_starting_model(model: str, run: Path) -> str:
     return str(own) if own.name in (START_MODEL, START_ADAPTER) and own.is_dir() else model
 
 
-def stored_settings(resumed: Checkpoint | None, resume: str | None) -> dict[str, Any] | None:
+def stored_settings(resumed: Checkpoint | None, resume: str | None) -> StoredSettings | None:
     """Return the recipe and the DeepSpeed config that a resumed run continues with, unless its arguments differ.
 
     An earlier resume may have changed them, and stopped before its first save. So the run folder's settings win,
@@ -89,9 +91,13 @@ def stored_settings(resumed: Checkpoint | None, resume: str | None) -> dict[str,
         return None
     folder = resumed.path.parent
     is_named = Path(str(resume)).name == resumed.path.name
-    if (is_named and [resumed.path] != checkpoint.list_checkpoints(folder)[-1:]) or not (own := read_signed(folder)):
-        return {"recipe": _for_resuming(resumed.record.recipe, resumed), "ds_config": resumed.record.ds_config}
-    return {"recipe": _for_resuming(own[0], resumed), "ds_config": without_recipe_keys(own[1])}
+    is_older = [resumed.path] != checkpoint.list_checkpoints(folder)[-1:]
+    stored = None if is_named and is_older else read_own_settings(folder)
+    if stored is None:
+        record = resumed.record
+        is_the_users = is_signed_by_user(record.recipe, resumed.signature)
+        stored = StoredSettings(record.recipe, record.ds_config, resumed.path / checkpoint.STATE, is_the_users)
+    return replace(stored, recipe=_for_resuming(stored.recipe, resumed))
 
 
 def _for_resuming(recipe: dict[str, Any], resumed: Checkpoint) -> dict[str, Any]:
@@ -113,9 +119,7 @@ def starting_state(resumed: Checkpoint | None, record: RunRecord, total_steps: i
     state, before = resumed.state, resumed.record
     earlier = {key: field.default for key, field in Config.model_fields.items()} | before.recipe  # for newer settings
     current = json.loads(to_json(record.recipe))  # as a checkpoint would hold it
-    changes = {
-        key: f"{key} {old!s:.200} -> {current[key]!s:.200}" for key, old in earlier.items() if old != current[key]
-    }
+    changes = {key: _describe_change(key, old, current[key]) for key, old in earlier.items() if old != current[key]}
     _verify_models(resumed, record)
     _refuse_different_run(resumed, record, changes)
     if before.data_fingerprint != record.data_fingerprint:
@@ -149,6 +153,10 @@ def starting_state(resumed: Checkpoint | None, record: RunRecord, total_steps: i
         console.say(f"The pending batch is drawn again, from the same place in the data, since {outdating[0]} changed.")
         state = replace(state, pending=None)
     return state
+
+
+def _describe_change(key: str, old: Any, new: Any) -> str:
+    return f"{key} {without_arguments(key, old)!s:.200} -> {without_arguments(key, new)!s:.200}"
 
 
 def _verify_models(resumed: Checkpoint, now: RunRecord) -> None:

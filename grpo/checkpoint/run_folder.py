@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
@@ -32,6 +33,7 @@ from grpo.files import (
     START_ADAPTER,
     START_MODEL,
     UNFINISHED,
+    create_private,
     publish_folder,
     remove,
     sync,
@@ -110,7 +112,7 @@ class RunFolder:
         ds_text, ds_path = to_json(ds_config, indent=2), self.path / "ds_config.json"
         if not ds_path.is_file() or ds_path.read_bytes() != ds_text.encode():
             self.make_room(ds_path.name)  # first, since the old recipe holds its checksum
-        self.write("recipe.yaml", signed_recipe(recipe, ds_text))
+        write_text(self.make_room("recipe.yaml"), signed_recipe(recipe, ds_text), is_private=True)
         write_text(ds_path, ds_text)
 
     def refuse_foreign_logs(self) -> None:
@@ -189,7 +191,7 @@ class RunFolder:
 
     def _copy_in(self, folder: Path, name: str) -> None:
         draft = self.path / f"{UNFINISHED}{name}"
-        shutil.copytree(folder, draft, copy_function=shutil.copyfile)
+        shutil.copytree(folder, draft, copy_function=_copy_keeping_privacy)
         publish_folder(draft, self.make_room(name))
 
     def _move_aside(self, path: Path, reason: str = "") -> None:
@@ -205,6 +207,14 @@ class RunFolder:
             f"{self.path / name} was not written by this trainer, which needs that name. "
             "Move it, or choose another output_dir."
         )
+
+
+def _copy_keeping_privacy(source: str, destination: str) -> None:
+    """Copy a file's content. Its mode is not copied, since the source may be read-only."""
+    is_private = not os.stat(source).st_mode & (stat.S_IRGRP | stat.S_IROTH)
+    if is_private or Path(source).name == STATE:  # an earlier release left that one open
+        create_private(Path(destination))
+    shutil.copyfile(source, destination)
 
 
 def _logs_in(folder: Path) -> list[Path]:

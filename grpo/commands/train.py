@@ -52,7 +52,7 @@ def _train(arguments: Arguments) -> Path:
         stored = world.on_rank0(lambda: resume.stored_settings(resumed, arguments.resume))
         settings = resolve(arguments, native_precisions(world.device), stored, world.size)
         console.say("\n".join(settings.notes))
-        backend.check_machine(settings.config, world, console)
+        backend.prepare_machine(settings.config, world, console)
         plan = make_plan(settings, world, world.size, resumed.record if resumed else None)
         console.say("\n".join(plan.describe()))
         for warning in plan.memory_warnings:

@@ -1,6 +1,7 @@
 """`grpo view`: serve the pages of one or more runs on this machine."""
 
 import errno
+import secrets
 import socket
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,9 +19,11 @@ def view_command(runs: list[Path], port: int | None) -> None:
     except ModuleNotFoundError as error:
         raise InputError(f'grpo view needs {error.name}. Install the `view` extra: pip install -e ".[view]"') from None
     with TemporaryDirectory() as scratch:
-        app = make_app(runs, Path(scratch))
+        token = secrets.token_hex(24)
+        app = make_app(runs, Path(scratch), token)
         with _listen(port) as listener:
-            print(f"Open http://{HOST}:{listener.getsockname()[1]}/ in a browser. Ctrl-C stops the server.", flush=True)
+            address = f"http://{HOST}:{listener.getsockname()[1]}/?token={token}"
+            print(f"Open {address} in a browser. Ctrl-C stops the server.", flush=True)
             uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off")).run([listener])
 
 

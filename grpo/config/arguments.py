@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from grpo.config.files import find_config, read_settings
+from grpo.config.files import find_config, read_settings, shipped_config
 from grpo.config.recipe import Config
 from grpo.config.tags import BelongsTo, Replaces
 from grpo.config.translate import Translation, translate
@@ -39,7 +39,8 @@ class Arguments:
         if isinstance(self.recipe, dict):
             recipe, notes, is_shipped = translate(self.recipe), [], False
         elif name := self.recipe or (default.name if default else None):
-            path = find_config(name)
+            # A local file is read only if the user names it. The working folder may be someone else's run.
+            path = shipped_config(name) if default else find_config(name)
             recipe, notes, is_shipped = translate(read_settings(path)), [f"Recipe: {path}"], _is_shipped(path)
         else:
             return flags, set()

@@ -82,7 +82,7 @@ NonEmptyText = Annotated[str, Field(min_length=1)]
 def _server_url(url: str) -> str:
     parts = urlsplit(url)
     if "@" in url or parts.query:  # not a ValueError, whose message would repeat the secret
-        raise InputError("A server's address must hold no password or key: it is saved with the run. Set VLLM_API_KEY.")
+        raise InputError("A server's address must hold no password or key: messages show it. Set VLLM_API_KEY.")
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError("give an address such as http://127.0.0.1:8000")
     return url.rstrip("/").removesuffix("/v1")

@@ -136,6 +136,6 @@ class ServeOptions(Checked):
     port: int = Field(8000, ge=1, le=65535)
     """The port to listen on."""
     host: NonEmptyText = "127.0.0.1"
-    """The address to listen on. Anyone who can reach it can run code on this machine."""
+    """The address to listen on. Any but loopback needs a key in `VLLM_API_KEY`."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """The run's precision. `auto` is bf16 where the hardware has it; else fp16 on a GPU, fp32 on a CPU."""

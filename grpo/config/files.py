@@ -23,6 +23,10 @@ def find_config(name: str) -> Path:
     """Return the path of a local file of that name, or else of the shipped config."""
     if Path(name).is_file():
         return Path(name).absolute()
+    return shipped_config(name)
+
+
+def shipped_config(name: str) -> Path:
     if path := shipped("grpo_configs", name.removeprefix("configs/")):
         return path
     names = sorted(p.name for p in resources.files("grpo_configs").iterdir() if p.name.endswith((".yaml", ".json")))

@@ -22,6 +22,7 @@ Steps = Annotated[int, Field(ge=0)] | Share
 SomeSteps = Annotated[int, Field(ge=1)] | Share
 BUILT_IN_LOSSES = ("dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo")
 DATA_SOURCE = Tag.PATH | Tag.FILES | Tag.ROWS | Tag.DATA
+PERMISSIONS = ("trust_remote_code", "trust_run")  # only the user may give these, and never a stored run
 REWARDING = Tag.TASK | Tag.ROLLOUT | Tag.HELD_OUT
 
 
@@ -191,9 +192,9 @@ class Config(SharedSettings):
     """The share of each device's memory that a colocated engine takes, for its weights and its cache."""
     vllm_enable_sleep_mode: bool = False
     """A colocated engine frees its memory whenever it is not sampling."""
-    vllm_engine_kwargs: Annotated[Keywords, Tag.PAIRS] = {}
+    vllm_engine_kwargs: Annotated[Keywords, Tag.PAIRS | Tag.PRIVATE] = {}
     """More arguments for a colocated engine's `vllm.LLM`, such as `max_num_seqs`."""
-    vllm_server_base_url: ServerUrls = "http://127.0.0.1:8000"
+    vllm_server_base_url: Annotated[ServerUrls, Tag.PRIVATE] = "http://127.0.0.1:8000"
     """Where the server listens, or a list of several servers, which then share the requests."""
     vllm_weight_transfer: Literal["auto", "stream", "folder"] = "auto"
     """How weights reach a server: over the network, or through the run folder. `auto` streams if it can connect."""
@@ -254,10 +255,14 @@ class Config(SharedSettings):
     """The run's name in W&B and Trackio; by default that of the run folder."""
     project: NonEmptyText = "huggingface"
     """The project in Trackio. W&B takes its own from `WANDB_PROJECT`."""
-    trackio_space_id: NonEmptyText | None = None
+    trackio_space_id: Annotated[NonEmptyText | None, Tag.PRIVATE] = None
     """A Space on the hub to which Trackio also sends the metrics."""
+    hub_private_repo: bool | None = None
+    """Whether that Space, and the repository of `GRPOTrainer`'s upload, are private. By default only the Space is."""
     callbacks: Annotated[list[Any], Tag.CODE] = []
     """Subclasses of `grpo.Callback`, or instances of them, as `file.py:name` or `{name, args}`."""
+    trust_run: bool = False
+    """Let a resumed run that is not signed as yours run the code, and reach the servers, that its settings name."""
 
     def __init__(self, /, **settings: Any) -> None:
         translation = translate(settings)
@@ -390,7 +395,7 @@ class Config(SharedSettings):
     def stored(self) -> dict[str, Any]:
         """Return all settings as plain values. Functions and rows passed from Python are replaced by a label."""
         stored = {key: map_values(_plain, getattr(self, key), key) for key in self.keys_in_order()}
-        return stored | {"trust_remote_code": False}
+        return stored | dict.fromkeys(PERMISSIONS, False)
 
 
 def map_values(change: Callable[[Any, str], Any], value: Any, key: str) -> Any:

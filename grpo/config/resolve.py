@@ -14,10 +14,11 @@ from grpo.config.arguments import Arguments
 from grpo.config.ds_config import DeepSpeedConfig, parse_ds_config
 from grpo.config.files import find_config, read_settings
 from grpo.config.parts import map_sources
-from grpo.config.recipe import Config, is_list_of_settings, map_values
+from grpo.config.recipe import PERMISSIONS, Config, is_list_of_settings, map_values
 from grpo.config.tags import Replaces, Tag
 from grpo.config.translate import began_without_mini_batches, step_sizes
 from grpo.config.trl_keys import GENERATION_KEYS
+from grpo.config.trust import refuse_untrusted
 from grpo.errors import InputError
 from grpo.files import shipped
 from grpo.specs import is_model_folder
@@ -31,6 +32,16 @@ AUTO_KEYS = (
     "sampler_cache_tokens",
     "sampler_merges_adapter",
 )
+
+
+@dataclass(frozen=True)
+class StoredSettings:
+    """The settings that a resumed run brings along."""
+
+    recipe: dict[str, Any]
+    ds_config: dict[str, Any]
+    source: Path  # the file that holds the recipe
+    is_the_users: bool  # whether the recipe is signed with the user's key
 
 
 @dataclass(frozen=True)
@@ -60,9 +71,9 @@ def without_recipe_keys(ds_config: dict[str, Any]) -> dict[str, Any]:
 
 
 def resolve(
-    arguments: Arguments, native_precisions: list[str], stored: dict[str, Any] | None = None, ranks: int = 1
+    arguments: Arguments, native_precisions: list[str], stored: StoredSettings | None = None, ranks: int = 1
 ) -> Settings:
-    """Combine all sources of settings. `stored` holds a resumed run's `recipe` and `ds_config`."""
+    """Combine all sources of settings."""
     given, shipped_keys = arguments.explicit_settings(resuming=stored is not None)
     notes, problems = given.notes, given.problems
     ds = DeepSpeedConfig()
@@ -73,8 +84,8 @@ def resolve(
     for key in explicit.keys() & Config.keys_with(Tag.PATH | Tag.CODE):
         explicit[key] = map_values(_absolute, explicit[key], key)
     _yield_to_ds_config(explicit, ds, {*shipped_keys, "lr_scheduler_type"}, notes)
-    restorable = Config.model_fields.keys() - {"trust_remote_code"}  # only the user may allow it, never a checkpoint
-    earlier = {key: value for key, value in (stored["recipe"] if stored else {}).items() if key in restorable}
+    restorable = Config.model_fields.keys() - set(PERMISSIONS)
+    earlier = {key: value for key, value in (stored.recipe if stored else {}).items() if key in restorable}
     unset = [key for key, value in explicit.items() if Config.is_unset(key, value)]
     for key in unset:
         del explicit[key]
@@ -89,19 +100,21 @@ def resolve(
         config = Config(**defaults | earlier | from_ds | explicit)
         problems += _clashes(config, ds)
     problems.raise_if_any()
+    if stored and not stored.is_the_users and not config.trust_run:
+        refuse_untrusted({key: value for key, value in earlier.items() if key not in explicit}, stored.source)
 
     notes += [f"{key} is null, so it takes its default: {getattr(config, key)}." for key in unset]
     is_named = "precision" in explicit | from_ds
     precision = _choose_precision(config.precision, is_named, given.turned_off, ds.disabled, native_precisions)
     config = config.model_copy(update={"precision": precision})
     if batch := given.batch:
-        goes_on = stored and config.start_step == stored["recipe"].get("start_step", 0)
-        if stored and goes_on and began_without_mini_batches(batch, stored["recipe"], config.num_generations, ranks):
+        goes_on = stored and config.start_step == stored.recipe.get("start_step", 0)
+        if stored and goes_on and began_without_mini_batches(batch, stored.recipe, config.num_generations, ranks):
             batch = {key: batch[key] for key in batch.keys() - GENERATION_KEYS}
             notes.append(f"{' and '.join(GENERATION_KEYS)} have no effect: this run began with one update in a step.")
         sizes, note = step_sizes(batch, config.num_generations, ranks)
-        if stored and sizes["prompts_per_step"] != stored["recipe"]["prompts_per_step"]:
-            note += f" The run had {stored['recipe']['prompts_per_step']} prompts so far."
+        if stored and sizes["prompts_per_step"] != stored.recipe["prompts_per_step"]:
+            note += f" The run had {stored.recipe['prompts_per_step']} prompts so far."
         config, notes = config.model_copy(update=sizes), [*notes, note]
     if config.sync_ref_model and not config.beta:
         raise InputError("sync_ref_model needs a reference, and with beta 0 there is none. Set beta, or turn it off.")
@@ -133,9 +146,9 @@ def _names_in(data: Any) -> set[str]:
     return {source for source in sources if isinstance(source, str)}
 
 
-def _read_ds_config(named: Any, stored: dict[str, Any] | None, notes: list[str]) -> DeepSpeedConfig:
+def _read_ds_config(named: Any, stored: StoredSettings | None, notes: list[str]) -> DeepSpeedConfig:
     if named is None:
-        named = stored["ds_config"] if stored else "ds_config.json"
+        named = stored.ds_config if stored else "ds_config.json"
     if isinstance(named, Mapping):
         return parse_ds_config(dict(named))
     notes.append(f"DeepSpeed config: {(path := find_config(str(named)))}")

@@ -18,6 +18,7 @@ class Tag(Flag):
     FREE_FORM = auto()  # it is a mapping for another library, so a recipe's values take the types that they spell
     NULL_IS_A_CHOICE = auto()  # `null` is a value, and does not restore the default
     INTERVAL = auto()  # a number of steps, or a share of the run if it is below 1
+    PRIVATE = auto()  # it names a server or may hold a secret, so it is not shared, nor taken from a stranger's run
     # What depends on it.
     TASK = auto()  # a trained model remembers it, in task.json
     DATA = auto()  # it decides which rows train, so it may explain why a resume finds different data

@@ -63,7 +63,7 @@ _NO_EFFECT = {
     "W&B reads WANDB_ENTITY, WANDB_PROJECT and the like from the environment": """
         wandb_entity wandb_project wandb_run_group wandb_log_unique_prompts""",
     "only `GRPOTrainer` uploads to the hub, and only the trained model": """
-        push_to_hub hub_model_id hub_model_revision hub_revision hub_strategy hub_private_repo hub_always_push
+        push_to_hub hub_model_id hub_model_revision hub_revision hub_strategy hub_always_push
         push_to_hub_revision overwrite_hub_revision log_completions_hub_repo""",
     "a run is never overwritten, and its checkpoints are always whole": """
         overwrite_output_dir save_only_model save_on_each_node save_safetensors enable_jit_checkpoint

@@ -4,15 +4,15 @@ from dataclasses import replace
 from typing import Any
 
 from grpo.config.arguments import Arguments, DefaultRecipe
-from grpo.config.files import find_config, read_settings
+from grpo.config.files import read_settings, shipped_config
 from grpo.config.parts import parts_of
 from grpo.config.shared import SharedSettings
 from grpo.config.translate import translate
-from grpo.data.task import Task, is_built_in, load_task
+from grpo.data.task import Task, load_task
 from grpo.errors import InputError
 from grpo.readers.sources import Reader
 from grpo.readers.tables import canonical
-from grpo.specs import Spec
+from grpo.specs import Spec, is_built_in
 
 DEFAULT_RECIPE = "quickstart.yaml"
 # These teach and measure what the recipe's own rewards pay for. Any `rewards` flag drops its weights.
@@ -20,7 +20,7 @@ WITH_ITS_REWARDS = ("warm_start_steps", "metrics")
 
 
 def default_settings() -> dict[str, Any]:
-    return translate(read_settings(find_config(DEFAULT_RECIPE))).settings
+    return translate(read_settings(shipped_config(DEFAULT_RECIPE))).settings
 
 
 def with_default_recipe(arguments: Arguments) -> Arguments:

@@ -34,12 +34,6 @@ class Task:
     baselines: Callable[[Row], dict[str, str]] = lambda row: {}
 
 
-def is_built_in(spec: Any) -> bool:
-    """Return whether the spec is one name that runs none of the user's code, and calls no judge."""
-    name = spec.get("name") if isinstance(spec, dict) else spec
-    return isinstance(name, str) and ":" not in name and name != "judge"
-
-
 def load_task(prepare: Any) -> Task:
     if prepare is None:
         return Task()

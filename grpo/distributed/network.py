@@ -1,10 +1,24 @@
-"""Find the address at which another machine can reach this one."""
+"""Tell loopback from the network, and find the address at which another machine can reach this one."""
 
 import ipaddress
 import socket
 from contextlib import suppress
 
 import psutil
+
+LOOPBACK = "127.0.0.1"
+LOOPBACK_INTERFACES = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
+
+def is_loopback(host: str) -> bool:
+    """Return whether the host is written as loopback. No name is resolved: a machine's own often resolves to it."""
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
+
+
+def family_of(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
 
 
 def address_towards(host: str) -> str:

@@ -34,7 +34,8 @@ def slurm_variables() -> dict[str, str]:
         "LOCAL_WORLD_SIZE": str(local_size),
     }
     # gloo would listen on the address of the machine's own name, which on many machines is a loopback address.
-    hosts = (variables["MASTER_ADDR"], last_host(nodes)) if "GLOO_SOCKET_IFNAME" not in os.environ else ()
+    needs_interface = local_size < int(size) and "GLOO_SOCKET_IFNAME" not in os.environ
+    hosts = (variables["MASTER_ADDR"], last_host(nodes)) if needs_interface else ()
     if interface := next(filter(None, map(interface_towards, hosts)), None):
         variables["GLOO_SOCKET_IFNAME"] = interface
     return variables

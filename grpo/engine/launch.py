@@ -1,7 +1,6 @@
 """Join the other ranks, under DeepSpeed's launcher, torchrun, Accelerate's launcher, srun or plain Python."""
 
 import os
-import socket
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,8 +13,8 @@ import torch.distributed as dist
 
 from grpo.device.hardware import local_device, prepare_device
 from grpo.distributed.process import environment, leave_alone, on_leaving
+from grpo.distributed.rendezvous import loopback_variables, make_store, port_in_use
 from grpo.distributed.world import World
-from grpo.errors import InputError
 
 # Ranks sample and score on their own, so one may wait long for another.
 TIMEOUT = timedelta(hours=2)
@@ -23,13 +22,9 @@ TIMEOUT = timedelta(hours=2)
 
 @contextmanager
 def joined_world() -> Iterator[World]:
-    """Join the ranks. Without a launcher, set a launcher's variables meanwhile, or DeepSpeed would look for MPI."""
-    added = {}
-    if "RANK" not in os.environ:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = str(probe.getsockname()[1])
-        added = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-    with environment(added):
+    """Join the ranks. Without a launcher, set a launcher's variables meanwhile, since DeepSpeed and vLLM read them."""
+    alone = {} if "RANK" in os.environ else {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}
+    with environment(alone), environment(loopback_variables()):
         try:
             yield join_world()
         except BaseException:
@@ -49,18 +44,25 @@ def join_world() -> World:
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     # It refuses fp16 on most CPUs and on cards such as the P100, though torch runs it there.
     deepspeed.get_accelerator().is_fp16_supported = lambda: True
+    backend = "gloo" if device.type == "cpu" else deepspeed.get_accelerator().communication_backend_name()
+    if not dist.is_initialized():  # a script may have done so
+        _start_process_group(backend)
+    deepspeed.init_distributed(dist_backend=backend, timeout=TIMEOUT)
+    on_leaving(_leave_world)
+    return with_new_group(World(device, dist.get_rank(), dist.get_world_size()))
+
+
+def _start_process_group(backend: str) -> None:
+    """Start the default group. It is bound to no device, so NCCL chooses its interface only at the first collective."""
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
     try:
-        deepspeed.init_distributed(dist_backend="gloo" if device.type == "cpu" else None, timeout=TIMEOUT)
+        store = make_store(rank, size, TIMEOUT)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=TIMEOUT)
     except dist.DistNetworkError as error:
         if "EADDRINUSE" not in str(error):
             raise
-        port = int(os.environ["MASTER_PORT"])
-        raise InputError(
-            f"Port {port}, on which the ranks meet, is in use, perhaps by another run. Give the launcher another one, "
-            f"before the script's name: --master_port {port + 1}"
-        ) from None
-    on_leaving(_leave_world)
-    return with_new_group(World(device, dist.get_rank(), dist.get_world_size()))
+        raise port_in_use() from None
 
 
 def with_new_group(world: World) -> World:

@@ -17,7 +17,14 @@ from grpo.errors import InputError
 from grpo.images.files import map_files
 from grpo.inference.model import LoadedModel
 from grpo.inference.prompter import Prompter
-from grpo.inference.settings import PROMPTING_CODE, inference_config, require_naming, stored_weights, trusted
+from grpo.inference.settings import (
+    PROMPTING_CODE,
+    inference_config,
+    require_naming,
+    stored_weights,
+    trusted,
+    with_withheld_parts,
+)
 from grpo.rollout.environments import load_environments
 from grpo.rollout.episodes import RolloutSpec
 from grpo.rollout.rewards import Scorer, reward_scorer
@@ -40,7 +47,8 @@ class Generator:
         self.model = model = LoadedModel(name, world, console, options, options.tensor_parallel, options.model_revision)
         ignored = EpisodeSettings.model_fields if options.raw else ()
         self.flags = flags = options.recipe_flags(without=("rewards", "reward_weights"))  # those only serve `best`
-        stored = {key: item for key, item in model.task.items() if key not in ignored}
+        task = with_withheld_parts(model.task, model.files.folder)
+        stored = {key: item for key, item in task.items() if key not in ignored}
         require_naming(stored, () if options.raw else PROMPTING_CODE, flags)
         self.remembered = trusted(stored)
         if default_task and not (self.remembered | flags).get("prepare"):

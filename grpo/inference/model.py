@@ -14,6 +14,7 @@ from grpo.data.images import images_of
 from grpo.device import hardware
 from grpo.device.budgets import token_budget
 from grpo.device.phases import PhaseTimer, phase
+from grpo.distributed.rendezvous import loopback_variables
 from grpo.distributed.world import World
 from grpo.errors import ImageError, InputError, OutOfMemory
 from grpo.evaluation.evaluator import Evaluator
@@ -40,6 +41,7 @@ def inference_world() -> World:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         from grpo.engine.launch import join_world
 
+        os.environ.update(loopback_variables())  # for good, since the model may make more groups
         return join_world()
     hardware.prepare_device(device := hardware.local_device())
     return World(device)

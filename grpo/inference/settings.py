@@ -9,13 +9,14 @@ from itertools import repeat
 from pathlib import Path
 from typing import Any
 
+from grpo.checkpoint.authorship import read_own_settings
 from grpo.config.arguments import Arguments
+from grpo.config.public import WITHHELD, is_withheld, public_value
 from grpo.config.recipe import Config
 from grpo.config.resolve import resolve
 from grpo.data.default_recipe import with_default_recipe
-from grpo.data.task import is_built_in
 from grpo.errors import InputError
-from grpo.specs import Spec
+from grpo.specs import Spec, is_built_in
 
 PROMPTING_CODE = ("prepare", "tools", "environment_factory")
 SCORING_CODE = ("rewards", "metrics")
@@ -29,6 +30,14 @@ def inference_config(flags: dict[str, Any], recipe: str | dict[str, Any] | None)
     return resolve(with_default_recipe(arguments), native_precisions=["fp32"]).config
 
 
+def with_withheld_parts(task: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Give a model's task the folders and `args` that it withholds, if the model still lies in its run folder."""
+    run = read_own_settings(folder.parent)
+    recipe = run.recipe if run else {}
+    unchanged = [key for key in recipe.keys() & task.keys() if public_value(key, recipe[key]) == task[key]]
+    return task | {key: recipe[key] for key in unchanged}
+
+
 def trusted(stored: dict[str, Any]) -> dict[str, Any]:
     """Return the settings that a model stored, without its Python files and its judges.
 
@@ -38,9 +47,9 @@ def trusted(stored: dict[str, Any]) -> dict[str, Any]:
     settings = {key: value for key, value in stored.items() if key in Config.model_fields.keys() - left_out}
     if weights := settings.get("reward_weights"):
         pairs = zip(settings.get("rewards", []), weights, strict=False)
-        settings["reward_weights"] = [weight for spec, weight in pairs if is_built_in(spec)]
+        settings["reward_weights"] = [weight for spec, weight in pairs if _may_load(spec)]
     for key in settings.keys() & SCORING_CODE:
-        settings[key] = list(filter(is_built_in, settings[key]))
+        settings[key] = list(filter(_may_load, settings[key]))
     return settings
 
 
@@ -66,6 +75,8 @@ def require_naming(stored: dict[str, Any], keys: Iterable[str], flags: Collectio
         lines[-1] += f" To go without, give `none`, as in `--{optional[0]} none`."
     if SOME_FILE in command:
         lines.append(f"Put the file that defines each function in place of {SOME_FILE}.")
+    if WITHHELD in command:
+        lines.append(f"A model does not keep folders or `args`. Put those of its run in place of {WITHHELD}")
     raise InputError("\n".join(lines))
 
 
@@ -84,13 +95,17 @@ def stored_weights(stored: dict[str, Any], rewards: Sequence[Any]) -> list[float
 def _needs_naming(stored: dict[str, Any], key: str) -> bool:
     value = stored.get(key)
     if key in SCORING_CODE:
-        return not all(map(is_built_in, value or []))
-    return bool(value) and not is_built_in(value)
+        return not all(map(_may_load, value or []))
+    return bool(value) and not _may_load(value)
+
+
+def _may_load(spec: Any) -> bool:
+    return is_built_in(spec) and not is_withheld(spec)
 
 
 def _short_name(spec: Any) -> str:
     """Return a reward's name without its file, which may have moved since the run."""
-    target = Spec.of(spec).target
+    target = Spec.of(spec["name"] if is_withheld(spec) and isinstance(spec, dict) else spec).target
     name = FROM_PYTHON.sub(r"\1", target) if isinstance(target, str) else getattr(target, "name_or_path", None)
     return Path(Spec(name or target).name).name
 

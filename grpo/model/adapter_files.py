@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from grpo.errors import InputError, first_line
+from grpo.files import create_private
 from grpo.model.embeddings import embedding_names, is_named, is_tied, trained_tokens, untie
 from grpo.model.lora_layers import keep_small_changes
 from grpo.model.rounding import round_stochastically
@@ -137,6 +138,7 @@ def write_adapter(folder: Path, lm: Any, settings: dict[str, Any], tensors: dict
             tensors = tensors | {
                 f"{FILE_PREFIX}model.{key.removeprefix(prefix)}": tensor.clone() for key, tensor in tensors.items()
             }
+    create_private(folder / ADAPTER_CONFIG)  # it holds the path of a local base model
     (folder / ADAPTER_CONFIG).write_text(json.dumps(settings, indent=1, default=sorted), encoding="utf-8")
     save_file(tensors, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
 

@@ -13,7 +13,7 @@ import transformers
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from grpo.errors import InputError, first_line
-from grpo.files import START_MODEL
+from grpo.files import START_MODEL, read_bytes
 from grpo.model.adapter_files import ADAPTER_CONFIG, load_embeddings, stored_vocabulary, with_adapter
 from grpo.model.image_processor import has_processor
 from grpo.model.language_model import LanguageModel
@@ -223,9 +223,10 @@ def was_trained_in_4_bits(folder: Path) -> bool:
     """Read `load_in_4bit` from a model's task.json. An older release has it only in the run's recipe.yaml."""
     if not _is_trained(folder):
         return False
+    if "load_in_4bit" in (task := read_task(folder)):
+        return task["load_in_4bit"]
     recipe = folder.absolute().parent / "recipe.yaml"
-    is_in_recipe = recipe.is_file() and b"\nload_in_4bit: true\n" in recipe.read_bytes()
-    return read_task(folder).get("load_in_4bit", is_in_recipe)
+    return recipe.is_file() and b"\nload_in_4bit: true\n" in read_bytes(recipe)
 
 
 def read_chat_template(template: str) -> str:

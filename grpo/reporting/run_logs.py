@@ -1,14 +1,19 @@
 """Read a run folder's logs and settings, of any release, while the run may still be writing them."""
 
+import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from grpo.checkpoint.best_step import asked_ranking
 from grpo.config.checked import typed
 from grpo.config.files import read_settings
+from grpo.config.public import public_settings
 from grpo.config.recipe import Config
 from grpo.errors import InputError
 from grpo.files import read_log
@@ -26,22 +31,25 @@ class RunLogs:
         if not (self.folder / "recipe.yaml").is_file():
             raise InputError(f"{self.folder} is not a run folder: it has no recipe.yaml. Give a run's output_dir.")
         self.steps, self.evaluations = self.read("metrics"), self.read("eval")
-        self.recipe = (self.folder / "recipe.yaml").read_text(encoding="utf-8")
-        self.settings: dict[str, Any] = {}
-        with suppress(InputError):  # a user may have edited it; its text is still shown
-            self.settings = {key: _typed(value) for key, value in read_settings(self.folder / "recipe.yaml").items()}
-        self.model = self.settings.pop("model", "a model")
-        diagnosis = self.folder / "diagnosis.json"
-        self.diagnosis = diagnosis.read_text(encoding="utf-8") if diagnosis.exists() else None
+        stored: dict[str, Any] = {}
+        with suppress(InputError, OSError):  # a user may have edited the file, and only its owner can read it
+            stored = {key: _typed(value) for key, value in read_settings(self.folder / "recipe.yaml").items()}
+        self.settings = public_settings(stored)
+        self.model = self.settings.get("model", "a model")
+        self.diagnosis = _shareable_diagnosis(self.folder / "diagnosis.json")
 
     def read(self, log: str) -> Log:
         return list(read_log(self.folder / f"{log}.jsonl"))
 
     @property
     def changed_settings(self) -> str:
-        defaults = {key: str(field.default).lower() for key, field in Config.model_fields.items()}
-        changed = [(key, value) for key, value in self.settings.items() if str(value).lower() != defaults.get(key)]
-        return ", ".join(f"{key} {value!s:.120}" for key, value in changed)
+        defaults = public_settings({key: field.default for key, field in Config.model_fields.items()})
+        changed = [key for key, value in self.settings.items() if str(value).lower() != str(defaults[key]).lower()]
+        return ", ".join(f"{key} {self.settings[key]!s:.120}" for key in changed if key != "model")
+
+    @property
+    def recipe(self) -> str:
+        return yaml.safe_dump(self.settings, allow_unicode=True, sort_keys=False)
 
     @property
     def weights(self) -> dict[str, Any]:
@@ -84,15 +92,30 @@ class RunLogs:
 
 
 def run_names(folders: list[Path]) -> list[str]:
-    """Name each run by its folder, or by its whole path if two folders have one name."""
-    names = [folder.absolute().name for folder in folders]
-    return [name if names.count(name) == 1 else str(path) for name, path in zip(names, folders, strict=True)]
+    """Name each run by its folder. Two folders of one name get the part of their paths in which they differ."""
+    paths = [Path(os.path.abspath(folder)) for folder in folders]
+    names = []
+    for path in paths:
+        namesakes = [other.parent for other in paths if other.name == path.name]
+        names.append(str(path.relative_to(os.path.commonpath(namesakes))) if path.name else "run")
+    return names
+
+
+def without_folder(location: str) -> str:
+    """Drop an absolute folder from a row's location, such as `test: /data/sums row 3`."""
+    return re.sub(r"(^|: )/.*/", r"\1", location)
 
 
 def weigh_differently(runs: list[RunLogs]) -> bool:
     """Return whether the runs' total rewards are different sums, which cannot be compared."""
     weights = [own for run in runs if (own := run.weights)]
     return any(own != weights[0] for own in weights)
+
+
+def _shareable_diagnosis(path: Path) -> str | None:
+    if not path.exists():
+        return None
+    return re.sub(r'(?<="row": ")[^"]*', lambda row: without_folder(row[0]), path.read_text(encoding="utf-8"))
 
 
 def _typed(value: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 
 from grpo.console import number, printable
-from grpo.reporting.run_logs import weigh_differently
+from grpo.reporting.run_logs import weigh_differently, without_folder
 
 
 def render(template: str, **values: Any) -> str:
@@ -24,5 +24,6 @@ def _environment() -> jinja2.Environment:
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     environment.filters |= {"number": number, "json": partial(json.dumps, ensure_ascii=False)}
+    environment.filters["without_folder"] = without_folder
     environment.globals["weigh_differently"] = weigh_differently
     return environment

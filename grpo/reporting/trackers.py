@@ -6,9 +6,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from grpo.config.public import public_settings
 from grpo.config.recipe import Config
 from grpo.console import Console
 from grpo.errors import first_line
+from grpo.hub import refuse_if_public
 from grpo.reporting.callback import Callback, RunInfo
 from grpo.types import StepResult
 
@@ -40,9 +42,14 @@ class WeightsAndBiases:
         if not is_offline and not wandb.login(prompt=False, verify=False):  # `init` would stop and ask for a key
             raise LookupError("run `wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline")
         name, project = _run_name(config), os.environ.get("WANDB_PROJECT", "grpo")
-        settings = wandb.Settings(silent=True, console="off")
+        # W&B's own metadata would hold the command line with any `args`, the machine's name, and paths on it.
+        options = wandb.Settings(
+            silent=True, console="off", x_disable_meta=True, disable_git=True, save_code=False, host="-",
+            x_save_requirements=False,
+        )  # fmt: skip
+        settings = public_settings(config.stored())
         self.run = wandb.run or wandb.init(
-            project=project, name=name, group=name, dir=config.output_dir, config=config.stored(), settings=settings
+            project=project, name=name, group=name, dir=config.output_dir, config=settings, settings=options
         )
         for pattern in ("train/*", "eval/*"):
             self.run.define_metric(pattern, step_metric="global_step")
@@ -60,9 +67,13 @@ class Trackio:
     def __init__(self, config: Config, step: int) -> None:
         import trackio
 
+        space = config.trackio_space_id or os.environ.get("TRACKIO_SPACE_ID")
+        if space and config.hub_private_repo:
+            refuse_if_public(space, "space")
         self.run = trackio.init(
             project=config.project, name=_run_name(config), space_id=config.trackio_space_id,
-            config=config.stored(), resume="allow" if step else "never", embed=False,
+            private=config.hub_private_repo is not False, config=public_settings(config.stored()),
+            resume="allow" if step else "never", embed=False,
         )  # fmt: skip
 
     def log(self, metrics: dict[str, float], step: int) -> None:

@@ -9,6 +9,7 @@ import xxhash
 from grpo.checkpoint.format import RunRecord, starting_model
 from grpo.config.recipe import Config
 from grpo.config.resolve import Settings
+from grpo.config.trust import signing_warnings
 from grpo.data.chat import COMMON_TAGS, PromptBuilder
 from grpo.data.dataset import Data, has_old_rules, load_data
 from grpo.data.lengths import room_for_prompts
@@ -225,6 +226,7 @@ def make_plan(
     sources = [Spec.of(reward).source() for reward in config.rewards]  # an edited reward keeps its name
     held_out = xxhash.xxh3_128_hexdigest(ascii([data.held_out_fingerprint, sources]).encode())
     record = RunRecord(*stored, data.fingerprint, model_fingerprint, files.commit, date, held_out)
+    warnings += world.on_rank0(lambda: signing_warnings(record.recipe))
     plan = Plan(
         settings=Settings(config, settings.ds, settings.notes),
         warnings=warnings,

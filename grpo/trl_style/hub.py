@@ -1,20 +1,26 @@
 """Write a model card, and upload a saved model to the hub."""
 
+import json
 import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from huggingface_hub import HfApi, ModelCard, ModelCardData
 from huggingface_hub.utils import HFValidationError, validate_repo_id
 
-from grpo.checkpoint.run_folder import OUTPUTS
+from grpo.config.public import without_places
 from grpo.errors import GrpoError, first_line
-from grpo.files import write_text
+from grpo.files import UNFINISHED, to_json, write_text, writing
+from grpo.hub import refuse_if_public
+from grpo.model.adapter_files import ADAPTER_CONFIG
 
 SIGNATURE = "This model was trained with [GRPO](https://arxiv.org/abs/2402.03300), by the `grpo` trainer."
 PEFT_PLACEHOLDER = "# Model Card for Model ID"
-# Checkpoints, logs and settings stay here: they may hold the data and local paths.
-NOT_UPLOADED = ["*/*", ".*", "_*", *OUTPUTS]
+BASE_TAG = "base_model:adapter:"
 
 
 def write_card(folder: Path, name: str, base: str, dataset: str | None, tags: list[str], *, is_adapter: bool) -> bool:
@@ -39,24 +45,50 @@ def has_card(folder: Path) -> bool:
     return (path := folder / "README.md").exists() and PEFT_PLACEHOLDER.encode() not in path.read_bytes()
 
 
+@contextmanager
+def publishable_copy(save: Callable[[Path], None], folder: Path) -> Iterator[Path]:
+    """Yield a new folder with only the model and the card. `folder` itself may hold the user's data and keys."""
+    with writing(folder), TemporaryDirectory(prefix=UNFINISHED, dir=folder) as name:
+        copy = Path(name)
+        save(copy)
+        shutil.copyfile(folder / "README.md", copy / "README.md")
+        if (copy / ADAPTER_CONFIG).exists():
+            _withhold_base_folder(copy)
+        yield copy
+
+
 def upload(
-    folder: Path, repository: str, args: Any, message: str, token: str | None, revision: str | None
+    copy: Path, repository: str, args: Any, message: str, token: str | None, revision: str | None
 ) -> tuple[str, str]:
-    """Upload the files that lie in the folder itself. Return the repository's full name, and the commit's address."""
+    """Upload a `publishable_copy`. Return the repository's full name, and the commit's address."""
     token, revision = token or args.hub_token, revision or args.hub_revision
     api = HfApi(token=token)
     try:
         name = api.create_repo(repository, private=args.hub_private_repo, exist_ok=True).repo_id
+        if args.hub_private_repo:
+            refuse_if_public(name, "model", token)
         if revision:
             api.create_branch(name, branch=revision, exist_ok=True)
-        options: dict[str, Any] = {"commit_message": message, "revision": revision, "ignore_patterns": NOT_UPLOADED}
-        return name, api.upload_folder(repo_id=name, folder_path=folder, **options)
+        return name, api.upload_folder(repo_id=name, folder_path=copy, commit_message=message, revision=revision)
     except Exception as error:  # the hub's client and its HTTP library share no base class
         cause = first_line(error).replace(token, "***") if token else first_line(error)
         raise GrpoError(
-            f"Cannot upload to {repository}: {cause}\nThe model is saved in {folder}. Check the name, run "
+            f"Cannot upload to {repository}: {cause}\nThe model is saved in {copy.parent}. Check the name, run "
             "`hf auth login` with a token that may write, and call push_to_hub() again."
         ) from None
+
+
+def _withhold_base_folder(adapter: Path) -> None:
+    """Remove the path of a local base model, which peft writes into an adapter's config and into any card beside it."""
+    config = json.loads((adapter / ADAPTER_CONFIG).read_bytes())
+    config["base_model_name_or_path"] = without_places(config["base_model_name_or_path"])
+    write_text(adapter / ADAPTER_CONFIG, to_json(config, indent=2))
+    card = ModelCard.load(adapter / "README.md")
+    if isinstance(card.data.base_model, str):
+        card.data.base_model = _hub_name(card.data.base_model)
+    tags = card.data.tags or []
+    card.data.tags = [tag for tag in tags if not tag.startswith(BASE_TAG) or _hub_name(tag.removeprefix(BASE_TAG))]
+    card.save(adapter / "README.md")
 
 
 def _hub_name(name: str | None) -> str | None:

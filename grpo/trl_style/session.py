@@ -28,6 +28,7 @@ from grpo.checkpoint.run_folder import RunFolder
 from grpo.commands.train import train_command
 from grpo.config.arguments import Arguments
 from grpo.config.files import read_settings
+from grpo.config.public import public_settings
 from grpo.config.recipe import Config
 from grpo.config.resolve import resolve
 from grpo.config.translate import translate
@@ -285,7 +286,8 @@ class Session:
 
     def _take_4_bit_weights(self, adapter: Path) -> None:
         round_to_4_bits(self.model.get_base_model())
-        task = read_task(adapter) | {"load_in_4bit": True}
+        stored = read_task(adapter)
+        task = stored | public_settings(stored) | {"load_in_4bit": True}  # an earlier release withheld nothing
         self._qlora_task = to_json(task, indent=1).encode()
 
     def _chat_template_of(self, checkpoint: Path) -> Any:

@@ -21,8 +21,7 @@ DEFAULTS: dict[str, Any] = {
 }  # fmt: skip
 # `GRPOTrainer` acts on these itself.
 FOR_THE_TRAINER = (
-    "push_to_hub", "hub_model_id", "hub_revision", "hub_private_repo", "hub_token", "resume_from_checkpoint", "use_cpu",
-    "local_rank",
+    "push_to_hub", "hub_model_id", "hub_revision", "hub_token", "resume_from_checkpoint", "use_cpu", "local_rank",
 )  # fmt: skip
 # TRL's own config works these out from the others.
 DERIVED = (

@@ -321,7 +321,8 @@ class GRPOTrainer:
         if not hub.has_card(folder):
             self._write_card(folder)
         self._events.emit("on_push_begin")
-        self.hub_model_id, commit = hub.upload(folder, self._repository, self.args, message, token, revision)
+        with hub.publishable_copy(self._session.save, folder) as copy:
+            self.hub_model_id, commit = hub.upload(copy, self._repository, self.args, message, token, revision)
         self._console.say(f"Uploaded {folder} to {commit}")
         return commit
 

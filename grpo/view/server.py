@@ -1,5 +1,6 @@
-"""The web application. It has no route to a file, and answers only to this machine's own names."""
+"""The web application. It has no route to a file, and answers only who has its token, under this machine's names."""
 
+import hmac
 from functools import partial
 from pathlib import Path
 from threading import Lock
@@ -12,7 +13,7 @@ from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.requests import Request
-from starlette.responses import HTMLResponse
+from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from grpo.checkpoint.rollout_files import HELD_OUT, TRAINING
@@ -30,20 +31,28 @@ HEADERS = {
     "frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
+    "Referrer-Policy": "no-referrer",
 }
+NO_TOKEN = "Open the whole address that `grpo view` has printed, with its token."
 
 
-def make_app(folders: list[Path], scratch: Path) -> Starlette:
+def make_app(folders: list[Path], scratch: Path, token: str) -> Starlette:
     paths = [folder.resolve() for folder in folders]
     database = connect([path / kind for path in paths for kind in (TRAINING, HELD_OUT)], scratch)
     runs = [Run(name, path, database, scratch) for name, path in zip(run_names(folders), paths, strict=True)]
     one_at_a_time = Lock()  # which bounds the memory; each query uses several cores
 
-    def respond(page: str, request: Request) -> HTMLResponse:
+    def respond(page: str, request: Request) -> Response:
         query = {key: value for key, value in request.query_params.items() if value}
+        cookie = f"grpo-view-{request.url.port}"  # a browser shares its cookies among all ports of a host
+        sent = query.pop("token", None) or request.cookies.get(cookie, "")
+        if not hmac.compare_digest(sent.encode(), token.encode()):
+            return PlainTextResponse(NO_TOKEN, 403, HEADERS)
         with one_at_a_time:
             text, status = _render(page, query, runs)
-        return HTMLResponse(text.encode(errors="replace"), status, HEADERS)
+        response = HTMLResponse(text.encode(errors="replace"), status, HEADERS)
+        response.set_cookie(cookie, token, httponly=True, samesite="strict")
+        return response
 
     routes = [Route("/" + page.removeprefix("curves"), partial(respond, page)) for page in PAGES]
     return Starlette(routes=routes, middleware=[Middleware(TrustedHostMiddleware, allowed_hosts=HOSTS)])

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from grpo.checkpoint.authorship import SIGNATURE
+from grpo.checkpoint.authorship import SIGNATURE_LINE
 from grpo.checkpoint.run_folder import OUTPUTS, RunFolder
 from grpo.console import Console
 from grpo.errors import InputError
@@ -85,7 +85,7 @@ def test_a_users_data_under_the_name_of_a_log_is_not_cut(run):
 @pytest.mark.parametrize("has_checkpoints", [True, False])
 def test_a_folder_without_signatures_as_the_first_release_left_it(run, finished, has_checkpoints):
     recipe = run.path / "recipe.yaml"
-    recipe.write_text(recipe.read_text().partition(SIGNATURE)[0])
+    recipe.write_text(recipe.read_text().partition(SIGNATURE_LINE)[0])
     for name in ("final", "adapter"):
         (run.path / name / "checksums.json").unlink()
     if not has_checkpoints:

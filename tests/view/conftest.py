@@ -17,7 +17,8 @@ def hacked(tmp_path_factory):
 
 class Browser:
     def __init__(self, folders, scratch):
-        self.client = TestClient(make_app(list(folders), scratch), base_url="http://127.0.0.1:8400")
+        self.client = TestClient(make_app(list(folders), scratch, "sesame"), base_url="http://127.0.0.1:8400")
+        self.client.cookies.set("grpo-view-8400", "sesame")
 
     def html(self, page, status=200, /, **query):
         response = self.client.get(f"/{page}", params=query)

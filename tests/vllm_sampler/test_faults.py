@@ -212,11 +212,7 @@ def test_another_model_and_no_server_are_found_before_the_model_loads(toy, tiny_
 
 @pytest.mark.launches
 def test_the_api_key_reaches_the_server_and_no_file(toy, stand_in):
-    def require_key(_path, _body, headers):
-        if headers["Authorization"] != "Bearer open-sesame":
-            refuse(401)
-
-    stand_in.on_request, run = require_key, toy(max_steps=1)
+    stand_in.key, run = "open-sesame", toy(max_steps=1)
     assert "Set VLLM_API_KEY" in run.train(*stand_in.flags, code=2).err
     run.train(*stand_in.flags, faults=[set_api_key])
     assert not any(b"open-sesame" in path.read_bytes() for path in run.folder.rglob("*") if path.is_file())

@@ -4,10 +4,13 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from grpo.config.recipe import Config
 from grpo.console import Console
 from grpo.device.phases import phase
+from grpo.distributed.network import is_loopback
+from grpo.distributed.rendezvous import let_nccl_leave_the_machine
 from grpo.distributed.world import World
 from grpo.errors import InputError
 from grpo.model.loading import ModelFiles
@@ -68,8 +71,10 @@ def check_model(config: Config, files: ModelFiles) -> None:
         )
 
 
-def check_machine(config: Config, world: World, console: Console) -> None:
-    """Raise if the ranks need vLLM and cannot import it."""
+def prepare_machine(config: Config, world: World, console: Console) -> None:
+    """Raise if the ranks need vLLM and cannot import it. Let them reach a server on another machine."""
+    if config.uses_server and not all(is_loopback(urlsplit(url).hostname or "") for url in config.server_urls):
+        let_nccl_leave_the_machine()
     if config.colocates_vllm:
         world.together(lambda: check_installation(world.device, console))
         world.together(import_vllm)

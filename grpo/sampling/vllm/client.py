@@ -4,7 +4,6 @@ import asyncio
 import json
 import logging
 import math
-import os
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
@@ -17,6 +16,7 @@ import httpx2
 
 from grpo.console import Console
 from grpo.errors import SamplerError, first_line
+from grpo.sampling.vllm.api_key import client_key
 from grpo.sampling.vllm.engine import VllmOutput
 
 T = TypeVar("T")
@@ -50,11 +50,10 @@ def run(coroutine: Coroutine[Any, Any, T]) -> T:
 class Client:
     def __init__(self, url: str, timeout: float, console: Console) -> None:
         self.url, self.timeout, self.console = url, timeout, console
-        key = os.environ.get("VLLM_API_KEY", "").strip()
+        self._key = client_key(url)
         # With a transport of its own, the client takes no proxy from the environment. No connection is kept alive.
         transport = httpx2.AsyncHTTPTransport(limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0))
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
-        self._http = httpx2.AsyncClient(base_url=url, headers=headers, transport=transport, follow_redirects=True)
+        self._http = httpx2.AsyncClient(base_url=url, transport=transport, follow_redirects=True)
         self._is_paused = False
         self._chunks = 0  # of completions, received so far
         self._counter: list[str] | None = None  # the server's own count of tokens, when it was last read
@@ -145,10 +144,10 @@ class Client:
     async def _open(
         self, path: str, body: dict[str, Any] | None, timeout: float | None
     ) -> AsyncIterator[httpx2.Response]:
+        method, key = "GET" if body is None else "POST", self._key
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
         try:
-            async with self._http.stream(
-                "GET" if body is None else "POST", path, json=body, timeout=timeout
-            ) as response:
+            async with self._http.stream(method, path, json=body, headers=headers, timeout=timeout) as response:
                 if response.is_success:
                     yield response
                     return
@@ -158,6 +157,10 @@ class Client:
         except (httpx2.RequestError, json.JSONDecodeError) as error:
             raise Unavailable(first_line(error).rstrip(".")) from None
         answer = f"it answers {path} with {status} {text}".strip()
+        if status == 401:
+            self._key = client_key(self.url)
+            if self._key != key:
+                raise Unavailable("it has started with a new key")
         if status in RETRIED_STATUSES:
             raise Unavailable(answer)
         advice = "Set VLLM_API_KEY to its key." if status == 401 else "Check the command that started it."

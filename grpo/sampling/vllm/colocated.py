@@ -132,8 +132,6 @@ def check_engine_kwargs(config: Config) -> None:
             raise InputError(f"vllm_engine_kwargs cannot set {key}. Use the setting {settings[key]}.")
         if key in fixed or key in ("data_parallel_size", "quantization"):
             raise InputError(f"vllm_engine_kwargs cannot set {key}: each engine must hold its rank's exact weights.")
-        if "token" in key.split("_") or "key" in key.split("_"):
-            raise InputError(f"vllm_engine_kwargs is saved with the run, so it cannot hold {key}. Set HF_TOKEN.")
 
 
 def import_vllm() -> None:

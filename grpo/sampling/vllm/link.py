@@ -15,21 +15,10 @@ from torch import Tensor
 
 from grpo.distributed.network import address_towards
 from grpo.distributed.process import environment
+from grpo.sampling.vllm.meeting import Meeting
 
 # By default, NCCL's watchdog ends the process when a peer is lost. With these, the wait raises.
 NCCL_ENVIRONMENT = {"TORCH_NCCL_BLOCKING_WAIT": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
-MEETING_SECONDS = 30
-
-
-@dataclass(frozen=True)
-class Meeting:
-    """Where the workers find the sending rank, which is rank 0 of the group."""
-
-    address: str
-    port: int
-    size: int
-    backend: str
-    timeout: float  # of one bucket
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,13 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from vllm import envs
 from vllm.distributed.weight_transfer import WeightTransferEngine, WeightTransferEngineFactory
-from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
 from vllm.model_executor.model_loader import reload
 
 from grpo.errors import first_line
+from grpo.sampling.vllm.api_key import is_admitted
 from grpo.sampling.vllm.engine import TRANSFER_BACKEND
-from grpo.sampling.vllm.link import Manifest, Meeting
+from grpo.sampling.vllm.link import Manifest
+from grpo.sampling.vllm.meeting import Meeting
 from grpo.sampling.vllm.worker import Receiver, WorkerExtension
 
 __all__ = ["EveryRouteNeedsTheKey", "WorkerExtension"]
@@ -49,12 +50,14 @@ class EveryRouteNeedsTheKey:
         self.app = app
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
-        is_guarded = scope["type"] == "http" and scope["path"] != "/health"
-        keys = list(filter(None, scope["app"].state.args.api_key or [envs.VLLM_API_KEY])) if is_guarded else []
-        if keys and not AuthenticationMiddleware(self.app, keys).verify_token(Headers(scope=scope)):
-            await JSONResponse({"error": "Unauthorized"}, status_code=401)(scope, receive, send)
-        else:
+        if scope["type"] == "lifespan" or self._is_admitted(scope):
             await self.app(scope, receive, send)
+        else:
+            await JSONResponse({"error": "Unauthorized"}, status_code=401)(scope, receive, send)
+
+    def _is_admitted(self, scope: dict[str, Any]) -> bool:
+        keys = scope["app"].state.args.api_key or [envs.VLLM_API_KEY]
+        return is_admitted(scope["path"], Headers(scope=scope).get("Authorization"), keys)
 
 
 WeightTransferEngineFactory.register_engine(TRANSFER_BACKEND, TransferEngine)

@@ -1,17 +1,13 @@
 """The two ways in which weights reach the servers. Each is called by all ranks, while the servers are paused."""
 
-import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, field
-from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 
-import torch.distributed as dist
 from torch import Tensor
 
 from grpo.device.hardware import is_out_of_memory
@@ -20,7 +16,8 @@ from grpo.distributed.world import World
 from grpo.errors import first_line
 from grpo.sampling.vllm.client import Client, Unavailable, run, start
 from grpo.sampling.vllm.engine import Weights
-from grpo.sampling.vllm.link import MEETING_SECONDS, Link, Manifest, Meeting
+from grpo.sampling.vllm.link import Link, Manifest
+from grpo.sampling.vllm.meeting import POLL_SECONDS, arrival, hosting
 from grpo.sampling.vllm.worker import NO_FOLDER, Checksum, Status
 
 MAX_BUCKET_BYTES = 2**29
@@ -111,26 +108,20 @@ class StreamTransfer:
             raise Unavailable("a worker has lost its link to the trainer")
 
     def _connect(self, client: Client, device_type: str) -> Link:
-        """Host a store on the route to the server, and meet its workers there."""
+        """Host a meeting on the route to the server, and form the link with its workers there."""
         size = 1 + run(client.call("/get_world_size"))["world_size"]
         backend = "nccl" if device_type == self.world.device.type == "cuda" else "gloo"
         with _explaining(NoLink):
             address = address_towards(urlsplit(client.url).hostname or "")
-            listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
-            meeting = Meeting(address, listener.getsockname()[1], size, backend, client.timeout)
-            options: dict[str, Any] = {
-                "timeout": timedelta(seconds=MEETING_SECONDS),
-                "master_listen_fd": listener.detach(),
-            }
-            store = dist.TCPStore(address, meeting.port, is_master=True, wait_for_workers=False, **options)
-            joining = start(client.call("/init_weight_transfer_engine", {"init_info": asdict(meeting)}))
-            while not store.check([f"worker {rank}" for rank in range(1, size)]):
-                if joining.done():
-                    joining.result()
-                    raise NoLink(f"its workers cannot reach this machine at {address}, port {meeting.port}")
-                time.sleep(0.01)
-            link = Link(store, meeting, 0, self.world.device)
-        joining.result()
+            with hosting(address, size, backend, client.timeout) as (meeting, store):
+                joining = start(client.call("/init_weight_transfer_engine", {"init_info": asdict(meeting)}))
+                while not store.check([arrival(rank) for rank in range(1, size)]):
+                    if joining.done():
+                        joining.result()
+                        raise NoLink(f"its workers cannot reach this machine at {address}, port {meeting.port}")
+                    time.sleep(POLL_SECONDS)
+                link = Link(store, meeting, 0, self.world.device)
+                joining.result()
         return link
 
 

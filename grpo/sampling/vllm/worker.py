@@ -4,19 +4,18 @@ import logging
 import math
 import uuid
 from collections.abc import Callable, Iterator
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypedDict
 
 import torch
-import torch.distributed as dist
 import xxhash
 from safetensors import safe_open
 from torch import Tensor
 
 from grpo.errors import SamplerError, WrongWeights, first_line
 from grpo.sampling.vllm.engine import Weights
-from grpo.sampling.vllm.link import MEETING_SECONDS, Link, Manifest, Meeting
+from grpo.sampling.vllm.link import Link, Manifest
+from grpo.sampling.vllm.meeting import FAILURES, Meeting, attending
 
 NO_FOLDER = "it finds no weights in the folder"
 RELOAD_LOGGER = "vllm.model_executor.model_loader.reload.layerwise"
@@ -87,12 +86,11 @@ class Receiver:
 
     def init_transfer_engine(self, meeting: Meeting) -> None:
         self.shutdown()
+        rank = 1 + self.worker_index
         try:
-            timeout = timedelta(seconds=min(MEETING_SECONDS, meeting.timeout / 4))  # so the trainer hears of a failure
-            store = dist.TCPStore(meeting.address, meeting.port, timeout=timeout, wait_for_workers=False)
-            store.set(f"worker {1 + self.worker_index}", "")
-            self.link = Link(store, meeting, 1 + self.worker_index, self.device)
-        except (RuntimeError, OSError) as error:
+            with attending(meeting, rank) as store:
+                self.link = Link(store, meeting, rank, self.device)
+        except (RuntimeError, *FAILURES) as error:
             logger.warning("The trainer at %s cannot be reached: %s", meeting.address, first_line(error))
 
     def start_weight_update(self) -> None:

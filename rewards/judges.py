@@ -65,15 +65,17 @@ class Judge:
         retries: int = 4,
         key_variable: str | None = None,
         options: dict[str, Any] | None = None,
+        api_key: None = None,
     ) -> None:
         try:
             import openai
         except ImportError:
             raise ImportError('The judge needs its client: pip install "openai>=3,<4"') from None
         address = urlsplit(base_url)
-        if "@" in address.netloc or address.query:
+        if api_key is not None or "@" in address.netloc or address.query:
             raise ValueError(
-                "base_url must hold no password or key. Put the key in a variable, and name that as key_variable."
+                "The judge takes no password or key in its `args` or in base_url. Put the key in an environment "
+                "variable, and name that as key_variable."
             )
         if address.scheme not in ("http", "https") or not address.hostname:
             raise ValueError("base_url must be an address such as http://127.0.0.1:8000/v1")

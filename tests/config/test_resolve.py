@@ -1,8 +1,10 @@
+from pathlib import Path
+
 import pytest
 
 from grpo.config.arguments import Arguments
 from grpo.config.files import find_config
-from grpo.config.resolve import resolve
+from grpo.config.resolve import StoredSettings, resolve
 from grpo.data.default_recipe import with_default_recipe
 from grpo.engine.layout import plan_layout
 from grpo.errors import InputError
@@ -93,9 +95,13 @@ def test_what_is_refused(ds, flags, message):
         settle(ds, **flags)
 
 
+def own_run(recipe):
+    return StoredSettings(recipe, {}, Path("recipe.yaml"), is_the_users=True)
+
+
 def test_on_resume_only_a_changed_setting_outdates_its_counterpart():
     first, _ = settle({}, num_train_epochs="11", max_steps=200, reward_weights=[2])
-    stored = {"recipe": first.config.stored(), "ds_config": {}}
+    stored = own_run(first.config.stored())
     same = resolve(Arguments({"num_train_epochs": "11", "rewards": "r"}), ["fp32"], stored).config
     changed = resolve(Arguments({"num_train_epochs": "12", "rewards": "s"}), ["fp32"], stored).config
     assert (same.max_steps, same.reward_weights, changed.max_steps, changed.reward_weights) == (200, [2], None, None)
@@ -181,7 +187,7 @@ def test_only_a_shipped_recipe_or_a_run_that_began_with_it_gets_the_sample(tmp_p
     for arguments in (Arguments(flag, "quickstart.yaml"), Arguments(recipe="mine.yaml")):
         with pytest.raises(InputError, match="no data file .* shipped sample .* give its path: /"):
             resolve(arguments, ["fp32"])
-    stored = {"recipe": resolve(Arguments(recipe="quickstart.yaml"), ["fp32"]).config.stored(), "ds_config": {}}
+    stored = own_run(resolve(Arguments(recipe="quickstart.yaml"), ["fp32"]).config.stored())
     for flags in ({}, flag):
         assert resolve(Arguments(flags), ["fp32"], stored).config.data == "lyrics.jsonl"
     (tmp_path / "lyrics.jsonl").touch()

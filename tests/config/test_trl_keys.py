@@ -11,6 +11,7 @@ from grpo.data.default_recipe import with_default_recipe
 from grpo.engine.layout import plan_layout
 from grpo.errors import InputError
 from tests.config.test_files_and_flags import settle
+from tests.config.test_resolve import own_run
 from tests.tiny import toy_rows, write_rows
 
 
@@ -141,10 +142,7 @@ def test_rows_with_their_own_prompts_take_no_recipe(tmp_path):
 def test_only_the_user_can_allow_a_models_code():
     stored = resolved(trust_remote_code=True).config.stored()
     assert stored["trust_remote_code"] is False
-    forged = {
-        "recipe": stored | {"trust_remote_code": True, "model_init_kwargs": {"trust_remote_code": True}},
-        "ds_config": {},
-    }
+    forged = own_run(stored | {"trust_remote_code": True, "model_init_kwargs": {"trust_remote_code": True}})
     assert not resolve(Arguments(), ["fp32"], forged).config.trust_remote_code
 
 

@@ -13,7 +13,6 @@ from grpo.config.resolve import resolve
 from grpo.data.default_recipe import with_default_recipe
 from grpo.errors import InputError
 from grpo.readers.sources import Reader
-from grpo.specs import Spec
 from tests.data.test_chat import user
 from tests.data.test_dataset import load
 from tests.launch import ROOT
@@ -156,22 +155,6 @@ def test_only_a_key_that_the_row_lacks_is_called_a_missing_column():
         load([{"level": "hard"}], prepare=lambda row: {"prompt": row["question"]})
     with pytest.raises(InputError, match="(?s)^(?!.*needs the column).*test_misreads.py.*KeyError: 'hard'"):
         load([{"level": "hard"}], prepare=lambda row: {"prompt": {"easy": "a"}[row["level"]]})
-
-
-def test_a_name_that_only_speaks_of_a_secret_is_no_credential():
-    for name in ("secret_length", "password_min_length", "api_key_variable", "max_token", "secret_word", "num_secrets"):
-        assert Spec.of({"name": "f", "args": {name: 4}}).arguments == {name: 4}
-    for name in (
-        "secret",
-        "client_secret",
-        "aws_secret_access_key",
-        "SECRET_KEY",
-        "db_password",
-        "api_key_prod",
-        "token",
-    ):
-        with pytest.raises(InputError, match="from the environment"):
-            Spec.of({"name": "f", "args": {name: "sk-1"}})
 
 
 def test_rows_whose_prompt_comes_from_reset_are_split_whole():

@@ -9,6 +9,7 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import httpx2
 import pytest
 import yaml
 
@@ -32,6 +33,7 @@ class Endpoint(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.answer, self.retry_after, self.requests, self.lock = answer, retry_after, [], threading.Lock()
         self.args = {"base_url": f"http://127.0.0.1:{self.server_port}/v1", "model": "m", "rubric": "Is it {good}?"}
+        self.args["key_variable"], self.received = "JUDGE_KEY", []
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def __exit__(self, *_):
@@ -51,6 +53,7 @@ class Handler(BaseHTTPRequestHandler):
         case = self.server.body["messages"][-1]["content"]
         with self.server.lock:
             self.server.requests.append((case, self.headers["Authorization"], time.monotonic()))
+            self.server.received.append(f"{self.headers}{self.server.body}")
             number = len(self.server.requests)
         if (answer := self.server.answer(case, number)) is None:
             return
@@ -78,7 +81,7 @@ def by_length(case, _number=0):
 def set_key():
     import os
 
-    os.environ["OPENAI_API_KEY"] = KEY
+    os.environ["JUDGE_KEY"] = KEY
 
 
 def unreliable():
@@ -139,7 +142,52 @@ def test_a_users_none_keeps_its_meaning_and_a_jump_is_warned_of(toy, tmp_path):
 def test_a_wrong_key_stops_the_run_before_it_starts(toy):
     with Endpoint(lambda *_: 401) as endpoint:
         ranks = toy(rewards=[{"name": "judge", "args": endpoint.args}]).train(code=2, faults=[set_key])
-    assert "HTTP 401. Check base_url, model and the key in OPENAI_API_KEY" in ranks.err and KEY not in ranks.read("*")
+    assert "HTTP 401. Check base_url, model and the key in JUDGE_KEY" in ranks.err and KEY not in ranks.read("*")
+
+
+OPENAI_VARIABLES = {
+    "OPENAI_API_KEY": KEY, "OPENAI_ORG_ID": f"org-{KEY}", "OPENAI_PROJECT_ID": f"project-{KEY}",
+    "OPENAI_CUSTOM_HEADERS": f"X-Team: {KEY}", "OPENAI_ADMIN_KEY": KEY,
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("key_variable", [None, "JUDGE_KEY", "UNSET_KEY"])
+def test_another_host_gets_only_the_key_that_is_named(monkeypatch, key_variable):
+    for name, value in (OPENAI_VARIABLES | {"JUDGE_KEY": "its-own"}).items():
+        monkeypatch.setenv(name, value)
+    with Endpoint(by_length) as endpoint:
+        assert endpoint.grade(["a"], key_variable=key_variable) == [1 / 9]
+        assert endpoint.requests[0][1] == ("Bearer its-own" if key_variable == "JUDGE_KEY" else None)
+        assert KEY not in endpoint.received[0]
+        endpoint.answer = lambda *_: 401
+        with pytest.raises(ConnectionError, match=key_variable or "No key was sent"):
+            endpoint.grade(["a"], key_variable=key_variable)
+
+
+@pytest.mark.parametrize(
+    ("base_url", "is_openai"),
+    [
+        ("https://api.openai.com/v1", True),
+        ("https://eu.api.openai.com/v1", True),
+        ("http://api.openai.com/v1", False),
+        ("https://api.openai.com.example/v1", False),
+        ("https://example/api.openai.com/v1", False),
+    ],
+)
+def test_only_openais_own_host_gets_its_key_and_organisation(monkeypatch, base_url, is_openai):
+    """The transport is replaced, so nothing is sent."""
+    sent = []
+
+    async def answer(_transport, request):
+        sent.append(request.headers)
+        return httpx2.Response(200, json={"choices": [{"message": {"content": "Score: 10"}}]})
+
+    monkeypatch.setattr(httpx2.AsyncHTTPTransport, "handle_async_request", answer)
+    for name, value in OPENAI_VARIABLES.items():
+        monkeypatch.setenv(name, value)
+    assert asyncio.run(judge(base_url=base_url, model="m", rubric="r")(prompts=["q"], completions=["a"])) == [1]
+    credentials = (sent[0].get("authorization"), sent[0].get("openai-organization"))
+    assert credentials == ((f"Bearer {KEY}", f"org-{KEY}") if is_openai else (None, None))
 
 
 def test_equal_completions_share_a_request_and_concurrency_is_bounded():
@@ -238,7 +286,7 @@ def moderated(case, _number):
 
 
 def test_a_403_for_one_completion_leaves_it_unscored_and_a_403_for_all_stops(monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("JUDGE_KEY", KEY)
     with Endpoint(moderated) as endpoint:
         fine, rude = endpoint.grade(["fine", "rude"], concurrency=1)
         assert fine == 1 and re.search("HTTP 403 .*was flagged", rude.failure) and KEY not in rude.failure
@@ -295,7 +343,7 @@ def test_an_evaluation_says_how_much_was_unscored(toy, tmp_path):
     ("args", "reason"),
     [
         ({"base_url": None}, "base_url"),
-        ({"api_key": KEY}, "Read it from the environment"),
+        ({"api_key": KEY}, "key_variable"),
         ({"key_variable": KEY}, "not the key itself"),
         ({"base_url": f"http://me:{KEY}@127.0.0.1/v1"}, "no password or key"),
     ],

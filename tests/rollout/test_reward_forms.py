@@ -85,7 +85,7 @@ def test_factories_classes_and_functions_take_args_and_a_factory_runs_once(shape
     [
         ({"name": "factory", "args": {"scael": 1}}, "scael"),
         ({"name": "factory", "arguments": {}}, "`name` and `args`"),
-        ({"name": "factory", "args": {"headers": {"Authorization": "sk-1"}}}, "^(?!.*sk-1).*from the environment"),
+        ({"name": "factory", "args": {"headers": {"Authorization": "sk-1"}}}, "^(?!.*sk-1).*headers"),
         ({"name": "factory"}, None),
     ],
 )

@@ -110,7 +110,8 @@ def test_a_killed_rank_gives_one_message_even_if_it_leaves_a_pool(toy, victim):
 
 
 def meet_on(port):
-    os.environ["MASTER_PORT"] = str(port)
+    """Be the first of two ranks, since one alone needs no port."""
+    os.environ.update(MASTER_PORT=str(port), WORLD_SIZE="2", LOCAL_SIZE="2")
 
 
 def test_a_port_that_is_in_use(toy):

@@ -1,14 +1,9 @@
 """What public TRL scripts do around training: parsers, subclasses, callbacks, and their last lines."""
 
-import base64
 import dataclasses
 import json
 import logging
 import pickle
-import threading
-from contextlib import contextmanager
-from functools import partial
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import datasets
 import huggingface_hub
@@ -23,6 +18,7 @@ from grpo.config.resolve import resolve
 from grpo.files import read_log
 from grpo.trl_style.settings import DEFAULTS
 from tests.launch import assert_identical
+from tests.stand_in_hub import StandInHub
 from tests.tiny import toy_rows
 from tests.toy_rewards import scatter
 from tests.trl_style.test_honoured import CHAT_ROWS, in_ranks, make_trainer, weights_of
@@ -214,40 +210,7 @@ def test_early_stopping_on_a_named_set_of_a_run_on_an_endless_stream(tiny_model,
     in_ranks(stop_early_and_go_on_with_other_rows, tiny_model, tmp_path)
 
 
-@contextmanager
-def stand_in_hub(monkeypatch):
-    """Yield the files that each repository has been sent. Only the token `hf_good` may write."""
-    repositories = {}
-
-    class Hub(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body, url = self.rfile.read(int(self.headers["Content-Length"])), f"http://{self.headers['Host']}"
-            answer = {}
-            if self.path == "/api/repos/create":
-                answer = {"url": f"{url}/me/{json.loads(body)['name']}"}
-            elif "/preupload/" in self.path:
-                files = json.loads(body)["files"]
-                answer = {"files": [{"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in files]}
-            elif "/commit/" in self.path:
-                name = "/".join(self.path.split("/")[3:5])
-                files = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
-                repositories[name] = {file["path"]: base64.b64decode(file["content"]) for file in files}
-                answer = {"commitUrl": f"{url}/{name}/commit/{'a' * 40}", "commitOid": "a" * 40}
-            is_allowed = self.headers["Authorization"] == "Bearer hf_good" or "validate-yaml" in self.path
-            self.send_response(200 if is_allowed else 403)
-            self.end_headers()
-            self.wfile.write(json.dumps(answer).encode())
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_XET", True)
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-        threading.Thread(target=partial(server.serve_forever, 0.01), daemon=True).start()
-        yield repositories
-        server.shutdown()
-
-
-def test_a_scripts_last_lines_save_its_figures_and_upload_only_the_model(tiny_model, tmp_path, monkeypatch, capsys):
+def test_a_scripts_last_lines_save_its_figures_and_upload_only_the_model(tiny_model, tmp_path, capsys):
     trainer, run = make_trainer(tiny_model, tmp_path, hub_token="hf_good"), tmp_path / "run"
     trainer.log_metrics("train", {"train_loss": 0.123456, "samples": 7})
     assert "train_loss: 0.1235" in capsys.readouterr().out
@@ -257,7 +220,8 @@ def test_a_scripts_last_lines_save_its_figures_and_upload_only_the_model(tiny_mo
     for private in ("samples.jsonl", "recipe.yaml", "checkpoint-1/state.json"):
         (run / private).parent.mkdir(exist_ok=True)
         (run / private).write_text("private")
-    with stand_in_hub(monkeypatch) as repositories:
+    with StandInHub() as hub:
+        repositories = hub.repositories
         trainer.push_to_hub(dataset_name="me/sums", tags=["mine"])
         files = repositories[trainer.hub_model_id]
         assert (

@@ -23,7 +23,7 @@ def opened(tmp_path, *runs, width=1300):
     server = start_program("grpo", "view", *runs, "--port", 0, log=log)
     try:
         wait_until(lambda: "Open" in log.read_text() or server.poll() is not None)
-        address = re.search(r"http://127\.0\.0\.1:\d+/", log.read_text())[0]
+        address, query = re.search(r"(http://127\.0\.0\.1:\d+/)(\S+)", log.read_text()).groups()
         with sync_playwright() as playwright:
             page = playwright.chromium.launch(executable_path=chromium).new_page(
                 viewport={"width": width, "height": 900}
@@ -32,7 +32,7 @@ def opened(tmp_path, *runs, width=1300):
             page.on("request", lambda request: request.url.startswith(address) or faults.append(request.url))
             page.on("console", lambda message: faults.append(message.text))
             page.on("dialog", lambda dialog: faults.append(dialog.message) or dialog.dismiss())
-            page.goto(address)
+            page.goto(address + query)
             yield page
             assert not faults
         server.send_signal(signal.SIGINT)

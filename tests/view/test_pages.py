@@ -98,7 +98,7 @@ def test_only_the_runs_own_pages_are_served_and_only_to_this_machines_names(view
     for path in ("/recipe.yaml", "/../recipe.yaml", "/view/base.html", "/error"):
         assert browser.client.get(path).status_code == 404
     hosts = {"localhost:9000": 200, "example.com": 400, "127.0.0.1.example.com:8400": 400}
-    assert {host: browser.client.get("/", headers={"Host": host}).status_code for host in hosts} == hosts
+    assert {host: browser.client.get("/?token=sesame", headers={"Host": host}).status_code for host in hosts} == hosts
     for query in (
         {"run": 1},
         {"run": -1},

@@ -189,8 +189,7 @@ def test_settings_that_would_have_no_effect_are_refused_or_named(toy, capsys):
     assert "max_staleness needs a server" in run.refusal("--max_staleness", 2, "--use_vllm")
     assert "name each server once" in run.refusal(*server, "--vllm_server_base_url", "http://a:1,http://a:1/")
     assert "Use the setting precision" in run.refusal("--use_vllm", "--vllm_engine_kwargs", "dtype=half")
-    assert "secret" not in run.refusal("--use_vllm", "--vllm_engine_kwargs", "hf_token=secret")
-    run.check(*server, "--vllm_engine_kwargs", "max_num_seqs=4", "--max_staleness", 3)
+    run.check(*server, "--vllm_engine_kwargs", "long_prefill_token_threshold=4", "--max_staleness", 3)
     run.check("--max_concurrent_rollouts", 4)
     output = capsys.readouterr().out
     assert "vllm_engine_kwargs has no effect" in output and "max_concurrent_rollouts has no effect" in output

@@ -4,6 +4,7 @@ import io
 import os
 import random
 import signal
+import socket
 import threading
 import time
 from contextlib import nullcontext
@@ -18,9 +19,11 @@ from grpo import cli
 from grpo.commands import serve
 from grpo.console import Console
 from grpo.errors import InputError, SamplerError
+from grpo.keys import key_path
 from grpo.sampling.vllm import client, engine
+from grpo.sampling.vllm.api_key import client_key
 from grpo.training import build
-from tests.launch import grpo, wait_until
+from tests.launch import free_port, grpo, wait_until
 from tests.vllm_servers import Refusal, StandIn, Worker
 
 IMPATIENT, FOLDER = ["--vllm_server_timeout", 1], ["--vllm_weight_transfer", "folder"]
@@ -257,17 +260,53 @@ def test_a_card_that_vllm_does_not_support(monkeypatch):
         engine.check_installation(torch.device("cuda"), Console(io.StringIO()))
 
 
-def test_serve_stays_on_loopback_unless_told_and_passes_flags_on(wide_model, monkeypatch, capsys):
-    commands = []
+@pytest.fixture
+def serving(wide_model, monkeypatch):
+    """`serving(*flags)` gives the command and the environment with which `grpo serve` starts vLLM, or None."""
+    started = []
+    monkeypatch.delenv("VLLM_API_KEY", raising=False)
     monkeypatch.setattr(serve, "check_installation", lambda device, console: None)
-    monkeypatch.setattr(os, "execve", lambda program, command, environment: commands.append(" ".join(command)))
-    cli._exit_code_of(["serve", "--model", wide_model, "--tensor-parallel-size", "2", "-O1"])
-    assert "--host 127.0.0.1 " in commands[0] and commands[0].endswith(" --tensor-parallel-size 2 -O1")
+    monkeypatch.setattr(os, "execve", lambda _, command, environment: started.append((" ".join(command), environment)))
+
+    def start(*flags, port=None):
+        cli._exit_code_of(["serve", "--model", wide_model, "--port", str(port or free_port()), *flags])
+        return started.pop() if started else None
+
+    return start
+
+
+def test_serve_stays_on_loopback_unless_told_and_passes_flags_on(serving, capsys):
+    command, environment = serving("--tensor-parallel-size", "2", "-O1")
+    assert "--host 127.0.0.1 " in command and command.endswith(" --tensor-parallel-size 2 -O1")
+    assert (environment["VLLM_HOST_IP"], environment["GLOO_SOCKET_IFNAME"]) == ("127.0.0.1", "lo")
     assert not capsys.readouterr().err
-    cli._exit_code_of(["serve", "--model", wide_model, "--host", "0.0.0.0"])
-    assert "no authentication" in capsys.readouterr().err
-    assert cli._exit_code_of(["serve", "--model", wide_model, "--dtype=half"]) == 2 and len(commands) == 2
+    assert "GLOO_SOCKET_IFNAME" not in serving("--nnodes", "2")[1]
+    assert serving("--dtype=half") is None
     assert "Use --precision" in capsys.readouterr().err
+
+
+def test_serve_makes_a_key_that_the_trainer_finds_and_a_second_start_leaves_alone(serving, capsys):
+    port = free_port()
+    command, environment = serving(port=port)
+    key = environment["VLLM_API_KEY"]
+    assert key not in command + capsys.readouterr().err
+    assert client_key(f"http://localhost:{port}") == key and client_key(f"http://192.0.2.1:{port}") is None
+    [file] = key_path("runs").parent.glob(f"server-*-{port}.key")
+    assert file.stat().st_mode & 0o777 == 0o600
+    with socket.create_server(("127.0.0.1", port)):
+        assert serving(port=port) is None and "Give another --port" in capsys.readouterr().err
+    assert client_key(f"http://127.0.0.1:{port}") == key
+    assert serving(port=port)[1]["VLLM_API_KEY"] != key
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "192.0.2.1", socket.gethostname() + ".example"])
+def test_serve_leaves_loopback_only_with_a_key_of_the_users(serving, monkeypatch, capsys, host):
+    monkeypatch.setenv("VLLM_API_KEY", " ")
+    assert serving("--host", host) is None and "Set VLLM_API_KEY" in capsys.readouterr().err
+    command, environment = serving("--host", host, "--api-key", "sesame")
+    assert environment["VLLM_API_KEY"] == "sesame" and "sesame" not in command
+    monkeypatch.setenv("VLLM_API_KEY", "sesame")
+    assert serving("--host", host)[1]["VLLM_API_KEY"] == "sesame"
 
 
 @pytest.mark.launches

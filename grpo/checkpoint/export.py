@@ -79,7 +79,7 @@ class ModelWriter:
             use_standard_names(folder)
             check_layout(folder, shapes)
             model_config = _with_dtype(files.stored_config, str(dtype).removeprefix("torch."))
-            model_config = _without_origin(model_config)
+            model_config = without_origin(model_config)
             for part in (model_config, model_config.get("text_config") or {}) if self.model.has_new_embeddings else ():
                 part["tie_word_embeddings"] = self.model.config.tie_word_embeddings
                 part |= {"vocab_size": self.model.config.vocab_size} if "vocab_size" in part else {}
@@ -135,10 +135,10 @@ def _rounded(weights: Tensors, dtype: torch.dtype) -> Tensors:
     return ((name, lora.working_copy(name, weight, dtype)) for name, weight in weights)
 
 
-def _without_origin(config: dict[str, Any]) -> dict[str, Any]:
+def without_origin(config: dict[str, Any]) -> dict[str, Any]:
     """Drop the folder from which a config was once loaded. transformers 4 wrote it there, and in each part."""
     kept = {key: value for key, value in config.items() if key != "_name_or_path" or not os.path.isabs(str(value))}
-    return {key: _without_origin(value) if isinstance(value, dict) else value for key, value in kept.items()}
+    return {key: without_origin(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
 def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:

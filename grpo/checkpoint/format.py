@@ -173,6 +173,8 @@ def _verify_file(folder: Path, name: str, accepted: list[str]) -> None:
         raise Damaged(f"{folder} is damaged: {name} is missing.")
     try:
         found = checksum(folder / name)
+    except PermissionError:
+        raise _not_shared(folder / name) from None
     except OSError as error:
         raise Damaged(f"{folder} is damaged: {name} cannot be read ({error.strerror}).") from None
     if found not in accepted:
@@ -287,9 +289,18 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
 
 
+def _not_shared(path: Path) -> InputError:
+    return InputError(
+        f"You may not read {path}. A run keeps its settings and weights for their owner, who can share them with "
+        f"`chmod -R go+r {path.parent.parent}`."
+    )
+
+
 def _read(folder: Path, name: str) -> dict[str, Any]:
     try:
         content = json.loads((folder / name).read_text(encoding="utf-8"))
+    except PermissionError:
+        raise _not_shared(folder / name) from None
     except (OSError, ValueError):
         content = None
     if not content or not isinstance(content, dict):

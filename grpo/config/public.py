@@ -1,6 +1,6 @@
 """The form of a run's settings that may be shared: in a model's folder, in the report and with trackers.
 
-It holds no address, no absolute path, and no `args` of a user's function or a judge, since any of those may be secret.
+It holds no `args` of a user's function or a judge, and no address or absolute path of a server, of data or of code.
 `...` stands for what is withheld:
 
     {name: /home/me/tests.py:passes, args: {key: abc}}   ->   {name: .../tests.py:passes, args: ...}
@@ -27,7 +27,7 @@ def public_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
 def public_value(key: str, value: Any) -> Any:
     if Config.has_tag(key, Tag.CODE):
         return map_specs(_public_spec, value)
-    if Config.has_tag(key, Tag.PATH):
+    if Config.has_tag(key, Tag.PATH) or key == "fill_columns":
         return without_places(value)
     if Config.has_tag(key, Tag.PRIVATE) and value:
         return WITHHELD

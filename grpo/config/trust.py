@@ -49,25 +49,30 @@ def refuse_untrusted(stored: Mapping[str, Any], source: Path) -> None:
     keys = _needing_trust(stored)
     if not keys:
         return
-    lines = [f"  {key}: {json.dumps(without_arguments(key, stored[key]), default=str):.300}" for key in keys]
+    listed = "".join(f"  {key}: {json.dumps(without_arguments(key, stored[key]), default=str):.300}\n" for key in keys)
+    flags = " and ".join(f"--{key}" for key in keys)
     raise InputError(
-        "This run is not signed with your key, so it may be someone else's, and its settings would run code or reach a "
-        "server:\n" + "\n".join(lines) + f"\nThey stand in full in {source}. If you trust them, add --trust_run, or in "
-        f"Python trust_run=True. Or give your own, with {' and '.join(f'--{key}' for key in keys)}."
+        "This run is not signed with your key, so it may be someone else's, and its settings would run code, read a "
+        f"file or reach a server:\n{listed}They stand in full in {source}. If you trust them, add --trust_run, or in "
+        f"Python trust_run=True. Or give your own, with {flags}."
     )
 
 
 def _needing_trust(stored: Mapping[str, Any]) -> list[str]:
     """Return those keys even if they are idle now, since a later flag could put them to use."""
-    keys = []
-    for key, value in stored.items():
-        if Config.has_tag(key, Tag.CODE):
-            is_harmless = all(is_built_in(spec) or is_from_python(spec) for spec in specs_in(value))
-        else:
-            is_harmless = not Config.has_tag(key, Tag.PRIVATE) or value == Config.model_fields[key].default
-        if not is_harmless:
-            keys.append(key)
-    return keys
+    return [key for key, value in stored.items() if not _is_harmless(key, value)]
+
+
+def _is_harmless(key: str, value: Any) -> bool:
+    if Config.has_tag(key, Tag.CODE):
+        return all(is_built_in(spec) or is_from_python(spec) for spec in specs_in(value))
+    if Config.has_tag(key, Tag.PRIVATE):
+        return value == Config.model_fields[key].default
+    if key == "chat_template":  # a run stores the text. A file's name would copy that file into the model
+        return not value or "{" in str(value)
+    if key == "report_to":
+        return value in (None, [], ["tensorboard"])
+    return key != "hub_private_repo" or value in (None, True)
 
 
 def _signature(recipe: Mapping[str, Any], key: str) -> str:

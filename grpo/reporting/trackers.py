@@ -14,6 +14,8 @@ from grpo.hub import refuse_if_public
 from grpo.reporting.callback import Callback, RunInfo
 from grpo.types import StepResult
 
+TRACKIO_METADATA = ("_Username", "_Created", "_Group")
+
 
 class TensorBoard:
     def __init__(self, config: Config, step: int) -> None:
@@ -75,6 +77,9 @@ class Trackio:
             private=config.hub_private_repo is not False, config=public_settings(config.stored()),
             resume="allow" if step else "never", embed=False,
         )  # fmt: skip
+        # Trackio adds the command line, with any `args`, and the user's files. It sends them with the first metrics.
+        for key in [key for key in self.run.config if key.startswith("_") and key not in TRACKIO_METADATA]:
+            del self.run.config[key]
 
     def log(self, metrics: dict[str, float], step: int) -> None:
         self.run.log(metrics, step=step)

@@ -52,8 +52,10 @@ def publishable_copy(save: Callable[[Path], None], folder: Path) -> Iterator[Pat
         copy = Path(name)
         save(copy)
         shutil.copyfile(folder / "README.md", copy / "README.md")
-        if (copy / ADAPTER_CONFIG).exists():
-            _withhold_base_folder(copy)
+        for path in copy.rglob(ADAPTER_CONFIG):
+            config = json.loads(path.read_bytes())
+            config["base_model_name_or_path"] = without_places(config["base_model_name_or_path"])
+            write_text(path, to_json(config, indent=2))
         yield copy
 
 
@@ -78,17 +80,14 @@ def upload(
         ) from None
 
 
-def _withhold_base_folder(adapter: Path) -> None:
-    """Remove the path of a local base model, which peft writes into an adapter's config and into any card beside it."""
-    config = json.loads((adapter / ADAPTER_CONFIG).read_bytes())
-    config["base_model_name_or_path"] = without_places(config["base_model_name_or_path"])
-    write_text(adapter / ADAPTER_CONFIG, to_json(config, indent=2))
-    card = ModelCard.load(adapter / "README.md")
+def withhold_base_folder(path: Path) -> None:
+    """Remove the folder of a local base model, which peft writes into any card beside an adapter."""
+    card = ModelCard.load(path)
     if isinstance(card.data.base_model, str):
         card.data.base_model = _hub_name(card.data.base_model)
     tags = card.data.tags or []
     card.data.tags = [tag for tag in tags if not tag.startswith(BASE_TAG) or _hub_name(tag.removeprefix(BASE_TAG))]
-    card.save(adapter / "README.md")
+    card.save(path)
 
 
 def _hub_name(name: str | None) -> str | None:

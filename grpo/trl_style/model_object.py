@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import json
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -11,10 +12,11 @@ import torch
 from safetensors.torch import save_file
 
 from grpo.checkpoint.authorship import is_ours
+from grpo.checkpoint.export import without_origin
 from grpo.checkpoint.format import Checkpoint, seal
 from grpo.checkpoint.shards import read_shards
 from grpo.errors import InputError, first_line
-from grpo.files import START_ADAPTER, START_MODEL, UNFINISHED, remove, writing
+from grpo.files import START_ADAPTER, START_MODEL, UNFINISHED, create_private, remove, write_text, writing
 from grpo.model import adapter_files, lora
 from grpo.model.adapter_settings import refuse_variants
 from grpo.model.freezing import matching_weights
@@ -22,6 +24,7 @@ from grpo.model.loading import cast_weights, open_model
 from grpo.model.rounding import round_stochastically
 from grpo.model.saved_weights import ROWS
 from grpo.model.towers import renamer, tower_weights
+from grpo.trl_style import hub
 
 
 def is_peft(model: Any) -> bool:
@@ -109,6 +112,19 @@ def frozen_parameters(model: Any, *, gets_adapters: bool) -> list[str]:
     raise InputError(f"Every weight of the model is frozen, so nothing could be trained. {fix}.")
 
 
+def save_model(model: Any, folder: Path) -> None:
+    """Save the model or its adapter. A local folder is named only where peft needs it, in a file for its owner."""
+    folder.mkdir(parents=True, exist_ok=True)
+    model.save_pretrained(folder)
+    if is_peft(model):
+        for name in model.peft_config:  # peft gives each adapter but the default one a folder of its own
+            (folder / ("" if name == "default" else name) / adapter_files.ADAPTER_CONFIG).chmod(0o600)
+        hub.withhold_base_folder(folder / "README.md")
+    else:
+        config = json.loads((folder / "config.json").read_bytes())
+        write_text(folder / "config.json", json.dumps(without_origin(config), indent=2) + "\n")
+
+
 def start_folder(model: Any, run: Path) -> Path:
     return run / (START_ADAPTER if is_peft(model) else START_MODEL)
 
@@ -145,6 +161,7 @@ def _save_base_and_adapter(model: Any, base_folder: Path, adapter_folder: Path, 
     adapter_folder.mkdir()
     config = _as_saved(model.active_peft_config)
     config.base_model_name_or_path, config.revision = base_name, None
+    create_private(adapter_folder / adapter_files.ADAPTER_CONFIG)
     config.save_pretrained(adapter_folder)
     tensors = get_peft_model_state_dict(model, adapter_name=model.active_adapter, save_embedding_layers=False)
     save_file(

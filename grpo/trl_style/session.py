@@ -168,7 +168,7 @@ class Session:
     def save(self, folder: Path) -> None:
         """Save the model and its processing class. This runs no collective, since every rank has the whole model."""
         with writing(folder):
-            self.model.save_pretrained(folder)
+            model_object.save_model(self.model, folder)
             self._save_prompting(folder)
             (folder / CHECKSUMS).unlink(missing_ok=True)  # if this is the run's final/, its checksums are now stale
             if self._qlora_task:

@@ -6,7 +6,7 @@ import pickle
 import random
 import sys
 from functools import partial
-from unittest.mock import Mock
+from unittest.mock import MagicMock
 
 import pytest
 from peft import LoraConfig
@@ -52,6 +52,7 @@ def plant_in_the_process(folder):
     names = ["OPENAI_API_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID", "VLLM_API_KEY", "ANY_OTHER_TOKEN"]
     os.environ.update(dict.fromkeys(names, SECRET))
     sys.argv += ["--rewards", SECRET]
+    sys.orig_argv += ["--rewards", SECRET]
     offline_wandb(folder / "wandb-home")
     keep_trackio_in(folder / "trackio")
 
@@ -80,6 +81,7 @@ def test_a_planted_secret_reaches_no_judge_tracker_hub_model_or_report(tiny_mode
         settings = {
             "max_steps": 2, "bf16": False, "report_to": TRACKERS, "push_to_hub": True, "hub_token": "hf_good",
             "vllm_server_base_url": f"http://127.0.0.1:9/{SECRET}", "vllm_engine_kwargs": {"hf_token": SECRET},
+            "fill_columns": {"database": "postgres://me:in-every-row@host/sums"},
         }  # fmt: skip
         work = partial(train_and_upload, tiny_model, tmp_path, rewards, settings, peft_config)
         output = Ranks(work, tmp_path, faults=[partial(plant_in_the_process, tmp_path)]).wait().read("*")
@@ -91,7 +93,7 @@ def test_a_planted_secret_reaches_no_judge_tracker_hub_model_or_report(tiny_mode
     shared |= files_in(run / "final", run / "report.html", run / "tensorboard", tmp_path / "trackio")
     shared |= files_in(*run.glob("wandb/offline-run-*/*.wandb"), *run.glob("wandb/offline-run-*/files"))
     assert sum(b"own.py:keyed" in content for content in shared.values()) >= 4  # the task, the report, two trackers
-    assert_free_of(shared, SECRET, str(tmp_path.parent), f":{judge.server_port}")
+    assert_free_of(shared, SECRET, "in-every-row", str(tmp_path.parent), f":{judge.server_port}")
     assert_free_of({"judge": "".join(judge.received).encode(), "output": output.encode()}, SECRET)
 
     planted = {"secrets.env", "train.jsonl", "job.log", "notes.json"}
@@ -116,6 +118,16 @@ def test_the_commands_keep_args_for_a_resume_and_for_nothing_else(toy, tmp_path)
     (run.path / "final").rename(tmp_path / "published")
     refusal = run_grpo(tmp_path, "eval", "--model", tmp_path / "published", "--data", run.settings["data"], code=2)
     assert "own.py:keyed" in refusal.err and "in place of ..." in refusal.err
+
+
+@pytest.mark.parametrize("peft_config", [None, LoraConfig(r=2)], ids=["full", "lora"])
+def test_a_saved_model_names_a_local_folder_only_to_its_owner(tiny_model, tmp_path, peft_config):
+    trainer = make_trainer(tiny_model, tmp_path, options={"peft_config": peft_config})
+    trainer.model.config.some_part = {"_name_or_path": tiny_model}  # as transformers 4 wrote it into a text_config
+    trainer.save_model(tmp_path / "saved")
+    holders = [path for path in (tmp_path / "saved").iterdir() if tiny_model.encode() in path.read_bytes()]
+    modes = {path.name: path.stat().st_mode & 0o777 for path in holders}
+    assert modes == ({"adapter_config.json": 0o600} if peft_config else {})
 
 
 def test_no_form_of_a_setting_shares_its_args_or_its_place():
@@ -148,7 +160,7 @@ def test_what_is_no_secret_is_shared_as_it_is():
 @pytest.mark.parametrize(("hub_private_repo", "is_private"), [(None, True), (True, True), (False, False)])
 def test_a_trackio_space_is_private_unless_told(monkeypatch, hub_private_repo, is_private):
     """Trackio is replaced, since it would go on to call the Space."""
-    monkeypatch.setitem(sys.modules, "trackio", trackio := Mock())
+    monkeypatch.setitem(sys.modules, "trackio", trackio := MagicMock())
     config = Config(model="m", data="d", trackio_space_id="me/board", hub_private_repo=hub_private_repo)
     with StandInHub():
         Trackio(config, 0)
@@ -156,7 +168,7 @@ def test_a_trackio_space_is_private_unless_told(monkeypatch, hub_private_repo, i
 
 
 def test_what_should_be_private_goes_to_no_repository_that_is_public_already(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "trackio", trackio := Mock())
+    monkeypatch.setitem(sys.modules, "trackio", trackio := MagicMock())
     trainer = make_trainer(tiny_model, tmp_path, hub_token="hf_good", hub_private_repo=True)
     with StandInHub() as hub:
         hub.is_private = {"me/board": False, "me/run": False}

@@ -111,6 +111,21 @@ def test_a_user_who_can_store_no_key_is_told_how_to_resume(toy, tmp_path):
     assert run.column("step") == [1, 2]
 
 
+@pytest.mark.launches
+def test_files_that_their_owner_has_not_shared_are_not_called_damaged(downloaded, monkeypatch):
+    """root may read any file, so the refusal is injected."""
+    stock_open = Path.open
+
+    def open_unless_private(path, *arguments, **options):
+        if path.name == "state.json":
+            raise PermissionError(13, "Permission denied")
+        return stock_open(path, *arguments, **options)
+
+    monkeypatch.setattr(Path, "open", open_unless_private)
+    with pytest.raises(InputError, match="You may not read .*state.json.*chmod"):
+        check_resuming(downloaded)
+
+
 def resume_from_a_script(model, folder):
     make_trainer(model, folder, max_steps=3).train(resume_from_checkpoint=True)
 
@@ -134,6 +149,7 @@ HARMFUL = [
     ("tools", ["theirs.py:f"]), ("environment_factory", "theirs.py:E"), ("environment_factory", {"a": "theirs.py:E"}),
     ("callbacks", ["theirs.py:C"]), ("loss_type", "theirs.py:loss"), ("vllm_server_base_url", "http://192.0.2.1:8000"),
     ("vllm_engine_kwargs", {"worker_cls": "theirs.Worker"}), ("trackio_space_id", "them/board"),
+    ("chat_template", "/home/me/token"), ("report_to", ["tensorboard", "wandb"]), ("hub_private_repo", False),
 ]  # fmt: skip
 
 
@@ -146,11 +162,11 @@ def resolve_theirs(settings, **flags):
 def test_each_setting_that_runs_code_or_reaches_a_server_needs_trust(key, value):
     with pytest.raises(InputError, match=f"with --{key}"):
         resolve_theirs({key: value, "trust_run": True})
-    assert resolve_theirs({key: value}, trust_run=True).config.stored()[key]
+    assert resolve_theirs({key: value}, trust_run=True).config.stored()[key] == value
 
 
 def test_the_cases_cover_every_such_setting_and_built_in_names_need_no_trust():
-    assert {key for key, _ in HARMFUL} == set(Config.keys_with(Tag.CODE | Tag.PRIVATE))
+    assert {key for key, _ in HARMFUL} >= set(Config.keys_with(Tag.CODE | Tag.PRIVATE))
     assert resolve_theirs({"prepare": "lyrics", "loss_type": "grpo"}).config.prepare == "lyrics"
 
 

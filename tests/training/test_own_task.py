@@ -46,7 +46,7 @@ def test_the_gsm8k_recipe_trains_on_a_dataset_with_configs_and_splits(hub_layout
     flags += ["--max_steps", 1, "--max_completion_length", 8, "--output_dir", tmp_path / "run"]
     assert "5 to train on, 2 to evaluate on" in grpo(tmp_path, "train", "--config", "gsm8k.yaml", *flags).out
     report = (tmp_path / "run" / "report.html").read_text()
-    assert "main test 1" in report and "#### 1" in report and f"trained {tiny_model}" in report
+    assert "main test 1" in report and "#### 1" in report and f"trained .../{Path(tiny_model).name}" in report
     assert re.search("Not at their defaults: .*dataset_config main", report) and "top_k 0," not in report
     models = ["--model", tiny_model, tmp_path / "run", "--pass_at_k", 1, 4, "--resamples", 20]
     table = grpo(tmp_path, "eval", *models).out

@@ -75,7 +75,7 @@ def test_a_user_goes_from_the_curves_to_a_hack_and_follows_a_prompt_in_two_runs(
 
 def test_hostile_text_runs_nothing_and_no_page_is_wider_than_a_phone(tmp_path):
     with opened(tmp_path, write_episodes(tmp_path / "run"), width=380) as page:
-        address = page.url
+        address = page.url.partition("?")[0]
         for path in ("", "step", "rollouts?text=script", "suspects", "prompt?rows=held-out&step=1", "group?step=1"):
             page.goto(address + path)
             assert page.evaluate("document.documentElement.scrollWidth") <= 380, path

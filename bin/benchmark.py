@@ -164,8 +164,8 @@ def run_trl(args: argparse.Namespace) -> None:
     from trl import GRPOConfig, GRPOTrainer
 
     from grpo.data.split import shuffled
-    from grpo.device.hardware import DTYPES, local_device
-    from grpo.model.towers import tower_weights
+    from grpo.model.vision.towers import tower_weights
+    from grpo.runtime.hardware import DTYPES, local_device
     from grpo.types import TRAINING_STREAM
 
     shape, steps, starts = SHAPES[args.shape], list[Step](), list[float]()
@@ -211,7 +211,7 @@ def run_trl(args: argparse.Namespace) -> None:
 def make_model(args: argparse.Namespace) -> None:
     """Save a model with random weights in a real model's shape, or the quickstart's model after its warm start."""
     from grpo.cli import main
-    from grpo.device.hardware import local_device
+    from grpo.runtime.hardware import local_device
     from grpo.selftest.random_model import qwen2_shape, save_random_model
 
     if args.model in RANDOM_MODELS:
@@ -275,7 +275,7 @@ def compare(shape: str, args: argparse.Namespace, scratch: Path) -> str:
 
 
 def print_table(args: argparse.Namespace) -> None:
-    from grpo.device.hardware import local_device, native_precisions
+    from grpo.runtime.hardware import local_device, native_precisions
 
     device = local_device()
     if args.precision == "auto":

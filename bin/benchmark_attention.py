@@ -16,10 +16,10 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 from triton.runtime.interpreter import interpreter_builder
 
-from grpo.model.flash_attention import MAX_COPIED_SHARE, branches_of
 from grpo.model.language_model import LanguageModel
-from grpo.model.packing import pack_sequences, split_packed
-from grpo.sampling.kernel_attention import decode_attention
+from grpo.model.packed.flash_attention import MAX_COPIED_SHARE, branches_of
+from grpo.model.packed.packing import pack_sequences, split_packed
+from grpo.sampling.builtin.kernel_attention import decode_attention
 from grpo.types import Sample
 
 HEADS, KV_HEADS, WIDTH = 32, 8, 128

@@ -17,7 +17,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 import grpo
 from grpo.files import read_log
-from tests.tiny import make_lm, save_model
+from tests.support.tiny import make_lm, save_model
 
 SEEDS = range(8)
 ROWS = [{"prompt": f"{a}.{b}.", "demonstration": f"{a + b:02}"} for a in range(10) for b in range(10)]

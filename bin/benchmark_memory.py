@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bin.benchmark import ONE_TILE, REQUEST, SHAPES, SMALL_VLM, WORDS, Shape, make_rows, variety
-from grpo.distributed.process import prepare_process
+from grpo.runtime.process import prepare_process
 
 DENSE = {
     "hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 6, "num_attention_heads": 8,
@@ -66,13 +66,13 @@ CASES = [
 def measure(case: Case, folder: Path) -> None:
     """Train, print the estimate and the peak after the last step, and end the process before it saves."""
     from grpo import Callback, Config, train
-    from grpo.commands import train as command
+    from grpo import run as command
     from grpo.engine.launch import joined_world
 
     plans, make_plan = [], command.make_plan
     command.make_plan = lambda *arguments: plans.append(make_plan(*arguments)) or plans[0]  # type: ignore
     if case.device == "gpu":
-        from tests import pretend_gpu
+        from tests.support import pretend_gpu
 
         with joined_world():
             pretend_gpu.install()

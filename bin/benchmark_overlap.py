@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from grpo.files import read_log
-from tests.launch import ToyRun
-from tests.tiny import make_lm, save_model, toy_rows, write_rows
-from tests.vllm_servers import StandIn
+from tests.support.launch import ToyRun
+from tests.support.tiny import make_lm, save_model, toy_rows, write_rows
+from tests.support.vllm_servers import StandIn
 
 SETTINGS = {"max_steps": 6, "num_iterations": 60, "beta": 0, "learning_rate": 1e-6}
 

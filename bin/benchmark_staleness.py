@@ -14,9 +14,9 @@ from typing import Any
 import torch
 
 from grpo.files import read_log
-from tests.launch import ToyRun
-from tests.tiny import make_lm, save_model, toy_rows, write_rows
-from tests.vllm_servers import StandIn
+from tests.support.launch import ToyRun
+from tests.support.tiny import make_lm, save_model, toy_rows, write_rows
+from tests.support.vllm_servers import StandIn
 
 MODES: dict[str, list[Any]] = {"overlap_rollouts": ["--overlap_rollouts"], "max_staleness 4": ["--max_staleness", 4]}
 TIMED: dict[str, Any] = {"max_steps": 24, "prompts_per_step": 4, "num_iterations": 15, "beta": 0, "learning_rate": 1e-6}

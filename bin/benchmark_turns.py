@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bin.benchmark import GENERATIONS, SHAPES, make_rows
-from grpo.distributed.process import prepare_process
+from grpo.runtime.process import prepare_process
 from grpo.types import Example, SamplingParams
 
 
@@ -53,7 +53,7 @@ def main(args: argparse.Namespace) -> None:
     def sample(turns: int) -> tuple[float, float]:
         """Sample the episodes, and return the seconds taken and their mean length."""
         assert model.multi_turn
-        model.multi_turn.settings = settings.model_copy(update={"max_turns": turns})
+        model.multi_turn.settings = settings.replace(max_turns=turns)
         params = FixedTurns(stop_ids=(), turn_tokens=shape.completion_tokens // turns)
         start = time.perf_counter()
         groups = model.complete(examples, RolloutSpec(GENERATIONS, shape.completion_tokens + 32 * turns, (0,), params))

@@ -138,9 +138,15 @@ class Problems(list[str]):
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """Return " Did you mean ...?" with the nearest known name, or "" if none is near."""
-    nearest = difflib.get_close_matches(name, list(known), n=1)
+    """Return " Did you mean ...?" with the known name that `name` abbreviates or is nearest to, or else nothing."""
+    names = list(known)
+    abbreviated = [other for other in names if _initials(other) == name.lstrip("-") and "_" in other]
+    nearest = abbreviated or difflib.get_close_matches(name, names, n=1)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
+
+
+def _initials(name: str) -> str:
+    return "".join(word[:1] for word in name.lstrip("-").split("_"))
 
 
 def first_line(error: BaseException) -> str:

@@ -197,13 +197,12 @@ class Cursor:
 
 
 @dataclass(frozen=True)
-class PendingBatch:
-    """The next step's scored rollouts. A checkpoint holds no rows, so a resume finds them again by their draws."""
+class StoredBatch:
+    """The next step's scored rollouts, which a checkpoint of format 2 or 3 may hold."""
 
     rollouts: dict[int, list[Rollout]]  # by draw number
     cursor: Cursor  # after these groups
     seconds: dict[str, float]  # by phase
-    examples: dict[int, Example] | None = None  # by draw number; None in a checkpoint
 
 
 @dataclass(frozen=True)
@@ -321,11 +320,10 @@ class TrainState:
     held_out_values: dict[int, Score] = field(default_factory=dict)  # of the ranking's metric, by step
     metric_functions: list[str] | None = None  # a digest of each of `metrics`; None before format 4
     metrics_changed_after: int = -1  # the last step that was evaluated with metric functions that have since changed
-    pending: PendingBatch | None = None  # sampled from `cursor` while the last step trained
 
-    def finish_step(self, batch: GroupBatch, stats: LearnerStats, pending: PendingBatch | None = None) -> None:
+    def finish_step(self, batch: GroupBatch, stats: LearnerStats) -> None:
         self.step += 1
-        self.cursor, self.pending = batch.cursor, pending
+        self.cursor = batch.cursor
         self.updates += stats.updates
         self.numerics = stats.numerics
         self.flat_steps = self.flat_steps + 1 if batch.flat_share > 0.5 else 0

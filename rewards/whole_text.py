@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 from grpo.config.commands import EvalOptions, GenerateOptions
 from grpo.console import Console, printable
-from grpo.distributed.world import World
 from grpo.errors import InputError
 from grpo.files import check_output, write_text
 from grpo.inference.generator import RETRIES, Generator
@@ -21,6 +20,7 @@ from grpo.readers.limits import MAX_ROW_CHARACTERS, too_large
 from grpo.readers.sources import Reader
 from grpo.readers.text import open_text
 from grpo.rollout.episodes import written_group
+from grpo.runtime.world import World
 from grpo.types import Row
 from grpo_rewards.markup import SONG_SUFFIXES
 

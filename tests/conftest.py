@@ -7,9 +7,9 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from tests import launch
-from tests.launch import GPUS, ToyRun
-from tests.tiny import make_lm, save_model, toy_rows, write_rows
+from tests.support import launch
+from tests.support.launch import GPUS, ToyRun
+from tests.support.tiny import make_lm, save_model, toy_rows, write_rows
 
 USER_SETTINGS = tempfile.TemporaryDirectory()  # so that the tests neither read nor write the keys of whoever runs them
 os.environ["XDG_CONFIG_HOME"] = USER_SETTINGS.name

@@ -11,9 +11,9 @@ import time
 from functools import partial
 from pathlib import Path
 
-from tests import faults
-from tests.launch import ToyRun, assert_identical, wait_until
-from tests.tiny import save_model, toy_rows, write_rows
+from tests.support import faults
+from tests.support.launch import ToyRun, assert_identical, wait_until
+from tests.support.tiny import save_model, toy_rows, write_rows
 
 SETTINGS = {
     "max_steps": 4, "warm_start_steps": 2, "eval_fraction": 0.3, "save_steps": 1, "save_total_limit": 2,

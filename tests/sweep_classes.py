@@ -24,11 +24,11 @@ import grpo
 from grpo.errors import first_line
 from grpo.fast_paths.choose import FALLBACKS
 from grpo.model.weight_files import stored_shapes
-from tests import families
-from tests.families import MATRIX
-from tests.launch import Ranks, ToyRun
 from tests.model.test_families import SETTINGS, assert_gradient_is_plain_pytorchs, assert_sampler_is_the_stock_model
-from tests.tiny import save_model, toy_rows
+from tests.support import families
+from tests.support.families import MATRIX
+from tests.support.launch import Ranks, ToyRun
+from tests.support.tiny import save_model, toy_rows
 
 CLASSES = [(name, AutoModelForCausalLM) for name in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES]
 CLASSES += [(name, AutoModelForImageTextToText) for name in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES]

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.launch import start_program
+from tests.support.launch import start_program
 
 pytestmark = pytest.mark.launches
 

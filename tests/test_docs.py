@@ -8,12 +8,13 @@ from functools import partial
 
 import pytest
 
-from grpo.config import trl_keys
 from grpo.config.commands import EvalOptions, GenerateOptions, ServeOptions
+from grpo.config.dialects import trl_keys
 from grpo.config.recipe import Config
-from grpo.config.shared import SharedSettings
-from tests.families import MATRIX
-from tests.launch import ROOT, Ranks
+from grpo.config.shared import SamplingConfig, SharedSettings
+from grpo.flags import describe_choices
+from tests.support.families import MATRIX
+from tests.support.launch import ROOT, Ranks
 
 DOCS = ROOT / "docs"
 NOTICE = "<!-- Written by `python -m tests.test_docs`. -->\n"
@@ -48,12 +49,11 @@ def table(header, rows):
     return "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
 
 
-def settings_table(settings, without=()):
+def settings_table(settings, keys=None, without=()):
     rows = []
-    for key in (key for key in settings.keys_in_order() if key not in without):
+    for key in (key for key in keys or settings.keys_in_order() if key not in without):
         field = settings.model_fields[key]
-        choices = re.fullmatch(r"typing\.Literal\[(.*)\]", str(field.annotation))
-        meaning = field.description + (f" One of {choices[1].replace(chr(39), '`')}." if choices else "")
+        meaning = f"{field.description} {describe_choices(field.annotation)}".strip()
         default = "required" if field.is_required() else f"`{json.dumps(field.default).strip(chr(34))}`"
         rows.append([f"`{key}`", default, meaning])
     return table(["Key", "Default", "Meaning"], rows)
@@ -61,6 +61,8 @@ def settings_table(settings, without=()):
 
 def settings_page():
     shared = SharedSettings.model_fields
+    sections = [f"### {title}\n\n{settings_table(Config, keys)}\n" for title, keys in Config.keys_by_title().items()]
+    other_shared = [*SamplingConfig.model_fields, "trust_remote_code"]
     return f"""{NOTICE}# Settings
 
 `--config` names a recipe, `--ds` a [DeepSpeed config](scaling.md#deepspeed-configs), and `--resume` a
@@ -79,16 +81,15 @@ prompts take only the `model` of `quickstart.yaml`.
 
 ## `grpo train` and `grpo check`
 
-{settings_table(Config, shared)}
-## Shared by `train`, `check`, `eval` and `generate`
+{"".join(sections)}## `grpo generate`
 
-{settings_table(SharedSettings)}
-## `grpo generate`
+This and `grpo eval` also take the settings of [prompts](#prompts) and of [tools](#tools-and-environments), and
+{", ".join(f"`{key}`" for key in other_shared)}.
 
-{settings_table(GenerateOptions, shared)}
+{settings_table(GenerateOptions, without=shared)}
 ## `grpo eval`
 
-{settings_table(EvalOptions, shared)}
+{settings_table(EvalOptions, without=shared)}
 ## `grpo serve`
 
 Any other flag goes on to [vLLM](vllm.md#with-a-server).
@@ -138,7 +139,7 @@ def test_links_lead_somewhere():
 def test_imports_point_one_way_as_the_map_says():
     rows = [
         line.split("|")[1]
-        for line in (DOCS / "code.md").read_text().split("\n## ")[0].splitlines()
+        for line in (DOCS / "code.md").read_text().split("\n## ")[0].partition("Each package")[2].splitlines()
         if line[:3] == "| `"
     ]
     order = [name for row in rows for name in re.findall(r"`(\w+)/?`", row)]
@@ -180,6 +181,20 @@ def test_the_callback_example_stops_a_collapsed_run(toy, tmp_path):
     run = toy(temperature=1e-3, beta=0)
     assert "The entropy is 0.0" in run.train("--callbacks", f"{tmp_path}/watch.py:StopOnCollapse").out
     assert run.checkpoints() == ["1"]
+
+
+@pytest.mark.launches
+@pytest.mark.parametrize(("settings", "layout"), [({}, {}), ({"lora_rank": 2}, {"stage": 3, "ranks": 2})])
+def test_the_sampler_example_trains_and_resumes_exactly(toy, tmp_path, settings, layout):
+    source = re.findall(r"```python\n(.*?)```", (DOCS / "extending.md").read_text(encoding="utf-8"), re.S)[1]
+    (tmp_path / "plain.py").write_text(source)
+    run = toy(sampler=f"{tmp_path}/plain.py:Plain", save_steps=2, **settings)
+    assert "Sampler: Plain" in run.train(**layout).out and max(run.column("sampler_gap")) < 1e-4
+    expected = run.log()
+    run.train("--resume", run.path / "checkpoint-2", **layout)
+    assert run.log() == expected
+    assert "no subclass of Backend" in run.refusal("--sampler", f"{tmp_path}/plain.py:PlainSampler")
+    assert "max_staleness needs a server" in run.refusal("--max_staleness", 1)
 
 
 if __name__ == "__main__":

@@ -15,16 +15,16 @@ import torch
 from grpo.checkpoint.original_layout import Tensors, check_layout, in_original_layout, with_new_embeddings
 from grpo.checkpoint.shards import refuse_non_finite, use_standard_names, write_shards
 from grpo.config.public import public_settings
-from grpo.config.recipe import Config
+from grpo.config.recipe import Config, RunConfig
 from grpo.config.tags import Tag
-from grpo.distributed.world import World
 from grpo.engine.optimizer import OptimizerState
 from grpo.files import to_json, writing
-from grpo.model import lora
-from grpo.model.adapter_files import ADAPTER_CONFIG
-from grpo.model.image_processor import read_processor, write_processor
+from grpo.model.adapters import lora
+from grpo.model.adapters.files import ADAPTER_CONFIG
 from grpo.model.language_model import LanguageModel
 from grpo.model.loading import BASE_FINGERPRINT, TASK, ModelFiles
+from grpo.model.vision.image_processor import read_processor, write_processor
+from grpo.runtime.world import World
 from grpo.types import Example, Ids
 
 # Files that a server may read and transformers does not save.
@@ -46,7 +46,7 @@ class ModelWriter:
     files: ModelFiles
     stop_ids: Ids
     task: dict[str, Any]
-    config: Config
+    config: RunConfig
     world: World
 
     def write_trained(self, folder: Path, dtype: torch.dtype, upcast_blocks: tuple[str, ...]) -> None:

@@ -13,13 +13,15 @@ from safetensors import SafetensorError
 
 from grpo.checkpoint import migrate
 from grpo.checkpoint.log_gaps import logged_steps
+from grpo.checkpoint.migrate import PENDING
 from grpo.config.trust import sign
 from grpo.errors import InputError
 from grpo.files import create_private, to_json, write_text
-from grpo.types import Cursor, NumericsState, PendingBatch, Ranking, Rollout, ScaleState, TrainState
+from grpo.types import Cursor, NumericsState, Ranking, ScaleState, TrainState
 
 FORMAT_VERSION = 4
-STATE, PENDING, CHECKSUMS = "state.json", "pending.json", "checksums.json"
+STATE = "state.json"
+CHECKSUMS = "checksums.json"
 ORIGIN = "origin.json"  # in final/ and adapter/
 ONLY_FOR_RESUMING = ("optimizer", "reference", PENDING)  # how the names of those files of a checkpoint begin
 
@@ -66,10 +68,6 @@ def checkpoint_name(state: TrainState) -> str:
 
 
 def write_state(folder: Path, state: TrainState, record: RunRecord, *, is_rolling: bool) -> None:
-    if state.pending:
-        pending = asdict(replace(state.pending, examples=None))
-        del pending["examples"]
-        (folder / PENDING).write_text(to_json(pending), encoding="utf-8")
     create_private(folder / STATE)
     (folder / STATE).write_text(_state_text(state, record, folder.parent, is_rolling=is_rolling), encoding="utf-8")
 
@@ -78,23 +76,19 @@ def rewrite_state(folder: Path, state: TrainState, record: RunRecord, *, is_roll
     """Replace the state of a saved step. The checksums accept both texts meanwhile, so a crash damages nothing."""
     text = _state_text(state, record, folder.parent, is_rolling=is_rolling)
     new, checksums = xxhash.xxh3_128_hexdigest(text.encode()), _read(folder, CHECKSUMS)
-    has_outdated_batch = PENDING in checksums and state.pending is None
-    if has_outdated_batch:
-        del checksums[PENDING]
+    checksums.pop(PENDING, None)  # the new settings may outdate that batch, and a resume can draw it again
 
     def write(name: str, content: str) -> None:
         write_text(folder / name, content, draft_in=folder.parent, is_private=name == STATE)
 
     write(CHECKSUMS, to_json(checksums | {STATE: f"{checksums[STATE]} {new}"}, indent=1))
-    if has_outdated_batch:
-        (folder / PENDING).unlink()
+    (folder / PENDING).unlink(missing_ok=True)
     write(STATE, text)
     write(CHECKSUMS, to_json(checksums | {STATE: new}, indent=1))
 
 
 def _state_text(state: TrainState, record: RunRecord, run: Path, *, is_rolling: bool) -> str:
-    progress = asdict(replace(state, pending=None))
-    del progress["pending"]
+    progress = asdict(state)
     progress |= progress.pop("numerics")
     progress["warming"] = progress.pop("in_warm_start")
     progress["widened"] = progress.pop("upcast_blocks")
@@ -123,16 +117,6 @@ def _parse_state(progress: dict[str, Any]) -> TrainState:
 def _parse_cursor(stored: dict[str, Any]) -> Cursor:
     postponed = {int(draw): Cursor(**origin) for draw, origin in stored.get("postponed", {}).items()}
     return replace(Cursor(**stored), postponed=postponed)
-
-
-def _parse_pending(content: dict[str, Any]) -> PendingBatch:
-    def rollout(stored: dict[str, Any]) -> Rollout:
-        sequences = ("prompt_ids", "completion_ids", "loss_mask", "sampler_logprobs", "images")
-        stored.update({key: tuple(stored.get(key, ())) for key in sequences})
-        return Rollout(**stored)
-
-    rollouts = {int(draw): list(map(rollout, group)) for draw, group in content["rollouts"].items()}
-    return PendingBatch(rollouts, _parse_cursor(content["cursor"]), content["seconds"])
 
 
 def position(path: Path) -> tuple[int, int] | None:
@@ -189,14 +173,11 @@ def open_checkpoint(path: Path, *, model_only: bool = False) -> Checkpoint:
             f"{path} has the newer format {version}; this release reads up to {FORMAT_VERSION}. Upgrade grpo."
         )
     verify(path, model_only=model_only)
-    checkpoint = read_checkpoint(path)
-    if not model_only and PENDING in _read(path, CHECKSUMS):
-        checkpoint.state.pending = _parse_pending(_read(path, PENDING))
-    return checkpoint
+    return read_checkpoint(path)
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    """Read the state of a checkpoint that is known to be whole, without its pending batch."""
+    """Read the state of a checkpoint that is known to be whole."""
     content = _read(path, STATE)
     version, progress = content["format_version"], content["progress"]
     record = RunRecord(**{field.name: content[field.name] for field in fields(RunRecord) if field.name in content})

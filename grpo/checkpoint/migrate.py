@@ -1,5 +1,6 @@
 """Work out what the folders of older formats did not record."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,9 +9,13 @@ from typing import Any
 from safetensors import safe_open
 
 from grpo.checkpoint.log_gaps import as_ranges
+from grpo.config.recipe import Config
+from grpo.config.tags import Tag
 from grpo.files import is_log_line, read_log
-from grpo.types import TrainState
+from grpo.types import Cursor, Rollout, StoredBatch, TrainState
 
+PENDING = "pending.json"
+SHAPE_OF_A_BATCH = ("data", "shuffle_dataset", "prompts_per_step", "num_generations", "dynamic_sampling_rounds")
 COMPARED_VALUES = 2**14  # of each tensor
 
 
@@ -41,6 +46,27 @@ def implied_logs(state: TrainState) -> dict[str, str]:
     }
 
 
+def stored_batch(checkpoint: Path) -> StoredBatch | None:
+    """Return the next step's rollouts, which formats 2 and 3 hold under `overlap_rollouts`."""
+    if not (checkpoint / PENDING).is_file():
+        return None
+    content = json.loads((checkpoint / PENDING).read_bytes())
+    rollouts = {int(draw): list(map(_rollout, group)) for draw, group in content["rollouts"].items()}
+    postponed = {int(draw): Cursor(**origin) for draw, origin in content["cursor"].pop("postponed", {}).items()}
+    return StoredBatch(rollouts, Cursor(**content["cursor"], postponed=postponed), content["seconds"])
+
+
+def outdates_stored_batch(key: str) -> bool:
+    """Return whether a change of this setting changes what a step samples, or how it is scored."""
+    return Config.has_tag(key, Tag.HELD_OUT) or key in SHAPE_OF_A_BATCH
+
+
+def _rollout(stored: dict[str, Any]) -> Rollout:
+    sequences = ("prompt_ids", "completion_ids", "loss_mask", "sampler_logprobs", "images")
+    as_tuples: dict[str, Any] = {key: tuple(stored.get(key, ())) for key in sequences}
+    return Rollout(**stored | as_tuples)
+
+
 def was_exported_from(checkpoint: Path, run: Path, precision: str) -> bool | None:
     """Return whether a run's final model has a checkpoint's weights, or None if they have no tensor to compare.
 
@@ -60,7 +86,7 @@ def was_exported_from(checkpoint: Path, run: Path, precision: str) -> bool | Non
 
 def _samples(folder: Path, precision: str) -> Iterator[tuple[tuple[Any, ...], Any]]:
     """Yield each weight's kind and first values. The kind leaves out the name's start, which an export may change."""
-    from grpo.device.hardware import DTYPES  # it imports torch, which reading a run's logs does not need
+    from grpo.runtime.hardware import DTYPES  # it imports torch, which reading a run's logs does not need
 
     for path in folder.glob("*model*.safetensors"):
         with safe_open(path, "pt") as file:

@@ -17,11 +17,11 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from grpo.errors import ExportError
+from grpo.model.adapters.lora import stock_name
 from grpo.model.embeddings import embedding_names
 from grpo.model.language_model import LanguageModel
 from grpo.model.loading import ModelFiles
-from grpo.model.lora import stock_name
-from grpo.model.towers import tower_weights
+from grpo.model.vision.towers import tower_weights
 from grpo.model.weight_files import Shapes, stored_shapes, stored_tensors
 
 Tensors = Iterable[tuple[str, Tensor]]

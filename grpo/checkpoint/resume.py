@@ -2,11 +2,12 @@
 
 import json
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from grpo.checkpoint import format as checkpoint
+from grpo.checkpoint import migrate
 from grpo.checkpoint.authorship import read_own_settings
 from grpo.checkpoint.best_step import best_checkpoint, verify_best
 from grpo.checkpoint.format import Checkpoint, Damaged, RunRecord
@@ -25,13 +26,22 @@ from grpo.console import Console
 from grpo.engine.optimizer import OptimizerState
 from grpo.errors import InputError
 from grpo.files import START_ADAPTER, START_MODEL, to_json
-from grpo.model import lora
+from grpo.model.adapters import lora
 from grpo.model.language_model import LanguageModel
-from grpo.model.towers import renamer
+from grpo.model.vision.towers import renamer
 from grpo.numerics.loss_scale import ScaleRule
-from grpo.types import Cursor, NumericsState, TrainState
+from grpo.types import Cursor, NumericsState, StoredBatch, TrainState
 
 DATA_KEYS = Config.keys_with(Tag.DATA)
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where a run begins."""
+
+    state: TrainState
+    checkpoint: Checkpoint | None = None  # that it resumes
+    batch: StoredBatch | None = None  # the first step's rollouts, if the checkpoint holds them
 
 
 def output_folder(arguments: Arguments) -> Path:
@@ -39,9 +49,9 @@ def output_folder(arguments: Arguments) -> Path:
         path = Path(str(arguments.resume)).expanduser()
         if not path.is_dir():
             raise InputError(f"There is no checkpoint '{path}' to resume.")
-        if "output_dir" not in arguments.flags:
+        if "output_dir" not in arguments.flags.settings:
             return (path if checkpoint.list_checkpoints(path) else path.absolute().parent).absolute()
-    name = arguments.explicit_settings(resuming=False)[0].settings.get("output_dir")
+    name = arguments.merged(resuming=False)[0].settings.get("output_dir")
     return Path(str(Config.model_fields["output_dir"].default if name is None else name)).expanduser().absolute()
 
 
@@ -108,51 +118,82 @@ def _for_resuming(recipe: dict[str, Any], resumed: Checkpoint) -> dict[str, Any]
     return recipe | {"ignore_data_skip": False} if is_used_up else recipe
 
 
-def starting_state(resumed: Checkpoint | None, record: RunRecord, total_steps: int, console: Console) -> TrainState:
-    """Return the state to start from. Refuse a different run's checkpoint, and print the settings that changed."""
-    scale_settings = record.ds_config.get("fp16", {})
-    fresh_scale = ScaleRule(**scale_settings).start()
-    if (start := record.recipe["start_step"]) > (resumed.state.step if resumed else 0):
-        raise InputError(f"start_step is {start}, which this run has not reached. It is for a resumed run; lower it.")
+def starting_point(resumed: Checkpoint | None, record: RunRecord, total_steps: int, console: Console) -> Start:
+    """Return where the run begins. Refuse a different run's checkpoint, and print the settings that changed."""
+    start_step = record.recipe["start_step"]
+    if start_step > (resumed.state.step if resumed else 0):
+        raise InputError(
+            f"start_step is {start_step}, which this run has not reached. It is for a resumed run; lower it."
+        )
+    fresh_scale = ScaleRule(**record.ds_config.get("fp16", {})).start()
     if resumed is None:
-        return TrainState(NumericsState(fresh_scale), in_warm_start=record.recipe["warm_start_steps"] > 0)
-    state, before = resumed.state, resumed.record
-    earlier = {key: field.default for key, field in Config.model_fields.items()} | before.recipe  # for newer settings
-    current = json.loads(to_json(record.recipe))  # as a checkpoint would hold it
-    changes = {key: _describe_change(key, old, current[key]) for key, old in earlier.items() if old != current[key]}
+        return Start(TrainState(NumericsState(fresh_scale), in_warm_start=record.recipe["warm_start_steps"] > 0))
+
+    before = resumed.record
+    changes = _changes(before, record)
     _verify_models(resumed, record)
     _refuse_different_run(resumed, record, changes)
-    if before.data_fingerprint != record.data_fingerprint:
-        console.say("The training data has changed. As ignore_data_skip asks, the run goes on from its first row.")
-        cursor, warm_cursor = Cursor(draws=state.cursor.draws), Cursor(draws=state.warm_cursor.draws)
-        state = replace(state, pending=None, cursor=cursor, warm_cursor=warm_cursor)
-    elif record.recipe["ignore_data_skip"] and "start_step" not in changes:
-        console.say("The training data is the same, so despite ignore_data_skip the run keeps its place in it.")
+    state = _with_place_in_data(resumed, record, changes, console)
     if total_steps < state.step:
         raise InputError(f"{resumed.path} is past the run's {total_steps} steps. Raise max_steps or num_train_epochs.")
-    if before.ds_config.get("fp16", {}) != scale_settings:
+    if before.ds_config.get("fp16", {}) != record.ds_config.get("fp16", {}):
         state = replace(state, numerics=replace(state.numerics, loss_scale=fresh_scale))
     differing = [key for key in changes if not _has_only_moved(key, before, record)]
     state = _with_comparable_scores(state, resumed, record, differing, console)
-    gaps = missing_steps(resumed.path.parent, resumed.logged)
-    state = ranked_anew(state, resumed, record.recipe, gaps.get("eval.jsonl", set()))
-    if record.recipe["load_best_model_at_end"] and (best := best_checkpoint(state, resumed.path.parent)):
-        verify_best(best)  # now, and not only once the run has ended
-    for name, steps in gaps.items():
-        console.warn(
-            f"{resumed.path.parent / name} has lost step {as_ranges(steps)}. The model does not depend on that, so the "
-            "run goes on, and the gap stays."
-        )
+    state = _with_checked_logs(state, resumed, record, console)
+
     if before.ds_config != record.ds_config:
         changes["ds"] = f"DeepSpeed config {before.ds_config} -> {record.ds_config}"
     if "warm_start_steps" in changes and not state.in_warm_start:
         changes["warm_start_steps"] += " (no effect: the warm start has ended)"
     console.say(f"Resuming {resumed.path}" + "".join(f"\nChanged: {change}" for change in changes.values()))
-    outdating = [key for key in differing if Config.has_tag(key, Tag.ROLLOUT)]
-    if state.pending and outdating:
-        console.say(f"The pending batch is drawn again, from the same place in the data, since {outdating[0]} changed.")
-        state = replace(state, pending=None)
+    return Start(state, resumed, _usable_batch(resumed, record, differing, console))
+
+
+def _changes(before: RunRecord, now: RunRecord) -> dict[str, str]:
+    """Describe each setting that differs from the checkpoint's. One that the checkpoint lacks had its default."""
+    earlier = {key: field.default for key, field in Config.model_fields.items()} | before.recipe
+    current = json.loads(to_json(now.recipe))  # as a checkpoint would hold it
+    return {key: _describe_change(key, old, current[key]) for key, old in earlier.items() if old != current[key]}
+
+
+def _with_place_in_data(resumed: Checkpoint, now: RunRecord, changes: dict[str, str], console: Console) -> TrainState:
+    state = resumed.state
+    if resumed.record.data_fingerprint != now.data_fingerprint:
+        console.say("The training data has changed. As ignore_data_skip asks, the run goes on from its first row.")
+        return replace(
+            state, cursor=Cursor(draws=state.cursor.draws), warm_cursor=Cursor(draws=state.warm_cursor.draws)
+        )
+    if now.recipe["ignore_data_skip"] and "start_step" not in changes:
+        console.say("The training data is the same, so despite ignore_data_skip the run keeps its place in it.")
     return state
+
+
+def _with_checked_logs(state: TrainState, resumed: Checkpoint, now: RunRecord, console: Console) -> TrainState:
+    """Rank the evaluations as the settings now ask, and warn of the steps that the logs have lost."""
+    run = resumed.path.parent
+    gaps = missing_steps(run, resumed.logged)
+    state = ranked_anew(state, resumed, now.recipe, gaps.get("eval.jsonl", set()))
+    best = best_checkpoint(state, run)
+    if best and now.recipe["load_best_model_at_end"]:
+        verify_best(best)  # now, and not only once the run has ended
+    for name, steps in gaps.items():
+        console.warn(
+            f"{run / name} has lost step {as_ranges(steps)}. The model does not depend on that, so the run goes on, "
+            "and the gap stays."
+        )
+    return state
+
+
+def _usable_batch(resumed: Checkpoint, now: RunRecord, differing: list[str], console: Console) -> StoredBatch | None:
+    batch = migrate.stored_batch(resumed.path)
+    if batch is None or resumed.record.data_fingerprint != now.data_fingerprint:
+        return None
+    outdating = list(filter(migrate.outdates_stored_batch, differing))
+    if outdating:
+        console.say(f"The pending batch is drawn again, from the same place in the data, since {outdating[0]} changed.")
+        return None
+    return batch
 
 
 def _describe_change(key: str, old: Any, new: Any) -> str:

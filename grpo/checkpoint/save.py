@@ -24,11 +24,8 @@ from grpo.checkpoint.original_layout import Tensors
 from grpo.checkpoint.resume import restore_weights
 from grpo.checkpoint.run_folder import RunFolder
 from grpo.checkpoint.shards import new_folder, shared_checksums, write_shards
-from grpo.config.recipe import Config
-from grpo.device.hardware import DTYPES
-from grpo.distributed.world import World
-from grpo.engine.optimizer import OptimizerState
 from grpo.files import to_json, writing
+from grpo.runtime.hardware import DTYPES
 from grpo.types import TrainState
 
 # `save_minutes: auto` waits this long, and also this many times as long as the last save took.
@@ -41,14 +38,17 @@ class Checkpointer:
 
     folder: RunFolder
     writer: ModelWriter
-    optimizer_state: OptimizerState
     record: RunRecord
-    config: Config
-    world: World
     on_save: Callable[[Path], None]
     moved_reference: Callable[[], Tensors | None]
     saved_at: float = field(default_factory=time.monotonic)
     save_seconds: float = 0.0  # how long the last save took
+    has_loaded_best: bool = False  # the engine has an earlier step's weights, so nothing more can be saved
+
+    def __post_init__(self) -> None:
+        self.optimizer_state = self.writer.optimizer_state
+        self.config = self.writer.config
+        self.world = self.writer.world
 
     def can_save(self, state: TrainState) -> bool:
         """Return whether the weights are a finished step's. They are not from a step's first update until its end."""
@@ -64,7 +64,7 @@ class Checkpointer:
         if requested or is_due[self.config.save_strategy]:
             self.save(state)
         elif self._is_overdue():
-            self.save(state, is_rolling=self.config.save_minutes == "auto")
+            self.save(state, is_rolling=self.config.keeps_rolling_checkpoint)
 
     def save(self, state: TrainState, *, is_rolling: bool = False) -> Path:
         """Save the last finished step. If it is saved already, only bring its state up to date."""
@@ -129,6 +129,7 @@ class Checkpointer:
         if best.name != checkpoint_name(state):
             self.world.on_rank0(lambda: verify_best(best))
             restore_weights(best, self.writer.model, self.optimizer_state, is_lora=self.config.lora_rank > 0)
+            self.has_loaded_best = True
         say(f"final/ gets the weights of {best.name}, the best checkpoint.")
         return best.name
 
@@ -148,13 +149,10 @@ class Checkpointer:
 
     def _is_overdue(self) -> bool:
         """Return whether `save_minutes` have passed since the last save, by rank 0's clock."""
-        config = self.config
-        if config.save_minutes != "auto":
-            seconds = 60 * config.save_minutes
-        elif config.save_strategy == "no" or not config.save_steps:
-            seconds = 0
-        else:
+        if self.config.keeps_rolling_checkpoint:
             seconds = max(ROLLING_SECONDS, ROLLING_SAVE_TIMES * self.save_seconds)
+        else:
+            seconds = 60 * self.config.save_minutes
         return seconds > 0 and self.world.gather(time.monotonic() - self.saved_at >= seconds)[0]
 
 

@@ -11,10 +11,10 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from grpo.checkpoint.format import checksum
-from grpo.distributed.world import World
 from grpo.errors import Diagnosis, NumericalStop
 from grpo.files import UNFINISHED, publish_folder, sync, to_json, writing
 from grpo.model.language_model import is_finite
+from grpo.runtime.world import World
 
 SHARD_BYTES = 2**29
 

@@ -14,12 +14,11 @@ from grpo.data.dataset import Data
 from grpo.data.messages import is_demonstration
 from grpo.data.split import shuffled
 from grpo.data.turns import Turns
-from grpo.device.hardware import GPU_PRECISIONS, native_precisions
-from grpo.distributed.world import World
 from grpo.engine.launch import joined_world
 from grpo.errors import InputError
 from grpo.memory.estimate import Estimate
-from grpo.sampling.vllm.engine import check_installation
+from grpo.runtime.hardware import GPU_PRECISIONS, native_precisions
+from grpo.runtime.world import World
 from grpo.training.plan import Plan, make_plan, trial_group
 
 MEASURED_ROWS = 2000
@@ -41,12 +40,12 @@ def check(arguments: Arguments, world: World, ranks: int, device_memory: float |
     console.say("\n".join(settings.notes))
     plan = make_plan(settings, world, ranks, resumed.record if resumed else None, device_memory)
     console.say("\n".join(plan.describe()))
-    if plan.config.colocates_vllm and not device_memory:
+    if not device_memory:
         try:
-            check_installation(world.device, console)
+            plan.backend.check_machine(world, console)
         except InputError as error:  # only a warning, since the run may be meant for another machine
             console.warn(f"`grpo train` would stop on this machine. {error}")
-    resume.starting_state(resumed, plan.record, plan.total_steps, console)
+    resume.starting_point(resumed, plan.record, plan.total_steps, console)
     _describe_lengths(plan.data, plan.prompts, console)
     _describe_row(plan, console)
     _describe_memory(plan.memory, "on each card" if device_memory else "free here", console)
@@ -58,7 +57,7 @@ def _describe_memory(estimate: Estimate, where: str, console: Console) -> None:
     config, free = estimate.config, estimate.target.free_bytes / 1e9
     console.say(f"\nEstimated peak memory for each device: {estimate.peak / 1e9:.1f} GB ({free:.1f} GB {where})")
     console.say("\n".join(f"  {name}: {size / 1e9:.1f} GB" for name, size in estimate.parts.items()))
-    cache = "" if config.use_vllm else f", and a KV cache of up to {config.sampler_cache_tokens}"
+    cache = f", and a KV cache of up to {config.sampler_cache_tokens}" if estimate.backend.runs_the_policy else ""
     console.say(f"That is for a longest sequence of {estimate.workload.longest_sequence(config)} tokens{cache}.")
     if estimate.host:
         console.say(f"Offloaded to host memory by each rank: {estimate.host / 1e9:.1f} GB")

@@ -20,7 +20,6 @@ from grpo.data.slices import check_slices, slice_of
 from grpo.data.split import shuffled
 from grpo.data.table import Table
 from grpo.data.task import load_task, with_default_rewards
-from grpo.distributed.world import World
 from grpo.errors import InputError
 from grpo.evaluation.bootstrap import Metrics, compare
 from grpo.evaluation.pass_at_k import pass_at_k
@@ -40,6 +39,7 @@ from grpo.reporting.rollout_table import held_out_records, to_table
 from grpo.rollout.environments import load_environments
 from grpo.rollout.episodes import written_group
 from grpo.rollout.rewards import Scorer, reward_scorer
+from grpo.runtime.world import World
 from grpo.specs import BUILT_IN_PACKAGE
 from grpo.types import Example, Group
 
@@ -64,7 +64,7 @@ def eval_command(options: EvalOptions) -> None:
     environments = load_environments(config, world) if models else None
     for model in models.values():  # a trained model has its own template in its tokenizer, unless a flag replaces it
         template = options.chat_template if model.task else config.chat_template
-        model.prompt_as(config.model_copy(update={"chat_template": template}), environments)
+        model.prompt_as(config.replace(chat_template=template), environments)
     if models:
         prompts = next(iter(models.values())).prompts
     else:
@@ -168,7 +168,7 @@ def _config(options: EvalOptions, folder: Path | None, console: Console) -> Conf
     weights = stored_weights(stored, config.rewards)
     if weights is None and stored.get("rewards"):
         console.say("These are not the run's rewards, so their total cannot be compared with the run's.")
-    return config if options.reward_weights else config.model_copy(update={"reward_weights": weights})
+    return config if options.reward_weights else config.replace(reward_weights=weights)
 
 
 def _decoding(options: EvalOptions, config: Config) -> str:
@@ -217,7 +217,7 @@ def _split_as_in_run(config: Config, prompts: PromptBuilder, world: World, recor
     data = load_data(config, prompts, world, fingerprint)
     if not record or data.fingerprint == fingerprint or config.eval_data or config.dataset_test_split:
         return data
-    as_in_run = config.model_copy(update={key: record.recipe[key] for key in SPLIT_KEYS})
+    as_in_run = config.replace(**{key: record.recipe[key] for key in SPLIT_KEYS})
     data = load_data(as_in_run, prompts, world, fingerprint)
     if data.held_out and data.fingerprint != fingerprint:
         raise InputError(

@@ -11,7 +11,7 @@ from typing import Any
 import xxhash
 
 from grpo.config.commands import GenerateOptions
-from grpo.config.shared import EpisodeSettings, SharedSettings
+from grpo.config.shared import EpisodeConfig, SharedSettings
 from grpo.console import Console, printable
 from grpo.data.images import images_of
 from grpo.data.messages import text_of
@@ -152,7 +152,7 @@ def _job_hash(generator: Generator, rows: RowsFactory) -> str:
     if options.dataset_prompt_column:
         settings.append(options.dataset_prompt_column)
     if generator.config.is_multi_turn:
-        episodes = EpisodeSettings(**{key: written[key] for key in EpisodeSettings.model_fields if key in written})
+        episodes = EpisodeConfig(**{key: written[key] for key in EpisodeConfig.model_fields if key in written})
         settings.append([episodes.model_dump(exclude={"tool_timeout", "tool_workers"})])
     if generator.config.processor_kwargs:
         settings.append([generator.config.processor_kwargs])

@@ -12,11 +12,11 @@ import torch
 
 from grpo.commands.train import train_command
 from grpo.console import Console, number
-from grpo.device.hardware import native_precisions, unused_gpu_warning
-from grpo.distributed.world import World
 from grpo.engine.launch import joined_world
 from grpo.errors import SelftestFailed
 from grpo.model.loading import open_model
+from grpo.runtime.hardware import native_precisions, unused_gpu_warning
+from grpo.runtime.world import World
 from grpo.selftest.paths import check_paths
 from grpo.selftest.random_model import SHAPES, save_random_model
 from grpo.selftest.result import Result

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 
 from grpo.config.commands import ServeOptions
 from grpo.console import Console
-from grpo.device.hardware import DTYPES, local_device, native_precisions
-from grpo.distributed.network import LOOPBACK, LOOPBACK_INTERFACES, is_loopback
 from grpo.errors import InputError
 from grpo.model.loading import open_model
+from grpo.runtime.hardware import DTYPES, local_device, native_precisions
+from grpo.runtime.network import LOOPBACK, LOOPBACK_INTERFACES, is_loopback
 from grpo.sampling.vllm import api_key
 from grpo.sampling.vllm.engine import ENVIRONMENT_DEFAULTS, SERVER_OPTIONS, check_installation
 from grpo.sampling.vllm.server import served_name

@@ -4,7 +4,7 @@ import inspect
 import json
 import os
 from collections.abc import Mapping
-from typing import Annotated, Any, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Self, get_args, get_origin
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -106,20 +106,42 @@ class Checked(BaseModel):
         extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, coerce_numbers_to_str=True
     )
 
+    title: ClassVar[str] = "Options"  # the heading of the class's own fields, in the help and in the manual
+
     def __init__(self, /, **settings: Any) -> None:
-        fields = type(self).model_fields
-        settings = {key: value for key, value in settings.items() if not self.is_unset(key, value)}
-        for key, value in settings.items():
-            if isinstance(value, os.PathLike):
-                settings[key] = value = os.fspath(value)
-            is_list = key in fields and get_origin(fields[key].annotation) is list
-            if is_list and not isinstance(value, list | tuple):  # one value may stand for a list of one
-                settings[key] = [] if value is None else [value]
+        settings = {key: self._shaped(key, value) for key, value in settings.items() if not self.is_unset(key, value)}
         try:
             super().__init__(**settings)
         except ValidationError as error:
             first_by_key = {problem["loc"][:1]: problem for problem in reversed(error.errors())}
             raise InputError("\n".join(map(self._explain, reversed(first_by_key.values())))) from None
+
+    @classmethod
+    def _shaped(cls, key: str, value: Any) -> Any:
+        """Turn a path into text, and one value into a list of one where the setting is a list."""
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        field = cls.model_fields.get(key)
+        is_list = field is not None and get_origin(field.annotation) is list
+        if not is_list or isinstance(value, list | tuple):
+            return value
+        return [] if value is None else [value]
+
+    def replace(self, **changes: Any) -> Self:
+        """Return a copy with these values, which the trainer has worked out itself, and so are not checked."""
+        return self.model_copy(update=changes)
+
+    @classmethod
+    def section_of(cls, key: str) -> type["Checked"]:
+        """Return the class that defines a setting."""
+        return next(base for base in cls.__mro__ if key in inspect.get_annotations(base))
+
+    @classmethod
+    def keys_by_title(cls) -> dict[str, list[str]]:
+        titled: dict[str, list[str]] = {}
+        for key in cls.keys_in_order():
+            titled.setdefault(cls.section_of(key).title, []).append(key)
+        return titled
 
     @classmethod
     def has_tag(cls, key: str, tag: Tag) -> bool:
@@ -158,6 +180,11 @@ class Checked(BaseModel):
         """Return the keys in display order: a class's own settings before those that it inherits."""
         keys = [key for base in cls.__mro__ for key in inspect.get_annotations(base) if key in cls.model_fields]
         return list(dict.fromkeys(keys))
+
+    def changed_keys(self) -> list[str]:
+        """Return the settings that were given, and differ from their defaults."""
+        fields = type(self).model_fields
+        return [key for key in fields if key in self.model_fields_set and getattr(self, key) != fields[key].default]
 
     def given(self) -> dict[str, Any]:
         """Return the explicitly given settings."""

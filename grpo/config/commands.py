@@ -14,6 +14,8 @@ from grpo.errors import InputError
 class InferenceOptions(SharedSettings):
     """The flags of `generate` and `eval`. Those that are also training settings override what the model remembers."""
 
+    title = "Options"
+
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], Tag.COMMAND_ONLY] = "auto"
     """`auto` is the precision that the model is stored in, where the hardware has it."""
     max_completion_length: int | None = Field(default=None, ge=1, le=MAX_COMPLETION_LENGTH)
@@ -38,7 +40,20 @@ class InferenceOptions(SharedSettings):
         return self
 
 
-class GenerateOptions(InferenceOptions):
+class WholeTextGeneration(Checked):
+    title = "Songs and other whole texts"
+
+    whole: bool = False
+    """Take the input as one whole text, such as a song, and keep its layout, whatever the files are called."""
+    draft: NonEmptyText | None = None
+    """A file with a part of the result, such as some lines of a song, which is kept. It implies `whole` and `best`."""
+    alternatives: int | None = Field(default=None, ge=0, le=32)
+    """Show this many other versions of each line; 3 by default with a draft. It implies `whole` and `best`."""
+
+
+class GenerateOptions(InferenceOptions, WholeTextGeneration):
+    title = "Options"
+
     model: Annotated[str, Tag.COMMAND_ONLY]
     """A hub name, a model folder, an adapter, a checkpoint or a run folder."""
     model_revision: NonEmptyText | None = None
@@ -51,15 +66,9 @@ class GenerateOptions(InferenceOptions):
     """One or more images to show with each prompt that has none of its own."""
     output: str | None = None
     """Write a JSON line for each completion here, going on where the job was interrupted; or else the whole text."""
-    whole: bool = False
-    """Take the input as one whole text, such as a song, and keep its layout, whatever the files are called."""
-    draft: NonEmptyText | None = None
-    """A file with a part of the result, such as some lines of a song, which is kept. It implies `whole` and `best`."""
-    alternatives: int | None = Field(None, ge=0, le=32)
-    """Show this many other versions of each line; 3 by default with a draft. It implies `whole` and `best`."""
-    temperature: Annotated[float | None, Tag.COMMAND_ONLY] = Field(None, ge=0)
+    temperature: Annotated[float | None, Tag.COMMAND_ONLY] = Field(default=None, ge=0)
     """0 is greedy. By default 0 for one generation and 1 for several."""
-    num_generations: Annotated[int, Tag.COMMAND_ONLY] = Field(1, ge=1, le=MAX_GENERATIONS)
+    num_generations: Annotated[int, Tag.COMMAND_ONLY] = Field(default=1, ge=1, le=MAX_GENERATIONS)
     """Completions for each prompt, up to 65,536."""
     best: bool = False
     """Keep only the best of each prompt's completions, by reference-free rewards. A task may ask for more tries."""
@@ -67,7 +76,7 @@ class GenerateOptions(InferenceOptions):
     """Print the whole completion, not only the task's result."""
     raw: bool = False
     """Continue the text as it is, without the task or a chat template."""
-    tensor_parallel: int = Field(1, ge=1)
+    tensor_parallel: int = Field(default=1, ge=1)
     """Split the model over this many ranks, which the launcher must have started."""
 
     @model_validator(mode="before")
@@ -83,32 +92,39 @@ class GenerateOptions(InferenceOptions):
         return self
 
 
-class EvalOptions(InferenceOptions):
-    model: Annotated[list[str], Tag.FILES | Tag.COMMAND_ONLY] = []
-    """Models to evaluate: hub names, model folders, adapters, checkpoints or run folders."""
+class WholeTextEvaluation(Checked):
+    title = "Songs and other whole texts"
+
     translations: Annotated[list[str], Tag.FILES] = []
     """Files of finished translations, one for each row of `data`: lines of text, or rows with a `translation`."""
-    data: Annotated[Any, Tag.FILES] = None
-    """The rows to evaluate on; by default the held-out rows of the recipe."""
     whole: bool = False
     """Take `data` as one song, whatever its file is called, and score `translations` line by line."""
+
+
+class EvalOptions(InferenceOptions, WholeTextEvaluation):
+    title = "Options"
+
+    model: Annotated[list[str], Tag.FILES | Tag.COMMAND_ONLY] = []
+    """Models to evaluate: hub names, model folders, adapters, checkpoints or run folders."""
+    data: Annotated[Any, Tag.FILES] = None
+    """The rows to evaluate on; by default the held-out rows of the recipe."""
     config: str | None = None
     """The recipe that gives the task, rewards and metrics; by default a trained model's, or else `quickstart.yaml`."""
     metrics: list[Any] = []
     """The metrics, in place of the recipe's."""
-    max_prompt_length: int | None = Field(None, ge=1)
+    max_prompt_length: int | None = Field(default=None, ge=1)
     """Rows of `data` whose prompt has more tokens are left out and counted."""
-    max_rows: int | None = Field(None, ge=1)
+    max_rows: int | None = Field(default=None, ge=1)
     """Evaluate on a random choice of at most this many rows."""
-    temperature: Annotated[float, Tag.COMMAND_ONLY] = Field(0.0, ge=0)
+    temperature: Annotated[float, Tag.COMMAND_ONLY] = Field(default=0.0, ge=0)
     """0 is greedy, and the rewards are then named `greedy_reward` and `greedy_rewards/NAME`."""
     pass_at_k: list[Annotated[int, Field(ge=1, le=MAX_GENERATIONS)]] = []
     """For each k, the chance that one of k sampled completions passes."""
-    num_generations: Annotated[int | None, Tag.COMMAND_ONLY] = Field(None, ge=1, le=MAX_GENERATIONS)
+    num_generations: Annotated[int | None, Tag.COMMAND_ONLY] = Field(default=None, ge=1, le=MAX_GENERATIONS)
     """Completions of each row for `pass_at_k`, at the recipe's temperature; by default the largest k."""
     pass_threshold: float = 1.0
     """A completion passes if the first reward, or in mixed data that of its row's task, gives it at least this."""
-    resamples: int = Field(1000, ge=0, le=10**5)
+    resamples: int = Field(default=1000, ge=0, le=10**5)
     """Bootstrap resamples, up to 100,000."""
     output: str | None = None
     """Also write the figures here, as JSON."""
@@ -133,7 +149,7 @@ class ServeOptions(Checked):
     """The branch, tag or commit of a model from the hub."""
     trust_remote_code: bool = False
     """Run the model's own Python files."""
-    port: int = Field(8000, ge=1, le=65535)
+    port: int = Field(default=8000, ge=1, le=65535)
     """The port to listen on."""
     host: NonEmptyText = "127.0.0.1"
     """The address to listen on. Any but loopback needs a key in `VLLM_API_KEY`."""

@@ -1,349 +1,61 @@
-"""The one typed class that recipes and flags are checked against."""
+"""The two forms of a run's settings: `Config` is what was asked for, and `RunConfig` is what the run does."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import Field, PrivateAttr, field_validator, model_validator
+from pydantic import model_validator
 
-from grpo.config.checked import Keywords, NonEmptyText, ServerUrls
 from grpo.config.parts import is_mixture, map_sources
-from grpo.config.shared import MAX_COMPLETION_LENGTH, MAX_GENERATIONS, SAMPLING, SharedSettings
-from grpo.config.tags import BelongsTo, Replaces, Tag
-from grpo.config.translate import translate
-from grpo.config.trl_keys import RENAMED, TRL_KEYS
+from grpo.config.sections import (
+    AdapterConfig,
+    CheckpointConfig,
+    DataConfig,
+    EvaluationConfig,
+    LossConfig,
+    MemoryConfig,
+    ModelConfig,
+    OptimizerConfig,
+    ReportingConfig,
+    RewardConfig,
+    RolloutConfig,
+    ScheduleConfig,
+    VllmConfig,
+)
+from grpo.config.shared import SharedSettings
+from grpo.config.tags import Tag
 from grpo.errors import InputError
-from grpo.specs import Spec
 
-AutoTokens = Annotated[int, Field(ge=1)] | Literal["auto"]
-AutoSwitch = bool | Literal["auto"]
-Share = Annotated[float, Field(gt=0, lt=1)]
-Steps = Annotated[int, Field(ge=0)] | Share
-SomeSteps = Annotated[int, Field(ge=1)] | Share
-BUILT_IN_LOSSES = ("dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo")
-DATA_SOURCE = Tag.PATH | Tag.FILES | Tag.ROWS | Tag.DATA
 PERMISSIONS = ("trust_remote_code", "trust_run")  # only the user may give these, and never a stored run
-REWARDING = Tag.TASK | Tag.ROLLOUT | Tag.HELD_OUT
 
 
-class Config(SharedSettings):
-    """The settings of a run. Every field is a recipe key and a flag. It also takes TRL's keys."""
-
-    _trl_settings: dict[str, Any] = PrivateAttr(default_factory=dict)  # TRL's keys that are resolved at a run's start
-
-    model: Annotated[str, Tag.PATH]
-    """Hub name or folder of the model to train, or of an adapter to train on from."""
-    model_revision: Annotated[NonEmptyText | None, BelongsTo("model")] = None
-    """The branch, tag or commit of a model from the hub."""
-    output_dir: Annotated[str, Tag.PATH] = "runs/grpo"
-    """The run folder."""
-    seed: Annotated[int, Tag.DATA | SAMPLING] = Field(0, ge=0, lt=2**32)
-    """The one seed: of the split, the order of the rows and every sample."""
-
-    data: Annotated[Any, DATA_SOURCE | Tag.ROLLOUT]
-    """A data file, a saved `datasets` folder or a hub name; a list of them; or a list of `{path, name, weight}`."""
-    eval_data: Annotated[Any, DATA_SOURCE | Tag.HELD_OUT] = None
-    """Held-out rows, in the same forms, or a mapping of names to several sets. Replaces `eval_fraction`."""
-    dataset_config: Annotated[NonEmptyText | None, Tag.DATA, BelongsTo("data")] = None
-    """The configuration of a dataset from the hub, such as `main`."""
-    dataset_train_split: Annotated[NonEmptyText, Tag.DATA, BelongsTo("data")] = "train"
-    """The split to train on, where `data` has several."""
-    dataset_test_split: Annotated[NonEmptyText | None, Tag.HELD_OUT, BelongsTo("data")] = None
-    """The split to evaluate on: of `eval_data`, or else of `data`. Replaces `eval_fraction`."""
-    dataset_streaming: Annotated[bool | None, Tag.DATA] = None
-    """Read the rows as they are needed. It needs `max_steps`. By default, only an `IterableDataset` is streamed."""
-    shuffle_dataset: Annotated[bool, Tag.ROLLOUT] = True
-    """Shuffle the rows for each epoch. With `false` they are taken in order, as for a curriculum."""
-    ignore_data_skip: bool = False
-    """If a resume finds other training rows, go on from the first of those, with the same weights and optimizer."""
-    eval_fraction: Annotated[float, Tag.DATA] = Field(0.0, ge=0, lt=1)
-    """The share of `data` to hold out; 0 for none."""
-    max_eval_rows: Annotated[int | None, Tag.HELD_OUT] = Field(None, ge=1)
-    """Evaluate on at most this many of the held-out rows, or of each named set."""
-    num_generations_eval: Annotated[int, Tag.HELD_OUT] = Field(1, ge=1, le=MAX_GENERATIONS)
-    """Sampled completions for each held-out row, up to 65,536."""
-
-    rewards: Annotated[list[Any], Tag.CODE | REWARDING, Replaces("reward_weights")] = []
-    """Built-in names, `file.py:name`, `module:name`, reward models or `{name, args}`. By default the task's."""
-    reward_weights: Annotated[list[float] | None, REWARDING] = None
-    """One weight for each reward; 1 each by default."""
-    text_only_rewards: list[NonEmptyText] = []
-    """The judges and reward models that may train on rows with images, though they see only the text."""
-    reward_timeout: float | None = Field(None, gt=0)
-    """Save and stop if one call of a reward or metric takes more than this many seconds."""
-    metrics: Annotated[list[Any], Tag.CODE | Tag.TASK] = []
-    """Functions like rewards, measured on greedy held-out completions and never trained on."""
-
-    prompts_per_step: Annotated[int, Tag.ROLLOUT] = Field(8, ge=1)
-    """Prompts in one step, over all ranks."""
-    num_generations: Annotated[int, Tag.TASK | Tag.ROLLOUT] = Field(8, le=MAX_GENERATIONS)
-    """Completions for each prompt, from 2 to 65,536."""
-    dynamic_sampling_rounds: Annotated[int, Tag.ROLLOUT] = Field(0, ge=0)
-    """Replace a step's flat groups with new prompts, at most this many times."""
-    max_prompt_length: Annotated[AutoTokens, Tag.TASK | Tag.DATA] = "auto"
-    """Rows whose prompt has more tokens are left out and counted. `auto` takes all that the model's context holds."""
-    max_completion_length: Annotated[int, Tag.TASK | SAMPLING] = Field(256, ge=1, le=MAX_COMPLETION_LENGTH)
-    """The most tokens after the prompt, over all turns and their replies, up to 1,048,576."""
-    temperature: Annotated[float, SAMPLING] = 1.0
-    """Divides the logits, in sampling and in the loss."""
-
-    loss_type: Annotated[Any, Tag.CODE] = "dapo"
-    """The policy term and its normaliser: `dapo`, `grpo`, `dr_grpo`, `bnpo`, `cispo`, `sapo`, or `file.py:function`."""
-    beta: float = Field(0.04, ge=0)
-    """Weight of the KL term; 0 loads no reference."""
-    sync_ref_model: bool = False
-    """Move the reference towards the policy every `ref_model_sync_steps`. It needs `beta`, and no LoRA."""
-    ref_model_sync_steps: int = Field(512, ge=1)
-    """Steps between two moves of the reference."""
-    ref_model_mixup_alpha: float = Field(0.6, gt=0, le=1)
-    """The policy's share in the moved reference."""
-    epsilon: float = Field(0.2, ge=0)
-    """The ratio is clipped below at 1 - epsilon."""
-    epsilon_high: float | None = Field(None, ge=0)
-    """The ratio is clipped above at 1 + this, by default `epsilon`. For `cispo`, the bound itself, by default 5."""
-    delta: float | None = Field(None, gt=1)
-    """The ratio is also clipped above at this where the advantage is negative."""
-    sapo_temperature_pos: float = Field(1.0, gt=0)
-    """How steep `sapo`'s gate is for a positive advantage."""
-    sapo_temperature_neg: float = Field(1.05, gt=0)
-    """How steep `sapo`'s gate is for a negative advantage."""
-    entropy_coef: float = 0.0
-    """Weight of a bonus for the mean entropy of the trained tokens."""
-    router_aux_loss_coef: Annotated[float, Field(ge=0)] | Literal["auto"] = 0.0
-    """Weight of the loss that balances a mixture's experts; `auto` takes the model's own. It costs a forward pass."""
-    top_entropy_quantile: float = Field(1.0, gt=0, le=1)
-    """Keep the policy term for this share of an update's tokens, those of highest entropy. It costs a forward pass."""
-    multi_objective_aggregation: Literal["sum_then_normalize", "normalize_then_sum"] = "sum_then_normalize"
-    """Whether rewards are summed and then compared in their group, or each is first normalised in its group."""
-    scale_rewards: Annotated[Literal["group", "batch", "none"], Tag.VERBATIM | Tag.NULL_IS_A_CHOICE] = "group"
-    """Whose standard deviation divides the advantages."""
-    importance_sampling_level: Literal["token", "sequence"] = "token"
-    """Whether each token or each completion has a ratio."""
-    num_iterations: int = Field(1, ge=1)
-    """Passes over each step's rollouts."""
-    num_mini_batches: int = Field(1, ge=1)
-    """Updates in each pass. The step's rollouts are split among them by whole groups."""
-    use_bias_correction_kl: bool = False
-    """Multiply the KL term by the token's ratio."""
-    mask_truncated_completions: bool = False
-    """Do not train on completions that reach `max_completion_length` without a stop token."""
-
-    learning_rate: float = Field(1e-6, ge=0)
-    """The peak learning rate."""
-    lr_scheduler_type: Literal["linear", "cosine", "cosine_with_min_lr", "constant", "constant_with_warmup"] = "linear"
-    """How the learning rate falls after the warm-up, over all epochs."""
-    min_lr_rate: float = Field(0.1, ge=0, le=1)
-    """The share of the peak at which `cosine_with_min_lr` ends."""
-    warmup_ratio: float = Field(0.0, ge=0, le=1)
-    """The share of the steps over which the learning rate rises from 0."""
-    warmup_steps: Annotated[int, Replaces("warmup_ratio")] = Field(0, ge=0)
-    """The warm-up as a number of steps, in place of `warmup_ratio`."""
-    adam_beta1: float = Field(0.9, ge=0, lt=1)
-    """AdamW's decay of the first moment."""
-    adam_beta2: float = Field(0.999, ge=0, lt=1)
-    """AdamW's decay of the second moment."""
-    adam_epsilon: float = Field(1e-8, gt=0)
-    """AdamW's epsilon."""
-    weight_decay: float = Field(0.0, ge=0)
-    """AdamW's weight decay, on matrices and not on biases or norms."""
-    max_grad_norm: float = Field(1.0, ge=0)
-    """The gradient is clipped to this norm; 0 for no clipping."""
-    warm_start_steps: int = Field(0, ge=0)
-    """Supervised steps on each row's `demonstration` before GRPO starts."""
-    warm_start_learning_rate: float = Field(2e-5, ge=0)
-    """The constant learning rate of the warm start."""
-    warm_start_rows_per_step: int = Field(8, ge=1)
-    """Rows in one step of the warm start, over all ranks."""
-
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """`auto` obeys the DeepSpeed config; else bf16 where the hardware has it; else fp16 on a GPU, fp32 on a CPU."""
-    lora_rank: Annotated[int, Tag.ADAPTER] = Field(0, ge=0, le=2**16)
-    """Train LoRA adapters of this rank, up to 65,536, on the linear layers of the blocks; 0 trains all weights."""
-    lora_alpha: Annotated[float | None, Tag.ADAPTER] = Field(None, gt=0)
-    """The adapters are scaled by this over their rank; by default it equals the rank."""
-    lora_target_modules: Annotated[list[NonEmptyText], Tag.ADAPTER] = []
-    """The names of the linear layers that get adapters, such as `q_proj`; by default all."""
-    lora_modules_to_save: Annotated[list[NonEmptyText], Tag.ADAPTER] = []
-    """Modules that train whole beside the adapters, and are saved with them, such as `embed_tokens` and `lm_head`."""
-    load_in_4bit: Annotated[bool, Tag.ADAPTER | Tag.TASK] = False
-    """Hold the blocks' frozen weights in 4 bits (QLoRA). It needs `lora_rank`, and the `qlora` extra."""
-    frozen_parameters: Annotated[list[NonEmptyText], Tag.ADAPTER] = []
-    """Weights or modules that are not trained, by name or pattern, such as `model.embed_tokens` or `*.mlp`."""
-    train_vision: Annotated[bool, Tag.ADAPTER] = False
-    """Train the vision tower and its projector too. Under LoRA, they then get adapters."""
-    torch_compile: bool = False
-    """Compile one block of the sampler's decode step, and run every layer with it. It is meant for GPUs."""
-    deterministic: bool = True
-    """Take only deterministic kernels in the update, which a resume on a GPU needs to be exact. False is faster."""
-    gradient_checkpointing: AutoSwitch = "auto"
-    """Recompute each block in the backward pass, to save memory. `auto` does so if the run would not fit otherwise."""
-    micro_batch_tokens: AutoTokens = "auto"
-    """Tokens in one forward pass. `auto` is chosen once, from the free memory, and reused on resume."""
-    sampler_cache_tokens: AutoTokens = "auto"
-    """Tokens whose keys and values the sampler holds at once, on each rank. `auto` is chosen in the same way."""
-    sampler_merges_adapter: AutoSwitch = "auto"
-    """Sample with the LoRA adapter merged in, which is faster. `auto` does so if a copy of the weights fits."""
-
-    use_vllm: bool = False
-    """Sample with vLLM, in place of the built-in sampler."""
-    vllm_mode: Literal["colocate", "server"] = "colocate"
-    """Whether each rank runs an engine of its own, or all use a server that `grpo serve` started."""
-    vllm_gpu_memory_utilization: float = Field(0.3, gt=0, le=1)
-    """The share of each device's memory that a colocated engine takes, for its weights and its cache."""
-    vllm_enable_sleep_mode: bool = False
-    """A colocated engine frees its memory whenever it is not sampling."""
-    vllm_engine_kwargs: Annotated[Keywords, Tag.PAIRS | Tag.PRIVATE] = {}
-    """More arguments for a colocated engine's `vllm.LLM`, such as `max_num_seqs`."""
-    vllm_server_base_url: Annotated[ServerUrls, Tag.PRIVATE] = "http://127.0.0.1:8000"
-    """Where the server listens, or a list of several servers, which then share the requests."""
-    vllm_weight_transfer: Literal["auto", "stream", "folder"] = "auto"
-    """How weights reach a server: over the network, or through the run folder. `auto` streams if it can connect."""
-    vllm_server_timeout: float = Field(240.0, gt=0, le=10**6)
-    """Seconds to wait for a server that samples nothing, and to retry one that fails. Then the run saves and stops."""
-    overlap_rollouts: Annotated[bool, Tag.ROLLOUT] = False
-    """With a server, sample and score the next step while this one trains."""
-    max_staleness: int = Field(0, ge=0, le=64)
-    """With a server, the most steps by which a rollout's weights may lag. Above 1, sampling never stops for a step."""
-    max_concurrent_rollouts: int | None = Field(None, ge=1)
-    """With a server, the most rollouts that are under way at once, on all ranks together; by default 512 on each."""
-    vllm_importance_sampling_correction: bool = True
-    """With vLLM, weight the policy term by the ratio of the trainer's probability to the sampler's."""
-    vllm_importance_sampling_mode: Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"] = (
-        "token_truncate"
-    )
-    """Whether each token or each completion has that weight, and whether one out of bounds is clipped or set to 0."""
-    vllm_importance_sampling_clip_min: float | None = Field(None, ge=0)
-    """That weight's lower bound; `null` for none."""
-    vllm_importance_sampling_clip_max: float | None = Field(3.0, gt=0)
-    """That weight's upper bound; `null` for none."""
-
-    max_steps: int | None = Field(None, ge=0)
-    """The number of GRPO steps. Replaces `num_train_epochs`. With 0, the run ends after its warm start."""
-    num_train_epochs: Annotated[float, Replaces("max_steps")] = Field(1.0, gt=0, le=10**9)
-    """Passes over the data, up to 10^9."""
-    start_step: int = Field(0, ge=0)
-    """The schedule, `max_steps` and the epochs count from this step. Set it to give a resumed run a new schedule."""
-    logging_steps: Annotated[SomeSteps, Tag.INTERVAL] = 1
-    """Show progress and store samples every so many steps. Here and below, a number under 1 is a share of the run."""
-    eval_steps: Annotated[Steps, Tag.INTERVAL] = 0
-    """Evaluate every so many steps, besides after the warm start, at each epoch's end and at the end."""
-    eval_on_schedule: bool = True
-    """With `false`, the run evaluates only when a callback asks for it."""
-    early_stopping_patience: int | None = Field(None, ge=1)
-    """Stop after this many evaluations in a row that do not beat the best step. Saves each new best."""
-    metric_for_best_model: NonEmptyText | None = None
-    """The held-out metric that decides the best step, by default `reward`. If it is set, each new best is saved."""
-    greater_is_better: bool | None = None
-    """Whether the best step has that metric's highest value. By default it has, unless the name ends in `loss`."""
-    load_best_model_at_end: bool = False
-    """Save each new best step, and write the best to `final/` in place of the last."""
-    save_steps: Annotated[Steps, Tag.INTERVAL] = 500
-    """Save a checkpoint every so many steps, besides at the end; 0 for the end only."""
-    save_strategy: Literal["steps", "epoch", "no"] = "steps"
-    """Save by `save_steps`, or at each epoch's end in its place, or only at the end."""
-    save_minutes: Annotated[float, Field(ge=0)] | Literal["auto"] = "auto"
-    """Also save this long after the last checkpoint; 0 for never. `auto` keeps one recent one, in 2% of the time."""
-    save_total_limit: int | None = Field(None, ge=1)
-    """Keep this many checkpoints. The newest and the best always stay."""
-    save_rollouts: Annotated[Literal["all", "text", "none"], Tag.VERBATIM | Tag.NULL_IS_A_CHOICE] = "all"
-    """Keep every rollout as Parquet: with ids, log-probs and thumbnails, or as `text` without those, or `none`."""
-    group_metrics_by: NonEmptyText | Literal[False] | None = None
-    """Also give the metrics for each value of this column. A mixture has `data_source` by default; `false` for none."""
-    report_to: list[Literal["tensorboard", "wandb", "trackio"]] = []
-    """Where else the metrics go: `tensorboard`, `wandb`, `trackio`."""
-    run_name: NonEmptyText | None = None
-    """The run's name in W&B and Trackio; by default that of the run folder."""
-    project: NonEmptyText = "huggingface"
-    """The project in Trackio. W&B takes its own from `WANDB_PROJECT`."""
-    trackio_space_id: Annotated[NonEmptyText | None, Tag.PRIVATE] = None
-    """A Space on the hub to which Trackio also sends the metrics."""
-    hub_private_repo: bool | None = None
-    """Whether that Space, and the repository of `GRPOTrainer`'s upload, are private. By default only the Space is."""
-    callbacks: Annotated[list[Any], Tag.CODE] = []
-    """Subclasses of `grpo.Callback`, or instances of them, as `file.py:name` or `{name, args}`."""
-    trust_run: bool = False
-    """Let a resumed run that is not signed as yours run the code, and reach the servers, that its settings name."""
-
-    def __init__(self, /, **settings: Any) -> None:
-        translation = translate(settings)
-        with translation.problems.collecting():
-            super().__init__(**translation.settings)
-        translation.problems.raise_if_any()
-        is_field = {key for key, ours in RENAMED.items() if ours != "ds"}
-        self._trl_settings = {key: settings[key] for key in settings.keys() & ({*TRL_KEYS, "ds"} - is_field)}
-
-    def as_flags(self) -> dict[str, Any]:
-        """Return every explicitly given setting, including TRL's keys, as the flags of a run."""
-        return self.given() | self._trl_settings
-
-    @field_validator("reward_weights", mode="before")
-    @classmethod
-    def _one_weight(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str | int | float) else value or None
-
-    @field_validator("report_to", mode="before")
-    @classmethod
-    def _none_is_no_tracker(cls, value: Any) -> Any:
-        return [name for name in value if name != "none"]
-
-    @field_validator("scale_rewards", mode="before")
-    @classmethod
-    def _boolean_scaling(cls, value: Any) -> Any:
-        return {"true": "group", "false": "none", "none": "none"}.get(str(value).lower(), value)
-
-    @field_validator("save_rollouts", mode="before")
-    @classmethod
-    def _boolean_saving(cls, value: Any) -> Any:
-        return {"true": "all", "false": "none", "none": "none"}.get(str(value).lower(), value)
-
-    @field_validator("group_metrics_by", mode="before")
-    @classmethod
-    def _false_is_no_column(cls, value: Any) -> Any:
-        return False if str(value).lower() == "false" else value
-
-    @field_validator("loss_type")
-    @classmethod
-    def _names_a_loss(cls, value: Any) -> Any:
-        is_own = callable(value) or isinstance(value, Mapping) or ":" in str(value)
-        if not is_own and value not in BUILT_IN_LOSSES:
-            raise ValueError(f"give one of {', '.join(BUILT_IN_LOSSES)}, or your own as file.py:function")
-        return value
-
-    @field_validator("max_steps", mode="before")
-    @classmethod
-    def _minus_one_is_unset(cls, value: Any) -> Any:
-        return None if str(value) == "-1" else value
+class Config(
+    ModelConfig,
+    AdapterConfig,
+    DataConfig,
+    RewardConfig,
+    RolloutConfig,
+    SharedSettings,
+    LossConfig,
+    ScheduleConfig,
+    OptimizerConfig,
+    EvaluationConfig,
+    CheckpointConfig,
+    ReportingConfig,
+    MemoryConfig,
+    VllmConfig,
+):
+    """All settings of a run, under this trainer's own keys. Some may be `auto`, or a share of the run."""
 
     @model_validator(mode="after")
-    def _can_learn(self) -> Self:
-        if self.num_generations < 2:
-            raise InputError("num_generations must be at least 2: GRPO learns by comparing a prompt's completions.")
-        if self.temperature <= 0:
-            raise InputError("temperature must be above 0: greedy completions are all alike, so none can be preferred.")
-        if self.max_steps == 0 and not self.warm_start_steps:
-            raise InputError("max_steps is 0 and there is no warm start, so nothing would be trained. Raise max_steps.")
+    def _sections_agree(self) -> Self:
         if self.reward_weights is not None and len(self.reward_weights) != len(self.rewards):
             raise InputError(
                 f"reward_weights has {len(self.reward_weights)} entries and rewards has {len(self.rewards)}. "
                 "Give one weight for each reward, or none."
             )
-        if self.warmup_steps and self.warmup_ratio:
-            raise InputError(f"warmup_steps {self.warmup_steps} and warmup_ratio {self.warmup_ratio} clash. Set one.")
-        return self
-
-    @model_validator(mode="after")
-    def _vllm_settings_agree(self) -> Self:
-        if self.steps_ahead and not self.uses_server:
-            key, off = ("max_staleness", 0) if self.max_staleness else ("overlap_rollouts", "false")
-            raise InputError(
-                f"{key} needs a server, which samples while the ranks train. Set use_vllm to true and vllm_mode to "
-                f"server, or {key} to {off}."
-            )
-        low, high = self.vllm_importance_sampling_clip_min or 0, self.vllm_importance_sampling_clip_max
-        if high is not None and low >= high:
-            raise InputError(
-                f"vllm_importance_sampling_clip_min ({low}) must be below vllm_importance_sampling_clip_max ({high})."
-            )
+        if self.sampler is not None and self.use_vllm:
+            raise InputError("sampler and use_vllm both choose what samples. Keep one.")
         return self
 
     @property
@@ -352,50 +64,51 @@ class Config(SharedSettings):
         return int(self.max_prompt_length) + self.max_completion_length
 
     @property
-    def uses_server(self) -> bool:
-        return self.use_vllm and self.vllm_mode == "server"
-
-    @property
-    def server_urls(self) -> list[str]:
-        urls = self.vllm_server_base_url
-        return [urls] if isinstance(urls, str) else urls
-
-    @property
-    def steps_ahead(self) -> int:
-        return max(self.max_staleness, int(self.overlap_rollouts))
-
-    @property
-    def colocates_vllm(self) -> bool:
-        return self.use_vllm and self.vllm_mode == "colocate"
-
-    @property
-    def corrects_sampler(self) -> bool:
-        return self.use_vllm and self.vllm_importance_sampling_correction
-
-    @property
     def slice_column(self) -> str | None:
         if self.group_metrics_by is None and is_mixture(self.data):
             return "data_source"
         return self.group_metrics_by or None
 
-    @property
-    def saves_best_step(self) -> bool:
-        return bool(self.metric_for_best_model or self.load_best_model_at_end or self.early_stopping_patience)
-
-    @property
-    def has_own_loss(self) -> bool:
-        return Spec.of(self.loss_type).target not in BUILT_IN_LOSSES
-
-    @property
-    def upper_clip(self) -> float:
-        if self.epsilon_high is not None:
-            return self.epsilon_high
-        return 5.0 if self.loss_type == "cispo" else self.epsilon
-
     def stored(self) -> dict[str, Any]:
         """Return all settings as plain values. Functions and rows passed from Python are replaced by a label."""
-        stored = {key: map_values(_plain, getattr(self, key), key) for key in self.keys_in_order()}
+        stored = {key: plain_value(key, getattr(self, key)) for key in Config.keys_in_order()}
         return stored | dict.fromkeys(PERMISSIONS, False)
+
+
+class RunConfig(Config):
+    """The settings that a planned run trains with. No `auto` is left, and every interval is a number of steps."""
+
+    precision: Literal["fp32", "bf16", "fp16"]
+    max_prompt_length: int
+    router_aux_loss_coef: float
+    gradient_checkpointing: bool
+    micro_batch_tokens: int
+    sampler_cache_tokens: int
+    sampler_merges_adapter: bool
+    logging_steps: int
+    eval_steps: int
+    save_steps: int
+    save_minutes: float
+    vllm_weight_transfer: Literal["stream", "folder"]
+    # For these two settings, `auto` is a way to act during the run.
+    keeps_rolling_checkpoint: bool  # from `save_minutes`
+    falls_back_to_folder: bool  # from `vllm_weight_transfer`
+
+    @classmethod
+    def of(cls, config: Config) -> Self:
+        """Return the settings once the plan has made its choices. Raise if it has left one open."""
+        settings: dict[str, Any] = dict(config) | {"keeps_rolling_checkpoint": False, "falls_back_to_folder": False}
+        if config.save_minutes == "auto":
+            saves_in_between = config.save_strategy != "no" and config.save_steps > 0
+            settings |= {"save_minutes": 0, "keeps_rolling_checkpoint": saves_in_between}
+        if config.vllm_weight_transfer == "auto":
+            settings |= {"vllm_weight_transfer": "stream", "falls_back_to_folder": True}
+        return cls(**settings)
+
+
+def plain_value(key: str, value: Any) -> Any:
+    """Return a setting's value as a run stores it."""
+    return map_values(_plain, value, key)
 
 
 def map_values(change: Callable[[Any, str], Any], value: Any, key: str) -> Any:

@@ -11,15 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from grpo.config.arguments import Arguments
-from grpo.config.ds_config import DeepSpeedConfig, parse_ds_config
+from grpo.config.dialects.ds_config import DeepSpeedConfig, parse_ds_config
+from grpo.config.dialects.trl import Translation, step_sizes
 from grpo.config.files import find_config, read_settings
 from grpo.config.parts import map_sources
-from grpo.config.recipe import PERMISSIONS, Config, is_list_of_settings, map_values
+from grpo.config.recipe import PERMISSIONS, Config, is_list_of_settings, map_values, plain_value
 from grpo.config.tags import Replaces, Tag
-from grpo.config.translate import began_without_mini_batches, step_sizes
-from grpo.config.trl_keys import GENERATION_KEYS
 from grpo.config.trust import refuse_untrusted
-from grpo.errors import InputError
+from grpo.errors import InputError, Problems
 from grpo.files import shipped
 from grpo.specs import is_model_folder
 
@@ -74,26 +73,24 @@ def resolve(
     arguments: Arguments, native_precisions: list[str], stored: StoredSettings | None = None, ranks: int = 1
 ) -> Settings:
     """Combine all sources of settings."""
-    given, shipped_keys = arguments.explicit_settings(resuming=stored is not None)
-    notes, problems = given.notes, given.problems
+    given, shipped_keys = arguments.merged(resuming=stored is not None)
+    notes, problems = list(given.notes), Problems(given.problems)
     ds = DeepSpeedConfig()
     with problems.collecting():
         ds = _read_ds_config(given.ds if arguments.ds is None else arguments.ds, stored, notes)
 
-    explicit = {key: value for key, value in given.settings.items() if key not in AUTO_KEYS or value != "auto"}
-    for key in explicit.keys() & Config.keys_with(Tag.PATH | Tag.CODE):
-        explicit[key] = map_values(_absolute, explicit[key], key)
+    explicit = _explicit_settings(given)
     _yield_to_ds_config(explicit, ds, {*shipped_keys, "lr_scheduler_type"}, notes)
-    restorable = Config.model_fields.keys() - set(PERMISSIONS)
-    earlier = {key: value for key, value in (stored.recipe if stored else {}).items() if key in restorable}
+    earlier = _earlier_settings(stored)
     unset = [key for key, value in explicit.items() if Config.is_unset(key, value)]
     for key in unset:
         del explicit[key]
         earlier.pop(key, None)
-    is_remembered = isinstance(arguments.recipe, dict) and "data" not in arguments.flags
-    if "data" not in shipped_keys and not is_remembered:
+    is_remembered = arguments.recipe and arguments.recipe.kind == "remembered"
+    if "data" in arguments.flags.settings or not ("data" in shipped_keys or is_remembered):
         problems += _missing_samples(explicit.get("data"), earlier.get("data"))
-    defaults = arguments.defaults | {key: "auto" for key in AUTO_KEYS if given.settings.get(key) == "auto"}
+    asks_for_auto = {key: "auto" for key in AUTO_KEYS if given.settings.get(key) == "auto"}
+    defaults: dict[str, Any] = arguments.defaults | given.defaults | asks_for_auto
     from_ds = {key: value for key, (_, value) in ds.recipe.items()}
     with problems.collecting():
         _drop_outdated(earlier, explicit)
@@ -106,16 +103,33 @@ def resolve(
     notes += [f"{key} is null, so it takes its default: {getattr(config, key)}." for key in unset]
     is_named = "precision" in explicit | from_ds
     precision = _choose_precision(config.precision, is_named, given.turned_off, ds.disabled, native_precisions)
-    config = config.model_copy(update={"precision": precision})
-    if batch := given.batch:
-        goes_on = stored and config.start_step == stored.recipe.get("start_step", 0)
-        if stored and goes_on and began_without_mini_batches(batch, stored.recipe, config.num_generations, ranks):
-            batch = {key: batch[key] for key in batch.keys() - GENERATION_KEYS}
-            notes.append(f"{' and '.join(GENERATION_KEYS)} have no effect: this run began with one update in a step.")
-        sizes, note = step_sizes(batch, config.num_generations, ranks)
+    config = config.replace(precision=precision)
+    if given.batch:
+        sizes, note = step_sizes(given.batch, config.num_generations, ranks)
         if stored and sizes["prompts_per_step"] != stored.recipe["prompts_per_step"]:
             note += f" The run had {stored.recipe['prompts_per_step']} prompts so far."
-        config, notes = config.model_copy(update=sizes), [*notes, note]
+        config = config.replace(**sizes)
+        notes.append(note)
+    _check_combination(config)
+    return Settings(config, ds, notes + ds.notes)
+
+
+def _explicit_settings(given: Translation) -> dict[str, Any]:
+    """Return the settings that override a resumed run's, with absolute paths."""
+    explicit = {key: value for key, value in given.settings.items() if key not in AUTO_KEYS or value != "auto"}
+    for key in explicit.keys() & Config.keys_with(Tag.PATH | Tag.CODE):
+        explicit[key] = map_values(_absolute, explicit[key], key)
+    return explicit
+
+
+def _earlier_settings(stored: StoredSettings | None) -> dict[str, Any]:
+    if stored is None:
+        return {}
+    return {key: value for key, value in stored.recipe.items() if key in Config.model_fields and key not in PERMISSIONS}
+
+
+def _check_combination(config: Config) -> None:
+    """Refuse what one source may leave for another to mend, and so only the combined settings show."""
     if config.sync_ref_model and not config.beta:
         raise InputError("sync_ref_model needs a reference, and with beta 0 there is none. Set beta, or turn it off.")
     if config.num_mini_batches > config.prompts_per_step:
@@ -123,7 +137,6 @@ def resolve(
             f"num_mini_batches is {config.num_mini_batches}, and a step has only {config.prompts_per_step} groups to "
             "split among them. Lower it, or raise prompts_per_step."
         )
-    return Settings(config, ds, notes + ds.notes)
 
 
 def _missing_samples(data: Any, resumed_data: Any) -> list[str]:
@@ -151,21 +164,23 @@ def _read_ds_config(named: Any, stored: StoredSettings | None, notes: list[str])
         named = stored.ds_config if stored else "ds_config.json"
     if isinstance(named, Mapping):
         return parse_ds_config(dict(named))
-    notes.append(f"DeepSpeed config: {(path := find_config(str(named)))}")
+    path = find_config(str(named))
+    notes.append(f"DeepSpeed config: {path}")
     return parse_ds_config(read_settings(path))
 
 
 def _yield_to_ds_config(explicit: dict[str, Any], ds: DeepSpeedConfig, weak_keys: set[str], notes: list[str]) -> None:
     for key, (ds_key, value) in ds.recipe.items():
         for loser in weak_keys & explicit.keys() & {key, REPLACES.get(key)}:
-            if str(old := explicit.pop(loser)) != str(value):
+            old = explicit.pop(loser)
+            if str(old) != str(value):
                 notes.append(f"The DeepSpeed config's {ds_key} sets {key} to {value}, in place of {loser} {old}.")
 
 
 def _drop_outdated(earlier: dict[str, Any], explicit: dict[str, Any]) -> None:
     for key in REPLACES.keys() & explicit.keys() & earlier.keys():
-        typed_value = Config(model="", data="", **{key: explicit[key]}).stored()[key]
-        if typed_value != earlier.get(key):  # repeating the stored value drops nothing
+        section = Config.section_of(key)(**{key: explicit[key]})
+        if plain_value(key, getattr(section, key)) != earlier[key]:  # repeating the stored value drops nothing
             earlier.pop(REPLACES[key], None)
 
 

@@ -1,4 +1,4 @@
-"""Tags that classify a setting on its field: `rewards: Annotated[list[Any], Tag.CODE | Tag.ROLLOUT]`.
+"""Tags that classify a setting on its field: `rewards: Annotated[list[Any], Tag.CODE | Tag.TASK]`.
 
 Code that treats a kind of setting specially calls `keys_with(tag)`, so a new setting needs only the right tags.
 """
@@ -23,7 +23,6 @@ class Tag(Flag):
     TASK = auto()  # a trained model remembers it, in task.json
     DATA = auto()  # it decides which rows train, so it may explain why a resume finds different data
     ADAPTER = auto()  # it decides which weights train, so a resume cannot change it
-    ROLLOUT = auto()  # a resume that changes it samples the pending batch again
     HELD_OUT = auto()  # a resume that changes it forgets the held-out rewards so far
     # For `grpo generate` and `grpo eval`.
     COMMAND_ONLY = auto()  # it has the name of a training setting, and does not replace that setting

@@ -25,9 +25,9 @@ from grpo.data.messages import (
 )
 from grpo.errors import ImageError, InputError, first_line
 from grpo.images.files import ImageFile, files_in, map_files
-from grpo.model.image_processor import ImageProcessor
 from grpo.model.loading import ModelFiles
-from grpo.model.towers import has_vision_tower
+from grpo.model.vision.image_processor import ImageProcessor
+from grpo.model.vision.towers import has_vision_tower
 from grpo.types import Ids, Images, Messages, Prompt, Row
 
 SEAM = "\ufdd0\ufdd1\ufdd0"  # `tokenize` splits the text here. Unicode reserves these noncharacters for internal use
@@ -61,6 +61,8 @@ class PromptBuilder:
         self.files, self.tool_schemas = files, tool_schemas
         self.date, self.settings = date or datetime.now(), settings or SharedSettings()
         self._vocabulary_size = files.config.get_text_config().vocab_size
+        if max(self.settings.stop_token_ids, default=0) >= self._vocabulary_size:
+            raise InputError(f"stop_token_ids must be below the model's vocabulary of {self._vocabulary_size} tokens.")
         added = tokenizer.added_tokens_decoder
         self._unembedded = [token.content for index, token in added.items() if index >= self._vocabulary_size]
         self._special_tokens = special = {token.content for token in added.values() if token.special}

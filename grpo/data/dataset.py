@@ -25,10 +25,10 @@ from grpo.data.slices import check_slices, slice_of
 from grpo.data.source import Seed, Source, TableSource
 from grpo.data.stream import Stream, is_streamed, read_stream, read_whole
 from grpo.data.table import Table
-from grpo.distributed.world import World
 from grpo.errors import InputError
 from grpo.files import shipped
 from grpo.readers.made_rows import is_lazy
+from grpo.runtime.world import World
 from grpo.types import Cursor, Example, Row
 
 HEAD_ROWS, HELD_OUT_OF_A_STREAM = 200, 100

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from grpo.config.arguments import Arguments, DefaultRecipe
+from grpo.config.arguments import Arguments, Recipe
+from grpo.config.dialects.trl import Translation
 from grpo.config.files import read_settings, shipped_config
 from grpo.config.parts import parts_of
-from grpo.config.shared import SharedSettings
-from grpo.config.translate import translate
+from grpo.config.shared import PromptConfig
 from grpo.data.task import Task, load_task
 from grpo.errors import InputError
 from grpo.readers.sources import Reader
@@ -20,24 +20,28 @@ WITH_ITS_REWARDS = ("warm_start_steps", "metrics")
 
 
 def default_settings() -> dict[str, Any]:
-    return translate(read_settings(shipped_config(DEFAULT_RECIPE))).settings
+    return read_settings(shipped_config(DEFAULT_RECIPE))
 
 
 def with_default_recipe(arguments: Arguments) -> Arguments:
+    """Give arguments that name no recipe the shipped one. A local file of that name may be someone else's."""
     if arguments.recipe is not None:
         return arguments
-    return replace(arguments, default_recipe=_default_recipe(translate(arguments.flags).settings))
+    settings, remark = _suitable_settings(arguments.flags.settings)
+    return replace(arguments, recipe=Recipe(Translation(settings), "default", shipped_config(DEFAULT_RECIPE), remark))
 
 
-def _default_recipe(flags: dict[str, Any]) -> DefaultRecipe:
+def _suitable_settings(flags: dict[str, Any]) -> tuple[dict[str, Any], str]:
+    """Return the default recipe's settings that suit these flags, and why the others do not."""
     settings = default_settings()
-    if reason := _why_the_task_is_another(flags, load_task(settings["prepare"])):
-        return DefaultRecipe(DEFAULT_RECIPE, settings.keys() - {"model"}, f"The rest is not taken, since {reason}.")
+    reason = _why_the_task_is_another(flags, load_task(settings["prepare"]))
+    if reason:
+        return {"model": settings["model"]}, f"The rest is not taken, since {reason}."
     rewards = flags.get("rewards") or []
     if any(map(_is_own_reward, rewards if isinstance(rewards, list | tuple) else [rewards])):
-        note = "Its warm start and metrics are not taken, since the rewards are your own."
-        return DefaultRecipe(DEFAULT_RECIPE, WITH_ITS_REWARDS, note)
-    return DefaultRecipe(DEFAULT_RECIPE)
+        kept = {key: value for key, value in settings.items() if key not in WITH_ITS_REWARDS}
+        return kept, "Its warm start and metrics are not taken, since the rewards are your own."
+    return settings, ""
 
 
 def _is_own_reward(spec: Any) -> bool:
@@ -64,7 +68,7 @@ def _why_the_task_is_another(flags: dict[str, Any], task: Task) -> str | None:
 def _columns_of_first_row(flags: dict[str, Any], task: Task) -> set[str]:
     part = parts_of(flags["data"], flags.get("dataset_config"), flags.get("dataset_train_split"))[0]
     streaming = str(flags.get("dataset_streaming")).lower() == "true"
-    renamed = SharedSettings(**{key: flags[key] for key in flags.keys() & {"columns", "fill_columns"}})
+    renamed = PromptConfig(**{key: flags[key] for key in flags.keys() & {"columns", "fill_columns"}})
     known = {"prompt", *task.columns, *renamed.columns.values()}
     encoding = flags.get("data_encoding")
     reader = Reader(known, encoding, config=part.config, split=part.split, streaming=streaming, image_columns=())

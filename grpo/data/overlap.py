@@ -12,8 +12,8 @@ from grpo.data.messages import has_prefill, text_of
 from grpo.data.rows import RowMaker, has_split_keys, row_hash, split_key_hashes
 from grpo.data.stream import MAX_LEFT_OUT, is_streamed, read_stream
 from grpo.data.table import Table
-from grpo.distributed.world import World
 from grpo.errors import InputError
+from grpo.runtime.world import World
 from grpo.types import Row
 
 [EMPTY_PROMPT] = split_key_hashes({"prompt": ""})

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from grpo.config.shared import EpisodeSettings, SharedSettings
+from grpo.config.shared import EpisodeConfig, SharedSettings
 from grpo.data.columns import Columns
 from grpo.data.messages import is_message, spelt_messages
 from grpo.data.task import Task
@@ -43,7 +43,7 @@ class Preparer:
         function: Function | None,
         system_prompt: str | None,
         prompt_column: str | None,
-        episodes: EpisodeSettings,
+        episodes: EpisodeConfig,
         *,
         parses_messages: bool = True,
     ) -> None:

@@ -48,4 +48,4 @@ def with_default_rewards(config: Config) -> Config:
     rewards = load_task(config.prepare).default_rewards
     if not rewards and config.environment_factory is None:  # an environment may have `get_reward`
         raise InputError(NO_REWARD)
-    return config.model_copy(update={"rewards": list(rewards), "reward_weights": None})
+    return config.replace(rewards=list(rewards), reward_weights=None)

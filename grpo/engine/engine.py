@@ -11,25 +11,25 @@ import torch
 from deepspeed.runtime.zero import parameter_offload, unwrap_model_for_generation
 from torch import Tensor
 
-from grpo.config.recipe import Config
-from grpo.device.hardware import DTYPES
-from grpo.device.phases import phase
-from grpo.distributed.world import World
+from grpo.config.recipe import RunConfig
 from grpo.engine.layout import Layout
 from grpo.engine.optimizer import OptimizerState, build_adamw, load_unsharded, unsharded
+from grpo.model.adapters.lora import as_reference, has_adapted_experts
 from grpo.model.architecture import short_rope_length
 from grpo.model.expert_holders import receive_from_holder
 from grpo.model.language_model import LanguageModel
 from grpo.model.loading import cast_weight, cast_weights
-from grpo.model.lora import as_reference, has_adapted_experts
-from grpo.model.towers import vision_weights
+from grpo.model.vision.towers import vision_weights
+from grpo.runtime.hardware import DTYPES
+from grpo.runtime.phases import phase
+from grpo.runtime.world import World
 from grpo.types import PlacedImage, Sample
 
 
 class FrozenEngine:
     """A model that does not train. On ZeRO-3 it is sharded, and all ranks must make the same calls."""
 
-    def __init__(self, model: LanguageModel, layout: Layout, config: Config, world: World) -> None:
+    def __init__(self, model: LanguageModel, layout: Layout, config: RunConfig, world: World) -> None:
         self.model, self.sharded = model.requires_grad_(False), layout.stage == 3
         _move_to_device(model, layout, config, world)
         self._engine: Any = deepspeed.initialize(model=model, config=layout.ds_config)[0] if self.sharded else model
@@ -62,7 +62,7 @@ class AdapterReference:
 class Engine:
     """The policy, with fp32 master weights and AdamW."""
 
-    def __init__(self, model: LanguageModel, layout: Layout, config: Config, world: World) -> None:
+    def __init__(self, model: LanguageModel, layout: Layout, config: RunConfig, world: World) -> None:
         self.model, self.sharded, self.world = model, layout.stage == 3, world
         self._adamw = build_adamw(model, config)
         _move_to_device(model, layout, config, world)
@@ -150,7 +150,7 @@ def _forward(engine: Any, samples: Sequence[Sample], temperature: float, *, is_s
     return result
 
 
-def _move_to_device(model: LanguageModel, layout: Layout, config: Config, world: World) -> None:
+def _move_to_device(model: LanguageModel, layout: Layout, config: RunConfig, world: World) -> None:
     """Move a model from the host to the device. On ZeRO-3, only one weight at a time is ever unsharded there."""
     dtype = DTYPES[config.precision]
     if layout.stage < 3:

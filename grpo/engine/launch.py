@@ -11,10 +11,10 @@ from functools import cache
 import deepspeed
 import torch.distributed as dist
 
-from grpo.device.hardware import local_device, prepare_device
-from grpo.distributed.process import environment, leave_alone, on_leaving
-from grpo.distributed.rendezvous import loopback_variables, make_store, port_in_use
-from grpo.distributed.world import World
+from grpo.runtime.hardware import local_device, prepare_device
+from grpo.runtime.process import environment, leave_alone, on_leaving
+from grpo.runtime.rendezvous import loopback_variables, make_store, port_in_use
+from grpo.runtime.world import World
 
 # Ranks sample and score on their own, so one may wait long for another.
 TIMEOUT = timedelta(hours=2)

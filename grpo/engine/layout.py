@@ -7,7 +7,7 @@ from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 from deepspeed.runtime.zero.offload_config import DeepSpeedZeroOffloadOptimizerConfig, DeepSpeedZeroOffloadParamConfig
 from pydantic import ValidationError
 
-from grpo.config.ds_config import check_keys
+from grpo.config.dialects.ds_config import check_keys
 from grpo.config.resolve import Settings
 from grpo.errors import InputError
 
@@ -95,6 +95,9 @@ def _checked_stage(zero: dict[str, Any]) -> int:
             check_keys(block, f"zero_optimization.{key}.", offload_class.model_fields)
             if block.get("device") == "nvme" or block.get("ratio", 1) != 1 or block.get("super_offload"):
                 raise InputError(f'zero_optimization.{key} supports only whole offload, with "device": "cpu".')
+    for key, value in zero.items():
+        if value and key.startswith("cpu_offload"):  # DeepSpeed has deprecated these, and the plan would miss them
+            raise InputError(f'zero_optimization.{key} is deprecated. Set "offload_optimizer" or "offload_param".')
     for key in UNSUPPORTED:
         if zero.get(key):
             raise InputError(f"zero_optimization.{key} is not supported. Remove it.")

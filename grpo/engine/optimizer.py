@@ -11,17 +11,17 @@ from deepspeed import utils
 from deepspeed.runtime.utils import all_gather_dp_groups
 from torch import Tensor
 
-from grpo.config.recipe import Config
-from grpo.distributed.world import World
+from grpo.config.sections import OptimizerConfig
+from grpo.model.adapters.lora import is_factor, working_copy
+from grpo.model.adapters.quantize import dequantized_weights
 from grpo.model.language_model import LanguageModel
-from grpo.model.lora import is_factor, working_copy
-from grpo.model.quantize import dequantized_weights
 from grpo.model.rounding import store_rounded
+from grpo.runtime.world import World
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def build_adamw(model: LanguageModel, config: Config) -> torch.optim.AdamW:
+def build_adamw(model: LanguageModel, config: OptimizerConfig) -> torch.optim.AdamW:
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     groups = [
         {"params": [weight for weight in trained if weight.dim() > 1], "weight_decay": config.weight_decay},

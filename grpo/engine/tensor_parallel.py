@@ -6,12 +6,12 @@ from contextlib import redirect_stdout
 import deepspeed
 import torch
 
-from grpo.device.hardware import PRECISIONS, ROUNDING_LIMITS
-from grpo.distributed.world import World
 from grpo.errors import InputError, first_line
 from grpo.model.language_model import LanguageModel
 from grpo.model.loading import cast_weights
 from grpo.model.upcast import all_in_fp32
+from grpo.runtime.hardware import PRECISIONS, ROUNDING_LIMITS
+from grpo.runtime.world import World
 from grpo.types import Sample
 
 

@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from grpo.device.hardware import PRECISIONS, ROUNDING_LIMITS, deterministic_algorithms
 from grpo.model.architecture import attention_chunk
 from grpo.model.language_model import LanguageModel
-from grpo.model.packing import pack_sequences
+from grpo.model.packed.packing import pack_sequences
 from grpo.model.upcast import all_in_fp32
-from grpo.sampling.builtin import decode
+from grpo.runtime.hardware import PRECISIONS, ROUNDING_LIMITS, deterministic_algorithms
+from grpo.sampling.builtin.runners import FixedShapeRunner
+from grpo.sampling.builtin.sampler import decode
+from grpo.sampling.builtin.settings import SamplerSettings
 from grpo.sampling.protocol import NonFiniteLogits
-from grpo.sampling.runners import FixedShapeRunner
-from grpo.sampling.settings import SamplerSettings
 from grpo.types import Ids, Images, Request, Sample, SamplingParams
 
 # Ordinary text: on tokens that a model never saw in training, rounding alone moves a log-prob by 0.01.

@@ -7,16 +7,16 @@ from importlib.util import find_spec
 from typing import Any
 
 from grpo.data.chat import PromptBuilder
-from grpo.distributed.world import World
 from grpo.errors import ImageError, InputError, first_line
 from grpo.fast_paths import checks, image_checks
 from grpo.fast_paths.flash_check import check_flash
-from grpo.model import flash_attention
 from grpo.model.excerpt import Excerpt
 from grpo.model.language_model import LanguageModel
-from grpo.model.mixers import DELTA_RULE
-from grpo.model.vision import Vision
-from grpo.sampling.settings import SamplerSettings
+from grpo.model.packed import flash_attention
+from grpo.model.packed.mixers import DELTA_RULE
+from grpo.model.vision.features import Vision
+from grpo.runtime.world import World
+from grpo.sampling.builtin.settings import SamplerSettings
 
 # The paths, and what a run does without each.
 FALLBACKS = {

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from grpo.fast_paths.checks import Mismatch
-from grpo.model.attention import Attend, ScoreTransform
-from grpo.model.flash_attention import FlashAttention, can_serve
 from grpo.model.language_model import LanguageModel
-from grpo.model.mixers import Mixer
-from grpo.model.pack_attention import TiledAttention
-from grpo.model.packing import pack_sequences
+from grpo.model.packed.attention import Attend, ScoreTransform
+from grpo.model.packed.flash_attention import FlashAttention, can_serve
+from grpo.model.packed.mixers import Mixer
+from grpo.model.packed.pack_attention import TiledAttention
+from grpo.model.packed.packing import pack_sequences
 from grpo.types import Ids
 
 # Of an error's norm, relative to the result's. Half precision rounds each element by under 1%.

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from grpo.fast_paths.checks import PLAIN_SAMPLING, Mismatch, compare_exactly, sampled_and_plain
 from grpo.model.language_model import LanguageModel
 from grpo.model.upcast import all_in_fp32
-from grpo.model.vision import Vision
-from grpo.sampling.settings import SamplerSettings
+from grpo.model.vision.features import Vision
+from grpo.sampling.builtin.settings import SamplerSettings
 from grpo.types import Ids, Request, Sample
 
 BEFORE_THE_IMAGE, AFTER_THE_IMAGE = "the sea ", " and the rain came down"

@@ -8,11 +8,10 @@ from typing import Any
 
 from grpo.checkpoint.format import locate
 from grpo.config.commands import GenerateOptions
-from grpo.config.shared import EpisodeSettings
+from grpo.config.shared import EpisodeConfig
 from grpo.console import Console
 from grpo.data.images import images_of
 from grpo.data.responses import ResponseParser
-from grpo.distributed.world import World
 from grpo.errors import InputError
 from grpo.images.files import map_files
 from grpo.inference.model import LoadedModel
@@ -28,6 +27,7 @@ from grpo.inference.settings import (
 from grpo.rollout.environments import load_environments
 from grpo.rollout.episodes import RolloutSpec
 from grpo.rollout.rewards import Scorer, reward_scorer
+from grpo.runtime.world import World
 from grpo.types import Example, Group, Ids, LocatedRows, Rollout, Row
 
 OutputRecord = dict[str, Any]
@@ -45,7 +45,7 @@ class Generator:
         self.options, self.world = options, world
         name = world.on_rank0(lambda: locate(options.model))
         self.model = model = LoadedModel(name, world, console, options, options.tensor_parallel, options.model_revision)
-        ignored = EpisodeSettings.model_fields if options.raw else ()
+        ignored = EpisodeConfig.model_fields if options.raw else ()
         self.flags = flags = options.recipe_flags(without=("rewards", "reward_weights"))  # those only serve `best`
         task = with_withheld_parts(model.task, model.files.folder)
         stored = {key: item for key, item in task.items() if key not in ignored}
@@ -159,6 +159,6 @@ class Generator:
             )
         if (key := repr(rewards)) not in self._scorers:
             specs, weights = [spec for spec, _ in rewards], [weight for _, weight in rewards]
-            config = self.config.model_copy(update={"rewards": specs, "reward_weights": weights})
+            config = self.config.replace(rewards=specs, reward_weights=weights)
             self._scorers[key] = reward_scorer(config, self.model.files.tokenizer, self.environments)
         return self._scorers[key]

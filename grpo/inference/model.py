@@ -11,11 +11,6 @@ from grpo.config.recipe import Config
 from grpo.console import Console
 from grpo.data.chat import PromptBuilder
 from grpo.data.images import images_of
-from grpo.device import hardware
-from grpo.device.budgets import token_budget
-from grpo.device.phases import PhaseTimer, phase
-from grpo.distributed.rendezvous import loopback_variables
-from grpo.distributed.world import World
 from grpo.errors import ImageError, InputError, OutOfMemory
 from grpo.evaluation.evaluator import Evaluator
 from grpo.fast_paths.choose import PathChooser
@@ -27,10 +22,15 @@ from grpo.rollout.environments import Environments
 from grpo.rollout.episodes import EpisodeRunner, RolloutSpec, ScoreGroups, in_parts
 from grpo.rollout.multi_turn import MultiTurn
 from grpo.rollout.rewards import Scorer
-from grpo.sampling.builtin import BuiltinSampler
-from grpo.sampling.cache import bytes_per_token
-from grpo.sampling.kernel_attention import has_triton
-from grpo.sampling.settings import MAX_SEQUENCES, SamplerSettings
+from grpo.runtime import hardware
+from grpo.runtime.budgets import token_budget
+from grpo.runtime.phases import PhaseTimer, phase
+from grpo.runtime.rendezvous import loopback_variables
+from grpo.runtime.world import World
+from grpo.sampling.builtin.cache import bytes_per_token
+from grpo.sampling.builtin.kernel_attention import has_triton
+from grpo.sampling.builtin.sampler import BuiltinSampler
+from grpo.sampling.builtin.settings import MAX_SEQUENCES, SamplerSettings
 from grpo.types import Example, Group, Rollout, Sample, rollouts_of
 
 MAX_ENVIRONMENTS = 64  # live at once on a rank, unless one group needs more

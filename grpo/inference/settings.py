@@ -26,7 +26,7 @@ SOME_FILE = "FILE.py"
 
 def inference_config(flags: dict[str, Any], recipe: str | dict[str, Any] | None) -> Config:
     """Resolve flags over a recipe as training does. Nothing trains, so its DeepSpeed config is not read."""
-    arguments = Arguments(flags, recipe, ds={}, defaults={"model": "", "data": None})
+    arguments = Arguments.read(flags, recipe, ds={}, defaults={"model": "", "data": None})
     return resolve(with_default_recipe(arguments), native_precisions=["fp32"]).config
 
 

@@ -11,13 +11,19 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from grpo.memory.target import Target
-from grpo.model.attention import ScoreTransform
-from grpo.model.flash_attention import can_serve
 from grpo.model.language_model import LanguageModel
-from grpo.model.mixers import Mixer
-from grpo.model.pack_attention import CPU_MASK_PAIRS, CPU_TILE_TOKENS, GPU_MASK_PAIRS, GPU_TILE_TOKENS, MAX_KEPT_COPIES
-from grpo.model.recurrences import GatedDeltaRule, Inputs, Mamba2, Recurrence
-from grpo.model.towers import tower_blocks, vision_weights
+from grpo.model.packed.attention import ScoreTransform
+from grpo.model.packed.flash_attention import can_serve
+from grpo.model.packed.mixers import Mixer
+from grpo.model.packed.pack_attention import (
+    CPU_MASK_PAIRS,
+    CPU_TILE_TOKENS,
+    GPU_MASK_PAIRS,
+    GPU_TILE_TOKENS,
+    MAX_KEPT_COPIES,
+)
+from grpo.model.packed.recurrences import GatedDeltaRule, Inputs, Mamba2, Recurrence
+from grpo.model.vision.towers import tower_blocks, vision_weights
 
 TRACED_TOKENS, SCANNED_TOKENS = 4, 256
 KERNEL_PACKAGES = {GatedDeltaRule: "fla", Mamba2: "mamba_ssm"}

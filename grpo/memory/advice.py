@@ -87,9 +87,10 @@ def memory_warnings(asked: Estimate, files: ModelFiles, *, has_begun: bool) -> l
             f"{target.free_bytes / 1e9:.1f} GB is free. {advice}"
         )
     weight_bytes = (size.weights + size.largest_weight) * estimate.itemsize  # vLLM unties the output layer
-    if config.colocates_vllm and estimate.vllm_bytes < weight_bytes:
+    vllm_bytes = config.vllm_gpu_memory_utilization * target.total_bytes
+    if config.colocates_vllm and vllm_bytes < weight_bytes:
         warnings.append(
-            f"vLLM will not start: vllm_gpu_memory_utilization gives it {estimate.vllm_bytes / 1e9:.1f} GB, and it "
+            f"vLLM will not start: vllm_gpu_memory_utilization gives it {vllm_bytes / 1e9:.1f} GB, and it "
             f"needs {weight_bytes / 1e9:.1f} GB for its weights before any cache. Raise it, or use a server."
         )
     on_host = estimate.host * target.host_ranks

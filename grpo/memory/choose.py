@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from grpo.device.budgets import token_budget
 from grpo.memory.estimate import Estimate
+from grpo.runtime.budgets import token_budget
 
 # What each setting is taken to be until its turn comes.
 PROVISIONAL = {
@@ -27,7 +27,7 @@ def with_choices(asked: Estimate) -> Estimate:
 
 
 def changed(estimate: Estimate, **settings: Any) -> Estimate:
-    return replace(estimate, config=estimate.config.model_copy(update=settings))
+    return replace(estimate, config=estimate.config.replace(**settings))
 
 
 def _choose(key: str, estimate: Estimate) -> int | bool:

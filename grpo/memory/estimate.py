@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from grpo.config.recipe import Config
-from grpo.device.hardware import DTYPES
 from grpo.engine.layout import Layout
 from grpo.memory.activations import mask_pairs
 from grpo.memory.model_size import ModelSize
@@ -16,10 +15,12 @@ from grpo.memory.target import Target
 from grpo.memory.workload import Share, Workload
 from grpo.model.head import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS
 from grpo.model.rounding import GPU_CHUNK_WEIGHTS, ROUNDING_BYTES
-from grpo.sampling.cache import bytes_per_token
-from grpo.sampling.layers import MAX_PREPACKED_BYTES
-from grpo.sampling.settings import MAX_SEQUENCES
-from grpo.sampling.vllm.backend import sync_bytes
+from grpo.runtime.hardware import DTYPES
+from grpo.sampling.backend import Backend, SamplerMemory
+from grpo.sampling.builtin.cache import bytes_per_token
+from grpo.sampling.builtin.layers import MAX_PREPACKED_BYTES
+from grpo.sampling.builtin.settings import MAX_SEQUENCES
+from grpo.sampling.choose import backend_for
 
 CPU_LIBRARY_BYTES, GPU_LIBRARY_BYTES = 0.7e9, 1e9  # Python's modules; the CUDA context
 NF4_BYTES = 0.5625  # half a byte for each weight, plus its share of its block's scale
@@ -50,13 +51,12 @@ class Estimate:
     def phases(self) -> dict[str, float]:
         """What each phase adds to the states."""
         config, ranks = self.config, self.target.ranks
-        awake_vllm = self.vllm_bytes if self._vllm_sleeps else 0
-        # In fp16, the built-in sampler may have to take over from vLLM.
-        built_in = not config.use_vllm or (config.precision == "fp16" and self.has_room_to_fall_back)
+        # In fp16, the built-in sampler may have to take over from another.
+        built_in = self.backend.runs_the_policy or (config.precision == "fp16" and self.has_room_to_fall_back)
         shares = [self.workload.step(config, ranks), self.workload.evaluation(config, ranks)] if built_in else []
         checks = self.activations(CHECKED_TOKENS, is_check=True) if self.target.is_gpu else 0
         return {
-            "sampling": max([awake_vllm + self._sync if config.use_vllm else 0, *map(self._sampling, shares)]),
+            "sampling": max([self._sampling_elsewhere, *map(self._sampling, shares)]),
             "the update": self._update,
             "the optimizer's step": self._optimizer_step,
             "the start-up checks": checks + (self.gathered if built_in else self._if_sharded(self.size.excerpt)),
@@ -86,7 +86,7 @@ class Estimate:
             states["master weights and AdamW"] = 12 * self.trained / ranks
             states["gradients"] = self.itemsize * self.trained / ranks if layout.stage == 3 else 0
         states["reward models"] = self.reward_model_bytes
-        states["vLLM"] = 0 if self._vllm_sleeps else self.vllm_bytes
+        states[self.backend.name] = self._sampler_memory.held
         if not self.target.is_gpu and (prepacked := self.size.linear_weights * self.itemsize) < MAX_PREPACKED_BYTES:
             states["the sampler's copy of the weights"] = prepacked  # the heap seldom finds another use for its room
         if self._keeps_graphs:
@@ -115,13 +115,15 @@ class Estimate:
     def offloads_optimizer(self) -> bool:
         return self.layout.offloads_optimizer and self.target.is_gpu
 
-    @property
-    def vllm_bytes(self) -> float:
-        return self.config.vllm_gpu_memory_utilization * self.target.total_bytes if self.config.colocates_vllm else 0
+    @cached_property
+    def backend(self) -> Backend:
+        return backend_for(self.config)
 
     @property
-    def _vllm_sleeps(self) -> bool:
-        return self.config.vllm_enable_sleep_mode and self.target.is_gpu
+    def _sampler_memory(self) -> SamplerMemory:
+        block_bytes = self.size.largest_block * self.itemsize
+        largest_bytes = self.size.largest_weight * self.itemsize
+        return self.backend.memory(self.target.total_bytes, block_bytes, largest_bytes, is_gpu=self.target.is_gpu)
 
     # The update.
 
@@ -213,13 +215,13 @@ class Estimate:
         return weights * self.itemsize if self.layout.stage == 3 and is_elsewhere else 0
 
     @property
-    def _sync(self) -> float:
-        """Return what a sync to vLLM holds. An adapter is merged in fp32, one weight at a time."""
-        size, largest = self.size, max(self.size.adapted, default=0)
+    def _sampling_elsewhere(self) -> float:
+        """Return what a sampler with its own copy adds. For it, an adapter is merged in fp32, one weight at a time."""
+        if self.backend.runs_the_policy:
+            return 0
+        largest = max(self.size.adapted, default=0)
         merging = 12 * largest + ROUNDING_BYTES * min(largest, GPU_CHUNK_WEIGHTS)
-        return (
-            sync_bytes(self.config, size.largest_block * self.itemsize, size.largest_weight * self.itemsize) + merging
-        )
+        return self._sampler_memory.sampling + merging
 
     @property
     def merge_bytes(self) -> float:
@@ -259,7 +261,7 @@ class Estimate:
     def _keeps_graphs(self) -> bool:
         config, target = self.config, self.target
         has_graphs = target.is_gpu and target.has_triton and config.cuda_graphs and self.size.activations.is_packed
-        return has_graphs and self.layout.stage < 3 and not config.use_vllm
+        return has_graphs and self.layout.stage < 3 and self.backend.runs_the_policy
 
     # The host.
 

@@ -6,18 +6,18 @@ import torch
 from torch import Tensor, nn
 
 from grpo.config.recipe import Config
-from grpo.device.hardware import DTYPES
 from grpo.fast_paths.checks import ruled_out_by_config
 from grpo.memory.activations import Activations, TowerActivations, activations_of, tower_activations
 from grpo.memory.target import Target
-from grpo.model import lora
+from grpo.model.adapters import lora
+from grpo.model.adapters.quantize import quantized_layers
+from grpo.model.adapters.saved_weights import ROWS
 from grpo.model.excerpt import Excerpt
 from grpo.model.freezing import freeze
 from grpo.model.loading import ModelFiles, cast_weights
 from grpo.model.patches import adapter_settings
-from grpo.model.quantize import quantized_layers
-from grpo.model.saved_weights import ROWS
 from grpo.model.survey import Survey, survey
+from grpo.runtime.hardware import DTYPES
 
 
 @dataclass(frozen=True)

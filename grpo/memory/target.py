@@ -5,10 +5,10 @@ from typing import Self
 
 import torch
 
-from grpo.device.hardware import free_bytes, free_host_bytes, local_ranks, total_bytes
-from grpo.distributed.world import World
-from grpo.model import flash_attention
-from grpo.sampling.kernel_attention import has_triton
+from grpo.model.packed import flash_attention
+from grpo.runtime.hardware import free_bytes, free_host_bytes, local_ranks, total_bytes
+from grpo.runtime.world import World
+from grpo.sampling.builtin.kernel_attention import has_triton
 
 
 @dataclass(frozen=True)

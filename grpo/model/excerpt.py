@@ -17,7 +17,7 @@ from torch import nn
 
 from grpo.model.forwards import replace_forwards
 from grpo.model.language_model import LanguageModel
-from grpo.model.towers import tower_weights
+from grpo.model.vision.towers import tower_weights
 
 POSITION = re.compile(r"layer_(idx|id|index|num|number)$")  # attributes in which blocks of one kind may differ
 

@@ -12,7 +12,7 @@ from itertools import cycle
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from grpo.distributed.world import World
+from grpo.runtime.world import World
 
 
 def is_fused_experts(module: nn.Module, weight: Tensor) -> bool:

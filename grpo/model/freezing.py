@@ -6,9 +6,9 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from grpo.errors import InputError, suggest
-from grpo.model import lora
+from grpo.model.adapters import lora
 from grpo.model.language_model import LanguageModel
-from grpo.model.towers import tower_weights, vision_weights
+from grpo.model.vision.towers import tower_weights, vision_weights
 
 
 def matching_weights(lm: nn.Module, patterns: Sequence[str]) -> dict[str, nn.Parameter]:

@@ -14,12 +14,12 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from grpo.errors import InputError, first_line
 from grpo.files import START_MODEL, read_bytes
-from grpo.model.adapter_files import ADAPTER_CONFIG, load_embeddings, stored_vocabulary, with_adapter
-from grpo.model.image_processor import has_processor
+from grpo.model.adapters.files import ADAPTER_CONFIG, load_embeddings, stored_vocabulary, with_adapter
+from grpo.model.adapters.quantize import round_to_4_bits
 from grpo.model.language_model import LanguageModel
 from grpo.model.pretrained import DEQUANTIZERS, load_pretrained, quantization_of, saved_shapes, skeleton
-from grpo.model.quantize import round_to_4_bits
 from grpo.model.rounding import round_stochastically
+from grpo.model.vision.image_processor import has_processor
 from grpo.model.weight_files import Shapes, fingerprint, stored_tensors
 from grpo.readers.text import detect_encoding, open_text
 
@@ -61,8 +61,11 @@ class ModelFiles:
         return json.loads((self.adapter / ADAPTER_CONFIG).read_text(encoding="utf-8")) if self.adapter else {}
 
     @property
-    def is_qlora(self) -> bool:
-        return self.adapter is not None and was_trained_in_4_bits(self.adapter)
+    def qlora_type(self) -> str | None:
+        """The 4-bit format of the weights on which the adapter was trained, if it was trained so."""
+        if self.adapter is None or not was_trained_in_4_bits(self.adapter):
+            return None
+        return read_task(self.adapter).get("bnb_4bit_quant_type", "nf4")
 
     @property
     def quantization(self) -> str | None:
@@ -94,8 +97,8 @@ class ModelFiles:
                 weight.data = weight.data.to(dtype)
         adapted = with_adapter(lm, self.adapter)
         try:
-            if self.is_qlora:
-                round_to_4_bits(lm)
+            if self.qlora_type:
+                round_to_4_bits(lm, self.qlora_type)
             model = LanguageModel(adapted.merge_and_unload())
         except Exception as error:
             raise InputError(f"Cannot merge the adapter in {self.folder} into its model: {first_line(error)}") from None

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from grpo.config.recipe import Config
-from grpo.device.hardware import DTYPES
-from grpo.model import lora
-from grpo.model.adapter_files import read_settings
-from grpo.model.adapter_settings import KEPT_KEYS
+from grpo.model.adapters import lora
+from grpo.model.adapters.files import read_settings
+from grpo.model.adapters.quantize import quantize_blocks
+from grpo.model.adapters.settings import KEPT_KEYS
 from grpo.model.freezing import freeze
 from grpo.model.language_model import LanguageModel
 from grpo.model.loading import ModelFiles
-from grpo.model.quantize import quantize_blocks
+from grpo.runtime.hardware import DTYPES
 
 
 def patch_for_training(
@@ -40,7 +40,7 @@ def patch_for_training(
     freeze(model, config.frozen_parameters, train_vision=config.train_vision)
     # 2. Quantizing, which replaces the layers inside them.
     if config.load_in_4bit:
-        quantize_blocks(model, device)
+        quantize_blocks(model, device, config.bnb_4bit_quant_type)
     # 3. Checkpointing, which wraps whole blocks.
     if config.gradient_checkpointing:
         model.checkpoint_blocks()

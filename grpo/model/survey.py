@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from grpo.model.attention import ScoreTransform, key_owner
 from grpo.model.language_model import LanguageModel
-from grpo.model.mixers import Mixer
-from grpo.model.recurrences import Inputs, Recurrence
+from grpo.model.packed.attention import ScoreTransform, key_owner
+from grpo.model.packed.mixers import Mixer
+from grpo.model.packed.recurrences import Inputs, Recurrence
 
 
 class Survey(NamedTuple):

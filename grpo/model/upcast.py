@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from grpo.model.forwards import hiding_weight, replace_forwards
 from grpo.model.language_model import LanguageModel
-from grpo.model.towers import renamer, tower_modules
+from grpo.model.vision.towers import renamer, tower_modules
 
 
 @contextmanager

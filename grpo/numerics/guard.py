@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from grpo.console import Console
-from grpo.distributed.world import World
 from grpo.errors import Diagnosis, NumericalStop
 from grpo.model.language_model import LanguageModel
 from grpo.model.upcast import block_of, upcast, watch
+from grpo.runtime.world import World
 
 
 class ForwardGuard:
@@ -25,6 +25,12 @@ class ForwardGuard:
         self._models.append(model)
         if self.is_fp16:
             upcast(model, self.upcast_blocks)
+
+    def restore(self, upcast_blocks: Iterable[str]) -> None:
+        """Upcast the blocks that had overflowed when a checkpoint was saved."""
+        self.upcast_blocks = tuple(upcast_blocks)
+        if self.is_fp16:
+            upcast(self.policy, self.upcast_blocks)
 
     def check_weights(self) -> None:
         broken = next(filter(None, (model.non_finite_weight() for model in self._models)), None)

@@ -5,12 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from grpo.config.recipe import Config
+from grpo.config.sections import LossConfig
 
 MAX_LOG_WEIGHT = 20.0  # keeps a weight finite where no upper bound is set
 
 
-def importance_weights(log_ratio: Tensor, lengths: Tensor, config: Config) -> tuple[Tensor, Tensor]:
+def importance_weights(log_ratio: Tensor, lengths: Tensor, config: LossConfig) -> tuple[Tensor, Tensor]:
     """Return each token's importance weight, and whether it was out of bounds.
 
     `log_ratio` [T] is the trainer's log-prob minus the sampler's, for completions of `lengths` [C] tokens.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from grpo.config.recipe import Config
+from grpo.config.sections import LossConfig
 from grpo.objective.correction import importance_weights
 from grpo.objective.terms import Normalizer, PolicyTerm
 
@@ -54,7 +54,8 @@ def bounded_exp(exponent: Tensor) -> Tensor:
     return bounded.exp() * (1 + (exponent - bounded))
 
 
-def policy_loss(inputs: LossInputs, term: PolicyTerm, config: Config) -> Loss:
+def policy_loss(inputs: LossInputs, term: PolicyTerm, config: LossConfig, *, corrects_sampler: bool = False) -> Loss:
+    """Return GRPO's loss. With `corrects_sampler`, the policy term has the trainer-to-sampler importance weight."""
     logprobs = inputs.logprobs
     old_logprobs = logprobs.detach() if inputs.old_logprobs is None else inputs.old_logprobs
     token_log_ratio = logprobs - old_logprobs
@@ -70,7 +71,7 @@ def policy_loss(inputs: LossInputs, term: PolicyTerm, config: Config) -> Loss:
     sums = {name if name == "clipped" else f"loss/{name}": values.detach().sum() for name, values in metrics.items()}
     if inputs.high_entropy is not None:  # "Beyond the 80/20 Rule", https://arxiv.org/abs/2506.01939
         terms = terms * inputs.high_entropy
-    if config.corrects_sampler and inputs.sampler_logprobs is not None:
+    if corrects_sampler and inputs.sampler_logprobs is not None:
         weights, is_outside = importance_weights(old_logprobs - inputs.sampler_logprobs, inputs.lengths, config)
         terms = terms * weights
         sums |= {"importance_weight": weights.sum(), "importance_cut": is_outside.sum()}
@@ -100,7 +101,7 @@ def balancing_loss(probabilities: Tensor, expert_shares: Tensor, routed_tokens: 
 
 
 @torch.enable_grad()
-def try_term(term: PolicyTerm, config: Config) -> None:
+def try_term(term: PolicyTerm, config: LossConfig) -> None:
     """Raise before the model loads if the term fails on made-up tokens."""
     logprobs, entropy = torch.linspace(-2, -1, 5, requires_grad=True), torch.ones(5, requires_grad=True)
     others, lengths, advantages = logprobs.detach() - 0.1, torch.tensor([2, 3]), torch.tensor([1.0, -1.0])

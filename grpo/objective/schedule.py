@@ -3,6 +3,7 @@
 import math
 
 from grpo.config.recipe import Config
+from grpo.config.sections import ScheduleConfig
 from grpo.config.tags import Tag
 
 
@@ -20,9 +21,10 @@ def intervals_in_steps(config: Config, total: int) -> dict[str, int]:
     return {key: math.ceil(share * steps) for key, share in intervals.items() if 0 < share < 1}
 
 
-def learning_rate(config: Config, finished_steps: int, total: int) -> float:
+def learning_rate(config: ScheduleConfig, finished_steps: int, total: int) -> float:
     """Return the next step's learning rate. As in transformers' schedulers, a warm-up's first step has rate 0."""
-    finished_steps, total = finished_steps - config.start_step, total - config.start_step
+    finished_steps -= config.start_step
+    total -= config.start_step
     warmup = config.warmup_steps or math.ceil(config.warmup_ratio * total)
     if finished_steps < warmup:
         return config.learning_rate * finished_steps / warmup

@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
-from grpo.config.recipe import Config
+from grpo.config.sections import LossConfig
 from grpo.errors import InputError, LossError, suggest, user_traceback
 from grpo.functions import Function, load_function
 from grpo.specs import Spec
@@ -51,7 +51,7 @@ class PolicyTerm:
         return terms, metrics
 
 
-def clipped(ratio: Tensor, advantages: Tensor, config: Config) -> Terms:
+def clipped(ratio: Tensor, advantages: Tensor, config: LossConfig) -> Terms:
     """GRPO's clipped loss, https://arxiv.org/abs/2402.03300, with DAPO's upper clip, https://arxiv.org/abs/2503.14476
 
     `delta` is the two-sided clip of INTELLECT-2, https://arxiv.org/abs/2505.07291
@@ -62,12 +62,12 @@ def clipped(ratio: Tensor, advantages: Tensor, config: Config) -> Terms:
     return torch.where(is_clipped, clipped_terms, unclipped_terms), {"clipped": is_clipped}
 
 
-def cispo(ratio: Tensor, advantages: Tensor, logprobs: Tensor, config: Config) -> Terms:
+def cispo(ratio: Tensor, advantages: Tensor, logprobs: Tensor, config: LossConfig) -> Terms:
     """CISPO, from MiniMax-M1, https://arxiv.org/abs/2506.13585"""
     return -ratio.clamp(max=config.upper_clip).detach() * advantages * logprobs, {"clipped": ratio > config.upper_clip}
 
 
-def sapo(ratio: Tensor, advantages: Tensor, config: Config) -> Tensor:
+def sapo(ratio: Tensor, advantages: Tensor, config: LossConfig) -> Tensor:
     """SAPO, https://arxiv.org/abs/2511.20347"""
     temperatures = torch.where(advantages > 0, config.sapo_temperature_pos, config.sapo_temperature_neg)
     return -advantages * (torch.sigmoid(temperatures * (ratio - 1)) * 4 / temperatures)
@@ -83,7 +83,7 @@ BUILT_IN: dict[str, tuple[Callable[..., Any], Normalizer]] = {
 }
 
 
-def load_term(config: Config) -> PolicyTerm:
+def load_term(config: LossConfig) -> PolicyTerm:
     """Return the term that `loss_type` names. A user's function may set the last two fields as its attributes."""
     spec = Spec.of(config.loss_type)
     if not config.has_own_loss:

@@ -1,14 +1,13 @@
 """The base class of callbacks. docs/callbacks.md shows how to write one."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from grpo.config.recipe import Config
+from grpo.config.recipe import RunConfig
 from grpo.errors import InputError, user_traceback
 from grpo.specs import Spec
-from grpo.types import StepResult, TrainState
+from grpo.types import StepResult
 
 Request = Literal["evaluation", "save", "stop"]
 REQUESTS = "_requests"  # in the instance's dict, so that a subclass need not call `__init__`, and may be frozen
@@ -16,7 +15,7 @@ REQUESTS = "_requests"  # in the instance's dict, so that a subclass need not ca
 
 @dataclass(frozen=True)
 class RunInfo:
-    config: Config  # as resolved: only `save_minutes` may still be `auto`
+    config: RunConfig  # as resolved, with no `auto` left
     step: int  # finished GRPO steps; above 0 on a resume
     total_steps: int
 
@@ -56,15 +55,6 @@ class Callback:
     def request_stop(self) -> None:
         """Take no further step. The run saves a checkpoint and its final model, and ends without an error."""
         vars(self).setdefault(REQUESTS, set()).add("stop")
-
-
-class WeightsMirror(Callback):
-    """A callback that keeps a copy of the model up to date. It is internal, and serves `GRPOTrainer`."""
-
-    run_state: TrainState  # the run sets it before any hook, and keeps it up to date
-
-    def take_weights(self, weights: Iterable[tuple[str, Any]]) -> None:
-        """Called on every rank, before the hooks that follow a change of the weights. It must read them all."""
 
 
 def load_callback(value: Any) -> Callback:

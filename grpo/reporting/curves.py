@@ -9,6 +9,7 @@ from grpo.reporting.chart import Chart, Line, Point
 from grpo.reporting.run_logs import Log, RunLogs, weigh_differently
 
 HEALTH = {
+    "reward_std": "Standard deviation of the reward",
     "kl": "KL from the reference", "entropy": "Entropy", "completion_length": "Completion length, in tokens",
     "truncated": "Share of truncated completions", "flat_groups": "Share of flat groups", "grad_norm": "Gradient norm",
     "learning_rate": "Learning rate", "turns": "Turns in an episode", "tool_calls": "Tool calls in an episode",
@@ -40,7 +41,8 @@ def overall_sections(runs: list[RunLogs]) -> Sections:
     scale = Chart("Loss scale, as a power of 2", [_loss_scale(run, index) for index, run in enumerate(runs)])
     unscored = {key: key for key in titled(trained, "unscored/") if any(line.get(key) for line in chain(*steps))}
     return {
-        "Reward": charts(steps, titled(trained, "reward") | unscored) + charts(evaluations, HELD_OUT_TOTALS),
+        "Reward": charts(steps, {"reward": "reward"} | titled(trained, "rewards/") | unscored)
+        + charts(evaluations, HELD_OUT_TOTALS),
         "Training": [*charts(steps, HEALTH), *([scale] if scale.lines else [])],
         "Time by phase": charts(steps, titled(trained, "seconds")),
         "Held-out metrics": charts(

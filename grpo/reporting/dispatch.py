@@ -1,13 +1,13 @@
 """Run the callbacks on rank 0, and give their requests and errors to all ranks."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
 
 from grpo.console import Console
-from grpo.distributed.signals import StopSignal
 from grpo.errors import CallbackError, user_traceback
-from grpo.reporting.callback import REQUESTS, Callback, Request, WeightsMirror
+from grpo.reporting.callback import REQUESTS, Callback, Request
+from grpo.runtime.signals import StopSignal
 
 Hook = Literal["on_start", "on_warm_step_end", "on_step_begin", "on_step_end", "on_evaluate", "on_save", "on_end"]
 
@@ -16,17 +16,15 @@ class Callbacks:
     """Dispatches hooks, which all ranks call together. Built-in callbacks run first, so the logs stay complete."""
 
     def __init__(
-        self,
-        built_in: Sequence[Callback],
-        users: Sequence[Callback],
-        stop_signal: StopSignal,
-        console: Console,
-        mirrors: Sequence[WeightsMirror] = (),
-        trained_weights: Callable[[], Iterable[tuple[str, Any]]] = tuple,
+        self, built_in: Sequence[Callback], users: Sequence[Callback], stop_signal: StopSignal, console: Console
     ) -> None:
-        self.built_in, self.users = list(built_in), list(users)
-        self.stop_signal, self.world, self.console = stop_signal, stop_signal.world, console
-        self.mirrors, self.trained_weights = mirrors, trained_weights
+        self.built_in = list(built_in)
+        self.users = list(users)
+        self.stop_signal = stop_signal
+        self.world = stop_signal.world
+        self.console = console
+        # Called on every rank, before the callbacks, so it may run a collective. `GRPOTrainer` copies weights in it.
+        self.before_hook: Callable[[Hook], None] = lambda hook: None
         self._requests: set[Request] = set()
 
     @property
@@ -35,8 +33,7 @@ class Callbacks:
 
     def call(self, hook: Hook, argument: Any) -> None:
         """Call this hook of every callback on rank 0, and tell all ranks what they requested."""
-        for mirror in self.mirrors if hook in ("on_start", "on_warm_step_end", "on_step_end") else ():
-            mirror.take_weights(self.trained_weights())
+        self.before_hook(hook)
         self._requests |= self.world.on_rank0(lambda: self._run_hook(hook, argument))
 
     @contextmanager
@@ -73,7 +70,8 @@ class Callbacks:
             raise CallbackError("\n".join(failures))
         requests: set[Request] = set()
         for callback in self.built_in + self.users:
-            requests |= (own := vars(callback).pop(REQUESTS, set()))
+            own = vars(callback).pop(REQUESTS, set())
+            requests |= own
             if "stop" in own:
                 self.console.say(f"The callback {type(callback).__name__} asks for a stop.")
         return requests

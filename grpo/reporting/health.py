@@ -5,13 +5,13 @@ from collections import defaultdict, deque
 from pathlib import Path
 from statistics import fmean
 
-from grpo.config.recipe import Config
+from grpo.config.recipe import RunConfig
 from grpo.console import Console
 from grpo.data.messages import text_of
 from grpo.data.slices import slice_of
-from grpo.device.hardware import ROUNDING_LIMITS
 from grpo.objective.advantages import is_flat
 from grpo.reporting.callback import Callback
+from grpo.runtime.hardware import ROUNDING_LIMITS
 from grpo.types import Group, StepResult, TrainState, rollouts_of
 
 FLAT_STEPS_TO_WARN = 3
@@ -49,7 +49,7 @@ class OwnRows:
 
 
 class HealthWarnings(Callback):
-    def __init__(self, console: Console, state: TrainState, config: Config) -> None:
+    def __init__(self, console: Console, state: TrainState, config: RunConfig) -> None:
         self.console, self.state, self.config = console, state, config
         self._unscored = defaultdict[str, deque[float]](lambda: deque(maxlen=RECENT_STEPS))
         self._own_rows, self._first_step = OwnRows(config.slice_column), state.step

@@ -3,7 +3,7 @@
 from typing import Any
 
 from grpo.checkpoint.run_folder import RunFolder
-from grpo.config.recipe import Config
+from grpo.config.recipe import RunConfig
 from grpo.data.messages import last_text
 from grpo.reporting.callback import Callback
 from grpo.types import Group, Rollout, StepResult
@@ -12,13 +12,13 @@ STORED_GROUPS, STORED_EVAL_GROUPS = 2, 8
 REFERENCE_COLUMNS = ("answer", "solution", "ground_truth", "reference", "demonstration")  # the first that a row has
 
 
-def is_logged_step(step: int, total_steps: int, config: Config) -> bool:
+def is_logged_step(step: int, total_steps: int, config: RunConfig) -> bool:
     """Return whether a step is printed and its samples are stored. Its metrics are always stored."""
     return step % config.logging_steps == 0 or step in (1, total_steps)
 
 
 class LogWriter(Callback):
-    def __init__(self, folder: RunFolder, config: Config, total_steps: int) -> None:
+    def __init__(self, folder: RunFolder, config: RunConfig, total_steps: int) -> None:
         self.folder, self.config, self.total_steps = folder, config, total_steps
 
     def on_warm_step_end(self, result: StepResult) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from grpo.checkpoint.best_step import describe_best_step
-from grpo.config.recipe import Config
+from grpo.config.recipe import RunConfig
 from grpo.console import Console, number
 from grpo.data.messages import last_text
 from grpo.reporting.callback import Callback, RunInfo
@@ -22,7 +22,7 @@ WARM_STEP_METRICS = ("loss", "grad_norm")
 
 
 class ProgressPrinter(Callback):
-    def __init__(self, console: Console, state: TrainState, config: Config, total_steps: int) -> None:
+    def __init__(self, console: Console, state: TrainState, config: RunConfig, total_steps: int) -> None:
         self.console, self.state, self.config, self.total_steps = console, state, config, total_steps
         self.bar = tqdm(disable=True)  # until the run starts
 

@@ -1,4 +1,4 @@
-"""Log metrics to TensorBoard, Weights & Biases and Trackio. A failure in one never ends a run."""
+"""Log metrics to TensorBoard, Weights & Biases, Trackio, MLflow and SwanLab. A failure in one never ends a run."""
 
 import os
 from collections.abc import Iterator
@@ -7,18 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from grpo.config.public import public_settings
-from grpo.config.recipe import Config
+from grpo.config.recipe import RunConfig
 from grpo.console import Console
 from grpo.errors import first_line
 from grpo.hub import refuse_if_public
 from grpo.reporting.callback import Callback, RunInfo
 from grpo.types import StepResult
 
+SECRET_VARIABLES = ("WANDB_API_KEY",)
 TRACKIO_METADATA = ("_Username", "_Created", "_Group")
 
 
 class TensorBoard:
-    def __init__(self, config: Config, step: int) -> None:
+    def __init__(self, config: RunConfig, settings: dict[str, Any], step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         # After a resume, `purge_step` hides the steps that are about to be taken again.
@@ -36,7 +37,7 @@ class TensorBoard:
 class WeightsAndBiases:
     """Logs to W&B. The key, the project and the mode come from `wandb login` and W&B's environment variables."""
 
-    def __init__(self, config: Config, step: int) -> None:
+    def __init__(self, config: RunConfig, settings: dict[str, Any], step: int) -> None:
         import wandb
 
         self.is_the_scripts = wandb.run is not None  # which then also finishes it
@@ -49,7 +50,6 @@ class WeightsAndBiases:
             silent=True, console="off", x_disable_meta=True, disable_git=True, save_code=False, host="-",
             x_save_requirements=False,
         )  # fmt: skip
-        settings = public_settings(config.stored())
         self.run = wandb.run or wandb.init(
             project=project, name=name, group=name, dir=config.output_dir, config=settings, settings=options
         )
@@ -66,7 +66,7 @@ class WeightsAndBiases:
 
 
 class Trackio:
-    def __init__(self, config: Config, step: int) -> None:
+    def __init__(self, config: RunConfig, settings: dict[str, Any], step: int) -> None:
         import trackio
 
         space = config.trackio_space_id or os.environ.get("TRACKIO_SPACE_ID")
@@ -74,7 +74,7 @@ class Trackio:
             refuse_if_public(space, "space")
         self.run = trackio.init(
             project=config.project, name=_run_name(config), space_id=config.trackio_space_id,
-            private=config.hub_private_repo is not False, config=public_settings(config.stored()),
+            private=config.hub_private_repo is not False, config=settings,
             resume="allow" if step else "never", embed=False,
         )  # fmt: skip
         # Trackio adds the command line, with any `args`, and the user's files. It sends them with the first metrics.
@@ -88,7 +88,7 @@ class Trackio:
         self.run.finish()
 
 
-def _run_name(config: Config) -> str:
+def _run_name(config: RunConfig) -> str:
     return config.run_name or Path(config.output_dir).name
 
 
@@ -96,14 +96,15 @@ KINDS = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases, "trackio": Track
 
 
 class Trackers(Callback):
-    def __init__(self, console: Console) -> None:
+    def __init__(self, console: Console, recipe: dict[str, Any]) -> None:
         self.console = console
+        self.settings = public_settings(recipe)
         self.active: dict[str, Any] = {}
 
     def on_start(self, info: RunInfo) -> None:
         for name in info.config.report_to:
             with self._guarded(name):
-                self.active[name] = KINDS[name](info.config, info.step)
+                self.active[name] = KINDS[name](info.config, self.settings, info.step)
 
     def on_step_end(self, result: StepResult) -> None:
         self._log("train", result)
@@ -129,6 +130,6 @@ class Trackers(Callback):
         except Exception as error:
             self.active.pop(name, None)
             cause = f"install the `{name}` extra" if isinstance(error, ImportError) else first_line(error)
-            if key := os.environ.get("WANDB_API_KEY"):
+            for key in filter(None, map(os.environ.get, SECRET_VARIABLES)):
                 cause = cause.replace(key, "***")
             self.console.warn(f"report_to {name} failed and is turned off ({cause}). metrics.jsonl holds every figure.")

@@ -1,4 +1,4 @@
-"""Sample several steps ahead of the trainer, for `max_staleness` above 1.
+"""Sample ahead of the learner, for `max_staleness`.
 
     server    a-- b--------------- c---- d- e--------- f--- ...      slow groups go on under each new sync
     ranks        wait | train a, d | sync | train c, f | sync | train b, e ...
@@ -9,112 +9,144 @@ them: a resume draws them again, from the rows that its cursor names.
 
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
-from grpo.device.phases import PhaseTimer
+from grpo.config.sections import RolloutConfig
 from grpo.errors import GrpoError, Interrupted
-from grpo.rollout.backlog import Backlog, Entry
-from grpo.rollout.collector import Collector
+from grpo.rollout.backlog import Backlog, Entry, TakeOne
 from grpo.rollout.environments import Environment
+from grpo.rollout.episodes import EpisodeRunner, RolloutSpec
 from grpo.rollout.plays import FreeRunning, Play
-from grpo.sampling.protocol import ConcurrentSampler, SamplerOverflow, WeightsLost
-from grpo.types import Cursor, Group, GroupBatch, Rollout, TrainState, rollouts_of
+from grpo.rollout.rewards import Scorer
+from grpo.runtime.hardware import use_device
+from grpo.sampling.protocol import ConcurrentSampler, WeightsLost
+from grpo.types import Cursor, Group, Rollout, rollouts_of
 
 POLL_SECONDS = 0.05  # between two looks at what the other ranks have finished
 
+T = TypeVar("T")
 
-class AheadCollector(Collector):
-    """A collector whose steps take the first groups to finish. After an overflow, it collects as its base does."""
 
-    def __init__(self, *parts: Any, sampler: ConcurrentSampler, total_steps: int) -> None:
-        super().__init__(*parts)
-        self.sampler, self.total_steps = sampler, total_steps
-        self._running = FreeRunning(sampler, self.spec.params, self.episodes.workers)
-        self._started: dict[int, tuple[Entry, list[Environment]]] = {}  # this rank's unfinished groups, by key
-        self._failure: BaseException | None = None
-        self._start_over(Cursor())
-        self._clocks = time.perf_counter(), 0.0  # the wall's and the sampler's, when the last batch was complete
+class SamplingAhead:
+    """Keeps the groups of the next steps under way on a sampler that has devices of its own."""
 
-    def next_batch(self, state: TrainState) -> GroupBatch:
-        start, batch = time.perf_counter(), super().next_batch(state)
-        (then, was_busy), self._clocks = self._clocks, (time.perf_counter(), self.sampler.busy_seconds)
-        now, busy = self._clocks
-        metrics = {
-            "max_policy_lag": max(state.step - rollout.policy_version for rollout in rollouts_of(batch.groups)),
-            "trainer_waiting": (now - start) / (now - then),
-            "sampler_waiting": 1 - min(1, max(0, *self.world.gather((busy - was_busy) / (now - then)))),
-        }
-        return replace(batch, metrics=metrics)
+    def __init__(
+        self,
+        sampler: ConcurrentSampler,
+        episodes: EpisodeRunner,
+        scorer: Scorer,
+        spec: RolloutSpec,
+        take_one: TakeOne,
+        config: RolloutConfig,
+        total_steps: int,
+    ) -> None:
+        self.sampler = sampler
+        self.episodes = episodes
+        self.world = episodes.world
+        self.scorer = scorer
+        self.spec = spec
+        self.config = config
+        self.total_steps = total_steps
+        self._take_one = take_one
+        self._failure: BaseException | None = None  # of sampling beside the learner
+        self._begin_at(Cursor())
+        self._last_batch_at = time.perf_counter()
+        self._busy_until_last_batch = 0.0  # the sampler's `busy_seconds` at that time
 
-    def collect_while(self, goes_on: Callable[[], bool], step: int) -> None:
-        """Run and score this rank's groups, with no collective. A failure is kept for the next batch to raise."""
-        try:
-            while goes_on():
-                self._advance(step)
-        except (GrpoError, Interrupted) as failure:
-            self._failure = failure
-
-    def close(self) -> None:
-        self._running.close()
-        for _, environments in self._started.values():
-            _hold(environments, False)
-
-    def _next_groups(
-        self, cursor: Cursor, count: int, timer: PhaseTimer, policy_version: int, step: int
-    ) -> tuple[list[tuple[int, Group]], Cursor]:
+    def next_groups(self, cursor: Cursor, count: int, policy_version: int) -> tuple[list[Group], Cursor]:
+        """Sync the weights, and return the first `count` groups to finish, and the cursor after them."""
+        step = policy_version + 1
         while True:
             try:
-                with timer.phase("sampling"), self.sampler.sync_weights(policy_version):
+                with self.sampler.sync_weights(policy_version):
                     if cursor != self._backlog.cursor or self._restarts != self.sampler.restarts:
-                        self._start_over(cursor)
-                    self._admit(count, policy_version, step)
+                        self.close()
+                        self._begin_at(cursor)
+                    self._admit(count, policy_version)
                     return self._wait_for_groups(policy_version, step), self._backlog.cursor
             except WeightsLost:
                 continue
-            except SamplerOverflow:
-                self._start_over(cursor)
-                return super()._next_groups(cursor, count, timer, policy_version, step)
 
-    def _start_over(self, cursor: Cursor) -> None:
-        self.close()
-        self._backlog, self._restarts = Backlog(cursor, partial(self._take, count=1)), self.sampler.restarts
-        self._running, self._started = FreeRunning(self.sampler, self.spec.params, self.episodes.workers), {}
+    def run_beside(self, learn: Callable[[], T], next_step: int) -> T:
+        """Run and score this rank's groups until `learn` returns. A failure is kept for the next batch to raise.
+
+        `learn` runs on a second thread, since rewards may use signals, which work only on the main one. Only `learn`
+        may call a collective meanwhile.
+        """
+        with ThreadPoolExecutor(1, initializer=use_device, initargs=(self.world.device,)) as thread:
+            learning = thread.submit(learn)
+            learning.add_done_callback(lambda _: self.episodes.workers.wake.set())
+            try:
+                while not learning.done():
+                    self._advance(next_step)
+            except (GrpoError, Interrupted) as failure:
+                self._failure = failure
+        return learning.result()
+
+    def metrics(self, groups: list[Group], policy_version: int, waiting_since: float) -> dict[str, float]:
+        """Return a batch's greatest lag, and the shares of the time since the last batch in which each side waited."""
+        now = time.perf_counter()
+        busy = self.sampler.busy_seconds
+        seconds = now - self._last_batch_at
+        busy_shares = self.world.gather((busy - self._busy_until_last_batch) / seconds)
+        self._last_batch_at = now
+        self._busy_until_last_batch = busy
+        return {
+            "max_policy_lag": max(policy_version - rollout.policy_version for rollout in rollouts_of(groups)),
+            "trainer_waiting": (now - waiting_since) / seconds,
+            "sampler_waiting": 1 - min(1, max(0, *busy_shares)),
+        }
+
+    def close(self) -> None:
+        """Cancel what is under way."""
+        self._running.close()
+        for _, environments in self._started.values():
+            _set_held(environments, False)
+
+    def _begin_at(self, cursor: Cursor) -> None:
+        self._backlog = Backlog(cursor, self._take_one)
+        self._restarts = self.sampler.restarts
+        self._running = FreeRunning(self.sampler, self.spec.params, self.episodes.workers)
+        self._started: dict[int, tuple[Entry, list[Environment]]] = {}  # this rank's unfinished groups, by key
         self._scored: dict[int, list[Rollout]] = {}  # this rank's finished groups, by key
         self._failure = None
 
-    def _admit(self, count: int, policy_version: int, step: int) -> None:
-        """Hold `max_staleness` steps' groups, which is one step fewer than their deadlines allow for."""
-        later_steps = min(self.config.max_staleness - 1, self.total_steps - step)
-        sizes = [count, *[self.config.prompts_per_step] * later_steps]
-        for entry in self._backlog.fill(sizes, deadline=policy_version + self.config.max_staleness):
+    def _admit(self, count: int, policy_version: int) -> None:
+        """Fill the backlog. Above a staleness of 1 it holds a step less than it could, so a slow group can wait."""
+        staleness = self.config.steps_ahead
+        steps_left = self.total_steps - policy_version - 1
+        later_steps = min(max(1, staleness - 1), steps_left)
+        sizes = [count] + [self.config.prompts_per_step] * later_steps
+        for entry in self._backlog.fill(sizes, deadline=policy_version + staleness):
             if entry.key % self.world.size == self.world.rank:
                 self._running.add(entry.key, self.spec.num_generations, partial(self._plays, entry))
 
     def _plays(self, entry: Entry) -> list[Play[Rollout]]:
         requests = self.episodes.requests([(entry.key, entry.example)], self.spec)
         plays, environments = self.episodes.plays([entry.example] * len(requests), requests)
-        _hold(environments, True)
+        _set_held(environments, True)
         self._started[entry.key] = entry, environments
         return plays
 
-    def _wait_for_groups(self, policy_version: int, step: int) -> list[tuple[int, Group]]:
-        def verify() -> None:
-            with self.episodes.interruptible():
-                self.sampler.verify()
-
-        entries, timeout = None, 0.0
+    def _wait_for_groups(self, policy_version: int, step: int) -> list[Group]:
+        entries = None
+        timeout = 0.0
         while entries is None:
             self.world.together(partial(self._advance, step, timeout))
             finished = set[int]().union(*self.world.gather(set(self._scored)))
-            entries, timeout = self._backlog.pop(finished, policy_version), POLL_SECONDS
-        self.world.together(verify)
+            entries = self._backlog.pop(finished, policy_version, in_order=self.config.steps_ahead == 1)
+            timeout = POLL_SECONDS
+        self.world.together(self._verify)
         own = {entry.key: self._scored.pop(entry.key) for entry in entries.values() if entry.key in self._scored}
         rollouts = {key: group for shard in self.world.gather(own) for key, group in shard.items()}
-        groups = [Group(entry.example, rollouts[entry.key]) for entry in entries.values()]
-        self._warn_of_non_finite_rewards(groups)
-        return list(zip(entries, groups, strict=True))
+        return [Group(entry.example, rollouts[entry.key]) for entry in entries.values()]
+
+    def _verify(self) -> None:
+        with self.episodes.interruptible():
+            self.sampler.verify()
 
     def _advance(self, step: int, timeout: float = POLL_SECONDS) -> None:
         """Take this rank's episodes as far as they can go, and score the groups that have ended."""
@@ -122,13 +154,16 @@ class AheadCollector(Collector):
             raise self._failure
         with self.episodes.interruptible():
             ended = self._running.advance(timeout)
+            if not ended:
+                return
             groups = [Group(self._started[key][0].example, rollouts) for key, rollouts in ended.items()]
-            for key, group in zip(ended, self.scorer.score(groups, step=step) if groups else [], strict=True):
+            for key, group in zip(ended, self.scorer.score(groups, step=step), strict=True):
                 self._scored[key] = [replace(rollout, environment=None) for rollout in group.rollouts]
-                _hold(self._started.pop(key)[1], False)
+                _, environments = self._started.pop(key)
+                _set_held(environments, False)
 
 
-def _hold(environments: list[Environment], is_held: bool) -> None:
+def _set_held(environments: list[Environment], is_held: bool) -> None:
     """An environment is held until its group is scored, since rewards may read it."""
     for environment in environments:
         environment.is_held = is_held

@@ -27,7 +27,7 @@ class Entry:
 
 
 class Backlog:
-    """It is the same on every rank."""
+    """A queue of the groups in flight, replicated on every rank."""
 
     def __init__(self, cursor: Cursor, take_one: TakeOne) -> None:
         self.cursor, self._end, self._take_one = cursor, cursor, take_one  # before and after the entries
@@ -37,9 +37,12 @@ class Backlog:
 
     def fill(self, sizes: Sequence[int], deadline: int) -> list[Entry]:
         """Admit rows until there are enough for steps of these sizes, and return the new entries."""
-        cursor, new, self._steps = self.cursor, [], []
+        cursor = self.cursor
+        new = []
+        self._steps = []
         for size in sizes:
-            self._steps.append(draws := list[int]())
+            draws: list[int] = []
+            self._steps.append(draws)
             while len(draws) < size and not (draws and cursor.is_between_epochs):  # no step reaches into the next epoch
                 if cursor.draws not in self._entries:
                     new.append(self._admit(deadline))
@@ -47,18 +50,24 @@ class Backlog:
                 cursor = self._cursors[cursor.draws]
         return new
 
-    def pop(self, finished: Container[int], policy_version: int) -> dict[int, Entry] | None:
-        """Return this step's entries by draw number, or None if it has to wait. `finished` holds entries' keys."""
-        entries, (own, *later) = self._entries, self._steps
+    def pop(self, finished: Container[int], policy_version: int, *, in_order: bool = False) -> dict[int, Entry] | None:
+        """Return this step's entries by draw number, or None if it has to wait. `finished` holds entries' keys.
+
+        With `in_order`, no group takes a slow one's place, so timing does not decide which rows a step has.
+        """
+        entries = self._entries
+        own, *later = self._steps
         by_age = sorted(entries, key=lambda draw: (entries[draw].deadline, entries[draw].key))
-        chosen = set([draw for draw in by_age if entries[draw].key in finished][: len(own)])
+        ready = [draw for draw in (own if in_order else by_age) if entries[draw].key in finished]
+        chosen = set(ready[: len(own)])
         others = [entries[draw] for draw in by_age if draw not in chosen]
         versions = [version for version, draws in enumerate(later, policy_version + 1) for _ in draws]
         if len(chosen) < len(own) or any(entry.deadline < due for entry, due in zip(others, versions, strict=True)):
             return None
         for early, late in zip(sorted(chosen - set(own)), sorted(set(own) - chosen), strict=True):
             entries[early], entries[late] = entries[late], entries[early]
-        taken, cursors = {draw: entries.pop(draw) for draw in own}, list(map(self._cursors.pop, own))
+        taken = {draw: entries.pop(draw) for draw in own}
+        cursors = [self._cursors.pop(draw) for draw in own]
         postponed = {draw: entry.origin for draw, entry in entries.items() if entry.origin.draws != draw}
         self.cursor = replace(cursors[-1], postponed=postponed | self._end.postponed)
         return taken

@@ -1,65 +1,89 @@
 """Turn rows into scored groups. Each rank samples and scores its shard, and the groups are then all-gathered."""
 
 import math
+import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import chain
+from typing import TypeVar
 
-from grpo.config.recipe import Config
+from grpo.config.recipe import RunConfig
 from grpo.console import Console
 from grpo.data.dataset import Data
-from grpo.device.phases import PhaseTimer
-from grpo.distributed.world import World
 from grpo.errors import RewardError
 from grpo.objective.advantages import advantages, advantages_by_function, is_flat
+from grpo.rollout.ahead import SamplingAhead
 from grpo.rollout.episodes import EpisodeRunner, RolloutSpec, in_parts
 from grpo.rollout.rewards import Scorer
-from grpo.types import TRAINING_STREAM, Cursor, Example, Group, GroupBatch, PendingBatch, TrainState, rollouts_of
+from grpo.runtime.phases import PhaseTimer
+from grpo.sampling.protocol import ConcurrentSampler, SamplerOverflow
+from grpo.types import TRAINING_STREAM, Cursor, Example, Group, GroupBatch, StoredBatch, TrainState, rollouts_of
 
 DEAD_STEPS_TO_STOP = 3
 
+T = TypeVar("T")
+
 
 class Collector:
+    """Makes each step's batch of scored groups. All ranks call each method together, and get the same groups.
+
+    With `max_staleness`, groups come from a backlog that is sampled ahead, while the learner trains.
+    """
+
     def __init__(
-        self, data: Data, episodes: EpisodeRunner, scorer: Scorer, config: Config, world: World, console: Console
+        self,
+        data: Data,
+        episodes: EpisodeRunner,
+        scorer: Scorer,
+        config: RunConfig,
+        console: Console,
+        total_steps: int,
+        stored_batch: StoredBatch | None = None,
     ) -> None:
-        self.data, self.episodes, self.scorer = data, episodes, scorer
-        self.config, self.world, self.console = config, world, console
+        self.data = data
+        self.episodes = episodes
+        self.scorer = scorer
+        self.config = config
+        self.world = episodes.world
+        self.console = console
         seed = (config.seed, TRAINING_STREAM)
-        self._dead_steps = Counter[str]()  # by reward: consecutive steps in which it failed on every rollout
         self.spec = RolloutSpec.of(config, episodes.prompts, seed, config.num_generations, config.temperature)
+        self._stored_batch = stored_batch
+        self._dead_steps = Counter[str]()  # by reward: consecutive steps in which it failed on every rollout
+        self._ahead: SamplingAhead | None = None
+        if config.steps_ahead and isinstance(episodes.sampler, ConcurrentSampler):
+            take_one = partial(self._take, count=1)
+            self._ahead = SamplingAhead(episodes.sampler, episodes, scorer, self.spec, take_one, config, total_steps)
 
     def next_batch(self, state: TrainState) -> GroupBatch:
         """Return the groups of the step after `state`, with their advantages."""
-        pending = state.pending or self.collect_batch(state.cursor, policy_version=state.step, step=state.step + 1)
-        cursor, draws = pending.cursor, pending.cursor.draws - state.cursor.draws
-        examples = pending.examples or self.data.take(state.cursor, draws, self.spec.seed, self.world)[0]
-        groups = [Group(examples[draw], rollouts) for draw, rollouts in pending.rollouts.items()]
+        began = time.perf_counter()
+        timer = PhaseTimer()
+        if self._stored_batch:
+            groups, cursor = self._take_stored(self._stored_batch, state.cursor)
+            timer.seconds = self._stored_batch.seconds
+            self._stored_batch = None
+        else:
+            groups, cursor = self._collect_step(state, timer)
         return GroupBatch(
             groups=self._with_advantages(groups),
             cursor=cursor,
             epoch=self.data.epochs_at(cursor),
             flat_share=sum(is_flat(group.rewards) for group in groups) / len(groups),
-            replaced_groups=draws - len(groups),
-            seconds=pending.seconds,
+            replaced_groups=cursor.draws - state.cursor.draws - len(groups),
+            seconds=timer.seconds,
+            metrics=self._ahead.metrics(groups, state.step, waiting_since=began) if self._ahead else {},
         )
 
-    def collect_batch(self, cursor: Cursor, *, policy_version: int, step: int) -> PendingBatch:
-        """Sample and score the prompts at `cursor`, for `step`."""
-        timer = PhaseTimer()
-        collect_groups = partial(self._next_groups, timer=timer, policy_version=policy_version, step=step)
-        numbered, cursor = collect_groups(cursor, self.config.prompts_per_step)
-        for _ in range(self.config.dynamic_sampling_rounds):  # DAPO's dynamic sampling replaces flat groups
-            flat = [index for index, (_, group) in enumerate(numbered) if is_flat(group.rewards)]
-            if not flat or cursor.is_between_epochs:  # a step never reaches into the next epoch
-                break
-            replacements, cursor = collect_groups(cursor, len(flat))
-            for index, replacement in zip(flat, replacements, strict=False):
-                numbered[index] = replacement
-        self._stop_if_a_reward_stays_dead([group for _, group in numbered])
-        examples = {draw: group.example for draw, group in numbered}
-        return PendingBatch({draw: group.rollouts for draw, group in numbered}, cursor, timer.seconds, examples)
+    def sample_ahead_during(self, learn: Callable[[], T], step: int) -> T:
+        """Call `learn`, which trains `step`. Meanwhile the backlog, if there is one, goes on being sampled."""
+        return self._ahead.run_beside(learn, step + 1) if self._ahead else learn()
+
+    def close(self) -> None:
+        if self._ahead:
+            self._ahead.close()
 
     def collect_held_out(self, examples: dict[int, Example], spec: RolloutSpec, step: int) -> list[Group]:
         size = len(examples)
@@ -68,17 +92,45 @@ class Collector:
         parts = in_parts(examples, size)
         return [group for part in parts for group in self._collect(part, spec, PhaseTimer(), step, step)]
 
+    def _collect_step(self, state: TrainState, timer: PhaseTimer) -> tuple[list[Group], Cursor]:
+        groups, cursor = self._next_groups(state.cursor, self.config.prompts_per_step, timer, state.step)
+        for _ in range(self.config.dynamic_sampling_rounds):  # DAPO's dynamic sampling replaces flat groups
+            flat = [index for index, group in enumerate(groups) if is_flat(group.rewards)]
+            if not flat or cursor.is_between_epochs:  # a step never reaches into the next epoch
+                break
+            replacements, cursor = self._next_groups(cursor, len(flat), timer, state.step)
+            for index, replacement in zip(flat, replacements, strict=False):
+                groups[index] = replacement
+        self._stop_if_a_reward_stays_dead(groups)
+        return groups, cursor
+
     def _next_groups(
-        self, cursor: Cursor, count: int, timer: PhaseTimer, policy_version: int, step: int
-    ) -> tuple[list[tuple[int, Group]], Cursor]:
-        """Return the scored groups of the next `count` draws, each with its draw number, and the cursor after them."""
+        self, cursor: Cursor, count: int, timer: PhaseTimer, policy_version: int
+    ) -> tuple[list[Group], Cursor]:
+        """Return the scored groups of the next `count` draws, and the cursor after them."""
+        if self._ahead:
+            try:
+                with timer.phase("sampling"):
+                    groups, cursor = self._ahead.next_groups(cursor, count, policy_version)
+                self._warn_of_non_finite_rewards(groups)
+                return groups, cursor
+            except SamplerOverflow:  # the built-in sampler takes over, and it cannot run beside the learner
+                self._ahead.close()
+                self._ahead = None
         examples, cursor = self._take(cursor, count)
-        return list(zip(examples, self._collect(examples, self.spec, timer, policy_version, step), strict=True)), cursor
+        return self._collect(examples, self.spec, timer, policy_version, policy_version + 1), cursor
+
+    def _take_stored(self, batch: StoredBatch, cursor: Cursor) -> tuple[list[Group], Cursor]:
+        """A checkpoint holds no rows, so find those of its rollouts again by their draw numbers."""
+        examples, _ = self._take(cursor, batch.cursor.draws - cursor.draws)
+        return [Group(examples[draw], rollouts) for draw, rollouts in batch.rollouts.items()], batch.cursor
 
     def _take(self, cursor: Cursor, count: int) -> tuple[dict[int, Example], Cursor]:
         taken = self.data.take(cursor, count, self.spec.seed, self.world)
-        for reason in () if self.data.source.size else self.data.table.maker.left_out:
-            self.console.warn(f"The stream has rows that are not used: those {reason}.", once=f"left out {reason}")
+        is_stream = not self.data.source.size
+        if is_stream:
+            for reason in self.data.table.maker.left_out:
+                self.console.warn(f"The stream has rows that are not used: those {reason}.", once=f"left out {reason}")
         return taken
 
     def _collect(

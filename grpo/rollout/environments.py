@@ -10,16 +10,16 @@ from typing import Any
 
 from transformers.utils import get_json_schema
 
-from grpo.config.shared import EpisodeSettings
+from grpo.config.shared import EpisodeConfig
 from grpo.data.images import as_image_parts
 from grpo.data.messages import is_message, map_texts, parts_of, text_of, well_formed
-from grpo.distributed.world import World
 from grpo.errors import EpisodeError, InputError, first_line, suggest, user_traceback
 from grpo.functions import Function, copied, load_function
 from grpo.images.files import files_in, opened
 from grpo.rollout.plays import Play, in_lockstep
 from grpo.rollout.watchdog import TimedOut
 from grpo.rollout.workers import Call, Outcome, Workers
+from grpo.runtime.world import World
 from grpo.specs import Spec
 from grpo.types import Example, Row
 
@@ -49,7 +49,7 @@ class Environment:
 class Environments:
     """A pool with one environment for each concurrent episode. Later episodes reset and reuse them."""
 
-    def __init__(self, settings: EpisodeSettings) -> None:
+    def __init__(self, settings: EpisodeConfig) -> None:
         self.settings = settings
         self.workers = Workers(settings.tool_workers, settings.tool_timeout)
         self._tools = list(map(_load_tool, settings.tools))
@@ -152,7 +152,7 @@ class Environments:
         return environment.bind("reset", _observation, **row)
 
 
-def load_environments(settings: EpisodeSettings, world: World) -> Environments | None:
+def load_environments(settings: EpisodeConfig, world: World) -> Environments | None:
     """Make this rank's environments, or return None if episodes have one turn."""
     return world.together(lambda: Environments(settings) if settings.is_multi_turn else None)
 
@@ -166,7 +166,7 @@ def _load_tool(spec: Any) -> Function:
     return Function(getattr(function.call, "__name__", function.name), function.call)
 
 
-def _load_factories(settings: EpisodeSettings) -> dict[str | None, Callable[[], Any]]:
+def _load_factories(settings: EpisodeConfig) -> dict[str | None, Callable[[], Any]]:
     """Return a factory for each value of the `environment` column, or one under None for all rows, or none."""
     if (setting := settings.environment_factory) is None:
         return {}

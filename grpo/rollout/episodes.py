@@ -12,14 +12,14 @@ from grpo.data.images import images_of
 from grpo.data.messages import normalised, text_of
 from grpo.data.responses import ResponseParser
 from grpo.data.turns import Turns
-from grpo.device.phases import PhaseTimer
-from grpo.distributed.world import World
 from grpo.errors import Diagnosis, NumericalStop
 from grpo.numerics.guard import ForwardGuard
 from grpo.rollout.environments import Environment
 from grpo.rollout.multi_turn import MultiTurn
 from grpo.rollout.plays import FreeRunning, Play, in_lockstep
 from grpo.rollout.workers import Workers
+from grpo.runtime.phases import PhaseTimer
+from grpo.runtime.world import World
 from grpo.sampling.protocol import ConcurrentSampler, NonFiniteLogits, Sampler, SamplerOverflow, WeightsLost
 from grpo.types import Completion, Example, Group, Messages, Request, Rollout, SamplingParams, StopStrings
 
@@ -40,8 +40,9 @@ class RolloutSpec:
     def of(cls, config: Config, prompts: PromptBuilder, seed: tuple[int, ...], count: int, temperature: float) -> Self:
         """Return a spec for `count` completions of each prompt at this temperature, and otherwise as `config` says."""
         stops = StopStrings(tuple(config.stop_strings), prompts.tokenizer.decode) if config.stop_strings else None
+        stop_ids = tuple(dict.fromkeys([*prompts.stop_ids, *config.stop_token_ids]))
         params = SamplingParams(
-            prompts.stop_ids, temperature, config.top_k, config.top_p, stop_strings=stops, min_p=config.min_p or 0.0
+            stop_ids, temperature, config.top_k, config.top_p, stop_strings=stops, min_p=config.min_p or 0.0
         )
         return cls(count, config.max_completion_length, seed, params)
 
@@ -69,7 +70,7 @@ class EpisodeRunner:
     world: World
     multi_turn: MultiTurn | None = None
     interruptible: Interruptible = nullcontext
-    # It takes over on overflow, and the episodes restart. Without one, lost weights are not sent again either.
+    # Builds the replacement sampler after an overflow. If None, that error propagates, and so do lost weights.
     fallback: Callable[[SamplerOverflow], Sampler] | None = None
     is_split: bool = False  # under tensor parallelism, every rank decodes every example
 

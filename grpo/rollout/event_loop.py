@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from grpo.device.hardware import local_device, use_device
+from grpo.runtime.hardware import local_device, use_device
 
 Started = Future[tuple[Any, BaseException | None]]
 

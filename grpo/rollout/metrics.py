@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from itertools import chain
-from statistics import fmean, mean
+from statistics import fmean, mean, stdev
 from typing import Any
 
 from grpo.data.slices import slice_of
@@ -13,8 +13,17 @@ from grpo.types import Group, Score, rollouts_of
 
 def finite_mean(values: Iterable[Score]) -> Score:
     """Return the mean of the finite values, or None if there are none."""
-    numbers = [value for value in values if value is not None and math.isfinite(value)]
+    numbers = _finite(values)
     return mean(numbers) if numbers else None
+
+
+def _finite_std(values: Iterable[Score]) -> Score:
+    numbers = _finite(values)
+    return stdev(numbers) if len(numbers) > 1 else None
+
+
+def _finite(values: Iterable[Score]) -> list[float]:
+    return [value for value in values if value is not None and math.isfinite(value)]
 
 
 def reward_metrics(groups: list[Group]) -> dict[str, Score]:
@@ -22,6 +31,15 @@ def reward_metrics(groups: list[Group]) -> dict[str, Score]:
     metrics = {"reward": finite_mean([rollout.reward for rollout in rollouts])}
     for name in rollouts[0].rewards:
         metrics[f"rewards/{name}"] = finite_mean([rollout.rewards[name] for rollout in rollouts])
+    return metrics
+
+
+def reward_spread(groups: list[Group]) -> dict[str, Score]:
+    """Return the standard deviation of the reward, and of each function's scores, over all rollouts, as TRL does."""
+    rollouts = rollouts_of(groups)
+    metrics = {"reward_std": _finite_std([rollout.reward for rollout in rollouts])}
+    for name in rollouts[0].rewards:
+        metrics[f"reward_std/{name}"] = _finite_std([rollout.rewards[name] for rollout in rollouts])
     return metrics
 
 

@@ -9,9 +9,9 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from grpo.data.messages import map_texts, normalised, without_images
-from grpo.device.hardware import DTYPES, local_device
 from grpo.errors import InputError, first_line, suggest
 from grpo.functions import Function
+from grpo.runtime.hardware import DTYPES, local_device
 from grpo.specs import Spec
 from grpo.types import Prompt, Unscored
 

@@ -36,7 +36,7 @@ class Scorer:
         environments: Environments | None = None,  # for rewards, and not for metrics
         group_size: int = 1,  # a reward that may compare completions gets whole groups of this size
     ) -> None:
-        config = config or Config(model="", data="")
+        config = config or Config.model_construct()  # the defaults
         self.tokenizer, self.timeout = tokenizer, config.reward_timeout
         self.total_steps = self.steps_per_epoch = 1  # a run sets them, once it knows its data
         environment_rewards = environments.reward_names if environments else []  # the episodes bring these scores

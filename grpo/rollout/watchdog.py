@@ -15,9 +15,9 @@ from types import FrameType
 from typing import Any
 
 from grpo.console import printable
-from grpo.distributed.children import abandon_children, current_children, end_abandoned_children
 from grpo.errors import InputError, Interrupted, RewardError
 from grpo.rollout import event_loop
+from grpo.runtime.children import abandon_children, current_children, end_abandoned_children
 
 FIRST_NOTICE_SECONDS = 60.0  # each later notice comes after twice as long
 GIVE_UP_SECONDS = 30.0  # after the timeout

@@ -14,10 +14,10 @@ from itertools import count
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-from grpo.device.hardware import local_device, use_device
-from grpo.distributed.children import abandon_children, current_children
 from grpo.rollout import event_loop
 from grpo.rollout.watchdog import TimedOut, call_watched, is_the_functions_fault
+from grpo.runtime.children import abandon_children, current_children
+from grpo.runtime.hardware import local_device, use_device
 
 NO_SIGNALS = "signal only works in main thread"  # Python's message
 

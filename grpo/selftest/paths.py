@@ -7,15 +7,15 @@ from functools import partial
 
 import torch
 
-from grpo.device.hardware import DTYPES
-from grpo.distributed.world import World
 from grpo.errors import first_line
 from grpo.fast_paths.choose import PathChooser
-from grpo.model import flash_attention
 from grpo.model.language_model import LanguageModel
 from grpo.model.loading import ModelFiles, cast_weights
-from grpo.sampling.builtin import decode
-from grpo.sampling.settings import SamplerSettings
+from grpo.model.packed import flash_attention
+from grpo.runtime.hardware import DTYPES
+from grpo.runtime.world import World
+from grpo.sampling.builtin.sampler import decode
+from grpo.sampling.builtin.settings import SamplerSettings
 from grpo.selftest.result import Result
 from grpo.types import Ids, Request, Sample, SamplingParams
 

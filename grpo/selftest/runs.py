@@ -11,10 +11,10 @@ import torch
 
 from grpo.checkpoint.shards import read_shards
 from grpo.config.arguments import Arguments
-from grpo.distributed.world import World
 from grpo.errors import RankLost, first_line
 from grpo.fast_paths.checks import Mismatch
 from grpo.files import read_log
+from grpo.runtime.world import World
 from grpo.selftest.result import Result
 
 STEPS = 3
@@ -75,5 +75,5 @@ class Runs:
             "learning_rate": 1e-4, "save_steps": 1, "gradient_checkpointing": True,
         }  # fmt: skip
         with redirect_stdout(io.StringIO()):
-            self.train(Arguments(settings, ds=ds, resume=resume))
+            self.train(Arguments.read(settings, ds=ds, resume=resume))
         return self.world.on_rank0(lambda: list(read_log(self.folder / name / "metrics.jsonl")))

@@ -5,15 +5,17 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import compress
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from grpo.config.recipe import Config
+from grpo.config.recipe import RunConfig
+from grpo.config.sections import LossConfig
 from grpo.data.images import images_of_rollout
-from grpo.distributed.world import World
 from grpo.objective.loss import Loss, LossInputs, policy_loss, supervised_loss, token_weights
 from grpo.objective.terms import Normalizer, PolicyTerm
+from grpo.runtime.world import World
 from grpo.types import Example, Group, Images, Rollout, Sample
 
 TokenValues = dict[Sample, Tensor]  # one value for each token in the loss. A rank holds only its own samples
@@ -34,11 +36,11 @@ class Objective:
     router_aux_loss_coef: float = 0.0
 
 
-def grpo_objective(config: Config, term: PolicyTerm) -> Objective:
+def grpo_objective(config: RunConfig, term: PolicyTerm, *, corrects_sampler: bool = False) -> Objective:
     balances = config.router_aux_loss_coef != 0
     needs_every_token = config.beta or config.entropy_coef or config.top_entropy_quantile < 1 or balances
     return Objective(
-        loss=partial(policy_loss, term=term, config=config),
+        loss=partial(policy_loss, term=term, config=config, corrects_sampler=corrects_sampler),
         normalizer=term.normalizer,
         max_completion_length=config.max_completion_length,
         temperature=config.temperature,
@@ -46,11 +48,11 @@ def grpo_objective(config: Config, term: PolicyTerm) -> Objective:
         num_mini_batches=config.num_mini_batches,
         skips_zero_advantage=term.skips_zero_advantage and not needs_every_token,
         top_entropy_quantile=config.top_entropy_quantile,
-        router_aux_loss_coef=float(config.router_aux_loss_coef),
+        router_aux_loss_coef=config.router_aux_loss_coef,
     )
 
 
-def to_samples(groups: list[Group], config: Config) -> list[Sample]:
+def to_samples(groups: list[Group], config: LossConfig) -> list[Sample]:
     masked_ends = ["length"] if config.mask_truncated_completions else []
     return [
         Sample(
@@ -120,9 +122,12 @@ class Batch:
         for sample in self.trained:
             tokens[sample.group] += len(sample.completion_ids)
         images = [(sample.group, image.rank) for sample in self.trained for image in sample.images]
-        loads, group_ranks = [0] * num_ranks, {group: rank for group, rank in images if rank is not None}
-        for group, count in sorted(tokens.most_common(), key=lambda entry: entry[0] not in group_ranks):
-            loads[group_ranks.setdefault(group, loads.index(min(loads)))] += count
+        group_ranks = {group: rank for group, rank in images if rank is not None}
+        loads = [0] * num_ranks
+        placed_first = sorted(tokens.most_common(), key=lambda entry: entry[0] not in group_ranks)
+        for group, count in placed_first:
+            rank = group_ranks.setdefault(group, loads.index(min(loads)))
+            loads[rank] += count
         return replace(self, group_ranks=group_ranks)
 
     def without(self, groups: Collection[int]) -> "Batch":
@@ -137,12 +142,13 @@ class Batch:
             if sample.group in groups:
                 shards[self.group_ranks[sample.group]].append(sample)
         splits = [split(shard) for shard in shards]
-        micro_batches, count = splits[world.rank], max(1, *map(len, splits))
+        micro_batches = splits[world.rank]
+        count = max(1, *map(len, splits))
         return micro_batches + [[] for _ in range(count - len(micro_batches))]
 
     def loss_inputs(self, samples: list[Sample], logprobs: Tensor, entropy: Tensor) -> LossInputs:
-        def joined(by_sample: TokenValues | None) -> Tensor | None:
-            return None if by_sample is None else torch.cat([by_sample[sample] for sample in samples])
+        def joined(values: TokenValues | None) -> Tensor | None:
+            return None if values is None else torch.cat([values[sample] for sample in samples])
 
         return LossInputs(
             logprobs=logprobs,
@@ -156,6 +162,33 @@ class Batch:
             high_entropy=joined(self.high_entropy),
             kept_tokens=self.high_entropy_tokens or sum(sample.num_loss_tokens for sample in self.samples),
         )
+
+
+@dataclass(frozen=True)
+class Update:
+    """The outcome of a gradient pass. All but `logprobs` is the same on every rank."""
+
+    loss_scale: float
+    grad_norm: float | None  # None if the engine refused the gradient
+    sums: Counter[str]  # over tokens; also counts the micro-batches with `bad_logits` or a `bad_loss`
+    logprobs: TokenValues  # from before the weights changed
+
+    @property
+    def is_finite(self) -> bool:
+        return self.grad_norm is not None
+
+    @property
+    def failed_stage(self) -> Literal["logits", "loss", "gradient"]:
+        if self.sums["bad_logits"]:
+            return "logits"
+        return "loss" if self.sums["bad_loss"] else "gradient"
+
+
+def by_sample(samples: list[Sample], values: Tensor) -> TokenValues:
+    """Split a micro-batch's values, one for each token in the loss, by sample."""
+    if not samples:
+        return {}
+    return dict(zip(samples, values.split([sample.num_loss_tokens for sample in samples]), strict=True))
 
 
 def _sampler_logprobs(samples: list[Sample], device: torch.device) -> Tensor | None:

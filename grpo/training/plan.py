@@ -7,7 +7,7 @@ from datetime import datetime
 import xxhash
 
 from grpo.checkpoint.format import RunRecord, starting_model
-from grpo.config.recipe import Config
+from grpo.config.recipe import Config, RunConfig
 from grpo.config.resolve import Settings
 from grpo.config.trust import signing_warnings
 from grpo.data.chat import COMMON_TAGS, PromptBuilder
@@ -15,8 +15,6 @@ from grpo.data.dataset import Data, has_old_rules, load_data
 from grpo.data.lengths import room_for_prompts
 from grpo.data.messages import is_demonstration
 from grpo.data.task import NO_REWARD, with_default_rewards
-from grpo.device.hardware import unused_gpu_warning
-from grpo.distributed.world import World
 from grpo.engine.layout import Layout, plan_layout
 from grpo.errors import InputError
 from grpo.memory.advice import memory_warnings
@@ -25,7 +23,7 @@ from grpo.memory.estimate import Estimate
 from grpo.memory.model_size import model_size
 from grpo.memory.target import Target
 from grpo.memory.workload import Workload
-from grpo.model.adapter_settings import (
+from grpo.model.adapters.settings import (
     adapter_warnings,
     check_adapter_settings,
     refuse_idle_layer_names,
@@ -41,7 +39,10 @@ from grpo.rollout.environments import load_environments
 from grpo.rollout.episodes import written_group
 from grpo.rollout.multi_turn import MultiTurn
 from grpo.rollout.rewards import Scorer, reward_scorer
-from grpo.sampling.vllm import backend
+from grpo.runtime.hardware import unused_gpu_warning
+from grpo.runtime.world import World
+from grpo.sampling.backend import Backend
+from grpo.sampling.choose import backend_for
 from grpo.specs import Spec
 from grpo.training.warm_start import check_demonstrations
 from grpo.types import Example, Group, Ids
@@ -49,7 +50,11 @@ from grpo.types import Example, Group, Ids
 
 @dataclass(frozen=True)
 class Plan:
-    settings: Settings  # with no `auto` left
+    """All that is settled before the model loads."""
+
+    config: RunConfig
+    settings: Settings  # the same as they are stored, with the DeepSpeed config
+    backend: Backend
     warnings: list[str]
     files: ModelFiles
     record: RunRecord
@@ -67,8 +72,8 @@ class Plan:
     first_prompt_ids: Ids
 
     @property
-    def config(self) -> Config:
-        return self.settings.config
+    def corrects_sampler(self) -> bool:
+        return self.config.vllm_importance_sampling_correction and not self.backend.runs_the_policy
 
     @property
     def may_show_images(self) -> bool:
@@ -95,7 +100,7 @@ class Plan:
             f"Model: {config.model}" + (f", with LoRA of rank {config.lora_rank}" if config.lora_rank else ""),
             f"Engine: {config.precision}, ZeRO stage {self.layout.stage}{offload}, {self.memory.target.ranks} rank(s) "
             f"on {device.type}, micro-batches of {config.micro_batch_tokens} tokens{checkpointing}",
-            f"Sampler: {backend.describe(config)}",
+            f"Sampler: {self.backend.describe()}",
             f"Rows: {rows or 'a stream'} to train on, {len(self.data.held_out)} to evaluate on{trained}",
             f"Steps: {warm}{steps}",
             f"Rewards: {', '.join(f'{name} x {weight:g}' for name, weight in self.rewards.weights.items())}",
@@ -133,7 +138,7 @@ def _open_model(
     config: Config, resumed: RunRecord | None, world: World, *, needs_weights: bool
 ) -> tuple[ModelFiles, Config]:
     """Open the model's files. Return them, and the config with the adapter's shape and the chat template's text."""
-    config = config.model_copy(update={"model": world.on_rank0(lambda: starting_model(config.model))})
+    config = config.replace(model=world.on_rank0(lambda: starting_model(config.model)))
     revision = config.model_revision
     if resumed and (resumed.recipe["model"], resumed.recipe.get("model_revision")) == (config.model, revision):
         revision = resumed.model_commit or revision
@@ -141,8 +146,8 @@ def _open_model(
     files = world.together(lambda: open_model(config.model, revision, **options))
     if template := config.chat_template:
         files.tokenizer.chat_template = world.together(lambda: read_chat_template(template))
-        config = config.model_copy(update={"chat_template": files.tokenizer.chat_template})
-    backend.check_model(config, files)
+        config = config.replace(chat_template=files.tokenizer.chat_template)
+    backend_for(config).check_model(files)
     if not resumed:
         refuse_idle_layer_names(config, files)
     return files, with_adapter_settings(config, files)
@@ -156,10 +161,11 @@ def make_plan(
     With `device_memory`, in GB, the plan is for GPUs that this machine may lack, and the model may have no weights.
     """
     config = world.together(lambda: with_default_rewards(settings.config))
+    _refuse_idle_staleness(config)
     files, config = _open_model(config, resumed, world, needs_weights=not device_memory)
     skeleton = files.skeleton()
     coefficient = aux_loss_coef(config.router_aux_loss_coef, skeleton.lm)
-    config = config.model_copy(update={"router_aux_loss_coef": coefficient})
+    config = config.replace(router_aux_loss_coef=coefficient)
     layout = plan_layout(settings, skeleton.width)
     world.together(lambda: check_adapter_settings(config, files, skeleton, layout.stage))
     date = resumed.date if resumed and resumed.date else world.gather(datetime.now().isoformat())[0]
@@ -167,8 +173,8 @@ def make_plan(
     schemas = environments.schemas if environments else None
     old_rules = has_old_rules(resumed.data_fingerprint if resumed else None)
     prompts = PromptBuilder(files, datetime.fromisoformat(date), config, schemas, hides_tags=old_rules)
-    if config.use_vllm and prompts.has_tower:
-        prompts.image_refusal = backend.NO_IMAGES
+    if prompts.has_tower:
+        prompts.image_refusal = backend_for(config).image_refusal
     rewards = world.together(lambda: reward_scorer(config, files.tokenizer, environments))
     if not rewards.weights:
         raise InputError(f"{NO_REWARD} Or give the environment a method get_reward.")
@@ -177,10 +183,10 @@ def make_plan(
     world.together(lambda: try_term(term, config))
     callbacks = world.together(lambda: list(map(load_callback, config.callbacks)) if world.rank == 0 else [])
     if resumed and resumed.recipe.get("dataset_streaming", False) is False and not config.ignore_data_skip:
-        config = config.model_copy(update={"dataset_streaming": False})  # an earlier release read all rows first
+        config = config.replace(dataset_streaming=False)  # an earlier release read all rows first
     data = _load_data(config, prompts, resumed, world)
     asked_prompt_length = config.max_prompt_length  # it is stored as it is, so that other data gets a number of its own
-    config = config.model_copy(update={"max_prompt_length": data.max_prompt_length})
+    config = config.replace(max_prompt_length=data.max_prompt_length)
     multi_turn = MultiTurn(environments, prompts, config.max_length) if environments else None
     for key in () if data.held_out else ("early_stopping_patience", "load_best_model_at_end"):
         if getattr(config, key):
@@ -193,7 +199,7 @@ def make_plan(
             f"plus max_completion_length {config.max_completion_length}. Lower them."
         )
 
-    config = config.model_copy(update=intervals_in_steps(config, steps))
+    config = config.replace(**intervals_in_steps(config, steps))
     for scorer in (rewards, metrics):
         scorer.total_steps = steps
         scorer.steps_per_epoch = math.ceil(rows / config.prompts_per_step) if (rows := data.source.size) else steps or 1
@@ -210,7 +216,7 @@ def make_plan(
     warnings = _refuse_faults(data, prompts, config, old_rules=old_rules)
     if config.warm_start_steps and not resumed:  # a resumed run may be past its warm start, which checks rows too
         check_demonstrations(data, prompts, config, world)
-    warnings += adapter_warnings(config, files) + backend.warnings(config) + world.together(trial_call_warnings)
+    warnings += adapter_warnings(config, files) + backend_for(config).warnings() + world.together(trial_call_warnings)
     if config.metric_for_best_model and not data.held_out:
         warnings.append("metric_for_best_model has no effect, since no rows are held out.")
     reward_models = rewards.models + metrics.models
@@ -228,6 +234,8 @@ def make_plan(
     record = RunRecord(*stored, data.fingerprint, model_fingerprint, files.commit, date, held_out)
     warnings += world.on_rank0(lambda: signing_warnings(record.recipe))
     plan = Plan(
+        config=RunConfig.of(config),
+        backend=memory.backend,
         settings=Settings(config, settings.ds, settings.notes),
         warnings=warnings,
         files=files,
@@ -246,6 +254,15 @@ def make_plan(
         memory_warnings=memory_warnings(asked, files, has_begun=resumed is not None),
     )
     return replace(plan, warnings=warnings + world.together(lambda: _checked_image_settings(plan)))
+
+
+def _refuse_idle_staleness(config: Config) -> None:
+    if config.steps_ahead and not backend_for(config).is_concurrent:
+        key, off = ("max_staleness", 0) if config.max_staleness else ("overlap_rollouts", "false")
+        raise InputError(
+            f"{key} needs a server, which samples while the ranks train. Set use_vllm to true and vllm_mode to "
+            f"server, or {key} to {off}."
+        )
 
 
 def _load_data(config: Config, prompts: PromptBuilder, resumed: RunRecord | None, world: World) -> Data:

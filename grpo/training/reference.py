@@ -7,7 +7,7 @@ from pathlib import Path
 from torch import Tensor
 
 from grpo.checkpoint.shards import has_shards, read_shards
-from grpo.config.recipe import Config
+from grpo.config.recipe import RunConfig
 from grpo.engine.engine import FrozenEngine
 from grpo.engine.optimizer import OptimizerState
 from grpo.model.rounding import round_stochastically
@@ -18,7 +18,7 @@ class ReferenceSync:
     """Moves the reference as in TR-DPO, https://arxiv.org/abs/2404.09656. Once it has moved, checkpoints hold it."""
 
     policy: OptimizerState
-    config: Config
+    config: RunConfig
     resumed: Path | None
     has_moved: bool = field(init=False)
     engine: FrozenEngine | None = None

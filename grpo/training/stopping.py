@@ -1,4 +1,4 @@
-"""The ways in which a run ends before its last step."""
+"""What a run saves and says when an error or a signal ends it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -6,9 +6,7 @@ from dataclasses import asdict
 
 from grpo.checkpoint.format import checkpoint_name
 from grpo.checkpoint.save import Checkpointer
-from grpo.console import Console, number
-from grpo.device.phases import phase
-from grpo.distributed.lost_ranks import all_ranks_arrive
+from grpo.console import Console
 from grpo.errors import (
     CallbackError,
     EpisodeError,
@@ -22,35 +20,13 @@ from grpo.errors import (
     StreamError,
 )
 from grpo.files import to_json
-from grpo.reporting.callback import Callback, RunInfo
-from grpo.types import StepResult, TrainState
+from grpo.runtime.lost_ranks import all_ranks_arrive
+from grpo.runtime.phases import phase
+from grpo.types import TrainState
 
 RAISED_ON_ALL_RANKS = (
     Interrupted, RewardError, EpisodeError, CallbackError, SamplerError, LossError, StreamError, ImageError,
 )  # fmt: skip
-
-
-class EarlyStopping(Callback):
-    """Stops after `patience` evaluations without a new best step. The count survives a resume."""
-
-    def __init__(self, patience: int, state: TrainState, console: Console) -> None:
-        self.patience, self.state, self.console = patience, state, console
-
-    def on_start(self, info: RunInfo) -> None:
-        self._stop_if_out_of_patience()
-
-    def on_evaluate(self, result: StepResult) -> None:
-        self._stop_if_out_of_patience()
-
-    def _stop_if_out_of_patience(self) -> None:
-        state, best = self.state, self.state.best_step() or 0
-        if state.evals_since_best >= self.patience:
-            self.console.say(
-                f"Stopping early: {state.evals_since_best} evaluation(s) have not beaten the held-out "
-                f"{state.ranking.metric} of step {best} ({number(state.held_out_values.get(best))}). To go on, resume "
-                "with a higher early_stopping_patience."
-            )
-            self.request_stop()
 
 
 @contextmanager

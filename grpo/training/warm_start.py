@@ -1,9 +1,11 @@
-"""Supervised steps before GRPO. A model that never hits the answer format by chance earns no reward to learn from."""
+"""The samples of the supervised steps before GRPO.
 
-from collections.abc import Callable, Iterable
+A model that never hits the answer format by chance earns no reward to learn from.
+"""
+
+from collections.abc import Iterable
 from dataclasses import dataclass
 
-from grpo.checkpoint.save import Checkpointer
 from grpo.config.recipe import Config
 from grpo.console import Console
 from grpo.data.chat import PromptBuilder
@@ -11,13 +13,10 @@ from grpo.data.dataset import Data
 from grpo.data.images import images_of
 from grpo.data.messages import is_demonstration
 from grpo.data.turns import Turns
-from grpo.distributed.world import World
 from grpo.errors import InputError, StreamError
 from grpo.images.files import files_in
-from grpo.reporting.dispatch import Callbacks
 from grpo.rollout.environments import Environments
-from grpo.training.learner import Learner
-from grpo.training.metrics import warm_step_result
+from grpo.runtime.world import World
 from grpo.types import WARM_START_STREAM, Cursor, Example, Sample, TrainState
 
 
@@ -96,24 +95,3 @@ class Demonstrations:
                 images[: len(images) - len(cut)],
             )
         return Sample(prompt_ids, completion_ids, loss_mask, group=draw, location=example.location, images=images)
-
-
-def warm_start(
-    state: TrainState,
-    config: Config,
-    demonstrations: Demonstrations,
-    learner: Learner,
-    checkpoints: Checkpointer,
-    callbacks: Callbacks,
-    reset_optimizer: Callable[[], None],
-) -> None:
-    while state.warm_step < config.warm_start_steps and not callbacks.stop_requested:
-        samples, cursor = demonstrations.next_batch(state)
-        stats = learner.step(samples, config.warm_start_learning_rate)
-        state.finish_warm_step(cursor, stats)
-        callbacks.call("on_warm_step_end", warm_step_result(state.warm_step, stats))
-        checkpoints.save_if_due(state, requested=callbacks.take_request("save"))
-    if not callbacks.stop_requested:
-        checkpoints.save_reference(state)
-        reset_optimizer()  # AdamW's moments from the supervised loss would steer GRPO's first steps
-        state.finish_warm_start()

@@ -6,16 +6,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import EarlyStoppingCallback, TrainerCallback, TrainerControl, TrainerState
 
 from grpo.checkpoint.best_step import asked_ranking, best_checkpoint
 from grpo.console import Console
 from grpo.errors import InputError
-from grpo.model.rounding import round_stochastically
-from grpo.reporting.callback import RunInfo, WeightsMirror
-from grpo.trl_style import model_object
-from grpo.trl_style.history import Line, mean_line, read_history, with_trl_names
+from grpo.reporting.callback import Callback, RunInfo
+from grpo.trl_style.history import START, Line, mean_line, read_history, with_trl_names
 from grpo.trl_style.ranks import Ranks
 from grpo.types import StepResult, TrainState
 
@@ -25,7 +22,8 @@ OF_PREDICTION = ("on_prediction_step", "on_predict")
 
 def refuse_events_inside_updates(callback: Any) -> None:
     """Raise if a callback of transformers waits for an event in which it could change an update."""
-    if events := _overridden(callback, INSIDE_AN_UPDATE):
+    events = _overridden(callback, INSIDE_AN_UPDATE)
+    if events:
         raise InputError(
             f"{type(callback).__name__}.{events[0]} would never be called, since no callback runs inside an update. "
             "Use on_step_end, where `state.log_history` has the step's figures, or remove the method."
@@ -38,16 +36,26 @@ def _overridden(callback: Any, events: Iterable[str]) -> list[str]:
     return [event for event in events if getattr(type(callback), event) is not getattr(TrainerCallback, event)]
 
 
-class TrainerCallbacks(WeightsMirror):
-    """Keeps a `GRPOTrainer`'s state and model up to date while it trains, and acts on what its callbacks ask for."""
+class TrainerCallbacks(Callback):
+    """Keeps a `GRPOTrainer`'s state up to date while it trains, and acts on what its callbacks ask for."""
 
     def __init__(self, trainer: Any) -> None:
-        self.trainer, self.control = trainer, TrainerControl()
+        self.trainer = trainer
+        self.control = TrainerControl()
         self.console = Console(sys.stdout, silent=not Ranks().is_main_process)
-        self.updates_per_step, self._has_asked_to_stop = 1, False
-        self._logging_steps, self._unlogged, self._is_in_epoch = 1, list[Line](), False
+        self.updates_per_step = 1
         self._run = Path()
-        self._has_own_adapter = False
+        self._logging_steps = 1
+        self._unlogged: list[Line] = []  # the steps since the last `on_log`
+        self._logs_start = False
+        self._is_in_epoch = False
+        self._has_asked_to_stop = False
+        self._lacks_adapter = False
+
+    def follow(self, run_state: TrainState, *, lacks_adapter: bool) -> None:
+        """Take the state of the run that is about to train, and whether it has an adapter that the object lacks."""
+        self.run_state = run_state
+        self._lacks_adapter = lacks_adapter
 
     @property
     def callbacks(self) -> list[Any]:
@@ -56,45 +64,41 @@ class TrainerCallbacks(WeightsMirror):
     @property
     def has_untrained_model(self) -> bool:
         """Whether the run has trained an adapter that the model object lacks, as it does with `lora_rank`."""
-        return self._has_own_adapter and self.run_state.step + self.run_state.warm_step > 0
+        return self._lacks_adapter and self.run_state.step + self.run_state.warm_step > 0
 
     def emit(self, event: str, **arguments: Any) -> None:
         """Call this event of every callback, on rank 0."""
-        trainer, was_in_callback = self.trainer, Ranks.is_in_callback
+        trainer = self.trainer
+        if not trainer.is_world_process_zero() or not self.callbacks:
+            return
         absent = dict.fromkeys(("optimizer", "lr_scheduler", "train_dataloader", "eval_dataloader"))
         arguments |= absent | {"model": trainer.model, "processing_class": trainer.processing_class}
-        Ranks.is_in_callback = True
-        try:
-            for callback in self.callbacks if trainer.is_world_process_zero() else ():
+        with trainer.accelerator.in_callback():
+            for callback in self.callbacks:
                 result = getattr(callback, event)(trainer.args, trainer.state, self.control, **arguments)
                 self.control = result or self.control
-        finally:
-            Ranks.is_in_callback = was_in_callback
-
-    @torch.no_grad()
-    def take_weights(self, weights: Iterable[tuple[str, Any]]) -> None:
-        own = model_object.trained_weights(self.trainer._session.model)
-        self._has_own_adapter = False
-        for name, value in weights:
-            if name not in own:
-                self._has_own_adapter = True
-            elif own[name].requires_grad:
-                own[name].copy_(round_stochastically(value, own[name].dtype))
 
     def on_start(self, info: RunInfo) -> None:
-        config, state, updates = info.config, self.trainer.state, self.updates_per_step
+        config = info.config
+        state = self.trainer.state
+        updates = self.updates_per_step
         for callback in self.callbacks:
             refuse_events_inside_updates(callback)
             for event in _overridden(callback, OF_PREDICTION):
                 self.console.warn(f"{type(callback).__name__}.{event} is never called. See docs/callbacks.md.")
         self._run = Path(config.output_dir)
-        state.log_history = read_history(self._run, updates)
-        state.global_step, state.max_steps = info.step * updates, info.total_steps * updates
+        state.log_history = read_history(self._run, updates, with_start=config.eval_on_start)
+        state.global_step = info.step * updates
+        state.max_steps = info.total_steps * updates
         state.epoch = state.log_history[-1]["epoch"] if state.log_history else 0.0
         state.num_train_epochs = math.ceil(config.num_train_epochs)
         for key in ("logging_steps", "eval_steps", "save_steps"):
-            setattr(state, key, getattr(config, key) * updates)
-        self._logging_steps, self._unlogged, self._is_in_epoch = int(config.logging_steps), [], False
+            interval = getattr(config, key) * updates
+            setattr(state, key, interval or getattr(TrainerState, key))  # callbacks divide by these
+        self._logging_steps = config.logging_steps
+        self._logs_start = config.eval_on_start
+        self._unlogged = []
+        self._is_in_epoch = False
         self.control = TrainerControl()
         self._has_asked_to_stop = False
         self.take_best(self.run_state, self._run)
@@ -110,10 +114,13 @@ class TrainerCallbacks(WeightsMirror):
         self._emit_and_obey("on_step_begin")
 
     def on_step_end(self, result: StepResult) -> None:
-        state, epoch = self.trainer.state, result.metrics["epoch"]
+        state = self.trainer.state
+        epoch = result.metrics["epoch"]
         has_ended_epoch = int(epoch) > int(state.epoch)
-        state.global_step, state.epoch = result.step * self.updates_per_step, epoch
-        state.log_history.append(line := with_trl_names(result.metrics) | {"step": state.global_step})
+        state.global_step = result.step * self.updates_per_step
+        state.epoch = epoch
+        line = with_trl_names(result.metrics) | {"step": state.global_step}
+        state.log_history.append(line)
         self._unlogged.append(line)
         self.control.should_log |= result.step % self._logging_steps == 0
         self._is_in_epoch = not has_ended_epoch and state.global_step < state.max_steps
@@ -125,6 +132,8 @@ class TrainerCallbacks(WeightsMirror):
             self._log_if_asked()
 
     def on_evaluate(self, result: StepResult) -> None:
+        if self._logs_start and not self.trainer.state.log_history:
+            self.trainer.state.log_history.append(dict(START))
         self.report_evaluation(with_trl_names(result.metrics, "eval_"))
         self.take_best(self.run_state, self._run)
         self._obey()
@@ -173,8 +182,9 @@ class TrainerCallbacks(WeightsMirror):
 
     def _log_if_asked(self) -> None:
         if self.control.should_log and self._unlogged:
-            lines, self._unlogged = self._unlogged, []
-            self.trainer.log(mean_line(lines))
+            means = mean_line(self._unlogged)
+            self._unlogged = []
+            self.trainer.log(means)
             self._obey()
         self.control.should_log = False
 

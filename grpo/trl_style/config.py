@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager
 from dataclasses import fields
 from typing import Any
 
-from grpo.config.recipe import Config
-from grpo.config.trl_keys import TRL_KEYS
+from grpo.api import Config
+from grpo.config.dialects.trl_keys import TRL_KEYS
 from grpo.errors import InputError
 from grpo.trl_style.fields import MAPPINGS, TrlFields
 from grpo.trl_style.ranks import Ranks

@@ -16,7 +16,7 @@ from grpo.config.public import without_places
 from grpo.errors import GrpoError, first_line
 from grpo.files import UNFINISHED, to_json, write_text, writing
 from grpo.hub import refuse_if_public
-from grpo.model.adapter_files import ADAPTER_CONFIG
+from grpo.model.adapters.files import ADAPTER_CONFIG
 
 SIGNATURE = "This model was trained with [GRPO](https://arxiv.org/abs/2402.03300), by the `grpo` trainer."
 PEFT_PLACEHOLDER = "# Model Card for Model ID"

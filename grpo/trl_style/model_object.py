@@ -1,10 +1,9 @@
-"""Save a user's model object to disk, where the run trains a copy, and load the trained weights back into it."""
+"""Check a script's model object, and save it: as the run's starting model, which a resume needs, or for the user."""
 
 import copy
 import gc
 import json
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +12,13 @@ from safetensors.torch import save_file
 
 from grpo.checkpoint.authorship import is_ours
 from grpo.checkpoint.export import without_origin
-from grpo.checkpoint.format import Checkpoint, seal
-from grpo.checkpoint.shards import read_shards
+from grpo.checkpoint.format import seal
 from grpo.errors import InputError, first_line
 from grpo.files import START_ADAPTER, START_MODEL, UNFINISHED, create_private, remove, write_text, writing
-from grpo.model import adapter_files, lora
-from grpo.model.adapter_settings import refuse_variants
-from grpo.model.freezing import matching_weights
-from grpo.model.loading import cast_weights, open_model
-from grpo.model.rounding import round_stochastically
-from grpo.model.saved_weights import ROWS
-from grpo.model.towers import renamer, tower_weights
+from grpo.model.adapters import files as adapter_files
+from grpo.model.adapters import lora
+from grpo.model.adapters.saved_weights import ROWS
+from grpo.model.adapters.settings import refuse_variants
 from grpo.trl_style import hub
 
 
@@ -31,12 +26,24 @@ def is_peft(model: Any) -> bool:
     return hasattr(model, "peft_config") and hasattr(model, "get_base_model")
 
 
+def quantization_of(model: Any) -> dict[str, Any]:
+    """Return the settings under which a run holds the weights as a model object in 4 bits does, or {} for another."""
+    if not getattr(model, "is_loaded_in_4bit", False):
+        return {}
+    return {"load_in_4bit": True, "bnb_4bit_quant_type": model.config.quantization_config.bnb_4bit_quant_type}
+
+
 def check_model(model: Any, peft_config: Any = None) -> None:
     """Refuse a model or an adapter that cannot be trained as it is. Call this before peft changes the model."""
     if not hasattr(model, "save_pretrained") or not issubclass(type(model), torch.nn.Module):
         raise InputError(f"The model must be a name, or a model of transformers or peft, not {type(model).__name__}.")
     if getattr(model, "is_quantized", False):
-        raise InputError("The model object is quantized. Load it in bf16, and set load_in_4bit=True in GRPOConfig.")
+        if not quantization_of(model):
+            raise InputError(
+                "The model object is quantized, and not in bitsandbytes' 4 bits. Load it in those, or in bf16."
+            )
+        if peft_config is None and not is_peft(model):
+            raise InputError("A model in 4 bits can train only an adapter. Give a peft_config.")
     if any(hasattr(weight, "ds_id") for weight in model.parameters()):
         raise InputError(
             "The model object is sharded, since TRL's GRPOConfig for ZeRO-3 was made before it was loaded. Take this "
@@ -157,7 +164,10 @@ def _save_base_and_adapter(model: Any, base_folder: Path, adapter_folder: Path, 
         for name, weight in base.state_dict().items()
         if not any(part in name for part in (".lora_", ".modules_to_save.", ".trainable_tokens_"))
     }
-    base.save_pretrained(base_folder, state_dict=weights)
+    if quantization_of(model):
+        _dequantized(base, weights).save_pretrained(base_folder)
+    else:
+        base.save_pretrained(base_folder, state_dict=weights)
     adapter_folder.mkdir()
     config = _as_saved(model.active_peft_config)
     config.base_model_name_or_path, config.revision = base_name, None
@@ -170,6 +180,33 @@ def _save_base_and_adapter(model: Any, base_folder: Path, adapter_folder: Path, 
     )
 
 
+def _dequantized(base: Any, weights: dict[str, Any]) -> Any:
+    """Return a plain model with the values of one in 4 bits. The run quantizes them again, to the same codes."""
+    from bitsandbytes.functional import dequantize_4bit
+
+    quantized = {lora.stock_name(name): weight for name, weight in base.named_parameters() if _is_4_bit(weight)}
+    dtype = next(iter(quantized.values())).quant_state.dtype
+    config = copy.deepcopy(base.config)
+    del config.quantization_config
+    config.dtype = dtype
+    with torch.device("meta"):
+        plain = type(base)(config)
+    values = {}
+    for name in plain.state_dict():
+        if name in quantized:
+            values[name] = dequantize_4bit(quantized[name].data, quantized[name].quant_state)
+        else:
+            values[name] = weights[name].to(dtype) if weights[name].is_floating_point() else weights[name]
+    plain.load_state_dict(values, assign=True)
+    plain.tie_weights()
+    plain.generation_config = base.generation_config
+    return plain
+
+
+def _is_4_bit(weight: Any) -> bool:
+    return getattr(weight, "quant_state", None) is not None
+
+
 def changes_base_weights(peft_config: Any) -> bool:
     return str(getattr(peft_config, "init_lora_weights", "")).startswith(("pissa", "olora"))
 
@@ -180,35 +217,6 @@ def _as_saved(peft_config: Any) -> Any:
     if changes_base_weights(config):
         config.init_lora_weights = True
     return config
-
-
-def load_trained(model: Any, saved: Checkpoint, *, trust_remote_code: bool) -> None:
-    """Load a checkpoint's master weights into the model. Those in `final/` may have a lower precision than it has."""
-    # It holds frozen weights as they were rounded to the run's precision, so those are left as they are.
-    checkpoint, frozen = saved.path, saved.record.recipe.get("frozen_parameters", [])
-    frozen_towers = partial(tower_weights, except_vision=bool(saved.record.recipe.get("train_vision")))
-    if is_peft(model):
-        from peft import get_peft_model_state_dict
-
-        base = model.get_base_model()
-        kept = {
-            *map(lora.file_key, frozen),
-            *(lora.file_key(name, model.active_adapter) for name in frozen_towers(base)),
-        }
-        weights = {key: value for key, value in adapter_files.read_tensors(base, checkpoint).items() if key not in kept}
-        own = get_peft_model_state_dict(model, adapter_name=model.active_adapter, save_embedding_layers=False)
-        adapter_files.set_tensors(model, {key: weights.get(key, own[key]) for key in own})
-    elif (checkpoint / adapter_files.ADAPTER_CONFIG).exists():  # lora_rank was set for a plain model, so merge it in
-        merged = open_model(str(checkpoint), trust_remote_code=trust_remote_code).load(model.dtype)
-        cast_weights(merged, model.dtype, merged.device)
-        model.load_state_dict(merged.lm.state_dict())
-    else:
-        tensors, rename = model.state_dict(), renamer(model)
-        kept = {*matching_weights(model, frozen), *frozen_towers(model)}
-        for name, value in read_shards(checkpoint, "model"):
-            if rename(name) not in kept:
-                tensor = tensors[rename(name)]
-                tensor.copy_(round_stochastically(value, tensor.dtype))
 
 
 def move(model: Any, device: torch.device | str) -> None:

@@ -7,18 +7,13 @@ from dataclasses import MISSING, Field, fields
 from enum import Enum
 from typing import Any, NamedTuple
 
+from grpo.config.dialects.trl import Translation, translate, trl_completions
+from grpo.config.dialects.trl_keys import BATCH_KEYS, TRL_KEYS
 from grpo.config.recipe import Config
-from grpo.config.translate import began_without_mini_batches, translate, trl_completions
-from grpo.config.trl_keys import BATCH_KEYS, TRL_KEYS
+from grpo.config.sections import LossConfig
 from grpo.errors import InputError, suggest
 from grpo.trl_style.fields import TrlFields
 
-# TRL 1.20's defaults, where they differ from ours.
-DEFAULTS: dict[str, Any] = {
-    "output_dir": "trainer_output", "seed": 42, "num_train_epochs": 3.0, "logging_steps": 10, "beta": 0.0,
-    "use_bias_correction_kl": True, "max_completion_length": 512, "gradient_checkpointing": True,
-    "vllm_importance_sampling_mode": "sequence_mask", "router_aux_loss_coef": "auto",
-}  # fmt: skip
 # `GRPOTrainer` acts on these itself.
 FOR_THE_TRAINER = (
     "push_to_hub", "hub_model_id", "hub_revision", "hub_token", "resume_from_checkpoint", "use_cpu", "local_rank",
@@ -81,10 +76,12 @@ def settings_of(args: Any) -> ScriptSettings:
     return ScriptSettings(own | values, notes)
 
 
-def step_counts(args: Any, updates: int) -> dict[str, int]:
+def step_counts(args: Any, flags: Translation, ranks: int) -> dict[str, int]:
     """Convert the counts of updates to steps. A number below 1 is a share of the run, or off, and stays as it is."""
-    own = {key: value for key, value in (getattr(args, "grpo_settings", None) or {}).items() if key in STEP_COUNTS}
-    counts = {key: getattr(args, key) for key in STEP_COUNTS} | own
+    updates = updates_per_step(flags, ranks)
+    counts = {key: flags.settings.get(key, getattr(args, key)) for key in STEP_COUNTS}
+    if "eval_steps" in flags.implied:  # it follows logging_steps
+        counts["eval_steps"] = counts["logging_steps"]
     return {key: math.ceil(count / updates) for key, count in counts.items() if (count or 0) >= 1}
 
 
@@ -104,14 +101,11 @@ def _without_defaults(values: dict[str, Any], defaults: dict[str, Any], *, is_ou
     return usual | changed
 
 
-def updates_per_step(settings: dict[str, Any], ranks: int, resumed_recipe: dict[str, Any] | None = None) -> int:
+def updates_per_step(flags: Translation, ranks: int) -> int:
     """Return how many of TRL's steps, which are updates, make one step here."""
-    translation = translate(settings)
-    keys, batch = ("num_generations", "num_iterations", "num_mini_batches"), translation.batch
-    config = Config(model="", data="", **{key: translation.settings.get(key) for key in keys})
-    in_update, sampled = trl_completions(batch, ranks)
-    if resumed_recipe and began_without_mini_batches(batch, resumed_recipe, config.num_generations, ranks):
-        sampled = in_update
+    given = {key: flags.settings[key] for key in flags.settings.keys() & {"num_iterations", "num_mini_batches"}}
+    config = LossConfig(**given)
+    in_update, sampled = trl_completions(flags.batch, ranks)
     return config.num_iterations * config.num_mini_batches * round(sampled / in_update)
 
 

@@ -1,4 +1,4 @@
-"""Notice what a script changes in its model or tokenizer, since a run trains a copy on disk and not the objects."""
+"""Notice what a script changes in its model or tokenizer, since a run trains a copy and not the objects."""
 
 import math
 from dataclasses import dataclass
@@ -43,7 +43,7 @@ class Snapshot:
         return cls(tensors, repr(prompting), repr([model.config, generation]))
 
     def edit_since(self, earlier: Self) -> str | None:
-        """Name a change that a continued run would undo. A cast to another dtype is none."""
+        """Name a change that a continued run would undo. A dtype cast does not count as an edit."""
         if self.tokenizer != earlier.tokenizer:
             return "The tokenizer, the image processor or a stop token"
         if renamed := self.tensors.keys() ^ earlier.tensors.keys():

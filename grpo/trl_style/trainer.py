@@ -8,10 +8,11 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from grpo.config.dialects.trl import Translation, translate
 from grpo.console import Console, number
-from grpo.distributed.process import prepare_process
 from grpo.errors import GrpoError, InputError
 from grpo.files import to_json, write_text
+from grpo.runtime.process import prepare_process
 from grpo.specs import Spec
 from grpo.trl_style.config import GRPOConfig
 from grpo.trl_style.history import read_history, summary, with_trl_names
@@ -65,10 +66,12 @@ class GRPOTrainer:
         from grpo.trl_style.callbacks import TrainerCallbacks
         from grpo.trl_style.session import Session
 
-        if unknown := [name for name, value in others.items() if value is not None and value != (None, None)]:
+        unknown = [name for name, value in others.items() if value is not None and value != (None, None)]
+        if unknown:
             raise InputError(f"GRPOTrainer does not take {', '.join(unknown)}. docs/trl.md lists what it takes.")
-        if name := next((name for name in TRAINER_METHODS if hasattr(type(self), name)), None):
-            raise InputError(f"{type(self).__name__}.{name} would never be called. {TRAINER_METHODS[name]}")
+        for name, advice in TRAINER_METHODS.items():
+            if hasattr(type(self), name):
+                raise InputError(f"{type(self).__name__}.{name} would never be called. {advice}")
         if args is not None and not is_config(args):
             raise InputError(f"`args` must be a GRPOConfig, of this package or of TRL, not {type(args).__name__}.")
         self.args, self.train_dataset, self.eval_dataset = args or GRPOConfig(), train_dataset, eval_dataset
@@ -86,7 +89,7 @@ class GRPOTrainer:
             self.add_callback(callback)
         self._events = TrainerCallbacks(self)
         self._console = Console(sys.stdout, silent=not ranks.is_main_process)
-        self._session = Session(model, processing_class, peft_config, self._settings())
+        self._session = Session(model, processing_class, peft_config, self._flags().settings)
         self._events.emit("on_init_end")
 
     def __getattr__(self, name: str) -> Any:
@@ -117,6 +120,11 @@ class GRPOTrainer:
         self._session.model = model
 
     @property
+    def model_wrapped(self) -> Any:
+        """The same as `model`, since the object is never wrapped. TRL's callbacks sample from it."""
+        return self.model
+
+    @property
     def processing_class(self) -> Any:
         return self._session.processing_class
 
@@ -132,47 +140,34 @@ class GRPOTrainer:
         """Train for `args.num_train_epochs` or `args.max_steps` more, on a schedule of its own, as TRL does."""
         if self.train_dataset is None and (self.environment_factory is None or (self.args.max_steps or 0) <= 0):
             raise InputError("GRPOTrainer needs a train_dataset, or else an environment_factory and max_steps.")
-        last_run, last_step = self._session.run, self._session.step
+        self._refuse_in_training("train()")
+        last_run = self._session.run
+        last_step = self._session.step
         if last_run is None:  # later calls continue the first call's run
             resume_from_checkpoint = resume_from_checkpoint or self.args.resume_from_checkpoint
-        self._refuse_in_training("train()")
-        resumed_recipe = self._session.recipe_to_resume(self.args.output_dir, resume_from_checkpoint)
-        settings, events = self._settings(resumed_recipe), self._events
+        flags = self._flags()
         has_own_log = type(self).log is not GRPOTrainer.log or "log" in vars(self)
         # A script may add a callback on rank 0 alone, and the ranks must still take the same path.
-        has_events = any(self.accelerator.gather_for_metrics([bool(events.callbacks) or has_own_log]))
-        is_scheduled = str(getattr(self.args.eval_strategy, "value", self.args.eval_strategy)) != "no"
-        own_callbacks = [callback for callback in self.callbacks if callback not in events.callbacks]
-        self._has_events = has_events
+        self._has_events = any(self.accelerator.gather_for_metrics([bool(self._events.callbacks) or has_own_log]))
+        self._events.updates_per_step = updates_per_step(flags, self.accelerator.num_processes)
         unchanged = Unchanged(self._given_to_the_run)
-        callbacks = [*_listed(settings.get("callbacks")), *own_callbacks, *[events] * has_events]
-        settings |= {
-            "data": EMPTY_PROMPTS if self.train_dataset is None else self.train_dataset,
-            "eval_data": self.eval_dataset,  # even if only `evaluate()` reads it, its rows must not be trained on
-            "eval_on_schedule": settings.get("eval_on_schedule", is_scheduled or self.eval_dataset is None),
-            "callbacks": [*callbacks, unchanged] if callbacks else [],
-        }
-        events.updates_per_step = updates = updates_per_step(settings, self.accelerator.num_processes, resumed_recipe)
-        self._is_training, Ranks.are_scoring_apart = True, int(settings.get("max_staleness") or 0) > 1
+        flags = flags.with_settings(self._training_settings(flags.settings, unchanged))
+
+        self._is_training = True
+        Ranks.are_scoring_apart = bool(flags.settings.get("max_staleness") or flags.settings.get("overlap_rollouts"))
         try:
-            run = self._session.train(settings, resume_from_checkpoint)
+            run = self._session.train(flags, resume_from_checkpoint, self._events if self._has_events else None)
         finally:
-            self._is_training = Ranks.are_scoring_apart = False
+            self._is_training = False
+            Ranks.are_scoring_apart = False
         unchanged.check()  # without a callback, only a reward or a tool can have made a change
 
-        state, first_step = self.state, last_step * updates if run == last_run else 0
-        if not (has_events and self.is_world_process_zero()):
-            state.log_history = read_history(run, updates)
-            state.max_steps = state.global_step = self._session.step * updates
-            state.epoch = state.log_history[-1]["epoch"] if state.log_history else 0.0
-        if self._session.newest:
-            events.take_best(self._session.newest.state, run)
-        metrics = summary([line for line in state.log_history if line["step"] > first_step]) | {"epoch": state.epoch}
+        metrics = self._take_history(run, since_step=last_step if run == last_run else 0)
         self.log(dict(metrics))
-        events.emit("on_train_end")
+        self._events.emit("on_train_end")
         if self.args.push_to_hub:
             self.save_model()
-        return TrainOutput(state.global_step, metrics["train_loss"], metrics)
+        return TrainOutput(self.state.global_step, metrics["train_loss"], metrics)
 
     def evaluate(self, eval_dataset: Any = None, metric_key_prefix: str = "eval") -> dict[str, Any]:
         """Return the mean rewards of completions that are sampled as in training, and those of each named set."""
@@ -182,7 +177,8 @@ class GRPOTrainer:
         if rows is None:
             raise InputError("There is nothing to evaluate on. Give an eval_dataset.")
         self._refuse_in_training("evaluate()")
-        metrics = with_trl_names(self._session.evaluate(self._settings() | {"data": rows}), f"{metric_key_prefix}_")
+        scores = self._session.evaluate(self._flags().with_settings({"data": rows}))
+        metrics = with_trl_names(scores, f"{metric_key_prefix}_")
         self._events.report_evaluation(metrics)
         return metrics
 
@@ -264,7 +260,8 @@ class GRPOTrainer:
     def is_local_process_zero(self) -> bool:
         return self.accelerator.is_local_main_process
 
-    def _settings(self, resumed_recipe: dict[str, Any] | None = None) -> dict[str, Any]:
+    def _flags(self) -> Translation:
+        """Return what the script has set, under this trainer's keys."""
         script = settings_of(self.args)
         for note in script.notes:
             self._console.say_once(note)
@@ -278,9 +275,36 @@ class GRPOTrainer:
         settings = script.for_the_run | {"rewards": rewards}
         if not (settings.get("deepspeed") or settings.get("ds")):
             settings |= launcher_settings()
-        settings |= step_counts(self.args, updates_per_step(settings, self.accelerator.num_processes, resumed_recipe))
         optional = {key: getattr(self, key) for key in ("tools", "environment_factory", "quantization_config")}
-        return settings | {key: value for key, value in optional.items() if value}
+        flags = translate(settings | {key: value for key, value in optional.items() if value})
+        return flags.with_settings(step_counts(self.args, flags, self.accelerator.num_processes))
+
+    def _training_settings(self, given: dict[str, Any], unchanged: Unchanged) -> dict[str, Any]:
+        """Return the settings that the trainer's datasets and callbacks make."""
+        callbacks = _listed(given.get("callbacks"))
+        callbacks += [callback for callback in self.callbacks if callback not in self._events.callbacks]
+        if self._has_events:
+            callbacks.append(self._events)
+        is_scheduled = str(getattr(self.args.eval_strategy, "value", self.args.eval_strategy)) != "no"
+        return {
+            "data": EMPTY_PROMPTS if self.train_dataset is None else self.train_dataset,
+            "eval_data": self.eval_dataset,  # even if only `evaluate()` reads it, its rows must not be trained on
+            "eval_on_schedule": given.get("eval_on_schedule", is_scheduled or self.eval_dataset is None),
+            "callbacks": [*callbacks, unchanged] if callbacks else [],
+        }
+
+    def _take_history(self, run: Path, since_step: int) -> dict[str, Any]:
+        """Bring `state` up to date with the run, and return the summary of the steps after `since_step`."""
+        state = self.state
+        updates = self._events.updates_per_step
+        if not (self._has_events and self.is_world_process_zero()):  # or else the events have kept it up to date
+            state.log_history = read_history(run, updates, with_start=bool(self.args.eval_on_start))
+            state.max_steps = state.global_step = self._session.step * updates
+            state.epoch = state.log_history[-1]["epoch"] if state.log_history else 0.0
+        if self._session.saved:
+            self._events.take_best(self._session.saved.state, run)
+        lines = [line for line in state.log_history if line["step"] > since_step * updates]
+        return summary(lines) | {"epoch": state.epoch}
 
     def _given_to_the_run(self) -> dict[str, Any]:
         """Return, by name, what a script could change in place while a run has its own copy."""

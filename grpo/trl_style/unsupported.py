@@ -65,7 +65,7 @@ TRAINER_NAMES = (
     | _by_name(
         {
             "It lives only inside `train()`, and `args` sets it up. `state.log_history` has the figures.": """
-                optimizer lr_scheduler get_learning_rates ref_model model_wrapped deepspeed llm vllm_client
+                optimizer lr_scheduler get_learning_rates ref_model deepspeed llm vllm_client
                 vllm_generation _metrics _logs""",
             "Use `add_callback`, `pop_callback` and `remove_callback`.": "callback_handler",
         }

@@ -8,8 +8,8 @@ import grpo
 from grpo.checkpoint.best_step import asked_ranking
 from grpo.model.loading import open_model
 from grpo.types import Ranking
-from tests.launch import TOY_REWARDS, assert_identical
-from tests.toy_rewards import distance_from_step_2
+from tests.support.launch import TOY_REWARDS, assert_identical
+from tests.support.toy_rewards import distance_from_step_2
 from tests.trl_style.test_honoured import in_ranks, make_trainer, weights_of
 
 BY_DISTANCE = {

@@ -10,8 +10,8 @@ from grpo.checkpoint.format import open_checkpoint, seal
 from grpo.checkpoint.run_folder import RunFolder
 from grpo.console import Console
 from grpo.files import read_log
-from tests.launch import ROOT, grpo, smoke
-from tests.tiny import write_rows
+from tests.support.launch import ROOT, grpo, smoke
+from tests.support.tiny import write_rows
 
 FIXTURES = ROOT / "tests" / "fixtures"
 

@@ -4,8 +4,8 @@ from functools import partial
 import pytest
 
 from grpo.checkpoint.format import Damaged, open_checkpoint
-from tests import faults
-from tests.launch import TOY_REWARDS, ToyRun, assert_identical
+from tests.support import faults
+from tests.support.launch import TOY_REWARDS, ToyRun, assert_identical
 
 pytestmark = pytest.mark.launches
 

@@ -16,9 +16,9 @@ from grpo.checkpoint import export, shards
 from grpo.checkpoint.save import Checkpointer
 from grpo.engine.engine import Engine
 from grpo.model.weight_files import stored_shapes, stored_tensors
-from tests import faults
-from tests.launch import assert_identical, smoke
-from tests.tiny import COMMON, make_lm, save_model
+from tests.support import faults
+from tests.support.launch import assert_identical, smoke
+from tests.support.tiny import COMMON, make_lm, save_model
 
 pytestmark = pytest.mark.launches
 

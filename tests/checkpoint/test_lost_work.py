@@ -10,9 +10,9 @@ import pytest
 from grpo import cli
 from grpo.checkpoint.format import open_checkpoint
 from grpo.errors import GrpoError
-from tests import faults
-from tests.launch import TOY_CALLBACKS, TOY_REWARDS, assert_identical, grpo
-from tests.tiny import toy_rows, write_rows
+from tests.support import faults
+from tests.support.launch import TOY_CALLBACKS, TOY_REWARDS, assert_identical, grpo
+from tests.support.tiny import toy_rows, write_rows
 
 
 def terminate(_engines):
@@ -66,7 +66,7 @@ def test_held_out_rewards_that_cannot_be_compared_are_forgotten_for_good(toy, tm
 
 
 def run_here(*argv):
-    cli._run(*cli._parse(list(map(str, argv))))
+    cli._run(*cli.parse(list(map(str, argv))))
 
 
 def test_no_command_replaces_a_file_that_it_did_not_write(tmp_path, tiny_model):

@@ -9,7 +9,7 @@ from grpo.checkpoint.authorship import SIGNATURE_LINE
 from grpo.checkpoint.run_folder import OUTPUTS, RunFolder
 from grpo.console import Console
 from grpo.errors import InputError
-from tests.launch import ToyRun, grpo
+from tests.support.launch import ToyRun, grpo
 
 MINE = '{"my": "own work"}\n'
 

@@ -9,10 +9,10 @@ import torch
 
 from grpo.checkpoint.save import Checkpointer
 from grpo.engine.engine import Engine
-from tests import faults
 from tests.kill_at_random import kill_and_resume
-from tests.launch import ROOT, assert_identical, grpo
-from tests.tiny import make_lm, save_model, toy_rows, write_rows
+from tests.support import faults
+from tests.support.launch import ROOT, assert_identical, grpo
+from tests.support.tiny import make_lm, save_model, toy_rows, write_rows
 
 pytestmark = pytest.mark.launches
 

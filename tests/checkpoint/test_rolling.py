@@ -7,13 +7,13 @@ from types import SimpleNamespace
 
 import pytest
 
-import grpo
 from grpo.checkpoint import save
 from grpo.checkpoint.format import open_checkpoint
 from grpo.checkpoint.save import Checkpointer
-from tests import faults
 from tests.checkpoint.test_lost_work import terminate
-from tests.launch import ALONE, TOY_REWARDS, assert_identical
+from tests.support import faults
+from tests.support.launch import ALONE, TOY_REWARDS, assert_identical
+from tests.support.tiny import run_config
 
 
 def always_overdue_on_rank_0():
@@ -34,7 +34,7 @@ def killed_before(step):
     ],
 )  # fmt: skip
 def test_when_a_save_is_overdue(settings, waited, save_seconds, is_due):
-    config = grpo.Config(model="m", data="d", **settings)
+    config = run_config(**settings)
     clock = SimpleNamespace(config=config, world=ALONE, saved_at=time.monotonic() - waited, save_seconds=save_seconds)
     assert Checkpointer._is_overdue(clock) == is_due
 

@@ -11,14 +11,14 @@ from transformers import AutoModelForCausalLM
 
 import grpo
 from grpo.checkpoint.format import seal
-from grpo.device.hardware import DTYPES
+from grpo.model.adapters.quantize import round_to_4_bits
 from grpo.model.loading import cast_weights, open_model
-from grpo.model.quantize import round_to_4_bits
-from tests import faults
-from tests.launch import Ranks, assert_identical, smoke
-from tests.tiny import VOCABULARY, make_lm, make_tokenizer, save_model, toy_rows
-from tests.toy_rewards import letters
-from tests.vllm_servers import StandIn
+from grpo.runtime.hardware import DTYPES
+from tests.support import faults
+from tests.support.launch import Ranks, assert_identical, smoke
+from tests.support.tiny import VOCABULARY, make_lm, make_tokenizer, save_model, toy_rows
+from tests.support.toy_rewards import letters
+from tests.support.vllm_servers import StandIn
 
 pytestmark = pytest.mark.launches
 
@@ -55,7 +55,7 @@ class Learned:
     def __init__(self, base, checkpoint, is_4_bit=False):
         self.base = load(base)
         if is_4_bit:
-            round_to_4_bits(self.base)
+            round_to_4_bits(self.base, "nf4")
         has_adapter = (checkpoint / "adapter_config.json").exists()
         masters = PeftModel.from_pretrained(copy.deepcopy(self.base), checkpoint) if has_adapter else load(checkpoint)
         self.start = logprobs(self.base)

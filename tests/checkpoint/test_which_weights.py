@@ -12,11 +12,11 @@ from grpo.checkpoint import format as checkpoint_format
 from grpo.checkpoint.format import ORIGIN, Damaged, locate, open_checkpoint, rewrite_state, seal
 from grpo.evaluation.evaluator import Evaluator
 from grpo.files import read_log
-from tests import faults
 from tests.checkpoint.test_best_model import BY_DISTANCE, weights_in
 from tests.checkpoint.test_damage import flip_a_byte, truncate
-from tests.launch import ROOT, TOY_REWARDS, assert_identical
-from tests.tiny import toy_rows, write_rows
+from tests.support import faults
+from tests.support.launch import ROOT, TOY_REWARDS, assert_identical
+from tests.support.tiny import toy_rows, write_rows
 
 BEST_AT_2 = BY_DISTANCE | {"load_best_model_at_end": True}
 FORGOTTEN = "no longer count for the best"
@@ -91,7 +91,7 @@ def test_the_best_step_survives_a_stop_in_its_evaluation(toy):
 def test_a_crash_while_a_state_is_rewritten_leaves_the_checkpoint_whole(tmp_path, monkeypatch, writes):
     path = shutil.copytree(ROOT / "tests/fixtures/format-2/run/checkpoint-2", tmp_path / "checkpoint-2")
     saved, write_text, allowed = open_checkpoint(path), checkpoint_format.write_text, iter(range(writes))
-    saved.state.held_out_values, saved.state.pending = {2: 0.5}, None
+    saved.state.held_out_values = {2: 0.5}
 
     def crashing(*arguments, **options):
         next(allowed)
@@ -104,7 +104,7 @@ def test_a_crash_while_a_state_is_rewritten_leaves_the_checkpoint_whole(tmp_path
         assert writes < 3
     state = open_checkpoint(path).state
     assert state.held_out_values == ({2: 0.5} if writes > 1 else {})
-    assert writes == 0 or state.pending is None
+    assert (path / "pending.json").exists() == (writes == 0)
 
 
 @pytest.mark.launches

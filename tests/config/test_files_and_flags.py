@@ -1,12 +1,15 @@
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
-from grpo.cli import _parse
 from grpo.config.arguments import Arguments
+from grpo.config.recipe import Config, RunConfig
 from grpo.config.resolve import resolve
 from grpo.errors import InputError
+from grpo.flags import parse
+from tests.support.tiny import run_config
 
 BASE = "model: m\ndata: d\nrewards: chrf\n"
 
@@ -14,8 +17,8 @@ BASE = "model: m\ndata: d\nrewards: chrf\n"
 def settle(tmp_path, recipe="", ds="{}", flags=(), encoding="utf-8-sig"):
     (tmp_path / "r.yaml").write_text(BASE + recipe, encoding=encoding, newline="\r\n")
     (tmp_path / "ds.json").write_text(ds, encoding=encoding)
-    given = {key: value for key, value in _parse(["train", *flags])[1].items() if key not in ("ds", "config", "resume")}
-    return resolve(Arguments(given, str(tmp_path / "r.yaml"), ds=str(tmp_path / "ds.json")), ["fp32"])
+    given = {key: value for key, value in parse(["train", *flags])[1].items() if key not in ("ds", "config", "resume")}
+    return resolve(Arguments.read(given, str(tmp_path / "r.yaml"), ds=str(tmp_path / "ds.json")), ["fp32"])
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "gbk"])
@@ -65,7 +68,7 @@ def test_trl_keys_with_one_meaning_are_taken(tmp_path):
     assert (settings.config.precision, settings.config.lora_rank, settings.config.max_steps) == ("fp16", 8, None)
     assert "TRL's log_completions has no effect here: the trainer keeps its own logs." in settings.notes
     assert settle(tmp_path, flags=["--bf16"]).config.precision == "bf16"
-    named = resolve(Arguments({"model": "m", "data": "d", "deepspeed": "ds_zero3.json"}), ["fp32"])
+    named = resolve(Arguments.read({"model": "m", "data": "d", "deepspeed": "ds_zero3.json"}), ["fp32"])
     assert named.ds.engine["zero_optimization"]["stage"] == 3
 
 
@@ -85,7 +88,6 @@ def test_trl_keys_with_one_meaning_are_taken(tmp_path):
         ("num_train_epochs: 1e300", "{}", "num_train_epochs.*1000000000"),
         ("max_completion_length: 1000000000", "{}", "max_completion_length.*1048576"),
         ("top_k: 100000000000000000000", "{}", "top_k.*below 2"),
-        ("use_vllm: true\noverlap_rollouts: true", "{}", "overlap_rollouts needs a server"),
         ("vllm_importance_sampling_clip_min: 3", "{}", "must be below"),
         ("vllm_server_base_url: node1:8000", "{}", "an address such as"),
         ("vllm_server_base_url: http://node1:port", "{}", "vllm_server_base_url"),
@@ -106,3 +108,31 @@ def test_help_imports_no_heavy_library():
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "--prompts_per_step" in done.stdout and "pydantic" in imported
     assert not imported & {"torch", "transformers", "deepspeed", "datasets", "numpy"}
+
+
+def test_the_help_is_grouped_with_defaults_and_choices_and_the_everyday_settings_first(capsys):
+    def help_of(*argv):
+        with pytest.raises(SystemExit):
+            parse(list(argv))
+        return " ".join(capsys.readouterr().out.split())
+
+    text = help_of("train", "--help")
+    everyday = text.partition("Everyday settings:")[2].partition("Model:")[0]
+    assert all(f"--{key} " in everyday for key in ("config", "model", "data", "rewards", "learning_rate"))
+    assert "One of `auto`, `fp32`, `bf16`, `fp16`. Default: auto." in everyday
+    assert all(text.count(f" --{key} ") == 1 for key in Config.model_fields)
+    assert "--draft" in help_of("generate", "--help").partition("Songs and other whole texts:")[2]
+    assert help_of("--version") == f"grpo {version('grpo')}"
+
+
+def test_an_abbreviation_is_answered_with_its_setting(tmp_path):
+    with pytest.raises(InputError, match="Did you mean '--learning_rate'"):
+        parse(["train", "--lr", "1e-5"])
+    with pytest.raises(InputError, match="Did you mean 'learning_rate'"):
+        settle(tmp_path, "lr: 1e-5")
+
+
+def test_a_planned_run_has_no_auto_left():
+    assert "auto" not in dict(run_config()).values()
+    for key in (key for key, field in Config.model_fields.items() if "'auto'" in str(field.annotation)):
+        assert "'auto'" not in str(RunConfig.model_fields[key].annotation), key

@@ -8,7 +8,7 @@ from grpo.config.resolve import StoredSettings, resolve
 from grpo.data.default_recipe import with_default_recipe
 from grpo.engine.layout import plan_layout
 from grpo.errors import InputError
-from tests.tiny import write_rows
+from tests.support.tiny import write_rows
 
 BASE = {"model": "m", "data": "d", "rewards": ["r"]}
 TRAINER_STYLE = {
@@ -24,7 +24,7 @@ TRAINER_STYLE = {
 
 
 def settle(ds, hardware=("bf16", "fp16", "fp32"), **flags):
-    settings = resolve(Arguments(BASE | flags, ds=ds), list(hardware))
+    settings = resolve(Arguments.read(BASE | flags, ds=ds), list(hardware))
     return settings, plan_layout(settings, hidden_size=10)
 
 
@@ -102,8 +102,8 @@ def own_run(recipe):
 def test_on_resume_only_a_changed_setting_outdates_its_counterpart():
     first, _ = settle({}, num_train_epochs="11", max_steps=200, reward_weights=[2])
     stored = own_run(first.config.stored())
-    same = resolve(Arguments({"num_train_epochs": "11", "rewards": "r"}), ["fp32"], stored).config
-    changed = resolve(Arguments({"num_train_epochs": "12", "rewards": "s"}), ["fp32"], stored).config
+    same = resolve(Arguments.read({"num_train_epochs": "11", "rewards": "r"}), ["fp32"], stored).config
+    changed = resolve(Arguments.read({"num_train_epochs": "12", "rewards": "s"}), ["fp32"], stored).config
     assert (same.max_steps, same.reward_weights, changed.max_steps, changed.reward_weights) == (200, [2], None, None)
 
 
@@ -111,7 +111,7 @@ def test_every_shipped_file_is_valid():
     folder = find_config("ds_config.json").parent
     for ds in folder.glob("ds_*.json"):
         for recipe in folder.glob("*.yaml"):
-            settings = resolve(Arguments(recipe=recipe.name, ds=ds.name), ["fp32"])
+            settings = resolve(Arguments.read(recipe=recipe.name, ds=ds.name), ["fp32"])
             assert settings.notes == [f"Recipe: {recipe}", f"DeepSpeed config: {ds}"]
             assert plan_layout(settings, 10).notes == []
 
@@ -135,7 +135,7 @@ LYRIC_ROW = {"Type": "en_to_zh", "Lyric": "a", "target_lyric": "b"}
 def without_a_recipe(tmp_path, row=None, **flags):
     if row:
         flags["data"] = write_rows(tmp_path / "rows.jsonl", [row])
-    return resolve(with_default_recipe(Arguments(flags)), ["fp32"]).config
+    return resolve(with_default_recipe(Arguments.read(flags)), ["fp32"]).config
 
 
 @pytest.mark.parametrize(
@@ -150,7 +150,7 @@ def without_a_recipe(tmp_path, row=None, **flags):
 )
 def test_another_task_takes_only_the_default_model(tmp_path, row, flags):
     config = without_a_recipe(tmp_path, row, **flags)
-    plain = resolve(Arguments({"model": config.model, "data": config.data} | flags), ["fp32"]).config
+    plain = resolve(Arguments.read({"model": config.model, "data": config.data} | flags), ["fp32"]).config
     assert dict(config) == dict(plain) and "SmolLM2" in config.model
 
 
@@ -184,11 +184,11 @@ def test_only_a_shipped_recipe_or_a_run_that_began_with_it_gets_the_sample(tmp_p
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.yaml").write_text("model: m\ndata: [{path: stanzas.jsonl}]")
     flag = {"data": "lyrics.jsonl"}
-    for arguments in (Arguments(flag, "quickstart.yaml"), Arguments(recipe="mine.yaml")):
+    for arguments in (Arguments.read(flag, "quickstart.yaml"), Arguments.read(recipe="mine.yaml")):
         with pytest.raises(InputError, match="no data file .* shipped sample .* give its path: /"):
             resolve(arguments, ["fp32"])
-    stored = own_run(resolve(Arguments(recipe="quickstart.yaml"), ["fp32"]).config.stored())
+    stored = own_run(resolve(Arguments.read(recipe="quickstart.yaml"), ["fp32"]).config.stored())
     for flags in ({}, flag):
-        assert resolve(Arguments(flags), ["fp32"], stored).config.data == "lyrics.jsonl"
+        assert resolve(Arguments.read(flags), ["fp32"], stored).config.data == "lyrics.jsonl"
     (tmp_path / "lyrics.jsonl").touch()
-    assert resolve(Arguments(flag, "quickstart.yaml"), ["fp32"]).config.data == str(tmp_path / "lyrics.jsonl")
+    assert resolve(Arguments.read(flag, "quickstart.yaml"), ["fp32"]).config.data == str(tmp_path / "lyrics.jsonl")

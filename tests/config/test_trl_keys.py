@@ -12,11 +12,11 @@ from grpo.engine.layout import plan_layout
 from grpo.errors import InputError
 from tests.config.test_files_and_flags import settle
 from tests.config.test_resolve import own_run
-from tests.tiny import toy_rows, write_rows
+from tests.support.tiny import toy_rows, write_rows
 
 
 def resolved(ranks=1, ds=None, recipe=None, **flags):
-    return resolve(Arguments({"model": "m", "data": "d"} | flags, recipe, ds=ds), ["bf16", "fp32"], ranks=ranks)
+    return resolve(Arguments.read({"model": "m", "data": "d"} | flags, recipe, ds=ds), ["bf16", "fp32"], ranks=ranks)
 
 
 @pytest.mark.parametrize(("size", "accumulation", "ranks", "prompts"), [(4, 2, 2, 2), (16, 4, 8, 64), (1, 3, 1, 1)])
@@ -42,7 +42,7 @@ def test_the_python_config_takes_trls_keys():
         model_name_or_path="m", dataset_name="d", deepspeed="ds_zero3.json", bf16=False, per_device_train_batch_size=32,
         use_peft=True, lr_scheduler_kwargs={"min_lr_rate": 0.2}, warmup_steps=0.1, push_to_hub=True,
     )  # fmt: skip
-    settings = resolve(Arguments(config.as_flags()), ["bf16", "fp32"])
+    settings = resolve(Arguments(config._translation), ["bf16", "fp32"])
     expected = {"precision": "fp32", "prompts_per_step": 4, "lora_rank": 16, "lora_alpha": 32, "min_lr_rate": 0.2}
     assert settings.config.model_dump(include={*expected, "warmup_ratio"}) == expected | {"warmup_ratio": 0.1}
     assert settings.ds.engine["zero_optimization"]["stage"] == 3 and "only `GRPOTrainer` uploads" in "".join(
@@ -99,8 +99,9 @@ def test_comments_and_features_that_are_off_are_taken(ds):
     assert not plan_layout(resolved(ds=ds), 8).offloads_optimizer
 
 
-def test_the_old_key_for_offload_is_obeyed():
-    assert plan_layout(resolved(ds={"zero_optimization": {"stage": 2, "cpu_offload": True}}), 8).offloads_optimizer
+def test_the_old_key_for_offload_is_refused_with_the_new_one():
+    with pytest.raises(InputError, match='cpu_offload is deprecated. Set "offload_optimizer"'):
+        plan_layout(resolved(ds={"zero_optimization": {"stage": 2, "cpu_offload": True}}), 8)
 
 
 def test_a_deepspeed_config_wins_over_a_shipped_recipe_and_over_any_scheduler_type(tmp_path):
@@ -128,7 +129,7 @@ def test_an_accelerate_config_is_answered_with_the_shipped_one():
 def test_rows_with_their_own_prompts_take_no_recipe(tmp_path):
     def without_a_recipe(rows, **flags):
         data = write_rows(tmp_path / "rows.jsonl", rows)
-        return resolve(with_default_recipe(Arguments({"data": data, **flags})), ["fp32"])
+        return resolve(with_default_recipe(Arguments.read({"data": data, **flags})), ["fp32"])
 
     own = without_a_recipe(toy_rows()).config
     assert dict(own) == dict(grpo.Config(model=own.model, data=own.data, precision="fp32"))
@@ -143,7 +144,7 @@ def test_only_the_user_can_allow_a_models_code():
     stored = resolved(trust_remote_code=True).config.stored()
     assert stored["trust_remote_code"] is False
     forged = own_run(stored | {"trust_remote_code": True, "model_init_kwargs": {"trust_remote_code": True}})
-    assert not resolve(Arguments(), ["fp32"], forged).config.trust_remote_code
+    assert not resolve(Arguments.read(), ["fp32"], forged).config.trust_remote_code
 
 
 def test_a_trl_flag_acts_on_the_recipes_settings(tmp_path):

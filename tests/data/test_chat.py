@@ -6,7 +6,7 @@ from transformers import GenerationConfig, LlamaConfig
 from grpo.data.chat import PromptBuilder
 from grpo.model.loading import ModelFiles
 from grpo_rewards import lyrics
-from tests.tiny import CHARACTERS, TEMPLATE, VOCABULARY, make_tokenizer
+from tests.support.tiny import CHARACTERS, TEMPLATE, VOCABULARY, make_tokenizer
 
 
 def builder(eos=None, **options):

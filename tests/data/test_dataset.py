@@ -7,7 +7,7 @@ from grpo.data.dataset import load_data
 from grpo.errors import InputError
 from grpo.types import Cursor
 from tests.data.test_chat import builder
-from tests.launch import ALONE
+from tests.support.launch import ALONE
 
 
 def load(rows, **settings):

@@ -10,8 +10,8 @@ from grpo.data.dataset import load_data
 from tests.data.test_chat import builder, user
 from tests.data.test_dataset import load
 from tests.data.test_streams_and_mixtures import Rows, numbers, take
-from tests.launch import ALONE
-from tests.tiny import toy_rows
+from tests.support.launch import ALONE
+from tests.support.tiny import toy_rows
 
 # The data fingerprints that the release ef810c0 gave.
 OF_TOY_ROWS, OF_A_STREAM = "acfecfd7b91819697aeff178ae61d8ab", "ac8249d9ef0c86a2887a8dfb7a03d5d4"

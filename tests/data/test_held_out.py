@@ -7,7 +7,7 @@ from grpo.errors import InputError
 from tests.data.test_chat import user
 from tests.data.test_dataset import load, lyric
 from tests.data.test_streams_and_mixtures import Rows, numbers, take
-from tests.tiny import toy_rows
+from tests.support.tiny import toy_rows
 
 
 def trained(data):

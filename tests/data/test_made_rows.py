@@ -9,7 +9,7 @@ import torch
 from grpo.errors import InputError, StreamError
 from tests.data.test_dataset import load
 from tests.data.test_streams_and_mixtures import Rows, take
-from tests.tiny import toy_rows
+from tests.support.tiny import toy_rows
 
 
 class Sums(torch.utils.data.Dataset):

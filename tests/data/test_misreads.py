@@ -15,8 +15,8 @@ from grpo.errors import InputError
 from grpo.readers.sources import Reader
 from tests.data.test_chat import user
 from tests.data.test_dataset import load
-from tests.launch import ROOT
-from tests.tiny import write_rows
+from tests.support.launch import ROOT
+from tests.support.tiny import write_rows
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_a_whole_answer_is_refused_unless_it_is_called_a_prefill(toy, tmp_path, 
 @pytest.mark.parametrize(("prepare", "inherits"), [("mine.py:f", False), (None, False), ("lyrics_counted", True)])
 def test_a_users_task_does_not_inherit_the_default_recipe(prepare, inherits):
     data = str(ROOT / "data" / "lyrics.jsonl")
-    config = resolve(with_default_recipe(Arguments({"prepare": prepare, "data": data})), ["fp32"]).config
+    config = resolve(with_default_recipe(Arguments.read({"prepare": prepare, "data": data})), ["fp32"]).config
     assert bool(config.warm_start_steps) == inherits
 
 

@@ -13,8 +13,8 @@ from grpo.data.dataset import load_data
 from grpo.errors import InputError, StreamError
 from grpo.model.loading import ModelFiles
 from tests.data.test_streams_and_mixtures import Rows, take
-from tests.launch import ALONE
-from tests.tiny import VOCABULARY, make_lm, make_tokenizer, save_model, toy_rows, write_rows
+from tests.support.launch import ALONE
+from tests.support.tiny import VOCABULARY, make_lm, make_tokenizer, save_model, toy_rows, write_rows
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 100}
 

@@ -16,13 +16,13 @@ import torch
 from grpo.data import stream
 from grpo.errors import InputError, StreamError
 from grpo.types import Cursor
-from tests import faults
 from tests.data.test_dataset import load
 from tests.episodes.conftest import TOYS
 from tests.kill_at_random import kill_and_resume
-from tests.launch import ALONE, TOY_REWARDS, assert_identical
-from tests.tiny import toy_rows, write_rows
-from tests.toy_episodes import save_caller
+from tests.support import faults
+from tests.support.launch import ALONE, TOY_REWARDS, assert_identical
+from tests.support.tiny import toy_rows, write_rows
+from tests.support.toy_episodes import save_caller
 
 
 class Rows(torch.utils.data.IterableDataset):

@@ -6,13 +6,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from grpo.device import hardware
 from grpo.engine.engine import Engine
 from grpo.engine.launch import joined_world
 from grpo.errors import InputError
-from grpo.sampling.builtin import BuiltinSampler
-from tests import pretend_gpu
-from tests.launch import Ranks, grpo
+from grpo.runtime import hardware
+from grpo.sampling.builtin.sampler import BuiltinSampler
+from tests.support import pretend_gpu
+from tests.support.launch import Ranks, grpo
 
 CPU = torch.device("cpu")
 

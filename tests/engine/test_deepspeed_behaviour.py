@@ -8,7 +8,7 @@ import torch
 from deepspeed import utils
 
 from grpo.engine.launch import join_world
-from tests.launch import Ranks
+from tests.support.launch import Ranks
 
 pytestmark = pytest.mark.launches
 

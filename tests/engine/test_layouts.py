@@ -8,10 +8,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests import faults
 from tests.config.test_resolve import TRAINER_STYLE
-from tests.launch import RECORD_GROUPS, TOY_REWARDS, ToyRun, free_port, smoke, start_program
-from tests.tiny import make_lm, plain_logprobs, save_model
+from tests.support import faults
+from tests.support.launch import RECORD_GROUPS, TOY_REWARDS, ToyRun, free_port, smoke, start_program
+from tests.support.tiny import make_lm, plain_logprobs, save_model
 
 pytestmark = pytest.mark.launches
 

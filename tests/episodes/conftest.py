@@ -1,9 +1,9 @@
 import pytest
 
-from tests.launch import ROOT
-from tests.toy_episodes import save_caller
+from tests.support.launch import ROOT
+from tests.support.toy_episodes import save_caller
 
-TOYS = ROOT / "tests" / "toy_episodes.py"
+TOYS = ROOT / "tests" / "support" / "toy_episodes.py"
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,7 @@ import trl
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from grpo.config.shared import EpisodeSettings, SharedSettings
+from grpo.config.shared import EpisodeConfig, SharedSettings
 from grpo.data.chat import PromptBuilder
 from grpo.data.responses import MalformedCall, ResponseParser, python_calls
 from grpo.errors import InputError
@@ -24,7 +24,7 @@ from grpo.rollout.episodes import EpisodeRunner
 from grpo.rollout.multi_turn import MultiTurn
 from grpo.types import Completion, Example, Request
 from tests.episodes.test_turns import QUESTION, play, results
-from tests.toy_episodes import add
+from tests.support.toy_episodes import add
 
 CHATML, GLM, GEMMA = ["<|im_end|>"], ["<|endoftext|>", "<|user|>", "<|observation|>"], ["<turn|>", "<|tool_response>"]
 DEEPSEEK = ["<｜end▁of▁sentence｜>"]
@@ -71,7 +71,7 @@ def stage(tiny_model):
         )
         files = open_model(tiny_model)
         files.config.vocab_size, files.generation_config.eos_token_id = 400, tokenizer.convert_tokens_to_ids(stops)
-        environments = Environments(EpisodeSettings(tools=[add, note]))
+        environments = Environments(EpisodeConfig(tools=[add, note]))
         files = replace(files, tokenizer=tokenizer)
         return MultiTurn(
             environments, PromptBuilder(files, None, SharedSettings(**options), environments.schemas), None

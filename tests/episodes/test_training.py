@@ -13,12 +13,12 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import grpo as package
-from tests import faults, pretend_gpu, toy_episodes
 from tests.engine.test_layouts import assert_same_gradient
 from tests.episodes.conftest import TOYS
-from tests.launch import ROOT, Ranks, assert_identical, grpo, smoke
-from tests.tiny import plain_logprobs, write_rows
-from tests.vllm_servers import StandIn
+from tests.support import faults, pretend_gpu, toy_episodes
+from tests.support.launch import ROOT, Ranks, assert_identical, grpo, smoke
+from tests.support.tiny import plain_logprobs, write_rows
+from tests.support.vllm_servers import StandIn
 
 pytestmark = pytest.mark.launches
 

@@ -18,7 +18,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 from trl import chat_template_utils
 
-from grpo.config.shared import EpisodeSettings, SharedSettings
+from grpo.config.shared import EpisodeConfig, SharedSettings
 from grpo.data.chat import PromptBuilder
 from grpo.errors import EpisodeError, InputError
 from grpo.model.loading import open_model
@@ -28,7 +28,7 @@ from grpo.rollout.plays import in_lockstep
 from grpo.rollout.rewards import Scorer
 from grpo.types import Completion, Example, Group, Request
 from tests.data.test_chat import builder
-from tests.toy_episodes import Chatty, add, call
+from tests.support.toy_episodes import Chatty, add, call
 
 QUESTION = [{"role": "user", "content": "1+2+4?"}]
 CHATML = ["<|im_end|>"], ["<|im_start|>"]
@@ -67,7 +67,7 @@ def stage(tiny_model):
         )
         files = open_model(tiny_model)
         files.config.vocab_size, files.generation_config.eos_token_id = 300, tokenizer.convert_tokens_to_ids(stops)
-        environments = Environments(EpisodeSettings(**settings))
+        environments = Environments(EpisodeConfig(**settings))
         prompts = PromptBuilder(replace(files, tokenizer=tokenizer), None, options, environments.schemas)
         return MultiTurn(environments, prompts, max_length=6000)
 

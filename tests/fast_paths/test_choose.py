@@ -3,15 +3,16 @@
 import pytest
 import torch
 
-from grpo.distributed.world import World
 from grpo.fast_paths.choose import PathChooser
-from grpo.model import language_model, pack_attention
+from grpo.model import language_model
 from grpo.model.architecture import LogitTransform
 from grpo.model.language_model import LanguageModel
-from grpo.sampling import layers, padded, runners
-from grpo.sampling.cpu_attention import extents_of
+from grpo.model.packed import pack_attention
+from grpo.runtime.world import World
+from grpo.sampling.builtin import layers, padded, runners
+from grpo.sampling.builtin.cpu_attention import extents_of
 from tests.sampling.test_sampler import generate, make_requests, token_ids
-from tests.tiny import choose_paths, make_lm, make_tokenizer, wrap
+from tests.support.tiny import choose_paths, make_lm, make_tokenizer, wrap
 
 
 @pytest.mark.parametrize(

@@ -10,17 +10,17 @@ import torch
 from grpo.checkpoint import shards
 from grpo.checkpoint.export import ModelWriter
 from grpo.checkpoint.save import Checkpointer
-from grpo.distributed.world import World
 from grpo.engine.engine import Engine
 from grpo.memory import estimate, target
 from grpo.model.expert_holders import dealing_out_experts
 from grpo.model.loading import load_weights
+from grpo.runtime.world import World
 from grpo.sampling.vllm.server import ServerEngine
-from tests import faults, pretend_gpu
-from tests.launch import assert_identical
-from tests.pretend_gpu import Memory
-from tests.tiny import make_lm, save_model, write_rows
-from tests.vllm_servers import StandIn
+from tests.support import faults, pretend_gpu
+from tests.support.launch import assert_identical
+from tests.support.pretend_gpu import Memory
+from tests.support.tiny import make_lm, save_model, write_rows
+from tests.support.vllm_servers import StandIn
 
 pytestmark = pytest.mark.launches
 DEEP = {"num_hidden_layers": 10, "hidden_size": 64, "intermediate_size": 256}

@@ -13,20 +13,20 @@ from transformers import AutoModelForCausalLM
 from grpo.commands import selftest
 from grpo.data.split import shuffled
 from grpo.fast_paths.choose import LACKS_FLA
-from grpo.model import pack_attention
+from grpo.learner import Learner
 from grpo.model.loading import cast_weights
-from grpo.sampling import layers, triton_kernels
-from grpo.sampling.builtin import BuiltinSampler
-from grpo.sampling.settings import SamplerSettings
+from grpo.model.packed import pack_attention
+from grpo.sampling.builtin import layers, triton_kernels
+from grpo.sampling.builtin.sampler import BuiltinSampler
+from grpo.sampling.builtin.settings import SamplerSettings
 from grpo.selftest import paths, random_model
-from grpo.training.learner import Learner
 from grpo.types import TRAINING_STREAM, Completion, Request, SamplingParams
-from tests import faults, pretend_gpu
-from tests.families import HYBRIDS, make_family
-from tests.launch import Ranks, assert_identical, grpo
 from tests.model.test_log_probs import random_samples
 from tests.sampling.test_sampler import WAYS_TO_DRAW, generate, make_requests, token_ids
-from tests.tiny import FAMILIES, choose_paths, make_lm, save_model, wrap, write_rows
+from tests.support import faults, pretend_gpu
+from tests.support.families import HYBRIDS, make_family
+from tests.support.launch import Ranks, assert_identical, grpo
+from tests.support.tiny import FAMILIES, choose_paths, make_lm, save_model, wrap, write_rows
 
 # Qwen2.5-3B's layers and heads. The count of operations does not depend on the widths.
 DEEP = {"num_hidden_layers": 36, "num_attention_heads": 16, "head_dim": 2, "initializer_range": 0.02}

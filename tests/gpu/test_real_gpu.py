@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from grpo.device.hardware import DTYPES, native_precisions, prepare_device
-from grpo.model.flash_attention import has_flash
 from grpo.model.loading import cast_weights
-from tests.launch import GPUS, Command, Ranks
+from grpo.model.packed.flash_attention import has_flash
+from grpo.runtime.hardware import DTYPES, native_precisions, prepare_device
 from tests.model.test_flash_attention import compare_with_plain_attention
 from tests.sampling.test_sampler import generate, make_requests, token_ids
-from tests.tiny import FAMILIES, choose_paths, make_lm, wrap
+from tests.support.launch import GPUS, Command, Ranks
+from tests.support.tiny import FAMILIES, choose_paths, make_lm, wrap
 
 pytestmark = [pytest.mark.gpu, pytest.mark.launches]
 

@@ -2,7 +2,7 @@ from functools import cache
 
 import pytest
 
-from tests.vision_models import save_vlm
+from tests.support.vision_models import save_vlm
 
 
 @pytest.fixture(scope="session")

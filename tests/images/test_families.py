@@ -9,14 +9,15 @@ from grpo.data.chat import PromptBuilder
 from grpo.data.images import images_of, with_images
 from grpo.errors import ImageError
 from grpo.fast_paths.choose import PathChooser
-from grpo.model import pack_attention, vision
 from grpo.model.loading import open_model
-from grpo.model.packing import pack_samples
-from grpo.sampling.builtin import decode
-from grpo.sampling.settings import SamplerSettings
+from grpo.model.packed import pack_attention
+from grpo.model.packed.packing import pack_samples
+from grpo.model.vision import features as vision
+from grpo.sampling.builtin.sampler import decode
+from grpo.sampling.builtin.settings import SamplerSettings
 from grpo.types import Request, Sample, SamplingParams
-from tests.launch import ALONE
-from tests.vision_models import IDS, MARKS, VLMS, make_processor, make_vlm, picture, stock_logprobs
+from tests.support.launch import ALONE
+from tests.support.vision_models import IDS, MARKS, VLMS, make_processor, make_vlm, picture, stock_logprobs
 
 # Two images of one size behind the same words, no image, and two images of other shapes.
 IMAGES = [[picture(0)], [picture(1)], [], [picture(2, (16, 40)), picture(0)]]

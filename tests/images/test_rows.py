@@ -14,21 +14,21 @@ from PIL import Image, ImageCms
 from PIL import ImageFile as PillowFile
 from transformers import LlamaForSequenceClassification
 
-from grpo.cli import _parse
 from grpo.config.files import read_settings
 from grpo.config.recipe import Config
 from grpo.data.chat import PromptBuilder
 from grpo.data.dataset import load_data
 from grpo.data.images import images_of
 from grpo.errors import InputError
+from grpo.flags import parse
 from grpo.images.files import ImageFile
-from grpo.model.image_processor import read_processor, write_processor
 from grpo.model.loading import open_model
+from grpo.model.vision.image_processor import read_processor, write_processor
 from grpo.rollout.episodes import written_group
 from grpo.rollout.rewards import Scorer
-from tests.launch import ALONE
-from tests.tiny import make_lm, save_model, write_rows
-from tests.vision_models import IDS, picture, save_vlm
+from tests.support.launch import ALONE
+from tests.support.tiny import make_lm, save_model, write_rows
+from tests.support.vision_models import IDS, picture, save_vlm
 
 CLEAN = picture(0)
 QUESTION = [{"role": "user", "content": "what?"}]
@@ -265,7 +265,7 @@ def test_a_saved_size_wins_over_qwens_older_keys(load, saved, tmp_path):
 
 
 def test_the_image_flag_may_be_repeated():
-    assert _parse(["generate", "--image", "a", "--image", "b", "c", "--image", "d"])[1]["image"] == list("abcd")
+    assert parse(["generate", "--image", "a", "--image", "b", "c", "--image", "d"])[1]["image"] == list("abcd")
 
 
 def test_rarer_files_are_decoded_as_a_viewer_shows_them():

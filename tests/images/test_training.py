@@ -18,19 +18,19 @@ import grpo
 from grpo.checkpoint.shards import read_shards
 from grpo.fast_paths import image_checks
 from grpo.files import read_log
-from grpo.model.towers import tower_weights
-from grpo.model.vision import Vision
-from tests import faults, launch, pretend_gpu
+from grpo.model.vision.features import Vision
+from grpo.model.vision.towers import tower_weights
 from tests.engine.test_layouts import assert_same_gradient
 from tests.images.test_families import messages
-from tests.launch import ROOT, Ranks, assert_identical, smoke
-from tests.tiny import write_rows
-from tests.toy_images import brightness
+from tests.support import faults, launch, pretend_gpu
+from tests.support.launch import ROOT, Ranks, assert_identical, smoke
+from tests.support.tiny import write_rows
+from tests.support.toy_images import brightness
+from tests.support.vision_models import IDS, MARKS, VLMS, make_processor, make_vlm, picture, save_vlm, stock_logprobs
 from tests.view.conftest import Browser
-from tests.vision_models import IDS, MARKS, VLMS, make_processor, make_vlm, picture, save_vlm, stock_logprobs
 
 pytestmark = pytest.mark.launches
-TOYS = ROOT / "tests" / "toy_images.py"
+TOYS = ROOT / "tests" / "support" / "toy_images.py"
 TWO_SHARDS = {"stage": 3, "ranks": 2}
 ZERO_3 = {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}
 LARGER = {"processor_kwargs": {"size": {"longest_edge": 32}}}
@@ -186,7 +186,7 @@ def test_tools_and_environments_may_show_images(seeing, saved, tmp_path, model_t
 
 
 def test_a_tools_image_stops_a_model_without_a_tower_and_saves(toy, tmp_path):
-    from tests.toy_episodes import save_caller
+    from tests.support.toy_episodes import save_caller
 
     run = toy(model=save_caller(tmp_path / "model"), environment_factory=f"{TOYS}:Screen")
     assert "has no vision tower" in run.train(code=2).err

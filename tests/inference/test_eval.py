@@ -12,9 +12,9 @@ from grpo.errors import InputError
 from grpo.inference.settings import PROMPTING_CODE, require_naming
 from grpo.readers.sources import Reader
 from grpo_rewards import lyric_metrics, lyrics
-from tests.launch import ROOT, ToyRun, grpo
 from tests.rewards.words import Words
-from tests.tiny import make_lm, save_model, write_rows
+from tests.support.launch import ROOT, ToyRun, grpo
+from tests.support.tiny import make_lm, save_model, write_rows
 
 ROWS = [row for _, row in Reader().rows(ROOT / "data" / "lyrics.jsonl")][:60]
 
@@ -125,7 +125,7 @@ def test_eval_prompts_and_stops_as_its_flags_say(tmp_path, tiny_model):
     flags = ["--dataset_prompt_column", "question", "--system_prompt", "be brief", "--stop_strings", *"abcde"]
     flags += ["--data", write_rows(tmp_path / "rows.jsonl", [{"question": "why"}] * 8), "--temperature", 1]
     flags += ["--rewards", f"{__file__}:length_if_asked_nicely", "--resamples", 0, "--output", tmp_path / "out.json"]
-    cli._run(*cli._parse(["eval", "--model", tiny_model, *map(str, flags)]))
+    cli._run(*cli.parse(["eval", "--model", tiny_model, *map(str, flags)]))
     assert 1 <= json.loads((tmp_path / "out.json").read_text())["systems"][tiny_model]["reward"]["value"] < 30
 
 
@@ -157,7 +157,7 @@ def evaluate(tmp_path):
 
     def run(*flags):
         common = ["--model", model, "--data", data, "--resamples", 0, "--output", tmp_path / "out.json"]
-        cli._run(*cli._parse(["eval", *map(str, [*common, *flags])]))
+        cli._run(*cli.parse(["eval", *map(str, [*common, *flags])]))
         written = json.loads((tmp_path / "out.json").read_text())
         assert written["rows"] == 2
         return {name: figure["value"] for name, figure in written["systems"][model].items()}
@@ -215,5 +215,5 @@ def test_the_suggested_flags_name_tools_and_environments():
     stored = {"tools": ["a.py:add", "a.py:sub"], "environment_factory": {"sql": "a.py:Sql"}, "prepare": "lyrics"}
     with pytest.raises(InputError) as refusal:
         require_naming(stored, PROMPTING_CODE, flags=())
-    flags = cli._parse(["eval", *shlex.split(str(refusal.value).splitlines()[1])])[1]
+    flags = cli.parse(["eval", *shlex.split(str(refusal.value).splitlines()[1])])[1]
     assert flags | {"prepare": "lyrics"} == stored

@@ -13,10 +13,10 @@ from grpo.inference import generator
 from grpo.inference.model import LoadedModel
 from grpo.types import Group, Rollout
 from grpo_rewards import lyrics
-from tests import faults
-from tests.families import make_family
-from tests.launch import ROOT, Command, Ranks, grpo, smoke
-from tests.tiny import make_lm, save_model, write_rows
+from tests.support import faults
+from tests.support.families import make_family
+from tests.support.launch import ROOT, Command, Ranks, grpo, smoke
+from tests.support.tiny import make_lm, save_model, write_rows
 
 PROMPTS = ["sing", "a much longer line 123", "b", "sing again", "sing"]
 
@@ -227,8 +227,8 @@ def decode_with_escapes():
 
 def wait_for_a_go(folder):
     """Holds the decoder after its third token, until the test has seen those."""
-    from tests.faults import before_each_draw
-    from tests.launch import wait_until
+    from tests.support.faults import before_each_draw
+    from tests.support.launch import wait_until
 
     calls = []
 

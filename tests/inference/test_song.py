@@ -13,8 +13,8 @@ from grpo.types import Group, Rollout
 from grpo_rewards import lyrics, lyrics_counted, lyrics_few_shot, sung
 from grpo_rewards.countdown import counted
 from grpo_rewards.whole_text import default_task
-from tests.launch import grpo
-from tests.tiny import save_model, write_rows
+from tests.support.launch import grpo
+from tests.support.tiny import save_model, write_rows
 
 SONG = "[ti:Song]\n[Chorus]\n[00:01.82]回家\n[00:04.91]月光 (x2)\n\n  Oh yeah\n[00:09.00]\n[00:11.00][00:20.00]回家！\n"
 TRANSLATED = SONG.replace("回家！", "回家").replace("回家", "go home").replace("月光", "moonlight")

@@ -14,18 +14,18 @@ from bin.benchmark import RANDOM_MODELS
 from grpo import cli
 from grpo.commands.check import check
 from grpo.config.recipe import Config
-from grpo.distributed.world import World
 from grpo.engine.layout import Layout
 from grpo.memory.estimate import Estimate
 from grpo.memory.model_size import model_size
 from grpo.memory.target import Target
 from grpo.memory.workload import Workload
 from grpo.model.loading import open_model
+from grpo.runtime.world import World
 from grpo.selftest.random_model import qwen2_shape
-from tests import faults
-from tests.families import MATRIX, make_family
-from tests.launch import ROOT, grpo
-from tests.tiny import make_lm, make_sample, make_tokenizer, save_model, wrap, write_rows
+from tests.support import faults
+from tests.support.families import MATRIX, make_family
+from tests.support.launch import ROOT, grpo
+from tests.support.tiny import make_lm, make_sample, make_tokenizer, save_model, wrap, write_rows
 
 SHAPES = {
     "3B": {"model_type": "qwen2", "tie_word_embeddings": True} | qwen2_shape(*RANDOM_MODELS["qwen2.5-3b"]),
@@ -53,7 +53,7 @@ def plan(tmp_path, capsys):
 
     def run(name, gigabytes, ranks, *flags, **settings):
         argv = [word for key, value in (common | settings).items() for word in (f"--{key}", str(value))]
-        parsed = cli._parse(["train", "--model", without_weights(tmp_path, name), *argv, *flags])[1]
+        parsed = cli.parse(["train", "--model", without_weights(tmp_path, name), *argv, *flags])[1]
         check(cli.training_arguments(parsed), World(torch.device("cpu")), ranks, gigabytes)
         return "".join(capsys.readouterr())
 

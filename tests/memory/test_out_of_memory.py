@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from grpo.config.recipe import Config
-from grpo.distributed import lost_ranks
 from grpo.engine.engine import Engine
 from grpo.engine.layout import Layout
 from grpo.memory.advice import first_remedy, remedies
 from grpo.memory.target import Target
 from grpo.memory.workload import Workload
-from grpo.sampling.builtin import BuiltinSampler
-from tests import faults
+from grpo.runtime import lost_ranks
+from grpo.sampling.builtin.sampler import BuiltinSampler
+from tests.support import faults
 
 
 def exhaust(*_, **__):

@@ -12,10 +12,10 @@ import grpo
 from grpo.errors import InputError
 from grpo.model.loading import open_model
 from grpo.model.weight_files import stored_shapes, stored_tensors
-from tests.families import MATRIX, make_family
-from tests.launch import Ranks, assert_identical
-from tests.tiny import save_model, toy_rows
-from tests.toy_rewards import scatter
+from tests.support.families import MATRIX, make_family
+from tests.support.launch import Ranks, assert_identical
+from tests.support.tiny import save_model, toy_rows
+from tests.support.toy_rewards import scatter
 
 FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 BLOCK = 8

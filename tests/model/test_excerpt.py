@@ -1,12 +1,12 @@
 import pytest
 import torch
 
-from grpo.distributed.world import World
 from grpo.fast_paths.choose import PathChooser
 from grpo.model.excerpt import Excerpt
 from grpo.model.language_model import LanguageModel
-from tests.families import MATRIX, make_family
-from tests.tiny import make_lm, make_sample, make_tokenizer
+from grpo.runtime.world import World
+from tests.support.families import MATRIX, make_family
+from tests.support.tiny import make_lm, make_sample, make_tokenizer
 
 
 def blocks_that_compute(model):

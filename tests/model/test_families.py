@@ -14,10 +14,10 @@ from transformers import AutoTokenizer
 import grpo
 from grpo.fast_paths.choose import FALLBACKS
 from grpo.model.weight_files import stored_shapes, stored_tensors
-from tests.families import MATRIX, auto_class, make_family
-from tests.launch import TOY_CALLBACKS, Ranks, assert_identical, smoke
-from tests.tiny import PACKS_LFM2, plain_logprobs, save_model, toy_rows
-from tests.toy_rewards import scatter
+from tests.support.families import MATRIX, auto_class, make_family
+from tests.support.launch import TOY_CALLBACKS, Ranks, assert_identical, smoke
+from tests.support.tiny import PACKS_LFM2, plain_logprobs, save_model, toy_rows
+from tests.support.toy_rewards import scatter
 
 ZERO_3 = {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}
 BETA_1, PROMPT, TOKEN_IDS = 0.9, "say ab3", torch.tensor([[5, 6, 7, 8, 9, 10, 11, 12, 13]])

@@ -6,15 +6,15 @@ import pytest
 import torch
 
 from grpo.fast_paths import flash_check
-from grpo.model import flash_attention, pack_attention
-from grpo.model.attention import ScoreTransform
-from grpo.model.flash_attention import FlashAttention, branches_of
-from grpo.model.packing import pack_sequences
-from tests.families import make_family
-from tests.launch import Ranks
+from grpo.model.packed import flash_attention, pack_attention
+from grpo.model.packed.attention import ScoreTransform
+from grpo.model.packed.flash_attention import FlashAttention, branches_of
+from grpo.model.packed.packing import pack_sequences
 from tests.model.test_log_probs import random_samples
-from tests.stand_in_kernels import plain_attention
-from tests.tiny import choose_paths, make_lm, plain_logprobs, wrap
+from tests.support.families import make_family
+from tests.support.launch import Ranks
+from tests.support.stand_in_kernels import plain_attention
+from tests.support.tiny import choose_paths, make_lm, plain_logprobs, wrap
 
 
 def random_pack(rng):
@@ -75,7 +75,7 @@ def test_outputs_and_gradients_equal_plain_attentions_on_a_cpu(seed):
 
 
 def compare_on_the_pretend_gpu():
-    from tests import pretend_gpu
+    from tests.support import pretend_gpu
 
     gpu = pretend_gpu.install()
     torch.autograd.grad = in_backward_on_the_host(torch.autograd.grad)

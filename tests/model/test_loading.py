@@ -12,8 +12,8 @@ from transformers.utils import chat_template_utils
 from grpo.errors import InputError
 from grpo.model.loading import open_model
 from grpo.training import plan
-from tests.launch import grpo
-from tests.tiny import TEMPLATE, make_lm, make_tokenizer, save_model, write_rows
+from tests.support.launch import grpo
+from tests.support.tiny import TEMPLATE, make_lm, make_tokenizer, save_model, write_rows
 
 
 def test_a_quantized_model_is_refused_by_its_config_or_by_its_tensors(tmp_path):

@@ -5,10 +5,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from grpo.model import head, pack_attention
+from grpo.model import head
 from grpo.model.architecture import LogitTransform
-from grpo.model.packing import logit_indices, pack_sequences, split_packed
-from tests.tiny import FAMILIES, VOCABULARY, make_lm, make_sample, plain_logprobs, token_by_token_logprobs, wrap
+from grpo.model.packed import pack_attention
+from grpo.model.packed.packing import logit_indices, pack_sequences, split_packed
+from tests.support.tiny import FAMILIES, VOCABULARY, make_lm, make_sample, plain_logprobs, token_by_token_logprobs, wrap
 
 
 def random_samples(seed, holes=False):

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from tests.launch import assert_identical
 from tests.model.test_log_probs import random_samples
-from tests.tiny import make_lm, save_model, token_by_token_logprobs, wrap
+from tests.support.launch import assert_identical
+from tests.support.tiny import make_lm, save_model, token_by_token_logprobs, wrap
 
 
 @pytest.mark.parametrize("is_packed", [True, False])

@@ -8,13 +8,13 @@ from peft import LoraConfig, get_peft_model, inject_adapter_in_model
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from grpo.model import lora
-from grpo.model.lora_layers import keep_small_changes, lora_layers
-from grpo.model.quantize import QuantizedLinear
-from grpo.sampling.layers import _packed_linear
-from tests.families import make_family
-from tests.launch import assert_identical, slow
-from tests.tiny import make_lm, wrap
+from grpo.model.adapters import lora
+from grpo.model.adapters.layers import keep_small_changes, lora_layers
+from grpo.model.adapters.quantize import QuantizedLinear
+from grpo.sampling.builtin.layers import _packed_linear
+from tests.support.families import make_family
+from tests.support.launch import assert_identical, slow
+from tests.support.tiny import make_lm, wrap
 
 WIDTH = 96
 IDS = torch.tensor([[5, 6, 7, 8]])
@@ -62,7 +62,7 @@ def adapted(kind, dtype=torch.float32, *, is_patched):
     if is_patched:
         keep_small_changes(model)
     if kind == "4 bits":
-        model[0].base_layer = QuantizedLinear(model[0].base_layer, torch.device("cpu"))
+        model[0].base_layer = QuantizedLinear(model[0].base_layer, torch.device("cpu"), "nf4")
     return model
 
 

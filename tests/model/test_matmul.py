@@ -3,7 +3,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from grpo.model import matmul
 from tests.model.test_log_probs import random_samples
-from tests.tiny import make_lm, wrap
+from tests.support.tiny import make_lm, wrap
 
 
 class ProductDtypes(TorchDispatchMode):

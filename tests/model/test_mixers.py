@@ -8,19 +8,20 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from grpo.distributed.world import World
 from grpo.errors import InputError
 from grpo.fast_paths.choose import PathChooser
-from grpo.model import head, pack_attention, segments
+from grpo.model import head
 from grpo.model.language_model import LanguageModel
-from grpo.model.packing import pack_sequences
+from grpo.model.packed import pack_attention, segments
+from grpo.model.packed.packing import pack_sequences
+from grpo.model.packed.recurrences import ShortConvolution
 from grpo.model.pretrained import skeleton
-from grpo.model.recurrences import ShortConvolution
 from grpo.model.survey import survey
-from grpo.sampling.cache import bytes_per_token
-from tests.families import HYBRIDS, MATRIX, make_family
+from grpo.runtime.world import World
+from grpo.sampling.builtin.cache import bytes_per_token
 from tests.model.test_log_probs import random_samples
-from tests.tiny import COMMON, choose_paths, make_lm, make_sample, make_tokenizer, plain_logprobs, wrap
+from tests.support.families import HYBRIDS, MATRIX, make_family
+from tests.support.tiny import COMMON, choose_paths, make_lm, make_sample, make_tokenizer, plain_logprobs, wrap
 
 
 class RunningSum:

@@ -5,7 +5,7 @@ import torch
 
 from grpo.model import rounding
 from grpo.model.rounding import round_stochastically, store_rounded
-from tests.launch import assert_identical
+from tests.support.launch import assert_identical
 
 HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 

@@ -9,12 +9,13 @@ from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 import grpo
-from grpo.model import lora, upcast
+from grpo.model import upcast
+from grpo.model.adapters import lora
 from grpo.model.loading import cast_weights, load_weights, open_model
 from grpo.model.patches import patch_for_training
 from grpo.trl_style.model_object import trained_weights
-from tests.launch import assert_identical
-from tests.tiny import VOCABULARY, make_lm, make_sample, make_tokenizer, plain_logprobs, save_model, wrap
+from tests.support.launch import assert_identical
+from tests.support.tiny import VOCABULARY, make_lm, make_sample, make_tokenizer, plain_logprobs, save_model, wrap
 from tests.trl_style.test_honoured import in_ranks, make_trainer
 
 KINDS = {

@@ -14,15 +14,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import grpo
 from grpo.errors import InputError
 from grpo.files import read_log
-from grpo.model.adapter_files import read_settings, read_tensors, write_adapter
+from grpo.model.adapters.files import read_settings, read_tensors, write_adapter
 from grpo.model.loading import open_model
 from grpo.model.weight_files import stored_shapes, stored_tensors
-from tests import launch
-from tests.families import make_family
-from tests.launch import ROOT, Ranks, assert_identical
 from tests.model.test_families import TOKEN_IDS
-from tests.tiny import make_tokenizer, save_model, toy_rows
-from tests.toy_rewards import scatter
+from tests.support import launch
+from tests.support.families import make_family
+from tests.support.launch import ROOT, Ranks, assert_identical
+from tests.support.tiny import make_tokenizer, save_model, toy_rows
+from tests.support.toy_rewards import scatter
 
 TARGETS = {
     "ends": {"target_modules": ["q_proj", "up_proj"], "rank_pattern": {r"^model\.layers\.1\.mlp\.up_proj": 5}},

@@ -3,10 +3,10 @@ import torch
 
 from grpo.model.loading import cast_weights
 from grpo.model.upcast import block_of, upcast, watch
-from tests.families import make_family
-from tests.faults import overflowing_lm
 from tests.sampling.test_sampler import generate, make_requests
-from tests.tiny import make_lm, make_sample, plain_logprobs, wrap
+from tests.support.families import make_family
+from tests.support.faults import overflowing_lm
+from tests.support.tiny import make_lm, make_sample, plain_logprobs, wrap
 
 SAMPLE = make_sample(tuple(range(5, 15)), tuple(range(20, 30)))
 

@@ -9,10 +9,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from grpo.engine.launch import join_world
-from tests import faults
 from tests.engine.test_layouts import assert_same_gradient, first_step, plain_gradient, with_advantages
-from tests.launch import TOY_REWARDS, Ranks, assert_identical, smoke
-from tests.tiny import make_lm, make_tokenizer, save_model, toy_rows, write_rows
+from tests.support import faults
+from tests.support.launch import TOY_REWARDS, Ranks, assert_identical, smoke
+from tests.support.tiny import make_lm, make_tokenizer, save_model, toy_rows, write_rows
 
 pytestmark = pytest.mark.launches
 

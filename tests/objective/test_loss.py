@@ -101,7 +101,8 @@ def assert_equal_to_trl(config, on_policy, seed):
         logprobs[mask], None if on_policy else old[mask], reference[mask] if config.beta else None,
         lengths[kept], advantages[kept], weights[kept], sampled[mask], entropy[mask], is_high, int(is_high.sum()),
     )  # fmt: skip
-    loss, sums = policy_loss(inputs, load_term(config), config)
+    corrects = config.use_vllm and config.vllm_importance_sampling_correction
+    loss, sums = policy_loss(inputs, load_term(config), config, corrects_sampler=corrects)
     losses = loss, trl_loss(config, logprobs, old, reference, mask.long(), advantages, sampled, entropy)
     torch.testing.assert_close(*losses, atol=1e-6, rtol=0)
     inputs = (logprobs, entropy) if config.entropy_coef else logprobs

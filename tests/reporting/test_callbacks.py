@@ -9,9 +9,9 @@ from transformers import AutoModelForCausalLM
 import grpo
 from grpo.checkpoint.format import seal
 from grpo.reporting.callback import load_callback
-from grpo.sampling.builtin import BuiltinSampler
-from tests.launch import TOY_CALLBACKS, TOY_REWARDS, Ranks, assert_identical
-from tests.toy_rewards import scatter
+from grpo.sampling.builtin.sampler import BuiltinSampler
+from tests.support.launch import TOY_CALLBACKS, TOY_REWARDS, Ranks, assert_identical
+from tests.support.toy_rewards import scatter
 
 
 def named(*names):

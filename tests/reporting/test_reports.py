@@ -16,9 +16,9 @@ from grpo.data.chat import PromptBuilder
 from grpo.files import read_log
 from grpo.reporting import trackers
 from grpo.reporting.report import render_report
-from tests import faults
-from tests.launch import TOY_CALLBACKS, grpo
-from tests.tiny import save_model, write_rows
+from tests.support import faults
+from tests.support.launch import TOY_CALLBACKS, grpo
+from tests.support.tiny import save_model, write_rows
 
 HOSTILE = "<script>alert(1)</script></answer>[bold red]x[/]\x1b[2J{{ 7 * 7 }}"
 SHOWN = HOSTILE.replace("\x1b", "\\x1b")

@@ -16,12 +16,12 @@ import pytest
 from grpo.checkpoint import rollout_files
 from grpo.checkpoint.rollout_files import RolloutFiles
 from grpo.errors import InputError
-from tests import faults
 from tests.episodes.conftest import TOYS
-from tests.launch import TOY_REWARDS, grpo
-from tests.tiny import toy_rows, write_rows
-from tests.toy_episodes import save_caller
-from tests.written_runs import WrittenRun, make_group, make_rollout
+from tests.support import faults
+from tests.support.launch import TOY_REWARDS, grpo
+from tests.support.tiny import toy_rows, write_rows
+from tests.support.toy_episodes import save_caller
+from tests.support.written_runs import WrittenRun, make_group, make_rollout
 
 
 def rows_of(folder):

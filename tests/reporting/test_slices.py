@@ -14,9 +14,9 @@ from grpo.reporting.health import HealthWarnings
 from grpo.reporting.report import render_report
 from grpo.rollout.metrics import slice_metrics
 from grpo.types import NumericsState, ScaleState, StepResult, TrainState
-from tests.launch import TOY_REWARDS
-from tests.tiny import toy_rows, write_rows
-from tests.written_runs import make_group, make_rollout, write_learning_run
+from tests.support.launch import TOY_REWARDS
+from tests.support.tiny import toy_rows, write_rows
+from tests.support.written_runs import make_group, make_rollout, write_learning_run
 
 
 def test_each_value_gets_its_own_means_and_a_row_without_one_is_in_none():

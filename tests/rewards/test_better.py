@@ -11,9 +11,9 @@ from grpo.readers.sources import Reader
 from grpo_rewards.parsing import TAGS
 from grpo_rewards.sounds import count_syllables, rhyme_scheme
 from grpo_rewards.task import FIXED_SENTENCES, PLACEHOLDER
-from tests.launch import ROOT
 from tests.rewards.test_classic import score_of
-from tests.tiny import make_tokenizer
+from tests.support.launch import ROOT
+from tests.support.tiny import make_tokenizer
 
 HIGHEST = {
     "xmlcount": 1, "soft_format": 0.5, "strict_format": 1, "bleu": 5, "ter": 2, "meteor": 2, "length_acc": 1,

@@ -18,9 +18,9 @@ from grpo_rewards.parsing import answer_of
 from grpo_rewards.singability import syllable_target
 from grpo_rewards.sounds import count_syllables, rhyme_scheme
 from grpo_rewards.task import FIXED_SENTENCES, QUESTIONS
-from tests.launch import ROOT
 from tests.rewards.test_classic import score_of
 from tests.rewards.words import Words
+from tests.support.launch import ROOT
 
 SONG = "[ti:Song]\n[00:01.82]月亮照着回家的路\n[00:04.91]风吹过安静的湖\n"
 ROWS = [row for _, row in Reader().rows(ROOT / "data" / "lyrics.jsonl")]

@@ -9,7 +9,7 @@ from grpo.readers.sources import Reader
 from grpo_rewards import lyrics_stanzas, rhyme, singable_lyric, sung
 from grpo_rewards.markup import lines_of
 from grpo_rewards.parsing import answer_of
-from tests.launch import ROOT
+from tests.support.launch import ROOT
 
 STANZAS, SONGS, SAMPLE = (
     [row for _, row in Reader().rows(ROOT / "data" / f"{name}.jsonl")] for name in ("stanzas", "songs", "lyrics")

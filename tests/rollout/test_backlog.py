@@ -9,8 +9,8 @@ from grpo.checkpoint.format import _parse_cursor
 from grpo.commands import check
 from grpo.rollout.backlog import Backlog
 from grpo.types import Cursor
-from tests.launch import ALONE
-from tests.tiny import toy_rows, write_rows
+from tests.support.launch import ALONE
+from tests.support.tiny import toy_rows, write_rows
 
 
 @pytest.fixture(params=["table", "stream", "mixture"])

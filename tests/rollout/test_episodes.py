@@ -4,12 +4,12 @@ import torch
 
 from grpo.console import Console
 from grpo.data.chat import PromptBuilder
-from grpo.distributed.world import World
 from grpo.model.loading import load_weights, open_model
 from grpo.numerics.guard import ForwardGuard
 from grpo.rollout.episodes import EpisodeRunner, RolloutSpec
-from grpo.sampling.builtin import BuiltinSampler
-from grpo.sampling.settings import SamplerSettings
+from grpo.runtime.world import World
+from grpo.sampling.builtin.sampler import BuiltinSampler
+from grpo.sampling.builtin.settings import SamplerSettings
 from grpo.types import Example, SamplingParams
 
 

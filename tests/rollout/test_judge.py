@@ -17,9 +17,9 @@ from grpo.errors import InputError
 from grpo.functions import load_function
 from grpo_rewards import judge
 from grpo_rewards.judges import last_score, quoted
-from tests.launch import ROOT, TOY_REWARDS, grpo
 from tests.rollout.test_reward_models import save_classifier, save_encoder
-from tests.tiny import toy_rows, write_rows
+from tests.support.launch import ROOT, TOY_REWARDS, grpo
+from tests.support.tiny import toy_rows, write_rows
 
 KEY = "sk-" + "made-up-for-this-test"
 

@@ -18,7 +18,7 @@ from grpo.rollout import event_loop
 from grpo.rollout.rewards import Scorer
 from grpo.types import Example, Group, Rollout
 from grpo_rewards import final_number
-from tests.tiny import write_rows
+from tests.support.tiny import write_rows
 
 SHAPES = """
     calls = []

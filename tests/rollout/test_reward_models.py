@@ -12,8 +12,8 @@ from grpo.errors import InputError
 from grpo.rollout.rewards import Scorer
 from grpo.types import Example, Group, Rollout
 from grpo_rewards import embedding_similarity
-from tests.launch import Ranks, grpo
-from tests.tiny import COMMON, make_tokenizer, save_model
+from tests.support.launch import Ranks, grpo
+from tests.support.tiny import COMMON, make_tokenizer, save_model
 
 TEXTS = ["", "a", "a longer one", "a", "the longest of all of them"]
 

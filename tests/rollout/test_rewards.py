@@ -10,7 +10,7 @@ from grpo.errors import InputError, RewardError
 from grpo.rollout.rewards import Scorer
 from grpo.types import Example, Group, Rollout
 from tests.data.test_chat import user
-from tests.tiny import make_tokenizer
+from tests.support.tiny import make_tokenizer
 
 
 def make_group(n):

@@ -9,15 +9,15 @@ from functools import partial
 
 import pytest
 
-from grpo.distributed import children
 from grpo.rollout import watchdog
-from tests.launch import ROOT, ToyRun, start_program
-from tests.unruly_rewards import FATAL, HARMLESS
+from grpo.runtime import children
+from tests.support.launch import ROOT, ToyRun, start_program
+from tests.support.unruly_rewards import FATAL, HARMLESS
 
 pytestmark = pytest.mark.launches
 
 SETTINGS = {
-    "rewards": [f"{ROOT}/tests/unruly_rewards.py:scripted"], "system_prompt": "hi", "eval_fraction": 0.3,
+    "rewards": [f"{ROOT}/tests/support/unruly_rewards.py:scripted"], "system_prompt": "hi", "eval_fraction": 0.3,
     "prompts_per_step": 2, "max_completion_length": 4,
 }  # fmt: skip
 

@@ -9,7 +9,7 @@ from grpo import cli
 from grpo.rollout.rewards import reward_scorer
 from grpo.types import Example, Group, Rollout, Unscored
 from grpo_rewards import final_number
-from tests.tiny import toy_rows, write_rows
+from tests.support.tiny import toy_rows, write_rows
 
 SIZE = 4
 
@@ -81,6 +81,6 @@ def test_every_call_of_a_run_and_of_its_evaluation_holds_whole_groups(toy, tmp_p
     run = toy(rewards=[reward], eval_data=held_out, num_generations=SIZE, num_generations_eval=3, max_steps=1)
     run.train(ranks=2)
     flags = ["--model", run.path, "--rewards", reward, "--pass_at_k", 2, "--output", tmp_path / "out.json"]
-    cli._run(*cli._parse(["eval", *map(str, flags)]))
+    cli._run(*cli.parse(["eval", *map(str, flags)]))
     figures = json.loads((tmp_path / "out.json").read_text())["systems"][str(run.path)]
     assert figures["greedy_reward"]["value"] == pytest.approx(run.log("eval")[-1]["greedy_reward"])

@@ -11,15 +11,15 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from grpo.model.attention import ScoreTransform
-from grpo.sampling.cpu_attention import CpuAttention, extents_of
-from grpo.sampling.sequence import SequenceState
-from grpo.sampling.settings import SamplerSettings
+from grpo.model.packed.attention import ScoreTransform
+from grpo.sampling.builtin.cpu_attention import CpuAttention, extents_of
+from grpo.sampling.builtin.sequence import SequenceState
+from grpo.sampling.builtin.settings import SamplerSettings
 from grpo.types import Request
-from tests.launch import ROOT
 from tests.sampling.test_sampler import generate, run_as_on_a_gpu
-from tests.stand_in_kernels import plain_attention
-from tests.tiny import make_lm, wrap
+from tests.support.launch import ROOT
+from tests.support.stand_in_kernels import plain_attention
+from tests.support.tiny import make_lm, wrap
 
 
 def triton_checks(tmp_path, mode, numbers):

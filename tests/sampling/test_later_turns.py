@@ -5,12 +5,12 @@ import random
 import pytest
 import torch
 
-from grpo.sampling import extend, layers, paged
-from grpo.sampling.builtin import BuiltinSampler
-from grpo.sampling.settings import SamplerSettings
+from grpo.sampling.builtin import extend, layers, paged
+from grpo.sampling.builtin.sampler import BuiltinSampler
+from grpo.sampling.builtin.settings import SamplerSettings
 from grpo.types import Request, SamplingParams
-from tests.launch import slow
-from tests.tiny import FAMILIES, VOCABULARY, make_lm, plain_logprobs, wrap
+from tests.support.launch import slow
+from tests.support.tiny import FAMILIES, VOCABULARY, make_lm, plain_logprobs, wrap
 
 PARAMS = SamplingParams(stop_ids=tuple(range(8)))
 

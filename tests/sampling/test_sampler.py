@@ -5,14 +5,14 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from grpo.sampling import draw, layers, runners
-from grpo.sampling.builtin import BuiltinSampler
-from grpo.sampling.pages import PAGE_TOKENS, Pages
+from grpo.sampling.builtin import draw, layers, runners
+from grpo.sampling.builtin.pages import PAGE_TOKENS, Pages
+from grpo.sampling.builtin.sampler import BuiltinSampler
+from grpo.sampling.builtin.settings import SamplerSettings
 from grpo.sampling.protocol import NonFiniteLogits
-from grpo.sampling.settings import SamplerSettings
 from grpo.types import Request, SamplingParams, StopStrings
-from tests.launch import slow
-from tests.tiny import FAMILIES, VOCABULARY, choose_paths, make_lm, make_tokenizer, plain_logprobs, wrap
+from tests.support.launch import slow
+from tests.support.tiny import FAMILIES, VOCABULARY, choose_paths, make_lm, make_tokenizer, plain_logprobs, wrap
 
 PROMPTS = [(5, 6, 7, 8, 9), (5, 6, 7), (5, 6, 7, 8, 9), (5, 6, 11, 12, 13, 14, 15, 16), (5, 6, 20), (5, 6, 7, 8, 9, 10)]
 PARAMS = SamplingParams(stop_ids=(0, 2), temperature=0.7)

@@ -3,10 +3,10 @@ import re
 
 import pytest
 
-from grpo.sampling import paged, pages, scheduler
-from grpo.sampling.runners import FixedShapeRunner
-from grpo.sampling.scheduler import Scheduler
-from grpo.sampling.sequence import SequenceState
+from grpo.sampling.builtin import paged, pages, scheduler
+from grpo.sampling.builtin.runners import FixedShapeRunner
+from grpo.sampling.builtin.scheduler import Scheduler
+from grpo.sampling.builtin.sequence import SequenceState
 from grpo.types import Request, SamplingParams
 from tests.memory.test_estimate import plan, plan_3b  # noqa: F401
 

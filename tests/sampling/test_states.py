@@ -6,16 +6,16 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from grpo.sampling import extend, paged, scheduler
-from grpo.sampling.builtin import BuiltinSampler
-from grpo.sampling.sequence import SequenceState
-from grpo.sampling.settings import SamplerSettings
+from grpo.sampling.builtin import extend, paged, scheduler
+from grpo.sampling.builtin.sampler import BuiltinSampler
+from grpo.sampling.builtin.sequence import SequenceState
+from grpo.sampling.builtin.settings import SamplerSettings
 from grpo.types import StopStrings
-from tests.families import HYBRIDS, make_family
-from tests.launch import slow
 from tests.sampling.test_later_turns import PARAMS, as_on_a_gpu, assert_exact, play
 from tests.sampling.test_sampler import generate, make_requests, token_ids
-from tests.tiny import COMMON, choose_paths, make_tokenizer, wrap
+from tests.support.families import HYBRIDS, make_family
+from tests.support.launch import slow
+from tests.support.tiny import COMMON, choose_paths, make_tokenizer, wrap
 
 
 def tokens_read_by(model):

@@ -8,10 +8,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from grpo.sampling import triton_kernels
-from grpo.sampling.kernel_attention import decode_attention
-from grpo.sampling.pages import PAGE_TOKENS
-from tests.stand_in_kernels import plain_attention
+from grpo.sampling.builtin import triton_kernels
+from grpo.sampling.builtin.kernel_attention import decode_attention
+from grpo.sampling.builtin.pages import PAGE_TOKENS
+from tests.support.stand_in_kernels import plain_attention
 
 SHARED_MEMORY = {75: 64 * 1024, 80: 99 * 1024, 90: 227 * 1024}  # of one program; 99 KB on the RTX cards of Ampere
 # Heads, KV heads, and the widths of a key and a value: Qwen3, gpt-oss, Gemma 4's full layers and DeepSeek V3.

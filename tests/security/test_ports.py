@@ -13,12 +13,12 @@ import httpx2
 import psutil
 import pytest
 
-from grpo.distributed import rendezvous
+from grpo.runtime import rendezvous
 from grpo.sampling.vllm.meeting import arrival, attending, hosting
-from tests.launch import free_port, start_program, wait_until
-from tests.tiny import make_lm, save_model
-from tests.vllm_servers import WIDE_HEADS, StandIn
-from tests.written_runs import write_learning_run
+from tests.support.launch import free_port, start_program, wait_until
+from tests.support.tiny import make_lm, save_model
+from tests.support.vllm_servers import WIDE_HEADS, StandIn
+from tests.support.written_runs import write_learning_run
 
 PAUSE = """
 import os, pathlib, time, grpo

@@ -16,11 +16,11 @@ from grpo.config.public import public_settings
 from grpo.config.recipe import Config
 from grpo.errors import InputError
 from grpo.reporting.trackers import Trackio
-from tests.launch import Ranks
-from tests.launch import grpo as run_grpo
 from tests.reporting.test_reports import keep_trackio_in, offline_wandb
 from tests.rollout.test_judge import Endpoint, by_length
-from tests.stand_in_hub import StandInHub
+from tests.support.launch import Ranks
+from tests.support.launch import grpo as run_grpo
+from tests.support.stand_in_hub import StandInHub
 from tests.trl_style.test_honoured import CHAT_ROWS, make_trainer
 from tests.trl_style.test_trainer import SMALL
 
@@ -163,7 +163,7 @@ def test_a_trackio_space_is_private_unless_told(monkeypatch, hub_private_repo, i
     monkeypatch.setitem(sys.modules, "trackio", trackio := MagicMock())
     config = Config(model="m", data="d", trackio_space_id="me/board", hub_private_repo=hub_private_repo)
     with StandInHub():
-        Trackio(config, 0)
+        Trackio(config, {}, 0)
     assert trackio.init.call_args.kwargs["private"] is is_private
 
 
@@ -173,7 +173,7 @@ def test_what_should_be_private_goes_to_no_repository_that_is_public_already(tin
     with StandInHub() as hub:
         hub.is_private = {"me/board": False, "me/run": False}
         with pytest.raises(InputError, match="me/board is public"):
-            Trackio(Config(model="m", data="d", trackio_space_id="me/board", hub_private_repo=True), 0)
+            Trackio(Config(model="m", data="d", trackio_space_id="me/board", hub_private_repo=True), {}, 0)
         with pytest.raises(grpo.GrpoError, match="me/run is public"):
             trainer.push_to_hub()
         assert not hub.repositories and not trackio.init.called

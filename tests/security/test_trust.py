@@ -18,7 +18,7 @@ from grpo.config.resolve import StoredSettings, resolve
 from grpo.config.tags import Tag
 from grpo.data.default_recipe import with_default_recipe
 from grpo.errors import InputError
-from tests.launch import ALONE, Ranks, ToyRun, assert_identical, grpo
+from tests.support.launch import ALONE, Ranks, ToyRun, assert_identical, grpo
 from tests.trl_style.test_honoured import make_trainer
 
 THEIR_CODE = """
@@ -33,7 +33,7 @@ def be_user(folder):
 
 
 def check_resuming(*flags):
-    check(cli.training_arguments(cli._parse(["train", "--resume", *map(str, flags)])[1]), ALONE, ranks=1)
+    check(cli.training_arguments(cli.parse(["train", "--resume", *map(str, flags)])[1]), ALONE, ranks=1)
 
 
 @pytest.fixture(scope="module")
@@ -147,7 +147,8 @@ HARMFUL = [
     ("rewards", ["final_number", "theirs.py:f"]), ("rewards", [JUDGE]), ("rewards", [{"name": {"name": "os:system"}}]),
     ("metrics", ["package.module:f"]), ("prepare", {"name": "os:system", "args": {"command": "true"}}),
     ("tools", ["theirs.py:f"]), ("environment_factory", "theirs.py:E"), ("environment_factory", {"a": "theirs.py:E"}),
-    ("callbacks", ["theirs.py:C"]), ("loss_type", "theirs.py:loss"), ("vllm_server_base_url", "http://192.0.2.1:8000"),
+    ("callbacks", ["theirs.py:C"]), ("sampler", "theirs.py:B"),
+    ("loss_type", "theirs.py:loss"), ("vllm_server_base_url", "http://192.0.2.1:8000"),
     ("vllm_engine_kwargs", {"worker_cls": "theirs.Worker"}), ("trackio_space_id", "them/board"),
     ("chat_template", "/home/me/token"), ("report_to", ["tensorboard", "wandb"]), ("hub_private_repo", False),
 ]  # fmt: skip
@@ -155,7 +156,7 @@ HARMFUL = [
 
 def resolve_theirs(settings, **flags):
     recipe = Config(model="m", data="d", rewards=["final_number"]).stored() | settings
-    return resolve(Arguments(flags), ["fp32"], StoredSettings(recipe, {}, Path("recipe.yaml"), is_the_users=False))
+    return resolve(Arguments.read(flags), ["fp32"], StoredSettings(recipe, {}, Path("recipe.yaml"), is_the_users=False))
 
 
 @pytest.mark.parametrize(("key", "value"), HARMFUL)
@@ -173,5 +174,5 @@ def test_the_cases_cover_every_such_setting_and_built_in_names_need_no_trust():
 def test_a_recipe_in_the_working_folder_is_read_only_if_it_is_named(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "quickstart.yaml").write_text(json.dumps({"model": "m", "data": "d", "prepare": "theirs.py:f"}))
-    assert "theirs" not in str(resolve(with_default_recipe(Arguments()), ["fp32"]).config.prepare)
-    assert "theirs" in resolve(Arguments(recipe="quickstart.yaml"), ["fp32"]).config.prepare
+    assert "theirs" not in str(resolve(with_default_recipe(Arguments.read()), ["fp32"]).config.prepare)
+    assert "theirs" in resolve(Arguments.read(recipe="quickstart.yaml"), ["fp32"]).config.prepare

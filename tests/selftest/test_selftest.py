@@ -4,9 +4,9 @@ import re
 import pytest
 
 from grpo.engine.optimizer import OptimizerState
-from grpo.sampling.cache import PagedCache
-from tests.launch import grpo
-from tests.tiny import make_lm, save_model
+from grpo.sampling.builtin.cache import PagedCache
+from tests.support.launch import grpo
+from tests.support.tiny import make_lm, save_model
 
 pytestmark = pytest.mark.launches
 

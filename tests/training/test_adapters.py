@@ -7,14 +7,14 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import grpo
-from grpo.model import lora
+from grpo.model.adapters import lora
+from grpo.model.adapters.quantize import QuantizedLinear
 from grpo.model.loading import cast_weights, open_model
-from grpo.model.quantize import QuantizedLinear
-from tests import faults
-from tests.families import make_family
-from tests.launch import assert_identical
 from tests.model.test_log_probs import random_samples
-from tests.tiny import make_lm, plain_logprobs, save_model, wrap
+from tests.support import faults
+from tests.support.families import make_family
+from tests.support.launch import assert_identical
+from tests.support.tiny import make_lm, plain_logprobs, save_model, wrap
 
 IDS = torch.tensor([[5, 6, 7]])
 
@@ -160,7 +160,7 @@ def test_merging_the_adapter_changes_no_sample(toy, stage):
 def test_a_4_bit_layer_is_its_dequantized_weight_in_an_eighth_of_the_room():
     torch.manual_seed(0)
     plain, inputs = torch.nn.Linear(128, 64), torch.randn(2, 3, 128, requires_grad=True)
-    layer = QuantizedLinear(plain, torch.device("cpu"))
+    layer = QuantizedLinear(plain, torch.device("cpu"), "nf4")
     assert (
         layer.packed.nbytes == plain.weight.nbytes // 8
         and (layer.dequantized() - plain.weight).norm() < 0.12 * plain.weight.norm()

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from grpo.model.routing import aux_loss_coef
-from tests.families import make_family
-from tests.launch import slow
 from tests.model.test_log_probs import random_samples
-from tests.tiny import make_lm, save_model
+from tests.support.families import make_family
+from tests.support.launch import slow
+from tests.support.tiny import make_lm, save_model
 from tests.training.test_learner import PlainEngine, make_learner
 
 
@@ -21,7 +21,7 @@ def test_it_is_that_of_transformers_on_the_whole_batch(model_type, is_packed):
     samples = [replace(sample, group=index % 3) for index, sample in enumerate(random_samples(0))]
     engine = PlainEngine(make_family(model_type))
     engine.model.use_packs(is_packed)
-    stats = make_learner(engine, beta=0, router_aux_loss_coef=0.5).step(samples, 0.0)
+    stats = make_learner(engine, beta=0, router_aux_loss_coef=0.5).step(samples, learning_rate=0.0)
 
     lm = make_family(model_type)
     rows = [torch.tensor(sample.input_ids) for sample in samples]

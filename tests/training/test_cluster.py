@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from grpo.distributed.slurm import first_host, last_host, slurm_variables
-from tests.launch import ROOT, assert_identical, free_port, start_program
+from grpo.runtime.slurm import first_host, last_host, slurm_variables
+from tests.support.launch import ROOT, assert_identical, free_port, start_program
 
 JOB = {"JOB_ID": "7", "NTASKS": "20", "PROCID": "17", "LOCALID": "1", "NODEID": "2", "JOB_NODELIST": "localhost"}
 STEP = JOB | {"STEP_ID": "0", "STEP_NUM_TASKS": "20", "STEP_TASKS_PER_NODE": "8(x2),4"}
@@ -50,7 +50,7 @@ def test_the_first_host_of_a_list(nodes, first):
 
 
 def test_the_first_machine_finds_its_interface_on_the_way_to_the_last(monkeypatch):
-    monkeypatch.setattr("grpo.distributed.slurm.interface_towards", {"gpu12": "eth7"}.get)  # gpu03 is loopback here
+    monkeypatch.setattr("grpo.runtime.slurm.interface_towards", {"gpu12": "eth7"}.get)  # gpu03 is loopback here
     assert variables_with(monkeypatch, STEP | {"STEP_NODELIST": "gpu[03-05,09-12]"})["GLOO_SOCKET_IFNAME"] == "eth7"
     assert (last_host("a[1-2],b"), last_host("r[2,4]n[7]")) == ("b", "r4n7")
 

@@ -10,11 +10,11 @@ import pytest
 import torch
 
 import grpo
-from grpo.distributed.children import clean_forks
 from grpo.rollout.workers import Call, Workers
-from tests.launch import Ranks, wait_until
-from tests.tiny import toy_rows
-from tests.toy_rewards import scatter
+from grpo.runtime.children import clean_forks
+from tests.support.launch import Ranks, wait_until
+from tests.support.tiny import toy_rows
+from tests.support.toy_rewards import scatter
 
 
 def live(*type_names):

@@ -4,22 +4,22 @@ import io
 import random
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
 
 from grpo.config.recipe import Config
 from grpo.console import Console
-from grpo.distributed.world import World
+from grpo.learner import Learner
 from grpo.numerics.guard import ForwardGuard
 from grpo.numerics.loss_scale import LossScaler, ScaleRule
 from grpo.objective.terms import load_term
+from grpo.runtime.world import World
 from grpo.training.batches import grpo_objective
-from grpo.training.learner import Learner
-from grpo.training.passes import Passes
-from grpo.training.recovery import Recovery
+from grpo.training.passes import ForwardPasses
 from grpo.types import Sample
-from tests.tiny import VOCABULARY, make_lm, make_sample, plain_logprobs, wrap
+from tests.support.tiny import VOCABULARY, make_lm, make_sample, plain_logprobs, wrap
 
 MAX_LENGTH, BETA = 9, 0.3
 
@@ -57,10 +57,12 @@ class PlainEngine:
 def make_learner(engine, reference=None, *, is_fp16=False, **settings):
     config = Config(model="m", data="d", max_completion_length=MAX_LENGTH, **{"beta": BETA} | settings)
     world, console, rule = World(torch.device("cpu")), Console(io.StringIO()), ScaleRule()
-    passes = Passes(engine, world, micro_batch_tokens=30, filler=make_sample((5,), (6,)))
+    passes = ForwardPasses(engine, world, micro_batch_tokens=30, filler=make_sample((5,), (6,)))
     scaler = LossScaler(rule, rule.start(), console, is_fp16=is_fp16)
-    recovery = Recovery(passes, scaler, ForwardGuard(engine.model, (), world, console, is_fp16=is_fp16), str, console)
-    return Learner(grpo_objective(config, load_term(config)), passes, scaler, recovery, reference)
+    learner = Learner(passes, scaler, ForwardGuard(engine.model, (), world, console, is_fp16=is_fp16), str)
+    learner.reference = reference
+    learner.step = partial(learner.step, objective=grpo_objective(config, load_term(config)))
+    return learner
 
 
 def samples_with_holes():
@@ -95,7 +97,9 @@ def plain_step(family, samples, loss_type="dapo"):
 @pytest.mark.parametrize("loss_type", ["dapo", "grpo", "dr_grpo"])
 def test_a_mask_with_holes_gives_the_gradient_of_the_unmasked_tokens(family, loss_type):
     engine, samples = PlainEngine(make_lm(family)), samples_with_holes()
-    stats = make_learner(engine, PlainEngine(make_lm(family, seed=1)), loss_type=loss_type).step(samples, 1e-3)
+    stats = make_learner(engine, PlainEngine(make_lm(family, seed=1)), loss_type=loss_type).step(
+        samples, learning_rate=1e-3
+    )
     gradient, sampler_gap = plain_step(family, samples, loss_type)
     torch.testing.assert_close(engine.gradients, [gradient], atol=1e-5, rtol=1e-4)
     assert stats.token_metrics["sampler_gap"] == pytest.approx(sampler_gap, rel=1e-4)
@@ -103,21 +107,21 @@ def test_a_mask_with_holes_gives_the_gradient_of_the_unmasked_tokens(family, los
 
 def test_an_overflow_is_replayed_at_lower_scales():
     engine = PlainEngine(make_lm(), max_scale=2**13)
-    stats = make_learner(engine, is_fp16=True).step(samples_with_holes(), 1e-3)
+    stats = make_learner(engine, is_fp16=True).step(samples_with_holes(), learning_rate=1e-3)
     assert (stats.update_metrics["replays"], stats.numerics.loss_scale.scale, len(engine.gradients)) == (3, 2**12, 1)
 
 
 def test_a_group_that_fails_at_any_scale_leaves_the_loss_and_its_normaliser():
     engine, samples = PlainEngine(make_lm()), samples_with_holes()
     broken = make_sample((9,), (9, 9), advantage=torch.nan, group=7, location="row 7")
-    stats = make_learner(engine, PlainEngine(make_lm(seed=1))).step([*samples, broken], 1e-3)
+    stats = make_learner(engine, PlainEngine(make_lm(seed=1))).step([*samples, broken], learning_rate=1e-3)
     assert [group["row"] for group in stats.set_aside] == ["row 7"]
     torch.testing.assert_close(engine.gradients, [plain_step("llama", samples)[0]], atol=1e-5, rtol=1e-4)
 
 
 @pytest.mark.slow
 def test_the_learner_imports_no_deepspeed():
-    script = "import sys, grpo.training.learner; sys.exit('deepspeed' in sys.modules)"
+    script = "import sys, grpo.learner; sys.exit('deepspeed' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
@@ -126,6 +130,7 @@ def test_the_entropy_of_skipped_samples_is_estimated_from_the_samplers_log_probs
     flat = make_sample((5, 6), (7, 8, 9), (True, False, True), sampler_logprobs=(-1.0, -9.0, -3.0), group=1)
     trained = make_sample((5,), (6,), sampler_logprobs=(-50.0,), advantage=1.0)
     exact, estimated, mixed = (
-        learner.step(samples, 0.0).token_metrics["entropy"] for samples in ([trained], [flat], [trained, flat])
+        learner.step(samples, learning_rate=0.0).token_metrics["entropy"]
+        for samples in ([trained], [flat], [trained, flat])
     )
     assert estimated == 2 and mixed == pytest.approx((exact + 4) / 3) and exact < 5

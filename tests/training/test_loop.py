@@ -8,10 +8,19 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from grpo.engine.engine import FrozenEngine
-from grpo.training import build
-from tests import faults
-from tests.launch import RECORD_GROUPS, ROOT, TOY_REWARDS, assert_identical, free_port, grpo, start_program, wait_until
-from tests.tiny import make_lm, make_tokenizer, save_model, toy_rows, write_rows
+from grpo.training import models
+from tests.support import faults
+from tests.support.launch import (
+    RECORD_GROUPS,
+    ROOT,
+    TOY_REWARDS,
+    assert_identical,
+    free_port,
+    grpo,
+    start_program,
+    wait_until,
+)
+from tests.support.tiny import make_lm, make_tokenizer, save_model, toy_rows, write_rows
 
 
 @pytest.mark.launches
@@ -152,7 +161,7 @@ def test_chat_prompts_and_the_exported_stop_tokens(toy, tmp_path):
 
 
 def forbid_loading():
-    build.load_weights = None
+    models.load_weights = None
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,8 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from grpo_rewards import lyrics_singable
-from tests.launch import ROOT
-from tests.tiny import plain_logprobs, write_rows
+from tests.support.launch import ROOT
+from tests.support.tiny import plain_logprobs, write_rows
 
 ROW = {"type": "zh_to_en", "lyric": "回家", "target_lyric": "i am going home"}
 SETTINGS = {"prepare": "lyrics_singable", "system_prompt": "sing", "max_prompt_length": 128, "max_steps": 1}

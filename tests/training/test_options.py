@@ -10,10 +10,10 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from grpo.memory import estimate, target
-from grpo.training import build
-from tests import faults
-from tests.launch import TOY_REWARDS, assert_identical, grpo, smoke
-from tests.tiny import make_lm, save_model
+from grpo.training import models
+from tests.support import faults
+from tests.support.launch import TOY_REWARDS, assert_identical, grpo, smoke
+from tests.support.tiny import make_lm, save_model
 
 pytestmark = pytest.mark.launches
 
@@ -95,7 +95,7 @@ def test_the_automatic_budget_follows_free_memory_and_is_kept_on_resume(toy):
 
 
 def killed_at_loading():
-    faults.signal_at_call(build, "load_weights", 1)
+    faults.signal_at_call(models, "load_weights", 1)
 
 
 def test_training_warns_before_it_loads_a_model_that_will_not_fit(toy):

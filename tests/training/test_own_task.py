@@ -20,8 +20,8 @@ from grpo.readers.sources import Reader
 from grpo.rollout.rewards import Scorer
 from grpo.types import Example, Group, Rollout
 from tests.engine.test_layouts import assert_same_gradient, first_step, with_advantages
-from tests.launch import ROOT, grpo
-from tests.tiny import TEMPLATE, make_lm, make_tokenizer, save_model, toy_rows, write_rows
+from tests.support.launch import ROOT, grpo
+from tests.support.tiny import TEMPLATE, make_lm, make_tokenizer, save_model, toy_rows, write_rows
 
 
 @pytest.fixture

@@ -6,9 +6,9 @@ import psutil
 import pytest
 
 from grpo.engine.engine import Engine
-from grpo.sampling import runners
-from tests import faults
-from tests.launch import TOY_REWARDS, assert_identical, free_port, start_program, wait_until
+from grpo.sampling.builtin import runners
+from tests.support import faults
+from tests.support.launch import TOY_REWARDS, assert_identical, free_port, start_program, wait_until
 
 pytestmark = pytest.mark.launches
 

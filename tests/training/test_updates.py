@@ -13,12 +13,12 @@ from grpo.config.resolve import resolve
 from grpo.engine.engine import Engine
 from grpo.errors import InputError
 from grpo.training.batches import Objective, mini_batches
-from tests import faults, toy_losses
-from tests.launch import RECORD_GROUPS, ROOT, assert_identical, smoke
-from tests.tiny import make_lm, make_sample, plain_logprobs, save_model
+from tests.support import faults, toy_losses
+from tests.support.launch import RECORD_GROUPS, ROOT, assert_identical, smoke
+from tests.support.tiny import make_lm, make_sample, plain_logprobs, save_model
 from tests.training.test_learner import PlainEngine, make_learner, samples_with_holes
 
-LOSSES = ROOT / "tests" / "toy_losses.py"
+LOSSES = ROOT / "tests" / "support" / "toy_losses.py"
 EPSILON, LEARNING_RATE = 0.02, 3e-3
 
 
@@ -84,7 +84,9 @@ def test_mini_batches_hold_whole_groups_in_order_and_are_even():
 
 def test_a_mini_batch_that_fails_whole_leaves_the_others_to_train():
     engine, broken = PlainEngine(make_lm()), make_sample((9,), (9, 9), advantage=torch.nan, group=-1, location="row 7")
-    stats = make_learner(engine, num_mini_batches=4, num_iterations=2).step([broken, *samples_with_holes()], 1e-3)
+    stats = make_learner(engine, num_mini_batches=4, num_iterations=2).step(
+        [broken, *samples_with_holes()], learning_rate=1e-3
+    )
     assert (stats.updates, stats.update_metrics["applied"], stats.numerics.failed_steps) == (6, True, 0)
     assert [group["row"] for group in stats.set_aside] == ["row 7"]
 
@@ -105,7 +107,7 @@ def test_a_run_with_mini_batches_and_overflows_resumes_bit_for_bit(toy, tmp_path
 
 
 def sizes(ranks=1, **keys):
-    settings = resolve(Arguments({"model": "m", "data": "d"} | keys), ["fp32"], ranks=ranks)
+    settings = resolve(Arguments.read({"model": "m", "data": "d"} | keys), ["fp32"], ranks=ranks)
     return settings.config.prompts_per_step, settings.config.num_mini_batches
 
 
@@ -137,7 +139,7 @@ def test_trls_generation_keys_set_the_prompts_and_the_mini_batches():
 def test_a_users_loss_gets_the_kl_term_and_the_normaliser_and_logs_its_metrics(own, built_in):
     engines = PlainEngine(make_lm()), PlainEngine(make_lm())
     stats = [
-        make_learner(engine, PlainEngine(make_lm(seed=1)), **settings).step(samples_with_holes(), 1e-3)
+        make_learner(engine, PlainEngine(make_lm(seed=1)), **settings).step(samples_with_holes(), learning_rate=1e-3)
         for engine, settings in zip(engines, ({"loss_type": own}, built_in), strict=True)
     ]
     torch.testing.assert_close(engines[0].gradients, engines[1].gradients, atol=1e-6, rtol=1e-5)

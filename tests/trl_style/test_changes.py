@@ -9,10 +9,10 @@ from transformers import TrainerCallback
 
 import grpo
 from grpo.config.arguments import Arguments
+from grpo.config.dialects.trl_keys import DEFAULTS
 from grpo.config.resolve import resolve
-from grpo.trl_style.settings import DEFAULTS
 from grpo.trl_style.trainer import GIVEN_TO_THE_RUN
-from tests.toy_rewards import constant, scatter
+from tests.support.toy_rewards import constant, scatter
 from tests.trl_style.test_honoured import IDS, in_ranks, make_trainer
 
 # These attributes of TRL's trainer decide nothing about the trained model.
@@ -41,8 +41,8 @@ def test_every_attribute_of_trls_trainer_is_taken_or_refused(tiny_model, tmp_pat
 def test_auto_is_not_replaced_by_trls_default(tiny_model, config_class, key):
     for value in ("auto", False, True):
         args = config_class(**{key: value}, use_cpu=True, bf16=False)
-        settings = grpo.GRPOTrainer(tiny_model, scatter, args)._settings() | {"model": "m", "data": "d"}
-        config = resolve(Arguments(settings, defaults=DEFAULTS), ["fp32"]).config
+        flags = grpo.GRPOTrainer(tiny_model, scatter, args)._flags().with_settings({"model": "m", "data": "d"})
+        config = resolve(Arguments(flags, defaults=DEFAULTS), ["fp32"]).config
         assert config.gradient_checkpointing == value
 
 

@@ -13,17 +13,17 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import grpo
 from grpo.checkpoint.shards import read_shards
 from grpo.config.arguments import Arguments
+from grpo.config.dialects.trl_keys import DEFAULTS
 from grpo.config.resolve import resolve
 from grpo.files import read_log
-from grpo.model.adapter_settings import adapter_warnings
+from grpo.model.adapters.settings import adapter_warnings
 from grpo.model.loading import load_weights, open_model
 from grpo.model.patches import patch_for_training
 from grpo.trl_style import model_object
-from grpo.trl_style.settings import DEFAULTS
-from tests import faults
-from tests.launch import Ranks, assert_identical
-from tests.tiny import TEMPLATE, make_lm, toy_rows
-from tests.toy_rewards import scatter
+from tests.support import faults
+from tests.support.launch import Ranks, assert_identical
+from tests.support.tiny import TEMPLATE, make_lm, toy_rows
+from tests.support.toy_rewards import scatter
 from tests.trl_style.test_trainer import SMALL, trl_defaults
 
 IDS = torch.tensor([[5, 6, 7]])
@@ -71,7 +71,7 @@ def test_every_key_of_trl_has_an_effect_a_notice_or_a_refusal():
     def outcome(**keys):
         given = {"model": "m", "data": "d", "rewards": [scatter], "per_device_train_batch_size": 8} | keys
         try:
-            settings = resolve(Arguments(given, defaults=DEFAULTS), ["bf16", "fp16", "fp32"])
+            settings = resolve(Arguments.read(given, defaults=DEFAULTS), ["bf16", "fp16", "fp32"])
         except grpo.GrpoError as error:
             return None, str(error)
         return (settings.config.stored(), settings.config.trust_remote_code, settings.ds.engine), str(settings.notes)
@@ -87,7 +87,7 @@ def test_every_key_of_trl_has_an_effect_a_notice_or_a_refusal():
 
 
 def test_a_smaller_optimizer_gets_a_notice_with_its_cost_and_a_remedy():
-    notes = "".join(resolve(Arguments({"model": "m", "data": "d", "optim": "paged_adamw_8bit"}), ["fp32"]).notes)
+    notes = "".join(resolve(Arguments.read({"model": "m", "data": "d", "optim": "paged_adamw_8bit"}), ["fp32"]).notes)
     assert "paged_adamw_8bit saves no memory" in notes and "8 bytes" in notes and "ds_zero2_offload.json" in notes
 
 
@@ -146,7 +146,7 @@ def test_adapters_that_cannot_be_trained_are_refused_before_the_model_is_touched
 
 def test_all_step_counts_are_divided_by_num_iterations(tiny_model, tmp_path):
     counts = {"max_steps": 100, "warmup_steps": 40, "save_steps": 20, "eval_steps": 0.5, "logging_steps": 1}
-    settings = make_trainer(tiny_model, tmp_path, num_iterations=4, **counts)._settings()
+    settings = make_trainer(tiny_model, tmp_path, num_iterations=4, **counts)._flags().settings
     assert [settings[key] for key in counts] == [25, 10, 5, 0.5, 1]
 
 

@@ -9,11 +9,11 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, EarlyStoppingCallback, TrainerCallback
 
 import grpo
-from tests import faults
 from tests.checkpoint.test_damage import flip_a_byte
-from tests.launch import assert_identical
-from tests.tiny import make_lm
-from tests.toy_rewards import distance_from_step_2
+from tests.support import faults
+from tests.support.launch import assert_identical
+from tests.support.tiny import make_lm
+from tests.support.toy_rewards import distance_from_step_2
 from tests.trl_style.test_honoured import IDS, LORA, in_ranks, make_trainer, weights_of
 
 BY_DISTANCE = {

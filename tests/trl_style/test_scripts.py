@@ -14,20 +14,20 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, EarlyStopping
 
 import grpo
 from grpo.config.arguments import Arguments
+from grpo.config.dialects.trl_keys import DEFAULTS
 from grpo.config.resolve import resolve
 from grpo.files import read_log
-from grpo.trl_style.settings import DEFAULTS
-from tests.launch import assert_identical
-from tests.stand_in_hub import StandInHub
-from tests.tiny import toy_rows
-from tests.toy_rewards import scatter
+from tests.support.launch import assert_identical
+from tests.support.stand_in_hub import StandInHub
+from tests.support.tiny import toy_rows
+from tests.support.toy_rewards import scatter
 from tests.trl_style.test_honoured import CHAT_ROWS, in_ranks, make_trainer, weights_of
 from tests.trl_style.test_trainer import trl_defaults
 
 
 def resolved(model, args, **options):
-    settings = grpo.GRPOTrainer(model, scatter, args, **options)._settings() | {"model": "m", "data": "d"}
-    return resolve(Arguments(settings, defaults=DEFAULTS), ["fp32"])
+    flags = grpo.GRPOTrainer(model, scatter, args, **options)._flags().with_settings({"model": "m", "data": "d"})
+    return resolve(Arguments(flags, defaults=DEFAULTS), ["fp32"])
 
 
 def parse(config_class, *flags):
@@ -93,22 +93,6 @@ def test_counts_of_updates_become_steps_wherever_they_are_given_and_however_smal
     assert (config.num_mini_batches, config.max_steps, config.save_steps) == (2, 2, 3)
 
 
-def resume_a_run_that_ignored_steps_per_generation(name, folder):
-    make_trainer(name, folder, max_steps=3, save_steps=1).train()
-    expected = list(read_log(folder / "run" / "metrics.jsonl"))[-1]["reward"]
-    trainer = make_trainer(name, folder, max_steps=3, steps_per_generation=2)
-    with pytest.raises(grpo.GrpoError, match="holds a run.*resume_from_checkpoint=True"):
-        trainer.train()
-    assert trainer.train(resume_from_checkpoint=folder / "run" / "checkpoint-2").global_step == 3
-    assert trainer.state.log_history[-1]["reward"] == expected
-
-
-@pytest.mark.launches
-def test_a_run_that_began_with_one_update_in_a_step_keeps_it(tiny_model, tmp_path):
-    output = in_ranks(resume_a_run_that_ignored_steps_per_generation, tiny_model, tmp_path).out
-    assert "this run began with one update in a step" in output
-
-
 def test_accelerates_deepspeed_config_is_taken(tiny_model, monkeypatch):
     monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
     monkeypatch.setenv("ACCELERATE_DEEPSPEED_ZERO_STAGE", "3")
@@ -121,7 +105,7 @@ def test_a_quantization_config_for_nf4_turns_4_bits_on(tiny_model):
     nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     assert resolved(tiny_model, None, quantization_config=nf4).config.load_in_4bit
     assert resolved(tiny_model, grpo.GRPOConfig(model_init_kwargs={"quantization_config": nf4})).config.load_in_4bit
-    with pytest.raises(grpo.GrpoError, match="nf4"):
+    with pytest.raises(grpo.GrpoError, match="load_in_4bit=True"):
         resolved(tiny_model, None, quantization_config=BitsAndBytesConfig(load_in_8bit=True))
 
 

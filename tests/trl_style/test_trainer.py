@@ -12,12 +12,12 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import grpo
+from grpo.config.dialects.trl_keys import DEFAULTS
 from grpo.files import read_log
-from grpo.trl_style.settings import DEFAULTS
-from tests import faults
-from tests.launch import Ranks, assert_identical, smoke
-from tests.tiny import save_model, toy_rows
-from tests.toy_rewards import scatter
+from tests.support import faults
+from tests.support.launch import Ranks, assert_identical, smoke
+from tests.support.tiny import save_model, toy_rows
+from tests.support.toy_rewards import scatter
 
 SMALL = {"per_device_train_batch_size": 8, "num_generations": 4, "max_completion_length": 6, "learning_rate": 1e-2}
 

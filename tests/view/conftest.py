@@ -5,7 +5,7 @@ import pytest
 from starlette.testclient import TestClient
 
 from grpo.view.server import make_app
-from tests.written_runs import write_learning_run
+from tests.support.written_runs import write_learning_run
 
 
 @pytest.fixture(scope="session")

@@ -9,9 +9,9 @@ import pandas as pd
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.launch import grpo, start_program, wait_until
+from tests.support.launch import grpo, start_program, wait_until
+from tests.support.written_runs import write_learning_run
 from tests.view.test_pages import write_episodes
-from tests.written_runs import write_learning_run
 
 pytestmark = pytest.mark.launches
 

@@ -14,9 +14,9 @@ from grpo.view import groups
 from grpo.view.pages import PAGES, Run
 from grpo.view.search import PAGE_SIZE, Filter, search
 from grpo.view.store import connect
-from tests.launch import ROOT
 from tests.reporting.test_reports import HOSTILE, SHOWN
-from tests.written_runs import WrittenRun, make_group, make_rollout, write_learning_run
+from tests.support.launch import ROOT
+from tests.support.written_runs import WrittenRun, make_group, make_rollout, write_learning_run
 
 
 def store_of(folder, scratch, held_out=False):

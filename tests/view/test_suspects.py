@@ -6,8 +6,8 @@ import re
 import pytest
 
 from grpo.view import suspects
-from tests.launch import slow
-from tests.written_runs import WrittenRun, make_group, make_rollout, write_learning_run
+from tests.support.launch import slow
+from tests.support.written_runs import WrittenRun, make_group, make_rollout, write_learning_run
 
 
 def phrases_on(page):

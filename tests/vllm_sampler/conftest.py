@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.launch import ToyRun
-from tests.tiny import make_lm, save_model
-from tests.vllm_servers import WIDE_HEADS, RealServer, StandIn, prepare_for_a_cpu_engine
+from tests.support.launch import ToyRun
+from tests.support.tiny import make_lm, save_model
+from tests.support.vllm_servers import WIDE_HEADS, RealServer, StandIn, prepare_for_a_cpu_engine
 
 
 @pytest.fixture(scope="session")

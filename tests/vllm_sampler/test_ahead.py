@@ -14,14 +14,14 @@ from grpo import GRPOConfig, GRPOTrainer
 from grpo.data.split import shuffled
 from grpo.engine.engine import Engine
 from grpo.types import TRAINING_STREAM
-from tests import faults
 from tests.episodes.conftest import TOYS
-from tests.launch import TOY_REWARDS, Ranks, wait_until
-from tests.tiny import save_model, toy_rows, write_rows
-from tests.toy_episodes import Chatty, save_caller
-from tests.toy_rewards import scatter
+from tests.support import faults
+from tests.support.launch import TOY_REWARDS, Ranks, wait_until
+from tests.support.tiny import save_model, toy_rows, write_rows
+from tests.support.toy_episodes import Chatty, save_caller
+from tests.support.toy_rewards import scatter
+from tests.support.vllm_servers import StandIn
 from tests.vllm_sampler.test_engines import SERVERS, train
-from tests.vllm_servers import StandIn
 
 launches = pytest.mark.launches
 
@@ -187,6 +187,7 @@ def test_grpo_trainer_samples_ahead_and_is_warned_of_trls_correction(wide_model,
 def test_settings_that_would_have_no_effect_are_refused_or_named(toy, capsys):
     run, server = toy(), ["--use_vllm", "--vllm_mode", "server"]
     assert "max_staleness needs a server" in run.refusal("--max_staleness", 2, "--use_vllm")
+    assert "overlap_rollouts needs a server" in run.refusal("--overlap_rollouts")
     assert "name each server once" in run.refusal(*server, "--vllm_server_base_url", "http://a:1,http://a:1/")
     assert "Use the setting precision" in run.refusal("--use_vllm", "--vllm_engine_kwargs", "dtype=half")
     run.check(*server, "--vllm_engine_kwargs", "long_prefill_token_threshold=4", "--max_staleness", 3)

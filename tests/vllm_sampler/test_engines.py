@@ -14,18 +14,18 @@ import torch
 from safetensors.torch import load_file
 
 from grpo import GRPOConfig, GRPOTrainer
-from grpo.checkpoint import vllm_weights
-from grpo.checkpoint.vllm_weights import WeightsFolder
+from grpo.checkpoint import sampler_weights as sampler_weights
+from grpo.checkpoint.sampler_weights import WeightsFolder
 from grpo.engine.engine import Engine
 from grpo.files import read_log
 from grpo.sampling.vllm.engine import ENGINE_OPTIONS
 from grpo.sampling.vllm.worker import WorkerExtension
-from tests import faults
 from tests.engine.test_layouts import assert_same_gradient, plain_gradient
-from tests.launch import RECORD_EVERY_STEP, TOY_REWARDS, Command, Ranks, free_port, start_program, wait_until
-from tests.tiny import make_lm, save_model, toy_rows, write_rows
-from tests.toy_rewards import scatter
-from tests.vllm_servers import CPU_ENVIRONMENT, WIDE_HEADS, engines
+from tests.support import faults
+from tests.support.launch import RECORD_EVERY_STEP, TOY_REWARDS, Command, Ranks, free_port, start_program, wait_until
+from tests.support.tiny import make_lm, save_model, toy_rows, write_rows
+from tests.support.toy_rewards import scatter
+from tests.support.vllm_servers import CPU_ENVIRONMENT, WIDE_HEADS, engines
 
 pytestmark = pytest.mark.launches
 
@@ -108,7 +108,7 @@ def test_a_stale_folder_stops_the_run(toy, engine):
 
 def let_vllm_tie_the_output_layer():
     del ENGINE_OPTIONS["hf_overrides"]
-    vllm_weights.with_all_tied_names = lambda model, shapes: shapes
+    sampler_weights.with_all_tied_names = lambda model, shapes: shapes
 
 
 def let_later_loads_do_nothing():
@@ -167,17 +167,18 @@ def test_a_server_that_is_killed_and_restarted_costs_no_step(toy, engine, flags)
 
 
 @SERVERS
-def test_a_trainer_that_is_killed_with_a_batch_pending_resumes_with_that_batch(toy, engine):
+def test_a_trainer_that_is_killed_while_it_samples_ahead_draws_those_rows_again(toy, engine):
     settings = {"max_steps": 5, "save_steps": 1, "learning_rate": 1e-2, "eval_fraction": 0.3}
     unbroken, run, server = toy("unbroken", **settings), toy(**settings), engine()
     flags = ["--overlap_rollouts", *RECORD_EVERY_STEP]
     train(unbroken, server, *flags, ranks=2, stage=3)
     kill = partial(faults.signal_at_call, Engine, "begin_update", 3)
     train(run, server, *flags, more_faults=[kill], ranks=2, stage=3, code=-signal.SIGKILL)
-    assert run.checkpoints() == ["1", "2"] and (run.path / "checkpoint-2" / "pending.json").exists()
+    assert run.checkpoints() == ["1", "2"]
     train(run, server, *flags, "--resume", ranks=2, stage=3)
-    assert run.column("policy_lag") == unbroken.column("policy_lag") == [0, 1, 1, 1, 1]
-    assert [run.groups(step) for step in range(1, 6)] == [unbroken.groups(step) for step in range(1, 6)]
+    assert (run.column("policy_lag"), unbroken.column("policy_lag")) == ([0, 1, 0, 1, 1], [0, 1, 1, 1, 1])
+    prompts = [[[group[0][0] for group in own.groups(step)] for step in range(1, 6)] for own in (run, unbroken)]
+    assert prompts[0] == prompts[1]
 
 
 @ALL

@@ -22,9 +22,9 @@ from grpo.errors import InputError, SamplerError
 from grpo.keys import key_path
 from grpo.sampling.vllm import client, engine
 from grpo.sampling.vllm.api_key import client_key
-from grpo.training import build
-from tests.launch import free_port, grpo, wait_until
-from tests.vllm_servers import Refusal, StandIn, Worker
+from grpo.training import models
+from tests.support.launch import free_port, grpo, wait_until
+from tests.support.vllm_servers import Refusal, StandIn, Worker
 
 IMPATIENT, FOLDER = ["--vllm_server_timeout", 1], ["--vllm_weight_transfer", "folder"]
 
@@ -202,7 +202,7 @@ def test_a_server_that_cannot_serve_the_run_is_refused(toy, stand_in, card, flag
 
 
 def never_load():
-    build.load_weights = None
+    models.load_weights = None
 
 
 @pytest.mark.launches

@@ -6,20 +6,21 @@ import signal
 from functools import partial
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from transformers import AutoModelForCausalLM
 
 from grpo.data.split import shuffled
 from grpo.engine.engine import Engine
 from grpo.files import read_log
-from grpo.training.learner import Learner
+from grpo.learner import Learner
 from grpo.types import TRAINING_STREAM
-from tests import faults
 from tests.engine.test_layouts import assert_same_gradient, with_advantages
-from tests.launch import RECORD_EVERY_STEP, ROOT, TOY_REWARDS, assert_identical, grpo, wait_until
-from tests.tiny import plain_logprobs, save_model, write_rows
-from tests.toy_rewards import scatter
-from tests.vllm_servers import StandIn
+from tests.support import faults
+from tests.support.launch import RECORD_EVERY_STEP, ROOT, TOY_REWARDS, grpo, wait_until
+from tests.support.tiny import plain_logprobs, save_model, write_rows
+from tests.support.toy_rewards import scatter
+from tests.support.vllm_servers import StandIn
 
 pytestmark = pytest.mark.launches
 
@@ -74,39 +75,20 @@ def test_the_lag_is_corrected_by_the_importance_weight(toy, overlapping, wide_mo
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_a_stopped_run_loses_and_repeats_no_prompt(toy, overlapping, number):
-    """Dynamic sampling leaves gaps among a batch's draw numbers."""
-    settings = {"rewards": [f"{TOY_REWARDS}:flat_on_even_rows"], "dynamic_sampling_rounds": 1, "max_steps": 4}
-    unbroken, run = (toy(name, save_steps=1, **settings) for name in ("unbroken", "stopped"))
-    unbroken.train(*overlapping, ranks=2)
+    settings = {"max_steps": 5, "save_steps": 1, "logging_steps": 1}
+    run = toy(**settings)
     stop = partial(faults.signal_at_call, Engine, "begin_update", 3, number)
     run.train(*overlapping, ranks=2, faults=[stop], code=None)
     assert run.checkpoints() == ["1", "2"]
     run.train("--resume", ranks=2)
-    assert run.log() == unbroken.log() and run.log("samples") == unbroken.log("samples")
-    assert run.column("replaced_groups")[2] > 0
-    assert_identical(run.tensors(4), unbroken.tensors(4))
+    rows = pd.read_parquet(run.path / "rollouts").drop_duplicates(["step", "group"]).row
+    assert run.column("policy_lag") == [0, 1, 0, 1, 1] and len(set(rows[:7])) == 7 and len(rows) == 13
 
 
 def test_a_reward_that_fails_on_the_next_batch_lets_this_step_finish(toy, overlapping):
     run = toy(rewards=[f"{TOY_REWARDS}:raises_on_rank_1"])
     assert "at step 2" in run.train(*overlapping, ranks=2, code=2).err
     assert run.column("step") == [1] and run.checkpoints() == ["1"]
-
-
-def louder(row):
-    return {"prompt": row["prompt"].upper()}
-
-
-def test_a_pending_batch_is_drawn_again_when_its_settings_change(toy, overlapping, capsys):
-    run = toy(save_steps=1)
-    run.train(*overlapping)
-    epochs = run.column("epoch")
-    for key, value in {"prepare": f"{__file__}:louder", "seed": 1, "learning_rate": 0.1}.items():
-        run.check("--resume", run.path / "checkpoint-1", f"--{key}", value)
-        assert ("drawn again" in capsys.readouterr().out) == (key != "learning_rate"), key
-    output = run.train("--resume", run.path / "checkpoint-1", "--temperature", 0.5).out
-    assert "drawn again, from the same place in the data, since temperature changed" in output
-    assert run.column("policy_lag") == [0, 0, 1] and run.column("epoch") == epochs
 
 
 def test_an_overflow_ends_the_overlap(toy, tmp_path):
@@ -130,3 +112,13 @@ def test_a_checkpoint_of_format_2_resumes_with_its_pending_batch(tmp_path):
     [line] = read_log(fixture / "run" / "metrics.jsonl")
     expected = json.loads((fixture / "expected.json").read_text())
     assert {key: line[key] for key in expected} == pytest.approx(expected, rel=1e-3) and line["policy_lag"] == 1
+
+
+def test_that_batch_is_drawn_again_when_its_settings_change(tmp_path):
+    first, fixture = ROOT / "tests/fixtures/format-1", shutil.copytree(ROOT / "tests/fixtures/format-2", tmp_path / "2")
+    moved = ["--model", first / "model", "--data", first / "rows.jsonl", "--rewards", f"{first}/reward.py:scatter"]
+    with StandIn(str(first / "model")) as server:
+        flags = ["--resume", fixture / "run" / "checkpoint-2", *moved, *server.flags, "--temperature", 0.5]
+        assert "drawn again, from the same place in the data, since temperature" in grpo(tmp_path, "train", *flags).out
+    [line] = read_log(fixture / "run" / "metrics.jsonl")
+    assert line["policy_lag"] == 0

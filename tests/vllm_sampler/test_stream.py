@@ -9,16 +9,16 @@ from functools import partial
 import httpx2
 import pytest
 
-from grpo.checkpoint.vllm_weights import WeightsFolder
+from grpo.checkpoint.sampler_weights import WeightsFolder
 from grpo.config.recipe import Config
 from grpo.sampling.vllm import colocated
 from grpo.sampling.vllm.transfer import StreamTransfer
-from tests import faults
-from tests.launch import ALONE, wait_until
-from tests.tiny import make_lm, save_model
+from tests.support import faults
+from tests.support.launch import ALONE, wait_until
+from tests.support.tiny import make_lm, save_model
+from tests.support.vllm_servers import WIDE_HEADS, RealServer, StandIn, engines
 from tests.vllm_sampler.test_engines import SERVERS, train
 from tests.vllm_sampler.test_faults import IMPATIENT, refuse, retry_at_once
-from tests.vllm_servers import WIDE_HEADS, RealServer, StandIn, engines
 
 launches = pytest.mark.launches
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "head_dim": 32}

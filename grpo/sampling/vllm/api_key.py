@@ -10,9 +10,9 @@ import socket
 from collections.abc import Iterable
 from urllib.parse import urlsplit
 
-from grpo.distributed.network import family_of, is_loopback
 from grpo.errors import InputError
 from grpo.keys import make_key, read_key
+from grpo.runtime.network import family_of, is_loopback
 
 VARIABLE = "VLLM_API_KEY"
 

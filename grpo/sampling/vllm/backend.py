@@ -1,127 +1,134 @@
-"""All that a run asks of vLLM before it samples: its checks, its description, its memory and its construction."""
+"""How vLLM joins a run: as an engine on each rank, or as servers."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from functools import partial
-from pathlib import Path
 from urllib.parse import urlsplit
 
-from grpo.config.recipe import Config
 from grpo.console import Console
-from grpo.device.phases import phase
-from grpo.distributed.network import is_loopback
-from grpo.distributed.rendezvous import let_nccl_leave_the_machine
-from grpo.distributed.world import World
 from grpo.errors import InputError
 from grpo.model.loading import ModelFiles
-from grpo.numerics.guard import ForwardGuard
+from grpo.runtime.network import is_loopback
+from grpo.runtime.phases import phase
+from grpo.runtime.rendezvous import let_nccl_leave_the_machine
+from grpo.runtime.world import World
+from grpo.sampling.backend import Backend, Policy, SamplerMemory
 from grpo.sampling.vllm.client import Client
 from grpo.sampling.vllm.colocated import ColocatedEngine, check_engine_kwargs, import_vllm
-from grpo.sampling.vllm.engine import Weights, check_installation
-from grpo.sampling.vllm.sampler import Policy, VllmSampler
+from grpo.sampling.vllm.engine import check_installation
+from grpo.sampling.vllm.sampler import VllmSampler
 from grpo.sampling.vllm.server import ServerEngine, check_server, served_name
 from grpo.sampling.vllm.server_sampler import ServerSampler
 from grpo.sampling.vllm.transfer import MAX_BUCKET_BYTES, FolderTransfer, StreamTransfer
-from grpo.types import Ids
 
 COLOCATED_KEYS = ("vllm_engine_kwargs", "vllm_gpu_memory_utilization", "vllm_enable_sleep_mode")
 SERVER_KEYS = ("vllm_weight_transfer", "max_concurrent_rollouts")
-NO_IMAGES = "vLLM cannot be shown images by this trainer. Set use_vllm to false: the built-in sampler takes them."
 
 
-def describe(config: Config) -> str:
-    """Say which sampler the run has."""
-    if config.uses_server:
-        ahead = ["", ", one step ahead", f", up to {config.steps_ahead} steps ahead"][min(config.steps_ahead, 2)]
-        return f"vLLM at {', '.join(config.server_urls)}{ahead}"
-    if config.colocates_vllm:
-        return f"vLLM on each rank, with {config.vllm_gpu_memory_utilization:.0%} of its device's memory"
-    is_configured = any(key.startswith("vllm_") for key in _changed(config))
-    return "built in" + ("; the vllm_ settings have no effect without use_vllm" if is_configured else "")
+class VllmBackend(Backend):
+    """What both ways of running vLLM share."""
 
-
-def warnings(config: Config) -> list[str]:
-    idle = {key: "with a server. Give vLLM's flags to `grpo serve`" for key in COLOCATED_KEYS if config.uses_server}
-    idle |= {key: "without a server" for key in SERVER_KEYS if not config.uses_server}
-    lines = [f"{key} has no effect {idle[key]}." for key in _changed(config) if key in idle]
-    is_by_token = config.vllm_importance_sampling_correction and config.vllm_importance_sampling_mode.startswith(
-        "token"
+    name = "vLLM"
+    runs_the_policy = False
+    image_refusal = (
+        "vLLM cannot be shown images by this trainer. Set use_vllm to false: the built-in sampler takes them."
     )
-    if config.steps_ahead > 1 and not is_by_token:
-        lines.append(
-            "Rollouts from older weights need a correction for each token, or the long ones are lost or biased. Set "
-            "vllm_importance_sampling_mode to token_truncate, with vllm_importance_sampling_correction."
-        )
-    return lines
+
+    def check_model(self, files: ModelFiles) -> None:
+        if files.quantization:
+            raise InputError(
+                f"vLLM would load {files.name} as {files.quantization}, and could not take the trained weights. "
+                "Dequantize it with transformers, save that, and give the copy to both the trainer and vLLM."
+            )
+        if files.is_resized:
+            raise InputError(
+                f"The adapter {files.name} has added tokens, which the model that vLLM loads lacks. Merge it with "
+                "peft, and train from the merged model, or turn use_vllm off."
+            )
 
 
-def check_model(config: Config, files: ModelFiles) -> None:
-    """Raise if vLLM could not hold the model that the run trains."""
-    if config.colocates_vllm:
-        check_engine_kwargs(config)
-    if config.use_vllm and files.quantization:
-        raise InputError(
-            f"vLLM would load {files.name} as {files.quantization}, and could not take the trained weights. Dequantize "
-            "it with transformers, save that, and give the copy to both the trainer and vLLM."
-        )
-    if config.use_vllm and files.is_resized:
-        raise InputError(
-            f"The adapter {files.name} has added tokens, which the model that vLLM loads lacks. Merge it with peft, "
-            "and train from the merged model, or turn use_vllm off."
-        )
+class ColocatedBackend(VllmBackend):
+    """An engine on each rank's own device."""
 
+    def build(self, policy: Policy) -> VllmSampler:
+        with phase("starting vLLM"):
+            return VllmSampler(ColocatedEngine(policy.files.weights_folder, policy.config, policy.world), policy)
 
-def prepare_machine(config: Config, world: World, console: Console) -> None:
-    """Raise if the ranks need vLLM and cannot import it. Let them reach a server on another machine."""
-    if config.uses_server and not all(is_loopback(urlsplit(url).hostname or "") for url in config.server_urls):
-        let_nccl_leave_the_machine()
-    if config.colocates_vllm:
+    def describe(self) -> str:
+        return f"vLLM on each rank, with {self.config.vllm_gpu_memory_utilization:.0%} of its device's memory"
+
+    def warnings(self) -> list[str]:
+        return [f"{key} has no effect without a server." for key in self.config.changed_keys() if key in SERVER_KEYS]
+
+    def check_machine(self, world: World, console: Console) -> None:
         world.together(lambda: check_installation(world.device, console))
+
+    def prepare_machine(self, world: World, console: Console) -> None:
+        self.check_machine(world, console)
         world.together(import_vllm)
 
+    def check_model(self, files: ModelFiles) -> None:
+        check_engine_kwargs(self.config)
+        super().check_model(files)
 
-def check_servers(config: Config, files: ModelFiles, console: Console) -> None:
-    """Wait for the run's servers, and raise if one does not fit it."""
-    for client in _clients(config, console) if config.uses_server else ():
-        check_server(client, served_name(files.stored_config, config.precision), config)
-
-
-def sync_bytes(config: Config, block_bytes: int, largest_bytes: int) -> int:
-    """Return what a sync holds on the device: a block, its copy in the files' layout, and a stream's bucket twice."""
-    bucket = max(largest_bytes, min(block_bytes, MAX_BUCKET_BYTES)) if config.uses_server else 0
-    return 2 * max(block_bytes, largest_bytes) + 2 * bucket
-
-
-def make_sampler(
-    config: Config,
-    files: ModelFiles,
-    policy: Policy,
-    weights: Callable[[], Weights],
-    guard: ForwardGuard,
-    world: World,
-    console: Console,
-    *,
-    probe_ids: Ids,
-    block_bytes: int,
-    publish: Callable[[Weights], Path],
-    interruptible: Callable[[], AbstractContextManager[None]],
-) -> VllmSampler:
-    parts = (policy, weights, guard, probe_ids, config, world)
-    if config.colocates_vllm:
-        with phase("starting vLLM"):
-            return VllmSampler(ColocatedEngine(files.weights_folder, config, world), *parts)
-    clients = _clients(config, console)
-    stream = StreamTransfer(world.shard(clients), block_bytes, config.temperature, world)
-    folder = FolderTransfer(world.shard(clients), publish, config.temperature, world, interruptible)
-    ways: dict[str, list[StreamTransfer | FolderTransfer]]
-    ways = {"auto": [stream, folder], "stream": [stream], "folder": [folder]}
-    name = served_name(files.stored_config, config.precision)
-    return ServerSampler(ServerEngine(clients, name, ways[config.vllm_weight_transfer], world, interruptible), *parts)
+    def memory(self, device_bytes: float, block_bytes: int, largest_bytes: int, *, is_gpu: bool) -> SamplerMemory:
+        engine = self.config.vllm_gpu_memory_utilization * device_bytes
+        sync = _sync_bytes(block_bytes, largest_bytes)
+        if self.config.vllm_enable_sleep_mode and is_gpu:
+            return SamplerMemory(sampling=engine + sync)
+        return SamplerMemory(held=engine, sampling=sync)
 
 
-def _clients(config: Config, console: Console) -> list[Client]:
-    return list(map(partial(Client, timeout=config.vllm_server_timeout, console=console), config.server_urls))
+class ServerBackend(VllmBackend):
+    """Servers that `grpo serve` has started, which all ranks share."""
+
+    is_concurrent = True
+
+    def build(self, policy: Policy) -> ServerSampler:
+        config, world = policy.config, policy.world
+        clients = self._clients(policy.console)
+        stream = StreamTransfer(world.shard(clients), policy.block_bytes, config.temperature, world)
+        folder = FolderTransfer(world.shard(clients), policy.publish, config.temperature, world, policy.interruptible)
+        transfers: list[StreamTransfer | FolderTransfer] = [
+            stream if config.vllm_weight_transfer == "stream" else folder
+        ]
+        if config.falls_back_to_folder:
+            transfers.append(folder)
+        name = served_name(policy.files.stored_config, config.precision)
+        return ServerSampler(ServerEngine(clients, name, transfers, world, policy.interruptible), policy)
+
+    def describe(self) -> str:
+        servers = f"vLLM at {', '.join(self.config.server_urls)}"
+        steps = self.config.steps_ahead
+        if steps > 1:
+            return f"{servers}, up to {steps} steps ahead"
+        return f"{servers}, one step ahead" if steps else servers
+
+    def warnings(self) -> list[str]:
+        config = self.config
+        idle = [key for key in config.changed_keys() if key in COLOCATED_KEYS]
+        lines = [f"{key} has no effect with a server. Give vLLM's flags to `grpo serve`." for key in idle]
+        is_by_token = config.vllm_importance_sampling_mode.startswith("token")
+        if config.steps_ahead > 1 and not (config.vllm_importance_sampling_correction and is_by_token):
+            lines.append(
+                "Rollouts from older weights need a correction for each token, or the long ones are lost or biased. "
+                "Set vllm_importance_sampling_mode to token_truncate, with vllm_importance_sampling_correction."
+            )
+        return lines
+
+    def prepare_machine(self, world: World, console: Console) -> None:
+        if not all(is_loopback(urlsplit(url).hostname or "") for url in self.config.server_urls):
+            let_nccl_leave_the_machine()
+
+    def wait_until_ready(self, files: ModelFiles, console: Console) -> None:
+        for client in self._clients(console):
+            check_server(client, served_name(files.stored_config, self.config.precision), self.config)
+
+    def memory(self, device_bytes: float, block_bytes: int, largest_bytes: int, *, is_gpu: bool) -> SamplerMemory:
+        bucket = max(largest_bytes, min(block_bytes, MAX_BUCKET_BYTES))  # a stream holds two at a time
+        return SamplerMemory(sampling=_sync_bytes(block_bytes, largest_bytes) + 2 * bucket)
+
+    def _clients(self, console: Console) -> list[Client]:
+        return [Client(url, self.config.vllm_server_timeout, console) for url in self.config.server_urls]
 
 
-def _changed(config: Config) -> list[str]:
-    return [key for key in config.given() if getattr(config, key) != Config.model_fields[key].default]
+def _sync_bytes(block_bytes: int, largest_bytes: int) -> int:
+    """Return what a sync holds on the device: a block, and its copy in the layout of the model's files."""
+    return 2 * max(block_bytes, largest_bytes)

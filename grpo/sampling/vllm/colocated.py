@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from packaging.version import Version
 
-from grpo.config.recipe import Config
-from grpo.device.hardware import DTYPES, is_out_of_memory
-from grpo.distributed.process import environment, on_leaving
-from grpo.distributed.world import World
+from grpo.config.recipe import Config, RunConfig
 from grpo.errors import GrpoError, InputError, SamplerError, first_line
+from grpo.runtime.hardware import DTYPES, is_out_of_memory
+from grpo.runtime.process import environment, on_leaving
+from grpo.runtime.world import World
 from grpo.sampling.vllm.engine import (
     ENGINE_OPTIONS,
     ENVIRONMENT_DEFAULTS,
@@ -36,7 +36,7 @@ MAX_SEQUENCES, BATCHED_TOKENS = 1024, 4096
 class ColocatedEngine:
     """A `VllmEngine` in this process. All ranks create theirs together, since vLLM's start runs collectives."""
 
-    def __init__(self, model_folder: Path, config: Config, world: World) -> None:
+    def __init__(self, model_folder: Path, config: RunConfig, world: World) -> None:
         self.temperature, self.sleeps, self.world = config.temperature, config.vllm_enable_sleep_mode, world
         self._load_id = ""
         self._empty_cache()
@@ -97,7 +97,7 @@ class ColocatedEngine:
             torch.accelerator.empty_cache()
 
 
-def engine_options(model_folder: Path, config: Config, world: World) -> dict[str, Any]:
+def engine_options(model_folder: Path, config: RunConfig, world: World) -> dict[str, Any]:
     """Return the engine's options for this job. vLLM's own limits are for serving, and reserve far more memory."""
     on_gpu, length = world.device.type != "cpu", config.max_length
     length = max(length, MAX_PROBE_LENGTH)

@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from grpo.distributed.network import address_towards
-from grpo.distributed.process import environment
+from grpo.runtime.network import address_towards
+from grpo.runtime.process import environment
 from grpo.sampling.vllm.meeting import Meeting
 
 # By default, NCCL's watchdog ends the process when a peer is lost. With these, the wait raises.

@@ -19,7 +19,7 @@ from xmlrpc.server import SimpleXMLRPCRequestHandler, SimpleXMLRPCServer
 
 import torch.distributed as dist
 
-from grpo.distributed.network import family_of
+from grpo.runtime.network import family_of
 
 MEETING_SECONDS, POLL_SECONDS = 30, 0.01
 FAILURES = (OSError, HTTPException, xmlrpc.client.Error)

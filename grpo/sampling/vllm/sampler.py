@@ -1,7 +1,7 @@
 """The sampler that runs on vLLM. It trusts no sync: every batch comes with a probe of the engine's weights."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -9,33 +9,23 @@ from typing import Any
 
 import torch
 import xxhash
-from torch import Tensor
 
-from grpo.config.recipe import Config
-from grpo.device.hardware import ROUNDING_LIMITS
-from grpo.distributed.world import World
-from grpo.numerics.guard import ForwardGuard
+from grpo.runtime.hardware import ROUNDING_LIMITS
+from grpo.sampling.backend import Policy
 from grpo.sampling.protocol import Generate, SamplerOverflow
-from grpo.sampling.vllm.engine import VllmEngine, VllmOutput, VllmRequest, Weights
+from grpo.sampling.vllm.engine import VllmEngine, VllmOutput, VllmRequest
 from grpo.sampling.vllm.probe import Probe
-from grpo.types import Completion, Ids, Request, Sample, SamplingParams
+from grpo.types import Completion, Request, Sample, SamplingParams
 
 MAX_STOP_STRINGS = 4  # the server's limit. vLLM runs past any others, and the completion is cut afterwards
-
-Policy = Callable[[Sequence[Sample], float], tuple[Tensor, Tensor]]
 
 
 @dataclass
 class VllmSampler:
-    """A `Sampler` on vLLM. `policy` gives the trainer's log-probs and `weights` its tensors; both are collective."""
+    """A `Sampler` on one of vLLM's engines."""
 
     engine: VllmEngine
     policy: Policy
-    weights: Callable[[], Weights]
-    guard: ForwardGuard
-    probe_ids: Ids
-    config: Config
-    world: World
     overflow: SamplerOverflow | None = None
     _loaded: tuple[int, Probe] | None = None  # the version that the engine holds
 
@@ -47,7 +37,7 @@ class VllmSampler:
         try:
             if not self._holds(policy_version):
                 probe = self._make_probe()
-                self.engine.load(self.weights)
+                self.engine.load(self.policy.weights)
                 self._loaded = policy_version, probe
             yield
         except SamplerOverflow as overflow:
@@ -74,20 +64,24 @@ class VllmSampler:
 
     @torch.no_grad()
     def _make_probe(self) -> Probe:
-        if self.guard.upcast_blocks and self.guard.is_fp16:
-            raise SamplerOverflow(f"{self.guard.upcast_blocks[0]} overflows fp16")
-        ids, precision, temperature = self.probe_ids, self.config.precision, self.config.temperature
-        logprobs = self.policy([Sample(ids[:1], ids[1:], (True,) * len(ids[1:]))], temperature)[0].tolist()
-        if not all(self.world.gather(all(map(math.isfinite, logprobs)))):
+        if self.policy.guard.upcast_blocks and self.policy.guard.is_fp16:
+            raise SamplerOverflow(f"{self.policy.guard.upcast_blocks[0]} overflows fp16")
+        ids, precision, temperature = (
+            self.policy.probe_ids,
+            self.policy.config.precision,
+            self.policy.config.temperature,
+        )
+        logprobs = self.policy.logprobs([Sample(ids[:1], ids[1:], (True,) * len(ids[1:]))], temperature)[0].tolist()
+        if not all(self.policy.world.gather(all(map(math.isfinite, logprobs)))):
             raise SamplerOverflow(f"The model's logits are not finite in {precision}")
-        if precision == "fp32" and self.world.device.type != "cpu":
+        if precision == "fp32" and self.policy.world.device.type != "cpu":
             precision = "fp16"  # vLLM's kernels may multiply in TF32, which has as many digits
-        return Probe(ids, logprobs, ROUNDING_LIMITS[precision] / min(temperature, 1), self.guard.is_fp16)
+        return Probe(ids, logprobs, ROUNDING_LIMITS[precision] / min(temperature, 1), self.policy.guard.is_fp16)
 
     def _vllm_request(self, request: Request, params: SamplingParams) -> VllmRequest:
         options: dict[str, Any] = {
             "max_tokens": request.max_tokens,
-            "temperature": params.temperature / self.config.temperature,  # the worker has divided by the run's
+            "temperature": params.temperature / self.policy.config.temperature,  # the worker has divided by the run's
             "top_k": params.top_k,
             "top_p": params.top_p,
             "min_p": params.min_p,

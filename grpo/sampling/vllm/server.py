@@ -12,8 +12,8 @@ from typing import Any
 import xxhash
 
 from grpo.config.recipe import Config
-from grpo.distributed.world import World
 from grpo.errors import InputError, SamplerError
+from grpo.runtime.world import World
 from grpo.sampling.protocol import WeightsLost
 from grpo.sampling.vllm.client import Client, Unavailable, run
 from grpo.sampling.vllm.engine import VllmOutput, VllmRequest, Weights

@@ -29,8 +29,8 @@ class ServerSampler(VllmSampler):
 
     @property
     def max_requests(self) -> int:
-        limit = self.config.max_concurrent_rollouts
-        return max(1, limit // self.world.size) if limit else MAX_REQUESTS
+        limit = self.policy.config.max_concurrent_rollouts
+        return max(1, limit // self.policy.world.size) if limit else MAX_REQUESTS
 
     @property
     def busy_seconds(self) -> float:
@@ -39,7 +39,7 @@ class ServerSampler(VllmSampler):
 
     @contextmanager
     def sync_weights(self, policy_version: int) -> Iterator[None]:
-        if self.config.max_staleness < 2 and not self._holds(policy_version):
+        if not self.policy.config.steps_ahead and not self._holds(policy_version):
             self.engine.lives = {}  # all that was drawn is verified, so a restart since then has done no harm
         busy_before = self.busy_seconds
         try:

@@ -10,10 +10,10 @@ from urllib.parse import urlsplit
 
 from torch import Tensor
 
-from grpo.device.hardware import is_out_of_memory
-from grpo.distributed.network import address_towards
-from grpo.distributed.world import World
 from grpo.errors import first_line
+from grpo.runtime.hardware import is_out_of_memory
+from grpo.runtime.network import address_towards
+from grpo.runtime.world import World
 from grpo.sampling.vllm.client import Client, Unavailable, run, start
 from grpo.sampling.vllm.engine import Weights
 from grpo.sampling.vllm.link import Link, Manifest

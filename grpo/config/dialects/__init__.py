@@ -1,0 +1,1 @@
+"""Other projects' configs, translated into this trainer's settings: TRL's and DeepSpeed's."""

@@ -1,1 +1,0 @@
-"""The device that this rank computes on: its precisions, its memory, and the phases that use them."""

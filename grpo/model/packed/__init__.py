@@ -1,0 +1,1 @@
+"""Run a batch as one packed row, in which each shared token appears once. Start at mixers.py."""

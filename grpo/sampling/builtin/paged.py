@@ -1,0 +1,120 @@
+"""The paged decoder: the scheduler picks the sequences, the KV cache holds their past, and a runner decodes them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from operator import gt
+
+import torch
+
+from grpo.model.forwards import replace_forwards
+from grpo.model.language_model import LanguageModel
+from grpo.model.packed.attention import KEYS_MULTIPLE, round_up
+from grpo.model.upcast import is_cast
+from grpo.sampling.builtin import layers
+from grpo.sampling.builtin.cache import PagedCache
+from grpo.sampling.builtin.experts import decoding_experts
+from grpo.sampling.builtin.extend import extend
+from grpo.sampling.builtin.runners import MIN_TABLE_LENGTH, FixedShapeRunner, Runner, SharingRunner, power_of_two
+from grpo.sampling.builtin.scheduler import Scheduler
+from grpo.sampling.builtin.sequence import SequenceState
+from grpo.sampling.builtin.settings import SamplerSettings
+from grpo.types import SamplingParams
+
+# The share of `max_tokens` that a GPU reserves for a sequence. It decodes a larger batch for free and prefills cheaply,
+# so it admits more sequences than are sure to fit. A CPU reserves all.
+GPU_RESERVE = 0.25
+
+
+@dataclass
+class KeptRunner:
+    """The runner of the last sampling phase, whose CUDA graphs serve the next as long as no weight has moved."""
+
+    runner: FixedShapeRunner | None = None
+    purpose: object = None
+    addresses: object = None
+
+    def get(self, model: LanguageModel, params: SamplingParams, scheduler: Scheduler) -> FixedShapeRunner:
+        self.drop_if_stale(model)
+        purpose, needed = (
+            replace(params, on_tokens=None, stop_strings=None),
+            (scheduler.max_sequences, scheduler.max_length),
+        )
+        if self.runner is None or purpose != self.purpose or any(map(gt, needed, self.runner.table.shape)):
+            self.runner = None  # its memory is freed before the new one takes any
+            length = power_of_two(scheduler.max_length, MIN_TABLE_LENGTH)
+            self.runner = FixedShapeRunner(model, params, scheduler.max_sequences, length, graphs=True, kernel=True)
+            self.purpose = purpose
+        self.runner.max_sequences = scheduler.max_sequences  # so its batches, and their rounding, are a new runner's
+        return self.runner
+
+    def drop_if_stale(self, model: LanguageModel) -> None:
+        """ZeRO-3 gathers the weights to new addresses each time, and an upcast block runs other operations."""
+        addresses = [tensor.data_ptr() for tensor in (*model.parameters(), *model.buffers())], [*model.upcast_blocks]
+        if addresses != self.addresses:
+            self.runner, self.addresses = None, addresses
+
+
+class PagedDecoder:
+    """A prefill and decode loop, with a KV cache sized for `sequences`. The weights must not change while it lives."""
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        sequences: Sequence[SequenceState],
+        params: SamplingParams,
+        settings: SamplerSettings,
+        kept: KeptRunner | None = None,
+        *,
+        keeps_finished: bool,
+    ) -> None:
+        self.params, self.prefill_tokens = params, settings.prefill_tokens
+        is_sharing = model.device.type == "cpu" and not (settings.compiled or settings.decode_kernel)
+        graphs = settings.cuda_graphs and not model.is_watched
+        self.scheduler = scheduler = Scheduler(
+            sequences, settings.cache_tokens, 1.0 if is_sharing else GPU_RESERVE, keeps_finished=keeps_finished,
+            has_states=model.has_states, gathers_keys=not is_sharing and not settings.decode_kernel,
+        )  # fmt: skip
+        self.runner: Runner
+        if is_sharing:
+            self.runner = SharingRunner(model, params, scheduler.max_sequences)
+        elif kept and graphs and settings.decode_kernel:
+            self.runner = kept.get(model, params, scheduler)
+        else:
+            sizes = scheduler.max_sequences, round_up(scheduler.max_length, KEYS_MULTIPLE)
+            self.runner = FixedShapeRunner(model, params, *sizes, graphs=graphs, kernel=settings.decode_kernel)
+        self.cache = PagedCache(model, scheduler.slots, self.runner.states)
+        if model.has_states and params.stop_strings and self.runner.tokens_per_sync > 1:
+            self.scheduler.keeps_finished = False  # the device cannot see a stop string, so a state has run past it
+
+        # Upcasting wraps each layer's forward. `watch` needs each layer called, but must not change what is sampled.
+        is_stock = not is_cast(model.head)
+        self.forwards = layers.prepacked_linears(model) if is_stock and not settings.compiled else {}
+        if settings.fused_norms and is_stock:
+            self.forwards |= layers.fused_norms(model)
+        is_compiled = settings.compiled and is_stock and not model.is_watched
+        self.decode_forwards = layers.compiled_blocks(model) if is_compiled else {}
+
+    @torch.no_grad()
+    def run(self) -> None:
+        scheduler, params = self.scheduler, self.params
+        with replace_forwards(self.forwards):
+            while scheduler.waiting or scheduler.running:
+                if admitted := scheduler.admit():
+                    self._prefill(admitted)
+                count = min(self.runner.tokens_per_sync, *(sequence.remaining for sequence in scheduler.running))
+                scheduler.make_room(count)
+                if not scheduler.running:
+                    continue  # even the last was preempted, as it held partly used shared pages, so prefill again
+                with replace_forwards(self.decode_forwards), decoding_experts(self.cache.model):
+                    sampled = self.runner.decode(self.cache, scheduler.running, count)
+                for sequence, token_ids, logprobs in zip(scheduler.running, *sampled, strict=True):
+                    sequence.extend(token_ids, logprobs, params)
+                if params.on_tokens and not scheduler.running[0].is_done:
+                    params.on_tokens(scheduler.running[0].completion_ids)
+                scheduler.retire()
+
+    def _prefill(self, admitted: dict[SequenceState, int]) -> None:
+        new_sequences = {sequence: stored for sequence, stored in admitted.items() if not sequence.kept_tokens}
+        self.cache.prefill(new_sequences, self.prefill_tokens)
+        extend(self.cache, [sequence for sequence in admitted if sequence.kept_tokens], self.prefill_tokens)
+        self.runner.admit(self.cache, admitted, self.scheduler.running)

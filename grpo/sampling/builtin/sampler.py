@@ -1,0 +1,93 @@
+"""The built-in sampler, which runs the policy's own modules."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+
+from grpo.model.adapters.lora import merged_in_place
+from grpo.model.architecture import short_rope_length
+from grpo.model.language_model import LanguageModel
+from grpo.sampling.builtin.padded import decode_padded
+from grpo.sampling.builtin.paged import KeptRunner, PagedDecoder
+from grpo.sampling.builtin.sequence import SequenceState
+from grpo.sampling.builtin.settings import SamplerSettings
+from grpo.sampling.protocol import Generate
+from grpo.types import Completion, Request, SamplingParams
+
+
+@dataclass
+class BuiltinSampler:
+    """A `Sampler` on the policy itself. `gather_weights` all-gathers a sharded model while it is entered."""
+
+    model: LanguageModel
+    settings: SamplerSettings
+    gather_weights: Callable[[], AbstractContextManager[object]] = nullcontext
+    policy_version: int = 0
+    kept: KeptRunner = field(default_factory=KeptRunner)
+
+    @contextmanager
+    def sync_weights(self, policy_version: int) -> Iterator[None]:
+        self.policy_version = policy_version
+        if self.model.vision and self.model.vision.trains:
+            self.model.forget_images()
+        with self.gather_weights(), merged_in_place(self.model) if self.settings.merges_adapter else nullcontext():
+            yield
+        self.kept.drop_if_stale(self.model)
+
+    def generate(self, requests: Sequence[Request], params: SamplingParams) -> list[Completion]:
+        sequences = decode(self.model, requests, params, self.settings, self.kept)
+        return [sequence.completion(self.policy_version) for sequence in sequences]
+
+    def multi_turn(self, params: SamplingParams) -> Generate:
+        if not self.settings.paged or short_rope_length(self.model.config):
+            return partial(self.generate, params=params)  # each turn prefills its whole history again
+        decoder: PagedDecoder | None = None
+
+        def generate(requests: Sequence[Request]) -> list[Completion]:
+            nonlocal decoder
+            sequences = _sequences(self.model, requests)
+            if decoder is None:
+                decoder = PagedDecoder(self.model, sequences, params, self.settings, self.kept, keeps_finished=True)
+            else:
+                decoder.scheduler.add_later_turns(sequences)
+            decoder.run()
+            return [sequence.completion(self.policy_version) for sequence in sequences]
+
+        return generate
+
+
+@torch.no_grad()
+def decode(
+    model: LanguageModel,
+    requests: Sequence[Request],
+    params: SamplingParams,
+    settings: SamplerSettings,
+    kept: KeptRunner | None = None,
+) -> list[SequenceState]:
+    sequences = _sequences(model, requests)
+
+    def decode_up_to(max_length: int | None) -> None:
+        for sequence in sequences:
+            sequence.max_length = max_length
+        unfinished = [sequence for sequence in sequences if not sequence.is_done]
+        if unfinished and settings.paged:
+            PagedDecoder(model, unfinished, params, settings, kept, keeps_finished=False).run()
+        elif unfinished:
+            decode_padded(model, unfinished, params, settings)
+
+    # Under longrope, decode up to its limit first. Sequences that pass it are prefilled again, with the long ones.
+    if limit := short_rope_length(model.config):
+        decode_up_to(limit)
+    decode_up_to(None)
+    return sequences
+
+
+def _sequences(model: LanguageModel, requests: Sequence[Request]) -> list[SequenceState]:
+    sequences = [SequenceState(index, request) for index, request in enumerate(requests)]
+    if vision := model.vision:
+        for sequence in sequences:
+            sequence.rotary_offset = vision.rotary_offset(sequence.as_sample())
+    return sequences

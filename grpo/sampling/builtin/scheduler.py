@@ -1,0 +1,148 @@
+"""Decide which sequences run, and which slots of the KV cache each one has. No tensor is touched here.
+
+With pages of 4 slots, two sequences of the prompt ABCDEF and one of ABG. None shares its last prompt token:
+
+    page         0          1          2          3
+    slots        A B C D    E F p q    F r s .    G t . .
+
+    sequence 0   0 1 2 3 4 5 6 7       ABCDEF pq
+    sequence 1   0 1 2 3 4 8 9 10 11   ABCDEF rs, and room for one more
+    sequence 2   0 1 12 13 14 15       ABG t, and room for two
+"""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Sequence
+
+from grpo.model.packed.packing import shared_length
+from grpo.sampling.builtin.pages import PAGE_TOKENS, Pages, pages_for
+from grpo.sampling.builtin.sequence import NO_ROW, SequenceState
+from grpo.sampling.builtin.settings import MAX_SEQUENCES
+
+# Tiles gather one layer's keys for every sequence, shared or not: at most this many per slot of the KV cache.
+GATHERED_PER_SLOT = 8
+
+
+class Scheduler:
+    """Continuous batching: a sequence is admitted if the share `reserve` of every running one's `max_tokens` fits.
+
+    If the pages still run out, the newest sequence is preempted: it frees its pages, and is prefilled again later. With
+    `keeps_finished`, a finished sequence keeps its pages for its next turn, unless it is evicted to make room.
+
+    With `has_states`, a sequence also holds one of `max_sequences` rows of recurrent states, for as long as its pages.
+    """
+
+    def __init__(
+        self,
+        sequences: Sequence[SequenceState],
+        cache_tokens: int,
+        reserve: float,
+        *,
+        keeps_finished: bool = False,
+        has_states: bool = False,
+        gathers_keys: bool = False,
+    ) -> None:
+        self.keeps_finished, self.finished = keeps_finished, list[SequenceState]()
+        self.waiting, self.running, self.reserve = deque(sequences), list[SequenceState](), reserve
+        self.max_length = max(sequence.position + sequence.remaining for sequence in sequences)
+        prompts = {sequence.sharing_key for sequence in sequences}
+        prompt_pages = sum(pages_for(len(ids)) for ids in prompts)
+        all_at_once = prompt_pages + sum(pages_for(sequence.remaining) for sequence in sequences)
+        pages = max(pages_for(self.max_length), min(cache_tokens // PAGE_TOKENS, all_at_once))
+        self.pages, self.slots = Pages(pages), pages * PAGE_TOKENS
+        most_gathered = max(1, GATHERED_PER_SLOT * cache_tokens // self.max_length) if gathers_keys else MAX_SEQUENCES
+        self.max_sequences = min(len(sequences), MAX_SEQUENCES, most_gathered)
+        self.has_states, self.free_rows = has_states, list(reversed(range(self.max_sequences)))
+        self._running_after_admission = 0
+
+    def add_later_turns(self, sequences: Sequence[SequenceState]) -> None:
+        """Queue sequences, each in the slots of the finished one that it continues. Those still cached go first."""
+        finished = defaultdict(list)
+        for sequence in self.finished:
+            finished[sequence.sharing_key].append(sequence)
+        for sequence in sequences:
+            if earlier := finished[sequence.sharing_key[: sequence.request.earlier_tokens]]:
+                sequence.take_over(earlier.pop())
+        for ended in finished.values():
+            for sequence in ended:
+                self._release(sequence)
+        self.finished, self.waiting = [], deque(sorted(sequences, key=lambda sequence: not sequence.kept_tokens))
+
+    def admit(self) -> dict[SequenceState, int]:
+        """Start waiting or preempted sequences. Return each one with the length of its prefix that is cached."""
+        if not self.waiting or len(self.running) > self._running_after_admission * 3 / 4:
+            return {}  # a prefill is an extra forward pass, so wait until it is worth it
+        admitted = {}
+        reserved = sum(self._reserved_pages(sequence, len(sequence.slots)) for sequence in self.running)
+        same_prompt = {sequence.request.prompt_key: sequence for sequence in self.running}
+        while self.waiting and len(self.running) < self.max_sequences:
+            sequence = self.waiting[0]
+            slots = sequence.slots
+            if self.running and not sequence.kept_tokens:
+                donor = same_prompt.get(sequence.request.prompt_key, self.running[-1])
+                slots = donor.slots[: shared_length(sequence.sharing_key[:-1], donor.sharing_key[:-1])]
+            needs_row = self.has_states and sequence.state_row == NO_ROW
+            lacks_pages = reserved + self._reserved_pages(sequence, len(slots)) > len(self.pages.free)
+            if lacks_pages or (needs_row and not self.free_rows):
+                if self._evict_finished() or (not self.running and self._evict_waiting()):
+                    continue
+                break
+            if needs_row:
+                sequence.state_row = self.free_rows.pop()
+            if not sequence.kept_tokens:
+                self.pages.share(slots)
+                sequence.add_slots(slots)
+            # With a whole reserve, all pages are taken now. They are then adjacent, which a CPU's attention wants.
+            tokens = sequence.position + (sequence.remaining if self.reserve >= 1 else 1)
+            sequence.add_slots(self.pages.take(pages_for(tokens - len(slots))))
+            reserved += self._reserved_pages(sequence, len(sequence.slots))
+            self.running.append(self.waiting.popleft())
+            same_prompt[sequence.request.prompt_key], admitted[sequence] = sequence, sequence.kept_tokens or len(slots)
+        self._running_after_admission = len(self.running)
+        return admitted
+
+    def make_room(self, tokens: int) -> None:
+        """Give each running sequence the slots for this many more tokens, evicting and then preempting if needed."""
+
+        def missing_pages(sequence: SequenceState) -> int:
+            return pages_for(sequence.position + tokens - len(sequence.slots))
+
+        while sum(map(missing_pages, self.running)) > len(self.pages.free):
+            if not (self._evict_finished() or self._evict_waiting()):
+                self.waiting.appendleft(self._release(self.running.pop()))  # preempt the newest
+        for sequence in self.running:
+            if pages := missing_pages(sequence):
+                sequence.add_slots(self.pages.take(pages))
+
+    def retire(self) -> None:
+        for sequence in self.running:
+            if sequence.has_stopped and self.keeps_finished:
+                self.finished.append(sequence)
+            elif sequence.is_done:
+                self._release(sequence)
+        self.running = [sequence for sequence in self.running if not sequence.is_done]
+
+    def _evict_finished(self) -> bool:
+        if not self.finished:
+            return False
+        self._release(self.finished.pop())
+        return True
+
+    def _evict_waiting(self) -> bool:
+        """Evict the earlier turns of the waiting sequence that would run last. It is then prefilled in full."""
+        for sequence in reversed(self.waiting):
+            if sequence.kept_tokens:
+                self._release(sequence)
+                return True
+        return False
+
+    def _reserved_pages(self, sequence: SequenceState, slots_held: int) -> int:
+        expected_tokens = min(sequence.remaining, math.ceil(self.reserve * sequence.request.max_tokens))
+        return pages_for(sequence.position + expected_tokens - slots_held)
+
+    def _release(self, sequence: SequenceState) -> SequenceState:
+        self.pages.release(sequence.slots)
+        if sequence.state_row != NO_ROW:
+            self.free_rows.append(sequence.state_row)
+        sequence.slots, sequence.kept_tokens, sequence.state_row = sequence.slots[:0], 0, NO_ROW
+        return sequence

@@ -1,0 +1,1 @@
+"""What the tests share: launchers, tiny models, stand-in servers and faults."""

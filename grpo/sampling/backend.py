@@ -27,7 +27,7 @@ class Policy:
     """The model in training, and all that a sampler may ask of it. All ranks call each function together."""
 
     config: RunConfig
-    model: LanguageModel  # transformers' own is `model.lm`
+    model: LanguageModel  # inside `model.using_packs(False)`, `model.lm` runs as transformers' own
     files: ModelFiles
     world: World
     console: Console

@@ -38,7 +38,7 @@ from grpo.functions import forgetting_instances
 from grpo.inference.model import LoadedModel
 from grpo.model.adapters.files import with_adapter
 from grpo.model.adapters.quantize import round_to_4_bits
-from grpo.model.loading import TASK, ModelFiles, open_model, read_task
+from grpo.model.loading import BASE_FINGERPRINT, TASK, ModelFiles, open_model, read_task
 from grpo.model.pretrained import load_pretrained
 from grpo.model.vision.image_processor import read_processor, write_processor
 from grpo.rollout.environments import load_environments
@@ -292,6 +292,8 @@ class Session:
         round_to_4_bits(self.model.get_base_model(), quant_type)
         stored = read_task(adapter)
         task = stored | public_settings(stored) | {"load_in_4bit": True}  # an earlier release withheld nothing
+        if model_object.quantization_of(self.model):  # the run began with a dequantized copy of this object's base
+            task.pop(BASE_FINGERPRINT, None)
         self._qlora_task = to_json(task, indent=1).encode()
 
     @contextmanager

@@ -36,7 +36,7 @@ def train_in_4_bits(name, folder, quant_type, adds_adapter_itself):
     if adds_adapter_itself:
         model, adapter = get_peft_model(prepare_model_for_kbit_training(model), adapter), None
     trainer = make_trainer(model, folder, options={"peft_config": adapter}, learning_rate=1e-2)
-    before = trainer.model(IDS).logits
+    before = trainer.model.train()(IDS).logits  # in eval mode, bitsandbytes takes a CPU kernel that needs wider layers
     trainer.train()
     assert trainer.train().global_step == 4 and trainer.model.is_loaded_in_4bit
     after = trainer.model(IDS).logits

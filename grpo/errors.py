@@ -156,7 +156,8 @@ def first_line(error: BaseException) -> str:
 
 def user_traceback(error: BaseException) -> str:
     """Format the traceback of an exception in a user's code, without this package's frames above it."""
-    frames, package = error.__traceback__, str(Path(__file__).parent) + os.sep
+    frames = error.__traceback__
+    package = str(Path(__file__).parent) + os.sep
     while frames and frames.tb_frame.f_code.co_filename.startswith(package):
         frames = frames.tb_next
     return "".join(traceback.format_exception(type(error), error, frames)).rstrip()

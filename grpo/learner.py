@@ -122,7 +122,8 @@ class Learner:
             loss, sums = _loss(batch, samples, logprobs, entropy)
         except LossError as error:  # the other ranks wait in this backward pass, so it runs, and is then refused
             errors.append(error)
-            loss, sums = logprobs.sum() * torch.nan, {}
+            loss = logprobs.sum() * torch.nan
+            sums = {}
         if routing and samples and batch.expert_shares is not None:
             aux_loss = balancing_loss(routing.probabilities, batch.expert_shares, batch.routed_tokens)
             loss = loss + batch.objective.router_aux_loss_coef * aux_loss

@@ -76,22 +76,21 @@ class Trainer:
 
     def train(self) -> Path:
         """Run the warm start and GRPO, and return the folder of the trained model."""
-        state, callbacks = self.state, self.callbacks
         with self._stopping_safely():
-            callbacks.call("on_start", RunInfo(self.config, state.step, self.plan.total_steps))
+            self.callbacks.call("on_start", RunInfo(self.config, self.state.step, self.plan.total_steps))
             self.models.guard.check_weights()
-            if state.in_warm_start:
+            if self.state.in_warm_start:
                 self._warm_start()
-            if not callbacks.stop_requested:
-                self.learner.reference = self.models.load_reference(state)
+            if not self.callbacks.stop_requested:
+                self.learner.reference = self.models.load_reference(self.state)
                 self._evaluate_if_due()
             while not self._has_finished():
                 self.train_step()
                 self._evaluate_if_due()
                 self._save_if_due()
             self.save()
-            final = self.checkpoints.save_final(state)
-        callbacks.call("on_end", final)
+            final = self.checkpoints.save_final(self.state)
+        self.callbacks.call("on_end", final)
         return final
 
     def train_step(self) -> StepResult:
@@ -128,9 +127,9 @@ class Trainer:
 
     def _warm_start(self) -> None:
         """Take supervised steps on the rows' demonstrations. The model after them is GRPO's reference."""
-        state, config, plan = self.state, self.config, self.plan
-        environments = plan.multi_turn.environments if plan.multi_turn else None
-        demonstrations = Demonstrations(plan.data, plan.prompts, config, self.console, environments, self.world)
+        state = self.state
+        config = self.config
+        demonstrations = self._make_demonstrations()
         while state.warm_step < config.warm_start_steps and not self.callbacks.stop_requested:
             samples, cursor = demonstrations.next_batch(state)
             stats = self.learner.step(samples, Objective(), config.warm_start_learning_rate)
@@ -183,7 +182,8 @@ class Trainer:
             self.stop_signal.check()
 
     def _make_checkpointer(self, folder: RunFolder) -> Checkpointer:
-        plan, engine = self.plan, self.models.engine
+        plan = self.plan
+        engine = self.models.engine
         task = task_record(plan.record.recipe, plan.data.example(0), plan.prompts.date)
         writer = ModelWriter(
             engine.model, engine.optimizer_state, plan.files, plan.prompts.stop_ids, task, self.config, self.world
@@ -192,7 +192,8 @@ class Trainer:
         return Checkpointer(folder, writer, plan.record, on_save, self.models.reference_sync.weights)
 
     def _make_collector(self, start: Start) -> Collector:
-        plan, models = self.plan, self.models
+        plan = self.plan
+        models = self.models
         episodes = EpisodeRunner(
             models.sampler,
             plan.prompts,
@@ -204,8 +205,15 @@ class Trainer:
         )
         return Collector(plan.data, episodes, plan.rewards, self.config, self.console, plan.total_steps, start.batch)
 
+    def _make_demonstrations(self) -> Demonstrations:
+        plan = self.plan
+        environments = plan.multi_turn.environments if plan.multi_turn else None
+        return Demonstrations(plan.data, plan.prompts, self.config, self.console, environments, self.world)
+
     def _make_learner(self) -> Learner:
-        plan, models, numerics = self.plan, self.models, self.state.numerics
+        plan = self.plan
+        models = self.models
+        numerics = self.state.numerics
         filler = Sample(plan.first_prompt_ids[:1], plan.first_prompt_ids[-1:], (True,))  # the shortest real input
         passes = ForwardPasses(models.engine, self.world, self.config.micro_batch_tokens, filler, self._check_stop)
         rule = ScaleRule(**plan.settings.ds.loss_scale)

@@ -241,7 +241,8 @@ class Sample:
         """The sample with its `sharing_key` in place of its ids."""
         if not self.images:
             return self
-        key, length = sharing_key(self.prompt_ids + self.completion_ids, self.images), len(self.prompt_ids)
+        key = sharing_key(self.prompt_ids + self.completion_ids, self.images)
+        length = len(self.prompt_ids)
         return Sample(key[:length], key[length:], self.loss_mask)
 
     @property
@@ -342,7 +343,8 @@ class TrainState:
         self.evaluated_step = self.step
         self.numerics = replace(self.numerics, upcast_blocks=upcast_blocks)
         if ranking != self.ranking:
-            self.ranking, self.held_out_values = ranking, {}
+            self.ranking = ranking
+            self.held_out_values = {}
         self.held_out_values[self.step] = metrics.get(ranking.metric)
 
     def best_step(self, among: Container[int] | None = None) -> int | None:

@@ -56,7 +56,8 @@ class Arguments:
 
     def merged(self, *, resuming: bool) -> tuple[Translation, set[str]]:
         """Merge the flags over the recipe. Return the result, and the keys whose values came from a shipped recipe."""
-        flags, recipe = self.flags, self.recipe
+        flags = self.flags
+        recipe = self.recipe
         if recipe is None or (resuming and recipe.kind == "default"):
             return flags, set()
         given = recipe.given

@@ -27,7 +27,8 @@ def find_config(name: str) -> Path:
 
 
 def shipped_config(name: str) -> Path:
-    if path := shipped("grpo_configs", name.removeprefix("configs/")):
+    path = shipped("grpo_configs", name.removeprefix("configs/"))
+    if path:
         return path
     names = sorted(p.name for p in resources.files("grpo_configs").iterdir() if p.name.endswith((".yaml", ".json")))
     raise InputError(f"There is no file '{name}'.{suggest(name, names)} The shipped configs are {', '.join(names)}.")

@@ -50,7 +50,9 @@ def parts_of(value: Any, config: str | None, split: str | None) -> list[Part]:
             parts.append(Part(**given))
         except InputError as error:
             raise InputError(f"Source {number} of the data takes {', '.join(Part.model_fields)}. {error}") from None
-    if repeated := [part.name for part in parts if [other.name for other in parts].count(part.name) > 1]:
+    names = [part.name for part in parts]
+    repeated = [name for name in names if names.count(name) > 1]
+    if repeated:
         raise InputError(f"Two sources of the data have the name '{repeated[0]}'. Give each its own `name`.")
     if len({part.weight is None for part in parts}) > 1:
         raise InputError("Some sources of the data have a `weight`, and some have none. Give each one, or none.")

@@ -67,7 +67,8 @@ def _without_arguments(spec: Any) -> Any:
     """Keep only the `args` of a built-in function that name no place, such as `lyric_coach`'s number of revisions."""
     if not isinstance(spec, Mapping):
         return spec
-    name, arguments = _without_arguments(spec.get("name")), spec.get("args")
+    name = _without_arguments(spec.get("name"))
+    arguments = spec.get("args")
     if not arguments:
         return name
     is_harmless = is_built_in(spec) and without_places(arguments) == arguments

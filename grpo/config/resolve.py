@@ -74,7 +74,8 @@ def resolve(
 ) -> Settings:
     """Combine all sources of settings."""
     given, shipped_keys = arguments.merged(resuming=stored is not None)
-    notes, problems = list(given.notes), Problems(given.problems)
+    notes = list(given.notes)
+    problems = Problems(given.problems)
     ds = DeepSpeedConfig()
     with problems.collecting():
         ds = _read_ds_config(given.ds if arguments.ds is None else arguments.ds, stored, notes)

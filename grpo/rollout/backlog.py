@@ -30,7 +30,9 @@ class Backlog:
     """A queue of the groups in flight, replicated on every rank."""
 
     def __init__(self, cursor: Cursor, take_one: TakeOne) -> None:
-        self.cursor, self._end, self._take_one = cursor, cursor, take_one  # before and after the entries
+        self.cursor = cursor  # before the entries
+        self._end = cursor  # after the entries
+        self._take_one = take_one
         self._entries: dict[int, Entry] = {}  # by draw number
         self._cursors: dict[int, Cursor] = {}  # after each of those draws
         self._steps: list[list[int]] = []  # the draw numbers of this step and of the next ones
@@ -76,5 +78,6 @@ class Backlog:
         draw = self._end.draws
         origin = self._end.postponed.get(draw) or replace(self._end, postponed={})
         examples, self._end = self._take_one(self._end)
-        self._entries[draw], self._cursors[draw] = Entry(draw, examples[draw], origin, deadline), self._end
+        self._entries[draw] = Entry(draw, examples[draw], origin, deadline)
+        self._cursors[draw] = self._end
         return self._entries[draw]

@@ -115,7 +115,8 @@ class Models:
         return BuiltinBackend(self.config)
 
     def _load_policy(self, state: TrainState, checkpoint: Path | None) -> tuple[Engine, PathChooser]:
-        config, files = self.config, self.plan.files
+        config = self.config
+        files = self.plan.files
         model = self._load_weights(files.weights_folder, files.adapter)
         paths = PathChooser(model, files.tokenizer, self.world)
         paths.on_host(config.max_length)
@@ -133,7 +134,9 @@ class Models:
 
     def _check_passes(self) -> bool:
         """Check the fast paths of the forward and backward passes. Return whether the updates are deterministic."""
-        plan, config, paths = self.plan, self.config, self._paths
+        plan = self.plan
+        config = self.config
+        paths = self._paths
         tower = vision_weights(self.engine.model.lm).values() if plan.may_show_images else ()
         with self.engine.gathered([*paths.excerpt.weights, *tower]):
             paths.for_forward_passes(trains=True)
@@ -147,7 +150,8 @@ class Models:
 
     def _check_sampling(self, budgets: SamplerSettings) -> SamplerSettings:
         """Check the built-in sampler's fast paths, with the whole model on each rank, as sampling will have it."""
-        config, paths = self.config, self._paths
+        config = self.config
+        paths = self._paths
         already_said = paths.fallbacks()
         with self.engine.gathered():
             settings = paths.for_sampling(budgets, compiled=config.torch_compile, cuda_graphs=config.cuda_graphs)
@@ -158,7 +162,9 @@ class Models:
         return settings
 
     def _as_policy(self, stop_signal: StopSignal) -> Policy:
-        engine, files, memory = self.engine, self.plan.files, self.plan.memory
+        engine = self.engine
+        files = self.plan.files
+        memory = self.plan.memory
         weights_folder = WeightsFolder(self.folder.path, self.world)
         self._stack.callback(weights_folder.remove)
         return Policy(

@@ -47,6 +47,7 @@ class ReferenceSync:
         """Return the weights that a checkpoint must hold, or None if they are still the starting model's."""
         if not self.has_moved:
             return None
-        if engine := self.engine:
+        engine = self.engine
+        if engine:
             return ((name, engine.weight(name)) for name in sorted(self.policy.trained_names))
         return read_shards(Path(str(self.resumed)), "reference")

@@ -34,7 +34,8 @@ def saving_on_stop(
     state: TrainState, checkpoints: Checkpointer, console: Console, has_finished: Callable[[], bool]
 ) -> Iterator[None]:
     """On an error, save the last finished step if possible. Every error but OutOfMemory is raised on all ranks."""
-    folder, world = checkpoints.folder, checkpoints.world
+    folder = checkpoints.folder
+    world = checkpoints.world
 
     def save() -> None:
         try:
@@ -63,7 +64,8 @@ def saving_on_stop(
                 error.checkpoint = folder.path / checkpoint_name(state)
         raise
     except NumericalStop as stop:
-        diagnosis, path = stop.diagnosis, folder.path / "diagnosis.json"
+        diagnosis = stop.diagnosis
+        path = folder.path / "diagnosis.json"
         diagnosis.step = state.step + 1
         if state.in_warm_start:
             diagnosis.step = state.warm_step + 1

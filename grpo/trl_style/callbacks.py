@@ -146,14 +146,16 @@ class TrainerCallbacks(Callback):
 
     def report_evaluation(self, metrics: Line) -> None:
         """Log an evaluation, and then keep the best `metric_for_best_model`, which early stopping compares with."""
-        args, state = self.trainer.args, self.trainer.state
+        args = self.trainer.args
+        state = self.trainer.state
         self.trainer.log(dict(metrics))
         self.emit("on_evaluate", metrics=metrics)
         self.control.should_evaluate = False
         value = metrics.get(f"eval_{(args.metric_for_best_model or '').removeprefix('eval_')}")
         sign = -1 if args.greater_is_better is False else 1
         if value is not None and (state.best_metric is None or sign * value > sign * state.best_metric):
-            state.best_metric, state.best_global_step = value, state.global_step
+            state.best_metric = value
+            state.best_global_step = state.global_step
 
     def take_best(self, run_state: TrainState, run: Path) -> None:
         """Name the run's best step in the trainer's state."""

@@ -40,7 +40,8 @@ class GRPOConfig(TrlFields):
 
     def __getattr__(self, key: str) -> Any:
         """Return a setting that is no field of TRL's, or its default."""
-        if key in (own := vars(self).get("grpo_settings") or {}):
+        own = vars(self).get("grpo_settings") or {}
+        if key in own:
             return own[key]
         if key in Config.model_fields and not Config.model_fields[key].is_required():
             return Config.model_fields[key].get_default()

@@ -28,7 +28,8 @@ def write_card(folder: Path, name: str, base: str, dataset: str | None, tags: li
     path = folder / "README.md"
     if path.exists() and not any(mark.encode() in path.read_bytes() for mark in (SIGNATURE, PEFT_PLACEHOLDER)):
         return False
-    base_model, dataset = _hub_name(base), _hub_name(dataset)
+    base_model = _hub_name(base)
+    dataset = _hub_name(dataset)
     data = ModelCardData(
         base_model=base_model, datasets=dataset, library_name="peft" if is_adapter else "transformers",
         model_name=name, pipeline_tag="text-generation", tags=[*tags, "grpo"],
@@ -42,7 +43,8 @@ def write_card(folder: Path, name: str, base: str, dataset: str | None, tags: li
 
 
 def has_card(folder: Path) -> bool:
-    return (path := folder / "README.md").exists() and PEFT_PLACEHOLDER.encode() not in path.read_bytes()
+    path = folder / "README.md"
+    return path.exists() and PEFT_PLACEHOLDER.encode() not in path.read_bytes()
 
 
 @contextmanager
@@ -63,7 +65,8 @@ def upload(
     copy: Path, repository: str, args: Any, message: str, token: str | None, revision: str | None
 ) -> tuple[str, str]:
     """Upload a `publishable_copy`. Return the repository's full name, and the commit's address."""
-    token, revision = token or args.hub_token, revision or args.hub_revision
+    token = token or args.hub_token
+    revision = revision or args.hub_revision
     api = HfApi(token=token)
     try:
         name = api.create_repo(repository, private=args.hub_private_repo, exist_ok=True).repo_id

@@ -54,7 +54,9 @@ class Mirror:
         is_saved = hook in ("on_save", "on_end") or (hook == "on_start" and trainer.is_resumed)
         is_best_step = hook == "on_end" and trainer.checkpoints.has_loaded_best
         is_followed = self.follows_steps and hook in AFTER_A_CHANGE and not self.merges_adapter
-        if is_best_step or ((is_saved or is_followed) and self._copied_at != checkpoint.name):
+        if is_best_step or (hook == "on_end" and self.follows_steps):  # a callback may have edited the object
+            self._copied_at = None
+        if (is_saved or is_followed) and self._copied_at != checkpoint.name:
             self._copy_weights()
             self._copied_at = checkpoint.name
         if is_saved:
@@ -68,7 +70,8 @@ class Mirror:
             return
         tensors = self.model.state_dict()
         rename = renamer(self.model)
-        for name, value in self._merged_weights() if self.merges_adapter else self._trained_weights():
+        weights = self._merged_weights() if self.merges_adapter else self._trained_weights()
+        for name, value in weights:
             tensor = tensors[rename(name)]
             tensor.copy_(round_stochastically(value, tensor.dtype))
 

@@ -103,7 +103,8 @@ def frozen_parameters(model: Any, *, gets_adapters: bool) -> list[str]:
         weights = trained_weights(model)
         adapters = {id(weight) for weight in weights.values()}
         named = model.get_base_model().named_parameters()
-        if others := [name for name, weight in named if weight.requires_grad and id(weight) not in adapters]:
+        others = [name for name, weight in named if weight.requires_grad and id(weight) not in adapters]
+        if others:
             raise InputError(
                 f"{others[0]} requires a gradient, and under peft only the adapter is trained. Freeze it, or name its "
                 "module in modules_to_save."
@@ -170,7 +171,8 @@ def _save_base_and_adapter(model: Any, base_folder: Path, adapter_folder: Path, 
         base.save_pretrained(base_folder, state_dict=weights)
     adapter_folder.mkdir()
     config = _as_saved(model.active_peft_config)
-    config.base_model_name_or_path, config.revision = base_name, None
+    config.base_model_name_or_path = base_name
+    config.revision = None
     create_private(adapter_folder / adapter_files.ADAPTER_CONFIG)
     config.save_pretrained(adapter_folder)
     tensors = get_peft_model_state_dict(model, adapter_name=model.active_adapter, save_embedding_layers=False)

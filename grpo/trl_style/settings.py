@@ -63,17 +63,24 @@ def settings_of(args: Any) -> ScriptSettings:
         is_added = key in args.__dataclass_fields__
         if is_added and key in Config.model_fields and values[key]:
             notes.append(f"Your config's own field {key} is left to your script. For the setting, use grpo_settings.")
-        elif not is_added and key not in KNOWN and difflib.get_close_matches(key, KNOWN, cutoff=MISSPELT) and is_ours:
-            raise InputError(f"The config's attribute '{key}' is no setting.{suggest(key, KNOWN)} If not, rename it.")
-        elif not is_added and key not in KNOWN and is_ours and (nearest := suggest(key, KNOWN)):
-            notes.append(f"Warning: the config's attribute '{key}' is no setting.{nearest}")
+        elif not is_added and key not in KNOWN and is_ours:
+            notes += _notes_on_unknown_attribute(key)
         if is_added or key not in KNOWN:
             del values[key]
     if defaults.keys() - {"grpo_settings"} <= values.keys():  # a parser or a dataclass has filled in every field
         values = _without_defaults(values, defaults, is_ours=is_ours)
-    if not isinstance(own := values.pop("grpo_settings", None) or {}, dict):
+    own = values.pop("grpo_settings", None) or {}
+    if not isinstance(own, dict):
         raise InputError(f"grpo_settings must be a mapping of this trainer's settings, not {own!r}.")
     return ScriptSettings(own | values, notes)
+
+
+def _notes_on_unknown_attribute(key: str) -> list[str]:
+    """Refuse an attribute that is very likely a misspelt setting, and warn of one that may be."""
+    suggestion = suggest(key, KNOWN)
+    if difflib.get_close_matches(key, KNOWN, cutoff=MISSPELT):
+        raise InputError(f"The config's attribute '{key}' is no setting.{suggestion} If not, rename it.")
+    return [f"Warning: the config's attribute '{key}' is no setting.{suggestion}"] if suggestion else []
 
 
 def step_counts(args: Any, flags: Translation, ranks: int) -> dict[str, int]:

@@ -46,7 +46,8 @@ class Snapshot:
         """Name a change that a continued run would undo. A dtype cast does not count as an edit."""
         if self.tokenizer != earlier.tokenizer:
             return "The tokenizer, the image processor or a stop token"
-        if renamed := self.tensors.keys() ^ earlier.tensors.keys():
+        renamed = self.tensors.keys() ^ earlier.tensors.keys()
+        if renamed:
             return f"The model's {min(renamed)}"
         edited = (name for name, summary in self.tensors.items() if not summary.is_at_most_cast(earlier.tensors[name]))
         return next((f"The model's {name}" for name in edited), None)

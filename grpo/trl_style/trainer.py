@@ -74,12 +74,18 @@ class GRPOTrainer:
                 raise InputError(f"{type(self).__name__}.{name} would never be called. {advice}")
         if args is not None and not is_config(args):
             raise InputError(f"`args` must be a GRPOConfig, of this package or of TRL, not {type(args).__name__}.")
-        self.args, self.train_dataset, self.eval_dataset = args or GRPOConfig(), train_dataset, eval_dataset
-        self.reward_funcs, self.reward_processing_classes = _listed(reward_funcs), _listed(reward_processing_classes)
+        self.args = args or GRPOConfig()
+        self.train_dataset = train_dataset
+        self.eval_dataset = eval_dataset
+        self.reward_funcs = _listed(reward_funcs)
+        self.reward_processing_classes = _listed(reward_processing_classes)
         if self.reward_processing_classes and len(self.reward_processing_classes) != len(self.reward_funcs):
             raise InputError("Give one of reward_processing_classes for each of reward_funcs; None for a function.")
-        self.tools, self.environment_factory, self.quantization_config = tools, environment_factory, quantization_config
-        self.accelerator, self.hub_model_id = Ranks(), self.args.hub_model_id
+        self.tools = tools
+        self.environment_factory = environment_factory
+        self.quantization_config = quantization_config
+        self.accelerator = Ranks()
+        self.hub_model_id = self.args.hub_model_id
         ranks = self.accelerator
         self.state = TrainerState(
             epoch=0.0, is_world_process_zero=ranks.is_main_process, is_local_process_zero=ranks.is_local_main_process
@@ -208,7 +214,8 @@ class GRPOTrainer:
     def save_model(self, output_dir: Folder | None = None) -> None:
         """Save the model or its adapter, with the tokenizer or processor. With `args.push_to_hub`, also upload it."""
         if self.is_world_process_zero():
-            self._write_model(folder := Path(output_dir or self.args.output_dir))
+            folder = Path(output_dir or self.args.output_dir)
+            self._write_model(folder)
             try:
                 if self.args.push_to_hub:
                     self._upload(folder, "Model save")
@@ -226,7 +233,8 @@ class GRPOTrainer:
         """Save the model with its card in `output_dir`, and upload it. Return the commit's address, on rank 0."""
         if not self.is_world_process_zero():
             return None
-        self._write_model(folder := Path(self.args.output_dir))
+        folder = Path(self.args.output_dir)
+        self._write_model(folder)
         if card:
             self.create_model_card(**card)
         return self._upload(folder, commit_message, token, revision)
@@ -311,7 +319,8 @@ class GRPOTrainer:
         given = {f"args.{key}": value for key, value in settings_of(self.args).for_the_run.items()}
         given |= {name: getattr(self, name) for name in ("reward_funcs", "reward_processing_classes", "tools")}
         for name in ("train_dataset", "eval_dataset"):
-            given[name] = len(rows) if isinstance(rows := getattr(self, name), list | dict) else None
+            rows = getattr(self, name)
+            given[name] = len(rows) if isinstance(rows, list | dict) else None
         added_at_any_time = self._events.callbacks if self._has_events else []
         given["callbacks"] = [callback for callback in self.callbacks if callback not in added_at_any_time]
         given["The chat template"] = self.processing_class.chat_template
@@ -335,7 +344,8 @@ class GRPOTrainer:
     def _write_card(self, folder: Path, name: str | None = None, dataset: str | None = None, tags: Any = None) -> None:
         from grpo.trl_style import hub, model_object
 
-        name, is_adapter = name or self._repository.rpartition("/")[2], model_object.is_peft(self._session.model)
+        name = name or self._repository.rpartition("/")[2]
+        is_adapter = model_object.is_peft(self._session.model)
         if not hub.write_card(folder, name, self._session.source, dataset, _listed(tags), is_adapter=is_adapter):
             self._console.say(f"{folder / 'README.md'} is your own, so it stays as the model card.")
 

@@ -75,7 +75,8 @@ def parse_ds_config(raw: dict[str, Any]) -> DeepSpeedConfig:
     if "distributed_type" in raw or "compute_environment" in raw:
         raise InputError(_advice_on_accelerate(raw))
     raw = {"bf16" if key == "bfloat16" else key: value for key, value in _without_comments(raw).items()}
-    parsed, problems = DeepSpeedConfig(), Problems()
+    parsed = DeepSpeedConfig()
+    problems = Problems()
     for read in (_read_precision, _read_optimizer, _read_scheduler, _read_other_keys):
         with problems.collecting():
             read(raw, parsed)
@@ -210,7 +211,8 @@ def _read_optimizer(raw: dict[str, Any], parsed: DeepSpeedConfig) -> None:
 def _read_scheduler(raw: dict[str, Any], parsed: DeepSpeedConfig) -> None:
     block = _block(raw, "scheduler")
     check_keys(block, "scheduler.", {"type", "params"})
-    if (kind := block.get("type", "auto")) != "auto":
+    kind = block.get("type", "auto")
+    if kind != "auto":
         if str(kind) not in SCHEDULERS:
             raise InputError(f"The DeepSpeed scheduler {kind} is not supported. Use one of {', '.join(SCHEDULERS)}.")
         parsed.set_recipe_key("lr_scheduler_type", f"scheduler.type {kind}", SCHEDULERS[kind])

@@ -1,4 +1,4 @@
-# Long reasoning with a 32B model, on 16 cards of 80 GB and a vLLM server, with --ds ds_zero3.json. See docs/cluster.md.
+# Long reasoning with a 32B model, on 16 cards of 80 GB and a vLLM server, with --ds ds_zero3.json. See docs/scaling.md.
 model: Qwen/Qwen2.5-32B
 output_dir: runs/reasoning-32b
 data: openai/gsm8k  # a stand-in: pass --data for problems that need long reasoning

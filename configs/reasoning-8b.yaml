@@ -1,4 +1,4 @@
-# Long reasoning with an 8B model, on 8 cards of 80 GB. See docs/long-completions.md.
+# Long reasoning with an 8B model, on 8 cards of 80 GB. See docs/scaling.md.
 model: Qwen/Qwen3-8B
 output_dir: runs/reasoning-8b
 data: openai/gsm8k  # a stand-in: pass --data for problems that need long reasoning

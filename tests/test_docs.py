@@ -3,6 +3,7 @@
 import ast
 import itertools
 import json
+import os
 import re
 from functools import partial
 
@@ -41,8 +42,21 @@ PRECEDENCE = [
         "judges, which you must name again",
         "the task that the model remembers, likewise",
     ],
-    ["The defaults", "those below; [TRL's](trl.md) under `GRPOTrainer`", "those below", "those below"],
+    [
+        "The defaults",
+        "those below; TRL's under `GRPOTrainer`, and for [a recipe that was written for TRL](trl.md#a-recipe)",
+        "those below",
+        "those below",
+    ],
 ]
+
+
+def read(path):
+    return path.read_text(encoding="utf-8")
+
+
+def python_examples(name):
+    return re.findall(r"```python\n(.*?)```", read(DOCS / name), re.S)
 
 
 def table(header, rows):
@@ -69,6 +83,19 @@ def settings_page():
 [checkpoint](checkpoints.md). Every key of a recipe is also a flag. A list is written `a b` or `a,b`, and `null` unsets
 a key. Each word of `--stop_strings` is taken as it is.
 
+`grpo train --help` lists the everyday settings first, and the others in the groups of this page. `grpo --version`
+prints the release.
+
+## Recipes
+
+A recipe is a YAML file of settings. Without `--config`, `grpo train` uses the default recipe, `quickstart.yaml`, and
+lists what that sets. [How much of it applies](lyrics.md#the-lyric-task) depends on the rows and the rewards.
+
+Each value is parsed as its setting's type, so `5e-6` and `True` work. JSON is parsed as Hjson, as DeepSpeed does, so it
+may hold comments and trailing commas. A key that appears twice is refused. Keys and flags may be written with `-` or
+`_`. `null` resets a setting to its default, or to the DeepSpeed config's value. The encoding of a recipe or a DeepSpeed
+config is detected in the same way as [a data file's](data.md#sources).
+
 ## Which setting wins
 
 A source wins over all those below it.
@@ -92,9 +119,18 @@ This and `grpo eval` also take the settings of [prompts](#prompts) and of [tools
 {settings_table(EvalOptions, without=shared)}
 ## `grpo serve`
 
-Any other flag goes on to [vLLM](vllm.md#with-a-server).
+This starts [a sampler for training](vllm.md#with-a-server), and is not for
+[deploying a model](using.md#deploying-a-model). Any other flag goes on to vLLM.
 
 {settings_table(ServeOptions)}"""
+
+
+def with_table(name, header, rows):
+    """Return a page that is written by hand, with a new version of its table that has this header."""
+    header_line = re.escape(f"| {' | '.join(header)} |\n")
+    page, count = re.subn(rf"(?m)^{header_line}(\|.*\n)*", lambda _: table(header, rows), read(DOCS / name))
+    assert count == 1, (name, header)
+    return page
 
 
 def trl_page():
@@ -104,36 +140,41 @@ def trl_page():
         rows.append([f"`{key}`", f"Refused unless it is `{next(filter(None, values), 'null')}`. {advice}"])
     for reason, keys in itertools.groupby(trl_keys.NO_EFFECT, trl_keys.NO_EFFECT.get):
         rows.append([", ".join(f"`{key}`" for key in keys), f"No effect: {reason}."])
-    return f"""{NOTICE}# TRL's keys
-
-These work in a recipe, as flags, in `grpo.Config` and in `GRPOConfig`. Any other key of TRL's is a
-[setting](settings.md) of the same name, or sets [the size of a step](step.md#batch-sizes-from-trl).
-
-{table(["TRL's key", "Here"], rows)}"""
+    return with_table("trl.md", ["TRL's key", "Here"], rows)
 
 
 def models_page():
-    """Only its table is generated, from the families that tests/model/test_families.py runs."""
+    """The table lists the families that tests/model/test_families.py runs."""
     rows = [[family.name, f"`{family.model_type}`", family.traits] for family in MATRIX.values()]
-    families = table(["Family", "`model_type`", "What is particular to it"], rows)
-    return re.sub(r"(?m)(^\|.*\n)+", families, (DOCS / "models.md").read_text(encoding="utf-8"), count=1)
+    return with_table("models.md", ["Family", "`model_type`", "What is particular to it"], rows)
 
 
-PAGES = {"models.md": models_page, "settings.md": settings_page, "trl-keys.md": trl_page}
+PAGES = {"models.md": models_page, "settings.md": settings_page, "trl.md": trl_page}
 
 
 @pytest.mark.parametrize("name", PAGES)
 def test_generated_pages_are_current(name):
-    assert (DOCS / name).read_text(encoding="utf-8") == PAGES[name](), "run `python -m tests.test_docs`"
+    assert read(DOCS / name) == PAGES[name](), "run `python -m tests.test_docs`"
+
+
+def anchors_of(page):
+    prose = re.sub(r"```.*?```", "", read(page), flags=re.S)
+    headings = re.findall("^#+ (.*)", prose, re.M)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
 def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *DOCS.glob("*.md")]:
-        for target, anchor in re.findall(r"\]\(([^)#:]+)(?:#([^)]+))?\)", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), (page, target)
+    for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *DOCS.glob("*.md")]:
+        for name, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", read(page)):
+            target = page.parent / name if name else page
+            assert target.exists(), (page, name)
             if anchor:
-                headings = re.findall("^#+ (.*)", (page.parent / target).read_text(encoding="utf-8"), re.M)
-                assert anchor in [own.lower().replace("`", "").replace(" ", "-") for own in headings], (page, anchor)
+                assert anchors_of(target).count(anchor) == 1, (page, name, anchor)
+
+
+def test_the_readme_links_to_every_page():
+    readme = read(ROOT / "README.md")
+    assert [page.name for page in DOCS.glob("*.md") if f"](docs/{page.name})" not in readme] == []
 
 
 def test_imports_point_one_way_as_the_map_says():
@@ -157,26 +198,24 @@ def test_imports_point_one_way_as_the_map_says():
 
 
 def run_in(folder, source):
-    import os
-
     os.chdir(folder)
     exec(source, {})
 
 
 @pytest.mark.smoke
 @pytest.mark.launches
-def test_the_python_example_runs(tmp_path, tiny_model):
-    [source] = re.findall(r"```python\n(.*?)```", (DOCS / "python.md").read_text(encoding="utf-8"), re.S)
+def test_the_python_example_runs_and_its_model_is_deployed(tmp_path, tiny_model):
+    source, _ = python_examples("python.md")
+    [deployment] = python_examples("using.md")
     assert len(source.splitlines()) < 30
     source = source.replace("HuggingFaceTB/SmolLM2-135M-Instruct", tiny_model)
-    assert (
-        "step 5/5" in Ranks(partial(run_in, tmp_path, source + "assert record['completion_ids']"), tmp_path).wait().out
-    )
+    source += "assert record['completion_ids']\n" + deployment
+    assert "step 5/5" in Ranks(partial(run_in, tmp_path, source), tmp_path).wait().out
 
 
 @pytest.mark.launches
 def test_the_callback_example_stops_a_collapsed_run(toy, tmp_path):
-    [source] = re.findall(r"```python\n(.*?)```", (DOCS / "callbacks.md").read_text(encoding="utf-8"), re.S)
+    _, source = python_examples("python.md")
     (tmp_path / "watch.py").write_text(source)
     run = toy(temperature=1e-3, beta=0)
     assert "The entropy is 0.0" in run.train("--callbacks", f"{tmp_path}/watch.py:StopOnCollapse").out
@@ -186,7 +225,7 @@ def test_the_callback_example_stops_a_collapsed_run(toy, tmp_path):
 @pytest.mark.launches
 @pytest.mark.parametrize(("settings", "layout"), [({}, {}), ({"lora_rank": 2}, {"stage": 3, "ranks": 2})])
 def test_the_sampler_example_trains_and_resumes_exactly(toy, tmp_path, settings, layout):
-    source = re.findall(r"```python\n(.*?)```", (DOCS / "extending.md").read_text(encoding="utf-8"), re.S)[1]
+    source = python_examples("extending.md")[1]
     (tmp_path / "plain.py").write_text(source)
     run = toy(sampler=f"{tmp_path}/plain.py:Plain", save_steps=2, **settings)
     assert "Sampler: Plain" in run.train(**layout).out and max(run.column("sampler_gap")) < 1e-4

@@ -177,6 +177,13 @@ def test_the_readme_links_to_every_page():
     assert [page.name for page in DOCS.glob("*.md") if f"](docs/{page.name})" not in readme] == []
 
 
+def test_the_pages_that_the_source_names_exist():
+    for pattern in ("grpo/**/*.py", "rewards/**/*.py", "bin/**/*.py", "configs/*.yaml"):
+        for path in ROOT.glob(pattern):
+            for name in re.findall(r"docs/([\w-]+\.md)", read(path)):
+                assert (DOCS / name).exists(), (path, name)
+
+
 def test_imports_point_one_way_as_the_map_says():
     rows = [
         line.split("|")[1]

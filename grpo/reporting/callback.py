@@ -1,4 +1,4 @@
-"""The base class of callbacks. docs/callbacks.md shows how to write one."""
+"""The base class of callbacks. docs/python.md shows how to write one."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Rollouts as an Arrow table, with one row for each. docs/rollouts.md describes the columns."""
+"""Rollouts as an Arrow table, with one row for each. docs/runs.md describes the columns."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""A step's metrics, under their names in the logs. docs/step.md describes them."""
+"""A step's metrics, under their names in the logs. docs/runs.md describes them."""
 
 from collections import Counter
 from itertools import compress

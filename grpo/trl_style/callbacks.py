@@ -85,7 +85,7 @@ class TrainerCallbacks(Callback):
         for callback in self.callbacks:
             refuse_events_inside_updates(callback)
             for event in _overridden(callback, OF_PREDICTION):
-                self.console.warn(f"{type(callback).__name__}.{event} is never called. See docs/callbacks.md.")
+                self.console.warn(f"{type(callback).__name__}.{event} is never called. See docs/trl.md.")
         self._run = Path(config.output_dir)
         state.log_history = read_history(self._run, updates, with_start=config.eval_on_start)
         state.global_step = info.step * updates

@@ -357,7 +357,7 @@ def test_there_is_no_default_endpoint_and_no_key_in_the_settings(args, reason):
 
 @pytest.mark.launches
 def test_the_example_of_the_manual(toy, tmp_path):
-    [recipe] = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / "reward-models.md").read_text(), re.S)
+    _, recipe = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / "rewards.md").read_text(), re.S)
     _, similarity, judged = yaml.safe_load(recipe)["rewards"]
     rows = [{"prompt": [{"role": "user", "content": row["prompt"]}], "answer": "ab"} for row in toy_rows()]
     with Endpoint(lambda case, _: f"Score: {len(json.loads(case)['answer'])}") as endpoint:

@@ -1,4 +1,4 @@
-"""The keys of TRL's configs, and of recipes written for it, that are not settings here. See docs/trl-keys.md."""
+"""The keys of TRL's configs, and of recipes written for it, that are not settings here. See docs/trl.md."""
 
 from typing import Any
 

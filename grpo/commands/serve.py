@@ -5,7 +5,8 @@ import json
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import Any
 
 from grpo.config.commands import ServeOptions
 from grpo.console import Console
@@ -17,15 +18,17 @@ from grpo.sampling.vllm import api_key
 from grpo.sampling.vllm.engine import ENVIRONMENT_DEFAULTS, SERVER_OPTIONS, check_installation
 from grpo.sampling.vllm.server import served_name
 
-# What keeps the ports of vLLM's own processes on loopback, and the flags with which they span several machines.
+# These variables keep the ports of vLLM's own processes on loopback.
 LOCAL_ENVIRONMENT = LOOPBACK_INTERFACES | {"VLLM_HOST_IP": LOOPBACK}
+# These flags spread vLLM's processes over several machines.
 SEVERAL_MACHINES = re.compile(r"(?:--nnodes|-n|--data.parallel.address|-dpa)(?:=.*)?|(?:.*=)?ray")
 
 
 def serve_command(options: ServeOptions, vllm_flags: Sequence[str]) -> None:
     given_key, vllm_flags = _without_key(vllm_flags)
     key = api_key.server_key(options.host, options.port, given_key)
-    console, device = Console(sys.stderr), local_device()
+    console = Console(sys.stderr)
+    device = local_device()
     check_installation(device, console)
     files = open_model(options.model, options.model_revision, trust_remote_code=options.trust_remote_code)
     if files.adapter:
@@ -37,26 +40,44 @@ def serve_command(options: ServeOptions, vllm_flags: Sequence[str]) -> None:
         "host": options.host,
         "port": options.port,
     }
-    fixed = needed.keys() - {"middleware"}  # of which there can be several
-    for flag in vllm_flags:
-        if flag.startswith("--") and (name := flag[2:].partition("=")[0].partition(".")[0].replace("-", "_")) in fixed:
-            instead = "Use --precision." if name == "dtype" else "Leave it out."
-            raise InputError(f"`grpo serve` sets vLLM's {flag.partition('=')[0]} itself. {instead}")
-    command = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", options.model]
-    for name, value in needed.items():
-        command.append(f"--{name.replace('_', '-')}")
-        command += [] if value is True else [json.dumps(value) if isinstance(value, dict) else str(value)]
+    _refuse_flags_for(needed.keys() - {"middleware"}, vllm_flags)  # a server can have several middlewares
+    command = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", options.model, *_as_flags(needed)]
     if files.commit:
         command += ["--revision", files.commit]
     if options.trust_remote_code:
         command.append("--trust-remote-code")
-    command += ["--disable-uvicorn-access-log", *vllm_flags]  # it would print a line for each completion
+    command += ["--disable-uvicorn-access-log", *vllm_flags]  # that log would have a line for each completion
+    os.execve(sys.executable, command, _environment(options.host, vllm_flags, key))
+
+
+def _refuse_flags_for(fixed_options: Collection[str], vllm_flags: Sequence[str]) -> None:
+    for argument in vllm_flags:
+        flag = argument.partition("=")[0]
+        option = flag[2:].partition(".")[0].replace("-", "_")
+        if flag.startswith("--") and option in fixed_options:
+            instead = "Use --precision." if option == "dtype" else "Leave it out."
+            raise InputError(f"`grpo serve` sets vLLM's {flag} itself. {instead}")
+
+
+def _as_flags(vllm_options: dict[str, Any]) -> list[str]:
+    flags = []
+    for name, value in vllm_options.items():
+        flags.append(f"--{name.replace('_', '-')}")
+        if isinstance(value, dict):
+            flags.append(json.dumps(value))
+        elif value is not True:
+            flags.append(str(value))
+    return flags
+
+
+def _environment(host: str, vllm_flags: Sequence[str], key: str) -> dict[str, str]:
     defaults = ENVIRONMENT_DEFAULTS
-    if is_loopback(options.host) and not any(map(SEVERAL_MACHINES.fullmatch, vllm_flags)):
+    spans_machines = any(SEVERAL_MACHINES.fullmatch(flag) for flag in vllm_flags)
+    if is_loopback(host) and not spans_machines:
         defaults = defaults | LOCAL_ENVIRONMENT
     # Development mode opens /collective_rpc, through which the weights are loaded.
     required = {"VLLM_SERVER_DEV_MODE": "1", api_key.VARIABLE: key}
-    os.execve(sys.executable, command, defaults | os.environ | required)
+    return defaults | os.environ | required
 
 
 def _without_key(vllm_flags: Sequence[str]) -> tuple[str | None, list[str]]:
@@ -66,4 +87,5 @@ def _without_key(vllm_flags: Sequence[str]) -> tuple[str | None, list[str]]:
     parsed, others = parser.parse_known_args(vllm_flags)
     if len(parsed.api_key) > 1:
         raise InputError(f"A server serves one run, and has one key. Set it as {api_key.VARIABLE}.")
-    return next(iter(parsed.api_key), None), others
+    key = parsed.api_key[0] if parsed.api_key else None
+    return key, others

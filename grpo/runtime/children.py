@@ -44,7 +44,7 @@ def current_children() -> set[psutil.Process]:
 
 
 def abandon_children(earlier: set[psutil.Process], thread: int | None) -> None:
-    """Deal with the children that were started since `earlier`, when a call on `thread` has timed out.
+    """End the children that are not among `earlier`, after a call on `thread` has timed out.
 
     A subprocess that the thread waits for is killed now. Any other may be a server that later calls need, so it is
     killed when the run ends.
@@ -95,15 +95,15 @@ def _unblock_signals() -> None:
 
 def _reset_child() -> None:
     global _is_training
-    _abandoned.clear()  # they are the parent's
+    _abandoned.clear()  # those processes belong to the parent
     if _is_training:
         _is_training = False
         # With the trainer's handlers, a signal to the child would stop the run.
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        # An orphan would hold the rank's sockets open, and the other ranks would never learn that it has died.
-        # Linux sends this signal when the forking thread ends, so it is right only for the main one.
+        # An orphan would hold the rank's sockets open, and the other ranks would never learn that the rank has died.
+        # Linux sends the parent-death signal when the forking thread ends, so only the main thread's children get it.
         if sys.platform == "linux" and _forking.is_main_thread:
             ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     _unblock_signals()

@@ -1,9 +1,9 @@
-"""What the device offers: precisions, memory and kernels."""
+"""What the device offers: precisions, kernels and memory, and how many tokens that memory holds."""
 
 import ctypes
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -18,12 +18,21 @@ GPU_PRECISIONS = ["bf16", "fp16", "fp32"]
 # A mean difference of log-probs that is far above what rounding gives in each precision, at temperature 1.
 ROUNDING_LIMITS = {"fp32": 1e-3, "fp16": 0.03, "bf16": 0.2}
 
+# Two options of glibc's `mallopt`.
+M_TRIM_THRESHOLD = -1
+M_MMAP_THRESHOLD = -3
+
 PCI_BUS = Path("/sys/bus/pci/devices")
-NVIDIA_GPU = ("0x10de", "0x03")  # its vendor and class there
+NVIDIA_GPU = ("0x10de", "0x03")  # the PCI vendor and class
 OTHER_BUILD = (
     "Install a build of torch that suits the card and its driver. For older ones, such as a V100, add "
     "--index-url https://download.pytorch.org/whl/cu126 to `pip install torch`."
 )
+
+# For each token budget: the smallest worth running, and those beyond which a CPU and a GPU get no faster.
+BUDGET_RANGES = {"micro_batch_tokens": (256, 2048, 16384), "sampler_cache_tokens": (1024, 16384, 2**20)}
+BUDGET_SHARE = 0.5  # of the spare memory
+GPU_CACHE_SHARE = 0.9  # larger, since a GPU's KV cache bounds how many long completions it decodes at once
 
 
 def local_ranks() -> int:
@@ -62,9 +71,21 @@ def free_host_bytes() -> int:
     """Return this rank's share of the machine's free host memory."""
     free = psutil.virtual_memory().available // local_ranks()
     container_limit = Path("/sys/fs/cgroup/memory.max")
-    if container_limit.exists() and (limit := container_limit.read_text().strip()).isdigit():
+    limit = container_limit.read_text().strip() if container_limit.exists() else ""
+    if limit.isdigit():
         free = min(free, int(limit) // local_ranks() - psutil.Process().memory_info().rss)
     return free
+
+
+def token_budget(key: str, bytes_for: Callable[[int], float], spare_bytes: float, device: torch.device) -> int:
+    """Return the most tokens for a micro-batch or the KV cache whose `bytes_for` fit in a share of the spare memory."""
+    on_gpu = device.type != "cpu"
+    tokens, most_on_cpu, most_on_gpu = BUDGET_RANGES[key]
+    most = most_on_gpu if on_gpu else most_on_cpu
+    share = GPU_CACHE_SHARE if on_gpu and key == "sampler_cache_tokens" else BUDGET_SHARE
+    while tokens < most and bytes_for(2 * tokens) <= spare_bytes * share:
+        tokens *= 2  # only powers of two, so that a small change in the free memory seldom changes the budget
+    return tokens
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -114,7 +135,7 @@ def unused_gpu_warning(device: torch.device) -> str | None:
 
 
 def use_device(device: torch.device) -> None:
-    """Make this the current GPU of the calling thread. Each thread has its own."""
+    """Make `device` the current GPU of the calling thread. Each thread has its own current GPU."""
     if device.type != "cpu":
         torch.accelerator.set_device_index(device)
 
@@ -124,7 +145,7 @@ def prepare_device(device: torch.device) -> None:
         _tune_cpu()
         return
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # deterministic matmuls, in older builds
-    # cuDNN's attention builds a plan for every new shape, and has a report of wrong results with few KV heads.
+    # cuDNN's attention builds a plan for every new shape, and is reported to give wrong results with few KV heads.
     torch.backends.cuda.enable_cudnn_sdp(False)
     try:
         use_device(device)
@@ -138,9 +159,11 @@ def _tune_cpu() -> None:
     """Divide the cores among the ranks, and keep freed memory for the next step."""
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks()))
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+    if sys.platform != "linux":
+        return
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "mallopt"):
         # By default glibc hands each large tensor back to the kernel, and the next one page-faults on every page.
         # The very largest still go back: they fit no hole in the heap, and would enlarge it from step to step.
-        trim_threshold, mmap_threshold = -1, -3
-        libc.mallopt(trim_threshold, -1)
-        libc.mallopt(mmap_threshold, 2**25)
+        libc.mallopt(M_TRIM_THRESHOLD, -1)
+        libc.mallopt(M_MMAP_THRESHOLD, 2**25)

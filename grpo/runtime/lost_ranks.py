@@ -23,6 +23,7 @@ _meetings = count()
 
 @contextmanager
 def explaining_lost_ranks(world: World) -> Iterator[None]:
+    """Turn the network error that a dead or silent rank causes into `RankLost`."""
     peers = world.gather((socket.gethostname(), os.getpid()))
     try:
         yield
@@ -43,11 +44,13 @@ def explaining_lost_ranks(world: World) -> Iterator[None]:
 def all_ranks_arrive(world: World) -> bool:
     """Return whether the ranks can use collectives again, after a failure that each met on its own.
 
-    All must get here within MEETING_SECONDS, after equally many collectives, or the next ones would not pair up.
+    All ranks must get here within MEETING_SECONDS. They must also have run equally many collectives, or the next ones
+    would not pair up.
     """
     if world.size == 1:
         return True
-    store, meeting = dist.distributed_c10d._get_default_store(), next(_meetings)
+    store = dist.distributed_c10d._get_default_store()
+    meeting = next(_meetings)
     keys = [f"grpo-meeting-{meeting}-{rank}" for rank in range(world.size)]
     groups: list[Any] = [dist.group.WORLD, world.group]
     calls = [group._get_sequence_number_for_group() for group in groups]

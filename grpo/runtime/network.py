@@ -11,7 +11,7 @@ LOOPBACK_INTERFACES = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 def is_loopback(host: str) -> bool:
-    """Return whether the host is written as loopback. No name is resolved: a machine's own often resolves to it."""
+    """Return whether the host is written as loopback. No name is resolved, since a hostname often resolves to that."""
     with suppress(ValueError):
         return ipaddress.ip_address(host).is_loopback
     return host == "localhost"
@@ -31,10 +31,12 @@ def address_towards(host: str) -> str:
 
 
 def interface_towards(host: str) -> str | None:
-    """Return the name of the network interface on the route to a host, or None if it has none, or is loopback."""
-    with suppress(OSError, StopIteration):
-        address, interfaces = address_towards(host), psutil.net_if_addrs()
+    """Return the name of the network interface on the route to a host, or None if the route is missing or loopback."""
+    with suppress(OSError):
+        address = address_towards(host)
         if ipaddress.ip_address(address).is_loopback:
             return None
-        return next(name for name, own in interfaces.items() if address in (entry.address for entry in own))
+        for name, entries in psutil.net_if_addrs().items():
+            if any(entry.address == address for entry in entries):
+                return name
     return None

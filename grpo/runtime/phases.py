@@ -11,16 +11,19 @@ from grpo.runtime.hardware import is_out_of_memory
 
 @contextmanager
 def phase(name: str) -> Iterator[None]:
+    """Turn running out of memory in this context into `OutOfMemory`, which names the phase."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         if is_out_of_memory(error):
-            traceback.clear_frames(error.__traceback__)  # they hold the tensors that filled the memory
+            traceback.clear_frames(error.__traceback__)  # the frames hold the tensors that filled the memory
             raise OutOfMemory(name) from None
         raise
 
 
 class PhaseTimer:
+    """Adds up the seconds that are spent in each phase."""
+
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}
 

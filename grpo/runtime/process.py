@@ -16,13 +16,13 @@ LAUNCHER_NAMES = {
     "deepspeed", "ds", "deepspeed.launcher.launch", "deepspeed.launcher.runner", "torchrun", "torch.distributed.run",
     "accelerate", "accelerate.commands.launch",
 }  # fmt: skip
-_leaving: list[Callable[[], None]] = []
+_exit_hooks: list[Callable[[], None]] = []
 
 
 def prepare_process() -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for large CPU tensors; torch reads it only once
     os.environ.update(slurm_variables())
-    launchers()  # cache them now: one that dies during the imports could no longer be found
+    launchers()  # fill the cache now, since a launcher that dies during the imports could no longer be found
 
 
 @contextmanager
@@ -40,13 +40,13 @@ def environment(variables: dict[str, str]) -> Iterator[None]:
 
 def on_leaving(hook: Callable[[], None]) -> None:
     """Call a hook that needs all ranks when the process ends. Later hooks run first."""
-    _leaving.append(atexit.register(hook))
+    _exit_hooks.append(atexit.register(hook))
 
 
 def leave_alone() -> None:
-    """Drop those hooks after a failure, since another rank may never come."""
-    while _leaving:
-        atexit.unregister(_leaving.pop())
+    """Drop the hooks of `on_leaving` after a failure, since another rank may never join them."""
+    while _exit_hooks:
+        atexit.unregister(_exit_hooks.pop())
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Where the ranks meet. They exchange pickles, so those of one machine listen on loopback alone."""
+"""Where the ranks meet. Ranks exchange pickles, so when all are on one machine they listen only on loopback."""
 
 import errno
 import os
@@ -11,7 +11,7 @@ from grpo.errors import InputError
 from grpo.runtime.network import LOOPBACK, LOOPBACK_INTERFACES, is_loopback
 
 NCCL_INTERFACE = "NCCL_SOCKET_IFNAME"
-# It is set beside NCCL_INTERFACE where that is the trainer's choice, and not the user's.
+# This variable marks that the trainer has set NCCL_INTERFACE, and not the user.
 KEEPS_NCCL_LOCAL = "GRPO_KEEPS_NCCL_LOCAL"
 
 
@@ -29,7 +29,9 @@ def loopback_variables() -> dict[str, str]:
     if not is_on_one_machine():
         return {}
     variables = {name: value for name, value in LOOPBACK_INTERFACES.items() if name not in os.environ}
-    return variables | {KEEPS_NCCL_LOCAL: "1"} if NCCL_INTERFACE in variables else variables
+    if NCCL_INTERFACE in variables:
+        variables[KEEPS_NCCL_LOCAL] = "1"
+    return variables
 
 
 def let_nccl_leave_the_machine() -> None:
@@ -48,7 +50,7 @@ def make_store(rank: int, size: int, timeout: timedelta) -> dist.Store | None:
     if rank > 0:
         return dist.TCPStore(LOOPBACK, port, size, timeout=timeout)
     try:
-        listener = socket.create_server((LOOPBACK, port))  # torch's own would listen on every interface
+        listener = socket.create_server((LOOPBACK, port))  # torch's own socket would listen on every interface
     except OSError as error:
         if error.errno != errno.EADDRINUSE:
             raise

@@ -19,6 +19,10 @@ POLL_SECONDS = 0.5
 _run_numbers = count()
 
 
+def _signal_main_thread(number: int) -> None:
+    signal.pthread_kill(threading.main_thread().ident or 0, number)
+
+
 class StopSignal:
     """Records the first stop signal. Later ones are ignored, since on Ctrl-C DeepSpeed's launcher sends a second."""
 
@@ -53,7 +57,7 @@ class StopSignal:
 
     @contextmanager
     def interruptible(self, *, raises_pending: bool = True) -> Iterator[None]:
-        """Let a signal interrupt the block at any point. It must change no state, and run inside `World.together`."""
+        """Let a signal interrupt the block anywhere. The block must change no state, and run in `World.together`."""
         self._interruptible = True
         try:
             if self.received and raises_pending:
@@ -64,7 +68,8 @@ class StopSignal:
 
     def check(self) -> None:
         """Raise on all ranks if any has been asked to stop."""
-        if number := max(self.world.gather(self.received)):
+        number = max(self.world.gather(self.received))
+        if number:
             raise Interrupted(number)
 
     def _handle(self, number: int, _frame: Any) -> None:
@@ -75,26 +80,28 @@ class StopSignal:
             raise Interrupted(self.received)
 
     def _watch(self, wakeups: socket.socket) -> None:
-        """Relay a stop between ranks, since the launcher signals one rank at a time, and its outer process none."""
+        """Relay a stop between ranks. The launcher signals one rank at a time, and its outer process signals none."""
         store = dist.distributed_c10d._get_default_store() if self.world.size > 1 else None
         wakeups.settimeout(POLL_SECONDS)
         while True:
             try:
-                if not (numbers := wakeups.recv(64)):
+                numbers = wakeups.recv(64)
+                if not numbers:  # `listening` has ended
                     return
             except TimeoutError:
                 numbers = b""
-            if stop_numbers := {signal.SIGINT, signal.SIGTERM} & set(numbers):
+            stop_numbers = {signal.SIGINT, signal.SIGTERM} & set(numbers)
+            if stop_numbers:
                 with suppress(dist.DistError):  # the store dies with the process that hosts it
                     if store:
                         store.set(self._key, "1")
                 # The system may hand a signal to any thread, and then a main thread that sleeps is not woken.
                 time.sleep(POLL_SECONDS)
                 if not self.received:
-                    signal.pthread_kill(threading.main_thread().ident or 0, min(stop_numbers))
+                    _signal_main_thread(min(stop_numbers))
                 return
             if launcher_has_died() or self._others_stop(store):
-                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+                _signal_main_thread(signal.SIGTERM)
 
     def _others_stop(self, store: dist.Store | None) -> bool:
         try:

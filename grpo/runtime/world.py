@@ -32,7 +32,7 @@ class World:
 
     def first(self, value: Any) -> Any:
         """Return the value of the lowest rank that has one, or None."""
-        return next(filter(None, self.gather(value)), None)
+        return next((each for each in self.gather(value) if each), None)
 
     def together(self, work: Callable[[], T]) -> T:
         """Run work that uses no collective. If it fails on any rank, raise on all, so that none is left waiting."""
@@ -43,14 +43,15 @@ class World:
         except Exception:
             self.gather(RuntimeError(f"Rank {self.rank} failed:\n{traceback.format_exc()}"))
             raise
-        if failure := self.first(None):
+        failure = self.first(None)
+        if failure:
             raise failure
         return result
 
     def on_rank0(self, work: Callable[[], T]) -> T:
         """Run work on rank 0, and broadcast its result or its error."""
-        results: list[Any] = self.gather(self.together(lambda: work() if self.rank == 0 else None))
-        return results[0]
+        result: Any = self.together(lambda: work() if self.rank == 0 else None)
+        return self.gather(result)[0]
 
     def shard(self, items: Sequence[T]) -> list[T]:
         """Return this rank's shard of items that every rank has."""
@@ -59,4 +60,5 @@ class World:
     def merge(self, shard: list[T]) -> list[T]:
         """Invert `shard`: all-gather the shards, and return their items in the original order."""
         shards = self.gather(shard)
-        return [shards[i % self.size][i // self.size] for i in range(sum(map(len, shards)))]
+        total = sum(map(len, shards))
+        return [shards[index % self.size][index // self.size] for index in range(total)]

@@ -25,13 +25,16 @@ from grpo.model.packed.pack_attention import (
 from grpo.model.packed.recurrences import GatedDeltaRule, Inputs, Mamba2, Recurrence
 from grpo.model.vision.towers import tower_blocks, vision_weights
 
-TRACED_TOKENS, SCANNED_TOKENS = 4, 256
+TRACED_TOKENS = 4  # the whole model is traced with this many tokens, and with twice as many
+SCANNED_TOKENS = 256  # the length at which a recurrence's scan is measured
 KERNEL_PACKAGES = {GatedDeltaRule: "fla", Mamba2: "mamba_ssm"}
 
 
 class BlockActivations(NamedTuple):
+    """The bytes that one block saves for its backward pass."""
+
     per_token: float
-    fixed: float = 0  # such as its experts' weights, with an adapter folded in
+    fixed: float = 0  # such as the experts' weights with an adapter folded in
     per_pair: float = 0  # for each query and key, where eager attention saves its probabilities
 
     def of(self, tokens: int, longest: int = 0) -> float:
@@ -40,26 +43,31 @@ class BlockActivations(NamedTuple):
 
 class Activations(NamedTuple):
     blocks: list[BlockActivations]
-    per_pair: float  # for each query and key, in the one layer whose attention is running. Flash attention takes none
+    per_pair: float  # bytes for each query and key, in the layer whose attention is running; 0 with flash attention
     is_packed: bool
 
 
 class TowerActivations(NamedTuple):
-    """Bytes for each of the values that the tower reads, which are three for a pixel."""
+    """The bytes that a vision tower saves for each value of its input. A pixel has three values."""
 
     blocks: list[float]
     block_input: float = 0
 
 
 def tower_activations(model: LanguageModel) -> TowerActivations:
-    """Guess from shapes, since a tower's forward pass needs values: each linear layer's input and its output."""
-    own, itemsize = set(map(id, vision_weights(model.lm).values())), model.head.weight.dtype.itemsize
+    """Count each linear layer's input and output. A tower cannot be traced, since its forward pass needs values."""
+    tower_ids = {id(weight) for weight in vision_weights(model.lm).values()}
     layers = [layer for layer in model.lm.modules() if isinstance(layer, nn.Linear | nn.Conv2d | nn.Conv3d)]
-    if (patches := next((layer.weight for layer in layers if id(layer.weight) in own), None)) is None:
+    weights = [layer.weight for layer in layers if id(layer.weight) in tower_ids]
+    if not weights:
         return TowerActivations([])
-    per_value = itemsize / patches[0].numel()
-    matrices = [[w for w in block.parameters() if w.dim() == 2 and id(w) in own] for block in tower_blocks(model.lm)]
-    return TowerActivations([per_value * sum(sum(w.shape) for w in ws) for ws in matrices], per_value * len(patches))
+    patch_embedding = weights[0]
+    per_value = model.head.weight.dtype.itemsize / patch_embedding[0].numel()
+    blocks = []
+    for block in tower_blocks(model.lm):
+        matrices = [weight for weight in block.parameters() if weight.dim() == 2 and id(weight) in tower_ids]
+        blocks.append(per_value * sum(sum(matrix.shape) for matrix in matrices))
+    return TowerActivations(blocks, per_value * len(patch_embedding))
 
 
 def activations_of(model: LanguageModel, target: Target, *, is_packed: bool) -> Activations:
@@ -75,19 +83,25 @@ def _traced(model: LanguageModel, target: Target, *, is_packed: bool) -> Activat
     """Trace the model at two lengths, which tells the bytes for each token from those that are fixed."""
     mixing = _Mixing(target)
     try:
-        short, long = (_saved_by_block(model, mixing, tokens) for tokens in (TRACED_TOKENS, 2 * TRACED_TOKENS))
+        short = _saved_by_block(model, mixing, TRACED_TOKENS)
+        long = _saved_by_block(model, mixing, 2 * TRACED_TOKENS)
     except Exception:  # model code may fail in any way on the meta device, which has no values
         return _from_shapes(model)
-    blocks = [BlockActivations((b - a) / TRACED_TOKENS, 2 * a - b) for a, b in zip(short, long, strict=True)]
+    blocks = [
+        BlockActivations(per_token=(at_long - at_short) / TRACED_TOKENS, fixed=2 * at_short - at_long)
+        for at_short, at_long in zip(short, long, strict=True)
+    ]
     return Activations(blocks, mixing.per_pair, is_packed) if mixing.was_called else _from_shapes(model)
 
 
 def _from_shapes(model: LanguageModel) -> Activations:
     """Guess for a model that takes no mixers: each linear layer's input and two outputs, and two norms in fp32."""
     itemsize = model.head.weight.dtype.itemsize
-    matrices = [[w for w in block.parameters() if w.dim() == 2] for block in model.blocks.values()]
-    sizes = [8 * model.width + itemsize * sum(1.5 * max(weight.shape) for weight in own) for own in matrices]
-    return Activations(list(map(BlockActivations, sizes)), per_pair=0, is_packed=False)
+    blocks = []
+    for block in model.blocks.values():
+        widths = sum(1.5 * max(weight.shape) for weight in block.parameters() if weight.dim() == 2)
+        blocks.append(BlockActivations(8 * model.width + itemsize * widths))
+    return Activations(blocks, per_pair=0, is_packed=False)
 
 
 @torch.enable_grad()
@@ -111,7 +125,8 @@ class _Saved:
     seen: dict[int, Any] = field(default_factory=dict)
 
     def add(self, tensor: Tensor) -> None:
-        if id(storage := tensor.untyped_storage()) not in self.seen:
+        storage = tensor.untyped_storage()
+        if id(storage) not in self.seen:
             self.seen[id(storage)] = storage
             self.nbytes += storage.nbytes()
 
@@ -127,7 +142,10 @@ class _Mixing:
     """Token mixers that compute nothing, and count what the target's real ones would save."""
 
     def __init__(self, target: Target) -> None:
-        self.target, self.saved, self.was_called, self.per_pair = target, _Saved(), False, 0.0
+        self.target = target
+        self.saved = _Saved()
+        self.was_called = False
+        self.per_pair = 0.0
         self.scans: dict[object, float] = {}  # bytes per token, by the kind of recurrence and its shapes
 
     def attention(self, window: int | None) -> Callable[..., Tensor]:
@@ -143,7 +161,7 @@ class _Mixing:
         return attend
 
     def _count_tiles(self, queries: Tensor, kv_bytes: float, kv_heads: int, transform: ScoreTransform) -> None:
-        """Tiles save copies of their keys. While a layer runs, it also has masks, and under a soft cap its scores."""
+        """Count the keys that tiled attention saves, and the masks and soft-capped scores of the layer that runs."""
         tokens, heads, _ = queries.shape
         self.saved.nbytes += (MAX_KEPT_COPIES - 1) * tokens * kv_bytes + queries.nbytes
         masks = 3 + queries.itemsize * heads / kv_heads
@@ -161,12 +179,13 @@ class _Mixing:
     def _scan_bytes(self, recurrence: Any, inputs: Inputs) -> float:
         if self.target.is_gpu and find_spec(KERNEL_PACKAGES.get(type(recurrence), "causal_conv1d")):
             return 2 * sum(tensor[0].nbytes for tensor in inputs)  # the kernels recompute their chunks' states
-        device = "meta" if self.target.is_gpu else "cpu"  # the length of a chunk depends on it
+        device = "meta" if self.target.is_gpu else "cpu"  # the length of a scan's chunks depends on the device
 
         def zeros(tensor: Tensor, *shape: int) -> Tensor:
             return torch.zeros(shape, dtype=tensor.dtype, device=device, requires_grad=True)
 
-        recurrence = recurrence._make(zeros(v, *v.shape) if isinstance(v, Tensor) else v for v in recurrence)
+        fields = [zeros(value, *value.shape) if isinstance(value, Tensor) else value for value in recurrence]
+        recurrence = recurrence._make(fields)
         row = [zeros(tensor, 1, SCANNED_TOKENS, *tensor.shape[1:]) for tensor in inputs]
         with _saving([]) as saved:
             state = recurrence.zero_state([tensor[0] for tensor in row])[None]
@@ -180,7 +199,7 @@ def mask_pairs(target: Target, tokens: int, longest: int) -> int:
 
 
 class _GroupedMatmulOnMeta(TorchDispatchMode):
-    """On the meta device, the experts' grouped matmul takes only bf16."""
+    """Gives the experts' grouped matmul a result in any dtype. On the meta device, torch's own takes only bf16."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten._grouped_mm.default:

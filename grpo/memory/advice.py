@@ -1,4 +1,7 @@
-"""Advise what to change when a run needs too much memory, both before it starts and after it has run out."""
+"""Fit a run into memory: choose its `auto` settings, and advise what to change if it still needs too much.
+
+Advice is given before the run starts, from the estimate, and again if it runs out of memory.
+"""
 
 import json
 from collections.abc import Callable, Collection, Sequence
@@ -8,10 +11,10 @@ from importlib import resources
 from typing import Any, NamedTuple
 
 from grpo.engine.layout import Layout
-from grpo.memory.choose import MOST_USABLE_SHARE, changed, with_choices
 from grpo.memory.estimate import Estimate
 from grpo.memory.model_size import model_size
 from grpo.model.loading import ModelFiles
+from grpo.runtime.hardware import token_budget
 
 MODEL_PASSES = ("sampling", "reference", "update")
 AFTER_LOADING = (*MODEL_PASSES, "rewards", "the optimizer's step", "a check or a save")
@@ -19,31 +22,73 @@ ANY_PHASE = (*AFTER_LOADING, "loading the model", "starting vLLM")
 
 Changes = dict[str, Any]  # settings, and `ds` for a shipped DeepSpeed config
 
+# The `auto` settings are chosen in this order. Until its turn comes, each has the value that is given here.
+PROVISIONAL = {
+    "gradient_checkpointing": False,
+    "micro_batch_tokens": 1,
+    "sampler_merges_adapter": False,
+    "sampler_cache_tokens": 1,
+}
+USABLE_SHARE = 0.9  # of the free memory, that an allocator can use for the many tensors of an update
+MOST_USABLE_SHARE = 0.95  # of the free memory, that an allocator can use at best
+
+
+def with_choices(asked: Estimate) -> Estimate:
+    """Replace each `auto` setting of memory with the fastest value that fits, and return the new estimate."""
+    automatic = [key for key in PROVISIONAL if getattr(asked.config, key) == "auto"]
+    estimate = changed(asked, **{key: PROVISIONAL[key] for key in automatic})
+    for key in automatic:
+        estimate = changed(estimate, **{key: _choose(key, estimate)})
+    return estimate
+
+
+def changed(estimate: Estimate, **settings: Any) -> Estimate:
+    return replace(estimate, config=estimate.config.replace(**settings))
+
+
+def _choose(key: str, estimate: Estimate) -> int | bool:
+    target = estimate.target
+    share = MOST_USABLE_SHARE if key == "sampler_cache_tokens" else USABLE_SHARE
+    spare = share * target.free_bytes - sum(estimate.states.values()) - estimate.libraries
+    if key == "gradient_checkpointing":
+        return estimate.phases["the update"] > spare
+    if key == "micro_batch_tokens":
+        return token_budget(key, estimate.activations, spare - estimate.gradients_in_update, target.device)
+    spare -= estimate.phases["sampling"]
+    if key == "sampler_merges_adapter":
+        return bool(estimate.size.adapted) and not estimate.config.load_in_4bit and estimate.merge_bytes <= spare / 2
+    return token_budget(key, lambda tokens: tokens * estimate.cache_bytes_per_token, spare, target.device)
+
 
 class Remedy(NamedTuple):
     """A flag that saves memory, with the values to try, the mildest first."""
 
     key: str
     values: Sequence[Any]
-    phases: Collection[str]  # it is advised after running out of memory in these
+    phases: Collection[str]  # the flag is advised after the run has run out of memory in one of these
 
 
 def remedies(estimate: Estimate, *, has_begun: bool = False) -> list[Remedy]:
     """List the remedies that this run has not taken yet, the cheapest first. The last few change the result."""
-    config, layout, on_gpu = estimate.config, estimate.layout, estimate.target.is_gpu
+    config = estimate.config
+    layout = estimate.layout
+    on_gpu = estimate.target.is_gpu
     longest = estimate.workload.longest_sequence(config)
     step_tokens = estimate.workload.step(config, estimate.target.ranks).tokens()
 
     def halvings(most: int, least: int) -> list[int]:
         return [max(least, most // 2), *halvings(most // 2, least)] if most > least else []
 
-    def budgets(key: str) -> list[int]:  # from half of what a step can use down to one sequence, which is always held
+    def budgets(key: str) -> list[int]:
+        """Go from half of what a step can use down to one sequence, which is always held."""
         return halvings(min(getattr(config, key), step_tokens), longest)
 
-    vllm_on_gpu, trains_all = config.colocates_vllm and on_gpu, not config.lora_rank
+    vllm_on_gpu = config.colocates_vllm and on_gpu
+    trains_all = not config.lora_rank
     vllm_share = float(f"{0.8 * config.vllm_gpu_memory_utilization:.2g}")
     lengths = halvings(config.max_completion_length, max(1, config.max_completion_length // 8))
     can_offload = trains_all and on_gpu and not layout.offloads_optimizer
+    can_offload_weights = can_offload or (trains_all and on_gpu and layout.stage < 3)
     can_adapt = not has_begun and not config.sync_ref_model
     table = [
         (vllm_on_gpu, Remedy("vllm_gpu_memory_utilization", [vllm_share], ["starting vLLM", "sampling"])),
@@ -55,21 +100,22 @@ def remedies(estimate: Estimate, *, has_begun: bool = False) -> list[Remedy]:
         (layout.stage < 2, Remedy("ds", ["ds_zero2.json"], [])),
         (layout.stage < 3 and not config.load_in_4bit, Remedy("ds", ["ds_zero3.json"], [])),
         (can_offload and layout.stage < 3, Remedy("ds", ["ds_zero2_offload.json"], ANY_PHASE)),
-        (can_offload or (trains_all and on_gpu and layout.stage < 3), Remedy(
-            "ds", ["ds_zero3_offload.json"], ANY_PHASE if can_offload else []
-        )),
+        (can_offload_weights, Remedy("ds", ["ds_zero3_offload.json"], ANY_PHASE if can_offload else [])),
         (config.use_vllm, Remedy("use_vllm", [False], [])),
         (trains_all and can_adapt, Remedy("lora_rank", [16], ANY_PHASE)),
         (trains_all and config.beta > 0 and not config.sync_ref_model, Remedy("beta", [0], ANY_PHASE)),  # no reference
         (can_adapt and on_gpu and not config.load_in_4bit, Remedy("load_in_4bit", [True], [])),
         (True, Remedy("max_completion_length", lengths, MODEL_PASSES)),
-    ]  # fmt: skip
+    ]
     return [remedy for applies, remedy in table if applies and remedy.values]
 
 
 def first_remedy(phase: str, candidates: list[Remedy]) -> str:
     """Return the flag to add after running out of memory in this phase, or "" if none helps."""
-    return next((as_flags({remedy.key: remedy.values[0]}) for remedy in candidates if phase in remedy.phases), "")
+    for remedy in candidates:
+        if phase in remedy.phases:
+            return as_flags({remedy.key: remedy.values[0]})
+    return ""
 
 
 def as_flags(changes: Changes) -> str:
@@ -78,8 +124,11 @@ def as_flags(changes: Changes) -> str:
 
 def memory_warnings(asked: Estimate, files: ModelFiles, *, has_begun: bool) -> list[str]:
     """Say what will not fit and what would help. This precedes loading, since the OOM killer gives no message."""
-    estimate, warnings = with_choices(asked), []
-    config, target, size = estimate.config, estimate.target, estimate.size
+    estimate = with_choices(asked)
+    config = estimate.config
+    target = estimate.target
+    size = estimate.size
+    warnings = []
     if estimate.peak > target.free_bytes:
         advice = _advice(remedies(estimate, has_begun=has_begun), _peak_with(asked, files), target.free_bytes)
         warnings.append(
@@ -104,19 +153,21 @@ def memory_warnings(asked: Estimate, files: ModelFiles, *, has_begun: bool) -> l
 
 
 def _advice(candidates: list[Remedy], peak_with: Callable[[Changes], float], free: float) -> str:
-    """Leave the allocator some room if any settings can, and otherwise take all that is free."""
+    """Name the cheapest settings that leave the allocator some room, or else those that fit in all free memory."""
 
     def fits(changes: Changes) -> bool:
         return peak_with(changes) <= limit
 
     for limit in (MOST_USABLE_SHARE * free, free):  # noqa: B007
-        if (cheapest := _cheapest(candidates, fits)) is not None:
+        cheapest = _cheapest(candidates, fits)
+        if cheapest is not None:
             break
     if cheapest is None:
         return "No settings make it fit. Take more or larger devices, or a smaller model."
     advice = f"The cheapest settings that fit are: {as_flags(cheapest)} ({peak_with(cheapest) / 1e9:.1f} GB)."
     alone = [_cheapest([remedy], fits) for remedy in candidates]
-    if others := [as_flags(changes) for changes in alone if changes and changes != cheapest]:
+    others = [as_flags(changes) for changes in alone if changes and changes != cheapest]
+    if others:
         advice += f" Any one of these fits too: {'; '.join(others)}."
     return advice
 
@@ -153,7 +204,8 @@ def _peak_with(asked: Estimate, files: ModelFiles) -> Callable[[Changes], float]
     def peak(changes: Changes) -> float:
         settings = dict(changes)
         estimate = with_lora(settings.pop("lora_rank")) if "lora_rank" in settings else asked
-        if ds := settings.pop("ds", None):
+        ds = settings.pop("ds", None)
+        if ds:
             shipped = json.loads((resources.files("grpo_configs") / ds).read_bytes())
             estimate = replace(estimate, layout=Layout(shipped, []))
         if estimate.layout.stage == 3 or not estimate.config.lora_rank:  # then 4 bits are refused, and so save nothing

@@ -12,7 +12,7 @@ from grpo.engine.layout import Layout
 from grpo.memory.activations import mask_pairs
 from grpo.memory.model_size import ModelSize
 from grpo.memory.target import Target
-from grpo.memory.workload import Share, Workload
+from grpo.memory.workload import RankLoad, Workload
 from grpo.model.head import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS
 from grpo.model.rounding import GPU_CHUNK_WEIGHTS, ROUNDING_BYTES
 from grpo.runtime.hardware import DTYPES
@@ -22,16 +22,19 @@ from grpo.sampling.builtin.layers import MAX_PREPACKED_BYTES
 from grpo.sampling.builtin.settings import MAX_SEQUENCES
 from grpo.sampling.choose import backend_for
 
-CPU_LIBRARY_BYTES, GPU_LIBRARY_BYTES = 0.7e9, 1e9  # Python's modules; the CUDA context
+CPU_LIBRARY_BYTES = 0.7e9  # Python's modules
+GPU_LIBRARY_BYTES = 1e9  # the CUDA context
 NF4_BYTES = 0.5625  # half a byte for each weight, plus its share of its block's scale
 BACKWARD_SHARE = 0.5  # the gradients inside a block, as a share of what it has saved
 CPU_HEAP_WASTE = 1.7  # the heap's size over that of its live activations, since freed ones leave holes
-CHECKED_TOKENS = 700  # that a GPU's start-up check runs on the plain path
+CHECKED_TOKENS = 700  # the tokens that a GPU's start-up check runs on the plain path
 
 
 @dataclass(frozen=True)
 class Estimate:
-    config: Config  # with no `auto` left, before `parts` or `peak` is asked for
+    """One rank's memory for a run. `config` must have no `auto` left by the time `parts` or `peak` is read."""
+
+    config: Config
     size: ModelSize
     layout: Layout
     target: Target
@@ -49,14 +52,15 @@ class Estimate:
 
     @cached_property
     def phases(self) -> dict[str, float]:
-        """What each phase adds to the states."""
-        config, ranks = self.config, self.target.ranks
+        """The bytes that each phase adds to the states."""
+        config = self.config
+        ranks = self.target.ranks
         # In fp16, the built-in sampler may have to take over from another.
         built_in = self.backend.runs_the_policy or (config.precision == "fp16" and self.has_room_to_fall_back)
-        shares = [self.workload.step(config, ranks), self.workload.evaluation(config, ranks)] if built_in else []
+        loads = [self.workload.step(config, ranks), self.workload.evaluation(config, ranks)] if built_in else []
         checks = self.activations(CHECKED_TOKENS, is_check=True) if self.target.is_gpu else 0
         return {
-            "sampling": max([self._sampling_elsewhere, *map(self._sampling, shares)]),
+            "sampling": max([self._sampling_elsewhere, *map(self._sampling, loads)]),
             "the update": self._update,
             "the optimizer's step": self._optimizer_step,
             "the start-up checks": checks + (self.gathered if built_in else self._if_sharded(self.size.excerpt)),
@@ -77,7 +81,9 @@ class Estimate:
 
     @cached_property
     def states(self) -> dict[str, float]:
-        config, layout, ranks = self.config, self.layout, self.target.ranks
+        config = self.config
+        layout = self.layout
+        ranks = self.target.ranks
         states = {}
         if not (layout.offloads_weights and self.target.is_gpu):
             states["weights"] = self.weight_bytes
@@ -87,8 +93,10 @@ class Estimate:
             states["gradients"] = self.itemsize * self.trained / ranks if layout.stage == 3 else 0
         states["reward models"] = self.reward_model_bytes
         states[self.backend.name] = self._sampler_memory.held
-        if not self.target.is_gpu and (prepacked := self.size.linear_weights * self.itemsize) < MAX_PREPACKED_BYTES:
-            states["the sampler's copy of the weights"] = prepacked  # the heap seldom finds another use for its room
+        prepacked = self.size.linear_weights * self.itemsize
+        if not self.target.is_gpu and prepacked < MAX_PREPACKED_BYTES:
+            # The copy is freed after sampling, but the heap seldom finds another use for its room.
+            states["the sampler's copy of the weights"] = prepacked
         if self._keeps_graphs:
             states["the sampler's CUDA graphs"] = self._decode_step(self.workload.step(config, ranks))
         return {name: size for name, size in states.items() if size}
@@ -134,31 +142,36 @@ class Estimate:
     @property
     def micro_batch_tokens(self) -> int:
         """The tokens of the largest micro-batch. A sequence is never split, so it may exceed the budget."""
-        most = max(share.tokens(shares_prompts=self.size.activations.is_packed) for share in self._trained_shares)
+        most = max(load.tokens(shares_prompts=self.size.activations.is_packed) for load in self._trained_loads)
         return max(self.workload.longest_sequence(self.config), min(int(self.config.micro_batch_tokens), most))
 
     @property
-    def _trained_shares(self) -> tuple[Share, Share]:
-        config, ranks = self.config, self.target.ranks
+    def _trained_loads(self) -> tuple[RankLoad, RankLoad]:
+        config = self.config
+        ranks = self.target.ranks
         return self.workload.update(config, ranks), self.workload.warm_start(config, ranks)
 
     def activations(self, tokens: int, *, is_check: bool = False) -> float:
         """Return what a pass over this many tokens holds. A check runs only the excerpt, and has whole logits."""
-        size, target = self.size, self.target
+        size = self.size
+        target = self.target
         longest = min(tokens, self.workload.longest_sequence(self.config))
         blocks = [block.of(tokens, longest) for block in size.activations.blocks]
-        blocks = [blocks[index] for index in size.excerpt_blocks] if is_check else blocks
+        if is_check:
+            blocks = [blocks[index] for index in size.excerpt_blocks]
         pairs = mask_pairs(target, tokens, longest)
         in_a_block = BACKWARD_SHARE * max(blocks) + size.activations.per_pair * pairs
         if self.config.gradient_checkpointing:
-            saved, in_a_block = float(len(blocks) * tokens * size.width * self.itemsize), in_a_block + max(blocks)
+            saved = float(len(blocks) * tokens * size.width * self.itemsize)
+            in_a_block += max(blocks)
         else:
             saved = sum(blocks)
         if self.config.load_in_4bit:  # the backward pass unpacks one weight at a time
             in_a_block += (4 + self.itemsize) * max(size.quantizable, default=0)
-        scored, logits = tokens, tokens * size.vocabulary
+        scored = tokens
+        logits = tokens * size.vocabulary
         if size.has_plain_head and not is_check:  # the chunked head takes only the completions' tokens
-            scored = min(tokens, max(share.sequences * share.completion_tokens for share in self._trained_shares))
+            scored = min(tokens, max(load.sequences * load.completion_tokens for load in self._trained_loads))
             logits = min(scored * size.vocabulary, GPU_CHUNK_LOGITS if target.is_gpu else CPU_CHUNK_LOGITS)
         in_the_head = 16 * logits + scored * size.width * (8 + 4 * self.itemsize)  # logits have four fp32 copies
         live = saved + max(in_a_block, in_the_head) + (0 if is_check else self._trained_tower(tokens))
@@ -168,10 +181,11 @@ class Estimate:
 
     def _trained_tower(self, tokens: int) -> float:
         """Return what a tower that trains holds for a micro-batch, whose prompts are as full of images as can be."""
-        workload, tower = self.workload, self.size.tower
+        workload = self.workload
+        tower = self.size.tower
         if not (self.config.train_vision and workload.image_tokens and tower.blocks):
             return 0
-        prompts = min(tokens // workload.longest_prompt, max(share.prompts for share in self._trained_shares))
+        prompts = min(tokens // workload.longest_prompt, max(load.prompts for load in self._trained_loads))
         values = prompts * (workload.longest_prompt // workload.image_tokens) * workload.image_values
         recomputed = len(tower.blocks) * tower.block_input + max(tower.blocks)
         saved = recomputed if self.config.gradient_checkpointing else sum(tower.blocks)
@@ -179,9 +193,11 @@ class Estimate:
 
     @property
     def gradients_in_update(self) -> float:
-        """Return the bytes of the gradients that are accumulated, and of those that are on their way to being so."""
-        layout, ranks = self.layout, self.target.ranks
-        in_transit = self.size.trained_head + 2 * max(self.size.trained)  # a tied head's waits for the embedding's
+        """The bytes of the accumulated gradients, and of the new ones that are not yet added to them."""
+        layout = self.layout
+        ranks = self.target.ranks
+        # The gradient of a tied output layer is held until that of the embeddings arrives.
+        in_transit = self.size.trained_head + 2 * max(self.size.trained)
         if layout.stage == 1:
             return self.itemsize * (self.trained + in_transit)
         accumulated = 0 if layout.stage == 3 or self.offloads_optimizer else self.trained / ranks
@@ -193,7 +209,8 @@ class Estimate:
     def _optimizer_step(self) -> float:
         if self.offloads_optimizer:
             return 0
-        stage, shard = self.layout.stage, self.trained / self.target.ranks
+        stage = self.layout.stage
+        shard = self.trained / self.target.ranks
         if stage == 3:
             return 4 * shard + self._left_by_the_update(0)
         gradients = self.itemsize * (self.trained if stage == 1 else shard)
@@ -216,7 +233,7 @@ class Estimate:
 
     @property
     def _sampling_elsewhere(self) -> float:
-        """Return what a sampler with its own copy adds. For it, an adapter is merged in fp32, one weight at a time."""
+        """What a sampler with its own weights adds. To send those, an adapter is merged in fp32, a weight at a time."""
         if self.backend.runs_the_policy:
             return 0
         largest = max(self.size.adapted, default=0)
@@ -238,28 +255,31 @@ class Estimate:
         gathers_keys = self.target.is_gpu and not self.target.has_triton
         return bytes_per_token(self.size.layers, DTYPES[self.config.precision], gathers_keys=gathers_keys)
 
-    def _sampling(self, share: Share) -> float:
+    def _sampling(self, load: RankLoad) -> float:
         """Return what the built-in sampler adds. Its KV cache always has room for one whole sequence."""
-        config, size, longest = self.config, self.size, self.workload.longest_sequence(self.config)
-        wanted = share.tokens(shares_prompts=size.activations.is_packed)
+        config = self.config
+        size = self.size
+        longest = self.workload.longest_sequence(config)
+        wanted = load.tokens(shares_prompts=size.activations.is_packed)
         cached = max(longest, min(int(config.sampler_cache_tokens), wanted))
         weights = self.gathered + (self.merge_bytes if config.sampler_merges_adapter else 0)
         # A GPU prefills a preempted sequence again, with all that it has drawn.
-        prefilled = min(self.micro_batch_tokens, wanted if wanted > cached else share.prompts * share.prompt_tokens)
+        prefilled = min(self.micro_batch_tokens, wanted if wanted > cached else load.prompts * load.prompt_tokens)
         per_token = max(block.per_token for block in size.activations.blocks) / 2
         prefill = max(prefilled, self.workload.longest_prompt) * (per_token + 1.5 * self.cache_bytes_per_token)
-        decode = 0 if self._keeps_graphs and share.group_size == config.num_generations else self._decode_step(share)
+        decode = 0 if self._keeps_graphs and load.group_size == config.num_generations else self._decode_step(load)
         encoding = self.workload.image_values * max(size.tower.blocks, default=0)  # one image at a time
         return weights + cached * self.cache_bytes_per_token + max(prefill, encoding) + decode
 
-    def _decode_step(self, share: Share) -> float:
+    def _decode_step(self, load: RankLoad) -> float:
         """Return the bytes of the recurrent states, and of the logits with sampling's copies of them."""
         copies = 36 if self.config.top_p < 1 and not self.config.top_k else 20
-        return min(share.sequences, MAX_SEQUENCES) * (copies * self.size.vocabulary + self.size.layers.state_bytes)
+        return min(load.sequences, MAX_SEQUENCES) * (copies * self.size.vocabulary + self.size.layers.state_bytes)
 
     @property
     def _keeps_graphs(self) -> bool:
-        config, target = self.config, self.target
+        config = self.config
+        target = self.target
         has_graphs = target.is_gpu and target.has_triton and config.cuda_graphs and self.size.activations.is_packed
         return has_graphs and self.layout.stage < 3 and self.backend.runs_the_policy
 
@@ -267,24 +287,27 @@ class Estimate:
 
     @cached_property
     def host(self) -> float:
-        """What a GPU offloads. torch rounds each pinned buffer up to a power of two."""
-        layout, ranks, itemsize = self.layout, self.target.ranks, self.itemsize
-        total = 0.0
-        if self.offloads_optimizer:
-            shard = self.trained / ranks
-            if layout.stage == 3:
-                whole, rest = divmod(shard, layout.sub_group_size)
-                buffers = [*[4 * layout.sub_group_size] * 2 * int(whole), 4 * rest, 4 * rest, itemsize * shard]
-                total += sum(map(_pinned if layout.pins_optimizer else float, buffers))
-            else:  # the master weights, their gradient, the stepped weights, and each weight's gradient as it comes
-                rounded = _pinned if layout.pins_optimizer else float
-                total += 2 * rounded(4 * shard) + rounded(itemsize * shard)
-                total += sum(rounded(itemsize * size) for size in self.size.trained) / ranks
-            total += 8 * shard  # AdamW's moments
-        if layout.offloads_weights and self.target.is_gpu:
+        """The bytes that a GPU offloads. torch rounds each pinned buffer up to a power of two."""
+        total = self._offloaded_optimizer if self.offloads_optimizer else 0.0
+        if self.layout.offloads_weights and self.target.is_gpu:
             copies = 2 if self.config.beta and not self.config.lora_rank else 1
             total += copies * _pinned(self.weight_bytes)
         return total
+
+    @property
+    def _offloaded_optimizer(self) -> float:
+        layout = self.layout
+        ranks = self.target.ranks
+        shard = self.trained / ranks
+        rounded = _pinned if layout.pins_optimizer else float
+        if layout.stage == 3:
+            sub_groups, rest = divmod(shard, layout.sub_group_size)
+            buffers = [*[4 * layout.sub_group_size] * 2 * int(sub_groups), 4 * rest, 4 * rest, self.itemsize * shard]
+            total = sum(map(rounded, buffers))
+        else:  # the master weights, their gradient, the stepped weights, and each weight's gradient as it comes
+            total = 2 * rounded(4 * shard) + rounded(self.itemsize * shard)
+            total += sum(rounded(self.itemsize * size) for size in self.size.trained) / ranks
+        return total + 8 * shard  # AdamW's moments
 
 
 def _pinned(size: float) -> float:

@@ -33,7 +33,7 @@ class ModelSize:
     largest_weight: int
     largest_block: int
     excerpt: int  # the weights that the start-up checks use
-    excerpt_blocks: list[int]  # by their indices
+    excerpt_blocks: list[int]  # the indices of the blocks that the start-up checks run
     trained: list[int]  # each weight that trains
     trained_head: int
     adapted: list[int]  # each weight that has an adapter
@@ -44,15 +44,18 @@ class ModelSize:
 
 def model_size(files: ModelFiles, config: Config, target: Target) -> ModelSize:
     model = files.skeleton()
-    layers, excerpt = survey(model), Excerpt.of(model)
-    if settings := adapter_settings(model, files, config):
+    layers = survey(model)
+    excerpt = Excerpt.of(model)
+    settings = adapter_settings(model, files, config)
+    if settings:
         with torch.device("meta"):
             with_reference = bool(files.adapter or config.warm_start_steps)
             lora.add_adapters(model, settings, 0, with_reference=with_reference, has_kl=config.beta > 0)
     freeze(model, config.frozen_parameters, train_vision=config.train_vision)
     cast_weights(model, DTYPES[config.precision], model.device)
     is_packed = not ruled_out_by_config(model, config.max_length)
-    sizes, head = [weight.numel() for weight in model.parameters()], model.head.weight
+    sizes = [weight.numel() for weight in model.parameters()]
+    head = model.head.weight
     return ModelSize(
         width=model.width,
         vocabulary=model.config.vocab_size,

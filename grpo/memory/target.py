@@ -19,16 +19,23 @@ class Target:
     total_bytes: float
     has_flash: bool = True
     has_triton: bool = True
-    host_ranks: int = 1  # on one machine
+    host_ranks: int = 1  # the ranks on one machine
     free_host_bytes: float | None = None  # of a whole machine, if that is known
 
     @classmethod
     def here(cls, world: World, ranks: int) -> Self:
         """Describe this machine's device. `grpo check --ranks N` is one process, and stands for N on this machine."""
-        device, free = world.device, min(world.gather(free_bytes(world.device)))
-        kernels = flash_attention.has_flash(device), has_triton()
-        host = local_ranks() if ranks == world.size else ranks, free_host_bytes() * local_ranks()
-        return cls(device, ranks, free, total_bytes(device), *kernels, *host)
+        device = world.device
+        return cls(
+            device,
+            ranks,
+            free_bytes=min(world.gather(free_bytes(device))),
+            has_flash=flash_attention.has_flash(device),
+            has_triton=has_triton(),
+            host_ranks=local_ranks() if ranks == world.size else ranks,
+            free_host_bytes=free_host_bytes() * local_ranks(),
+            total_bytes=total_bytes(device),
+        )
 
     @classmethod
     def of_cards(cls, ranks: int, gigabytes: float) -> Self:

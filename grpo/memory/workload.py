@@ -5,14 +5,15 @@ import math
 from typing import NamedTuple, Self
 
 from grpo.config.recipe import Config
+from grpo.config.sections import RolloutConfig
 from grpo.data.chat import PromptBuilder
 from grpo.data.dataset import Data
 
 MEASURED_ROWS = 16
 
 
-class Share(NamedTuple):
-    """One rank's share of a step, an update or an evaluation."""
+class RankLoad(NamedTuple):
+    """The sequences that one rank handles in a step, an update or an evaluation."""
 
     prompts: int
     group_size: int
@@ -29,11 +30,13 @@ class Share(NamedTuple):
 
 
 class Workload(NamedTuple):
+    """The sizes of a run's prompts, in tokens, and of its largest image."""
+
     typical_prompt: int
     longest_prompt: int
     held_out_rows: int = 0
     image_tokens: int = 0  # of the largest image
-    image_values: int = 0  # that the tower reads of it
+    image_values: int = 0  # the numbers that the vision tower reads for that image
 
     @classmethod
     def of(cls, data: Data, prompts: PromptBuilder, config: Config) -> Self:
@@ -47,26 +50,29 @@ class Workload(NamedTuple):
         if config.environment_factory is not None:  # `reset` may lengthen any prompt up to the limit
             longest = data.max_prompt_length
         typical = math.ceil(sum(lengths[index] for index in spaced) / len(spaced))
-        if not (image := data.table.largest_image):
+        image = data.table.largest_image
+        if not image:
             return cls(typical, longest, len(data.held_out))
         processor = prompts.image_processor
-        sizes = processor.expansion(image).placeholders, processor([image])["pixel_values"].numel()
-        return cls(typical, longest, len(data.held_out), *sizes)
+        image_tokens = processor.expansion(image).placeholders
+        image_values = processor([image])["pixel_values"].numel()
+        return cls(typical, longest, len(data.held_out), image_tokens, image_values)
 
-    def longest_sequence(self, config: Config) -> int:
+    def longest_sequence(self, config: RolloutConfig) -> int:
         return self.longest_prompt + config.max_completion_length
 
-    def step(self, config: Config, ranks: int) -> Share:
-        return self._share(config, config.prompts_per_step / ranks, config.num_generations)
+    def step(self, config: RolloutConfig, ranks: int) -> RankLoad:
+        return self._load(config, config.prompts_per_step / ranks, config.num_generations)
 
-    def update(self, config: Config, ranks: int) -> Share:
-        return self._share(config, config.prompts_per_step / config.num_mini_batches / ranks, config.num_generations)
+    def update(self, config: Config, ranks: int) -> RankLoad:
+        return self._load(config, config.prompts_per_step / config.num_mini_batches / ranks, config.num_generations)
 
-    def evaluation(self, config: Config, ranks: int) -> Share:
-        return self._share(config, self.held_out_rows / ranks, config.num_generations_eval)
+    def evaluation(self, config: Config, ranks: int) -> RankLoad:
+        return self._load(config, self.held_out_rows / ranks, config.num_generations_eval)
 
-    def warm_start(self, config: Config, ranks: int) -> Share:
-        return self._share(config, config.warm_start_rows_per_step / ranks if config.warm_start_steps else 0, 1)
+    def warm_start(self, config: Config, ranks: int) -> RankLoad:
+        rows = config.warm_start_rows_per_step / ranks if config.warm_start_steps else 0
+        return self._load(config, rows, 1)
 
-    def _share(self, config: Config, prompts: float, group_size: int) -> Share:
-        return Share(math.ceil(prompts), group_size, self.typical_prompt, config.max_completion_length)
+    def _load(self, config: RolloutConfig, prompts: float, group_size: int) -> RankLoad:
+        return RankLoad(math.ceil(prompts), group_size, self.typical_prompt, config.max_completion_length)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import count, repeat
+from itertools import count
 from typing import Any
 
 from transformers.utils import get_json_schema
@@ -24,18 +24,19 @@ from grpo.specs import Spec
 from grpo.types import Example, Row
 
 NOT_TOOLS = ("reset", "get_reward", "user_turn")
-Content = str | list[dict[str, Any]]  # of a message. It is a list of parts only if it holds an image
+Content = str | list[dict[str, Any]]  # a message's content, which is a list of parts only if it holds an image
+PoolKey = tuple[str | None, int]  # an environment's kind, and its number among those of that kind
 
 
 @dataclass(eq=False)
 class Environment:
     """The tools and the user's object that one episode interacts with."""
 
-    thread: Hashable  # None without an object, since its tools can then run on any thread
+    thread: Hashable  # the key of the thread that runs its calls; None without an object, since any thread will then do
     instance: Any  # the user's object; None if there are only tools
     tools: dict[str, Callable[..., Any]]
-    is_busy: bool = False  # a call timed out and may still change its state, so it is never reused
-    is_held: bool = False  # by an episode that runs beside later ones
+    is_busy: bool = False  # a call has timed out and may still change the object, so the object is never reused
+    is_held: bool = False  # an episode is using it, and goes on while later episodes start
 
     def bind(self, method: str, convert: Callable[[Any], Any], /, *args: Any, **kwargs: Any) -> Call:
         """Return a call of the instance's method with these arguments, for the workers to run."""
@@ -52,9 +53,9 @@ class Environments:
     def __init__(self, settings: EpisodeConfig) -> None:
         self.settings = settings
         self.workers = Workers(settings.tool_workers, settings.tool_timeout)
-        self._tools = list(map(_load_tool, settings.tools))
+        self._tools = [_load_tool(spec) for spec in settings.tools]
         self._factories = _load_factories(settings)
-        self._pool: dict[tuple[str | None, int], Environment] = {}  # by kind and number
+        self._pool: dict[PoolKey, Environment] = {}
         kinds = list(dict.fromkeys([*self._factories, None]))
         first = dict(zip(kinds, self._free(kinds), strict=True))
         self._schemas = {kind: [_schema(name, tool) for name, tool in first[kind].tools.items()] for kind in first}
@@ -71,7 +72,9 @@ class Environments:
 
     def schemas(self, row: Row) -> list[dict[str, Any]]:
         """Return the tools that a row's episode is offered. A column `tools` with an empty list turns them off."""
-        return [] if isinstance(row.get("tools"), list) and not row["tools"] else self._schemas[self._kind(row)]
+        if isinstance(row.get("tools"), list) and not row["tools"]:
+            return []
+        return self._schemas[self._kind(row)]
 
     def take(self, examples: Sequence[Example]) -> list[Environment]:
         """Return a different environment for each example. The next call gives out the same, unless they are held."""
@@ -80,7 +83,8 @@ class Environments:
     def start(self, examples: Sequence[Example]) -> list[tuple[Environment, Example]]:
         """Take and reset an environment for each example, and return each with its result of `reset`."""
         environments = self.take(examples)
-        observed = in_lockstep(list(map(self.reset, environments, examples)), self.workers)
+        resets = list(map(self.reset, environments, examples))
+        observed = in_lockstep(resets, self.workers)
         return list(zip(environments, observed, strict=True))
 
     def reset(self, environment: Environment, example: Example) -> Play[Example]:
@@ -102,7 +106,7 @@ class Environments:
         return error_text(str(outcome.error) or type(outcome.error).__name__), True
 
     def ask(self, environment: Environment, call: Call, location: str) -> Play[Outcome]:
-        """Run a call that is no tool's, for the row at `location`. A failure raises unless the environment is busy."""
+        """Call a method that is not a tool, for the row at `location`. A failure raises, unless a tool timed out."""
         outcome = yield call
         if outcome.error and not environment.is_busy:
             raise self._failure(call, location, outcome.error)
@@ -118,26 +122,32 @@ class Environments:
     def _kind(self, row: Row) -> str | None:
         if not self.settings.has_environment_kinds or row.get("environment") in (None, ""):
             return None
-        if not isinstance(kind := row.get("environment"), str) or kind not in self._factories:
+        kind = row["environment"]
+        if not isinstance(kind, str) or kind not in self._factories:
             raise InputError(f"The column 'environment' must be one of {list(self._factories)}, not {kind!r:.60}.")
         return kind
 
     def _free(self, kinds: Sequence[str | None]) -> list[Environment]:
         """Return an environment of each of these kinds, and make those that the pool lacks."""
 
-        def free_keys(kind: str | None) -> Iterator[tuple[str | None, int]]:
-            return (key for key in zip(repeat(kind), count()) if key not in self._pool or not self._pool[key].is_held)
+        def free_keys(kind: str | None) -> Iterator[PoolKey]:
+            for number in count():
+                key = kind, number
+                if key not in self._pool or not self._pool[key].is_held:
+                    yield key
 
         free = {kind: free_keys(kind) for kind in set(kinds)}
         keys = [next(free[kind]) for kind in kinds]
         missing = [key for key in keys if key not in self._pool or self._pool[key].is_busy]
-        self._pool |= zip(missing, in_lockstep([self._make(kind) for kind, _ in missing], self.workers), strict=True)
+        made = in_lockstep([self._make(kind) for kind, _ in missing], self.workers)
+        self._pool.update(zip(missing, made, strict=True))
         return [self._pool[key] for key in keys]
 
     def _make(self, kind: str | None) -> Play[Environment]:
         if kind not in self._factories:
             return Environment(None, None, _by_name(self._tools))
-        outcome = yield (call := Call(object(), "environment_factory", self._factories[kind]))
+        call = Call(object(), "environment_factory", self._factories[kind])  # a new key gets a thread of its own
+        outcome = yield call
         if outcome.error:
             raise self._failure(call, "", outcome.error)
         environment = Environment(call.thread, outcome.value, _by_name(self._tools + _methods(outcome.value)))
@@ -168,7 +178,8 @@ def _load_tool(spec: Any) -> Function:
 
 def _load_factories(settings: EpisodeConfig) -> dict[str | None, Callable[[], Any]]:
     """Return a factory for each value of the `environment` column, or one under None for all rows, or none."""
-    if (setting := settings.environment_factory) is None:
+    setting = settings.environment_factory
+    if setting is None:
         return {}
     by_kind = setting if settings.has_environment_kinds else {None: setting}
     specs = {kind: Spec.of(factory) for kind, factory in by_kind.items()}
@@ -181,7 +192,8 @@ def _methods(instance: Any) -> list[Function]:
 
 
 def _by_name(tools: Sequence[Function]) -> dict[str, Callable[..., Any]]:
-    if repeated := [name for name, times in Counter(tool.name for tool in tools).items() if times > 1]:
+    repeated = [name for name, times in Counter(tool.name for tool in tools).items() if times > 1]
+    if repeated:
         raise InputError(f"Two tools have the name '{repeated[0]}'. Rename one.")
     return {tool.name: tool.call for tool in tools}
 
@@ -208,7 +220,8 @@ def _is_text_in_parts(value: Any) -> bool:
 
 
 def _as_content(result: Any) -> Content:
-    if parts := as_image_parts(result):
+    parts = as_image_parts(result)
+    if parts:
         return map_texts(well_formed, parts)
     return well_formed(text_of({"content": result}) if _is_text_in_parts(result) else str(result))
 
@@ -226,6 +239,9 @@ def _with_observation(example: Example, observation: Content | None) -> Example:
     if observation is None:
         return example
     *earlier, last = example.row["prompt"]
-    if isinstance(observation, str) and not next(files_in(last), None):
-        return example.with_prompt([*earlier, last | {"content": text_of(last) + observation}])
-    return example.with_prompt([*earlier, last | {"content": parts_of(last) + parts_of({"content": observation})}])
+    content: Content
+    if isinstance(observation, str) and not any(files_in(last)):
+        content = text_of(last) + observation
+    else:
+        content = parts_of(last) + parts_of({"content": observation})
+    return example.with_prompt([*earlier, last | {"content": content}])

@@ -70,7 +70,7 @@ class EpisodeRunner:
     world: World
     multi_turn: MultiTurn | None = None
     interruptible: Interruptible = nullcontext
-    # Builds the replacement sampler after an overflow. If None, that error propagates, and so do lost weights.
+    # Builds the replacement sampler after an overflow. If None, `SamplerOverflow` and `WeightsLost` propagate.
     fallback: Callable[[SamplerOverflow], Sampler] | None = None
     is_split: bool = False  # under tensor parallelism, every rank decodes every example
 
@@ -89,18 +89,24 @@ class EpisodeRunner:
         """
         numbered = list(examples.items())
         with timer.phase("sampling"):
-            unscored = self.run(numbered if self.is_split else self.world.shard(numbered), spec, policy_version)
+            own = numbered if self.is_split else self.world.shard(numbered)
+            unscored = self.run(own, spec, policy_version)
 
         # Only rollouts are all-gathered. Every rank has the rows, which may hold objects that cannot be pickled.
         def scored() -> list[list[Rollout]]:
             with self.interruptible():
-                return [list(map(self._for_all_ranks, group.rollouts)) for group in score(unscored)]
+                return [[self._for_all_ranks(each) for each in group.rollouts] for group in score(unscored)]
 
         with timer.phase("rewards"):
-            rollouts = self.world.on_rank0(scored) if self.is_split else self.world.merge(self.world.together(scored))
+            if self.is_split:
+                rollouts = self.world.on_rank0(scored)
+            else:
+                shard = self.world.together(scored)
+                rollouts = self.world.merge(shard)
         return list(map(Group, examples.values(), rollouts))
 
     def _for_all_ranks(self, rollout: Rollout) -> Rollout:
+        """Drop what stays on this rank: the user's environment, and the images' files."""
         images = tuple(replace(image, file=None, rank=self.world.rank) for image in rollout.images)
         return replace(rollout, environment=None, images=images)
 
@@ -131,7 +137,7 @@ class EpisodeRunner:
         return requests
 
     def plays(self, examples: list[Example], requests: list[Request]) -> tuple[list[Play[Rollout]], list[Environment]]:
-        """Return a play for each request, and the environments that they use."""
+        """Return each request's episode as a `Play`, and the environments that the episodes use."""
         if not self.multi_turn:
             return list(map(self._one_turn, examples, requests)), []
         environments = self.multi_turn.environments.take(examples)
@@ -146,7 +152,7 @@ class EpisodeRunner:
         return ResponseParser(self.prompts)
 
     def _rollout(self, example: Example, request: Request, completion: Completion) -> Rollout:
-        if isinstance(example.row["prompt"], str):  # its rewards get text, which has no other place for reasoning
+        if isinstance(example.row["prompt"], str):  # rewards then get plain text, so any reasoning stays in it
             message = {"role": "assistant", "content": self.prompts.decode(completion.token_ids)}
         else:
             message = self._parser.without_calls(completion.token_ids, request.prompt_ids)
@@ -166,10 +172,16 @@ class EpisodeRunner:
         return self._rollout(example, request, completion)
 
     def _play(self, examples: list[Example], requests: list[Request], params: SamplingParams) -> list[Rollout]:
-        sampler, (plays, _) = self.sampler, self.plays(examples, requests)
-        if not isinstance(sampler, ConcurrentSampler):
-            generate = sampler.multi_turn(params) if self.multi_turn else lambda turn: sampler.generate(turn, params)
-            return in_lockstep(plays, self.workers, generate)
+        sampler = self.sampler
+        plays, _ = self.plays(examples, requests)
+        if isinstance(sampler, ConcurrentSampler):
+            return self._play_freely(sampler, plays, params)
+        generate = sampler.multi_turn(params) if self.multi_turn else lambda turn: sampler.generate(turn, params)
+        return in_lockstep(plays, self.workers, generate)
+
+    def _play_freely(
+        self, sampler: ConcurrentSampler, plays: list[Play[Rollout]], params: SamplingParams
+    ) -> list[Rollout]:
         ended: dict[int, list[Rollout]] = {}
         with closing(FreeRunning(sampler, params, self.workers)) as running:
             for index, play in enumerate(plays):
@@ -191,11 +203,13 @@ class EpisodeRunner:
 
         while True:
             rollouts, failure = self.world.together(attempt)
-            if not (failures := list(filter(None, self.world.gather(failure)))):
+            failures = [each for each in self.world.gather(failure) if each]
+            if not failures:
                 return rollouts
             with self.guard.watching(self.guard.policy) as modules:
                 rerun = self.world.together(attempt if failure else lambda: None)
-            rollouts, failure = rerun or (rollouts, None)
+            if rerun:
+                rollouts, failure = rerun
             if not any(self.world.gather(failure)):  # watched blocks run uncompiled, so the samples may differ
                 return rollouts
             if not self.guard.upcast_blocks_of(modules):

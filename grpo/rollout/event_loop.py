@@ -55,7 +55,8 @@ def _event_loop() -> asyncio.AbstractEventLoop:
     def run() -> None:
         use_device(device)
         while True:
-            with suppress(SystemExit, KeyboardInterrupt):  # from a task that a reward started; its awaiter gets it too
+            # A task that a reward has started may raise these. Whatever awaits that task gets them too.
+            with suppress(SystemExit, KeyboardInterrupt):
                 loop.run_forever()
 
     threading.Thread(target=run, daemon=True).start()

@@ -1,6 +1,7 @@
 """Means over scored groups, under their names in the logs. Training steps and evaluations both report them."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable
 from itertools import chain
 from statistics import fmean, mean, stdev
@@ -45,10 +46,11 @@ def reward_spread(groups: list[Group]) -> dict[str, Score]:
 
 def unscored_shares(groups: list[Group]) -> dict[str, Score]:
     rewards = [rollout.rewards for rollout in rollouts_of(groups)]
-    return {
-        f"unscored/{name}": fmean((score := scores[name]) is None or math.isnan(score) for scores in rewards)
-        for name in rewards[0]
-    }
+    return {f"unscored/{name}": fmean(_is_unscored(scores[name]) for scores in rewards) for name in rewards[0]}
+
+
+def _is_unscored(score: Score) -> bool:
+    return score is None or math.isnan(score)
 
 
 def episode_metrics(groups: list[Group]) -> dict[str, Score]:
@@ -73,11 +75,13 @@ def length_metrics(groups: list[Group]) -> dict[str, Score]:
 
 
 def slices_of(groups: list[Group], column: str | None) -> dict[str, list[Group]]:
-    names = [slice_of(group.example.row, column) for group in groups]
-    return {
-        name: [group for group, own in zip(groups, names, strict=True) if own == name]
-        for name in sorted(set(filter(None, names)))
-    }
+    """Sort the groups by their rows' values in the column. A group whose row has no value is left out."""
+    slices = defaultdict(list)
+    for group in groups:
+        name = slice_of(group.example.row, column)
+        if name:
+            slices[name].append(group)
+    return {name: slices[name] for name in sorted(slices)}
 
 
 def slice_metrics(groups: list[Group], column: str | None) -> dict[str, Score]:
@@ -93,4 +97,8 @@ def slice_metrics(groups: list[Group], column: str | None) -> dict[str, Score]:
 
 def with_more_metrics(metrics: dict[str, Any], more: dict[str, Score]) -> dict[str, Any]:
     """Add a user's metrics to the trainer's. A name that is taken gets the prefix `metrics/`."""
-    return metrics | {f"metrics/{name}" if name == "step" or name in metrics else name: more[name] for name in more}
+    combined = dict(metrics)
+    for name, value in more.items():
+        is_taken = name == "step" or name in metrics
+        combined[f"metrics/{name}" if is_taken else name] = value
+    return combined

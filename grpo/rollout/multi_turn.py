@@ -20,15 +20,17 @@ LONGEST_TOKEN = 256  # in characters. A reply that would not fit even in tokens 
 
 @dataclass(eq=False)
 class Episode:
+    """The state of one episode so far."""
+
     example: Example  # with the environment's observation
     environment: Environment
-    first: Request
+    first: Request  # the request of the first turn
     completion_ids: Ids = ()
     loss_mask: tuple[bool, ...] = ()
     logprobs: tuple[float, ...] = ()
     messages: Messages = field(default_factory=list)
     reply_images: Images = ()
-    replies: Messages = field(default_factory=list)  # to the last turn, not yet appended
+    replies: Messages = field(default_factory=list)  # the replies to the last turn, until they are appended
     earlier_tokens: int = 0  # the sequence's length when the last turn ended
     turns: int = 0
     tool_rounds: int = 0
@@ -77,21 +79,24 @@ class MultiTurn:
     """Plays episodes. It uses no collective, so ranks finish theirs independently."""
 
     def __init__(self, environments: Environments, prompts: PromptBuilder, max_length: int | None) -> None:
-        self.environments, self.prompts, self.turns = environments, prompts, Turns(prompts)
-        self.settings, self.max_length = environments.settings, max_length  # of a prompt plus its longest completion
+        self.environments = environments
+        self.settings = environments.settings
+        self.prompts = prompts
+        self.turns = Turns(prompts)
+        self.max_length = max_length  # of a prompt plus its longest completion
 
     def check(self, example: Example) -> None:
         """Raise if the chat template cannot take replies. Another row may have tools where this one has none."""
-        has_tools, has_user_turns = self.environments.has_tools, self.environments.has_user_turns
+        has_tools = self.environments.has_tools
         row = example.row | {"tools": self.environments.all_schemas} if has_tools else example.row
-        self.turns.check(row, has_tools=has_tools, has_user_turns=has_user_turns)
+        self.turns.check(row, has_tools=has_tools, has_user_turns=self.environments.has_user_turns)
 
     def play(self, environment: Environment, example: Example, request: Request) -> Play[Rollout]:
         """Run one episode to its end. `request` is the first turn, before any observation is added to its prompt."""
         observed = yield from self.environments.reset(environment, example)
-        episode = Episode(
-            observed, environment, request if observed is example else self._with_prompt(request, observed)
-        )
+        if observed is not example:
+            request = self._with_prompt(request, observed)
+        episode = Episode(observed, environment, request)
         while True:
             completion = yield episode.request()
             problem = self._record_turn(episode, completion)
@@ -114,8 +119,10 @@ class MultiTurn:
 
     def _record_turn(self, episode: Episode, completion: Completion) -> str | None:
         """Append the model's turn to the episode. Return the parse error of a malformed tool call, or None."""
-        message, problem = self.turns.parser.without_calls(completion.token_ids, episode.token_ids), None
-        if schemas := self.environments.schemas(episode.example.row):
+        message = self.turns.parser.without_calls(completion.token_ids, episode.token_ids)
+        problem = None
+        schemas = self.environments.schemas(episode.example.row)
+        if schemas:
             try:
                 message = self.turns.parse(completion.token_ids, episode.token_ids, schemas)
             except MalformedCall as error:
@@ -123,13 +130,15 @@ class MultiTurn:
         episode.append(completion.token_ids, completion.logprobs, [message])
         if not episode.turns:
             episode.policy_version = completion.policy_version
-        episode.turns, episode.earlier_tokens = episode.turns + 1, len(episode.token_ids)
+        episode.turns += 1
+        episode.earlier_tokens = len(episode.token_ids)
         episode.finish_reason = completion.finish_reason
         return problem
 
     def _get_replies(self, episode: Episode, problem: str | None) -> Play[None]:
         """Answer the last turn with its tools' results, or with the user's turn. Without replies, the episode ends."""
-        environment, tool_calls = episode.environment, episode.messages[-1].get("tool_calls")
+        environment = episode.environment
+        tool_calls = episode.messages[-1].get("tool_calls")
         if episode.finish_reason == "length" or episode.turns == self.settings.max_turns:
             return
         if not problem and not tool_calls:
@@ -148,20 +157,21 @@ class MultiTurn:
 
     def _append_replies(self, episode: Episode) -> bool:
         """Append the replies and return True. If no further turn would fit, drop them and truncate the episode."""
-        replies, episode.replies = episode.replies, []
+        replies = episode.replies
+        episode.replies = []
         if sum(len(text_of(reply)) for reply in replies) < LONGEST_TOKEN * episode.tokens_left:
             token_ids = self.turns.reply_ids(episode.completion_ids, replies, episode.example.row)
             if len(token_ids) < episode.tokens_left:
-                episode.reply_images += self.prompts.place_images(
-                    token_ids, list(files_in(replies)), len(episode.token_ids)
-                )
+                files = list(files_in(replies))
+                episode.reply_images += self.prompts.place_images(token_ids, files, len(episode.token_ids))
                 episode.append(token_ids, None, replies)
                 return True
         episode.finish_reason = "length"
         return False
 
     def _get_reward(self, episode: Episode) -> Play[None]:
-        environment, name = episode.environment, type(episode.environment.instance).__name__
+        environment = episode.environment
+        name = type(environment.instance).__name__
         call = environment.bind("get_reward", _as_score)
         outcome = yield from self.environments.ask(environment, call, episode.example.location)
         episode.rewards[name] = outcome.value

@@ -1,6 +1,6 @@
 """Two ways to run many episodes at once.
 
-A play is one episode, written as a generator. It yields what it has to wait for, and is sent the answer:
+A `Play` is one episode's coroutine: a generator that yields what the episode has to wait for, and is sent the answer.
 
     completion = yield Request(...)     the model's next turn
     outcome = yield Call(...)           a tool, or another method of the environment
@@ -11,19 +11,20 @@ from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from grpo.rollout.workers import Call, Workers
 from grpo.sampling.protocol import ConcurrentSampler, Generate, NonFiniteLogits, SamplerOverflow
 from grpo.types import Request, Rollout, SamplingParams
 
 T = TypeVar("T")
-Play = Generator[Request | Call, Any, T]
+Play = Generator[Request | Call, Any, T]  # an episode's coroutine, or a part of one, which returns a T
 
 
 def in_lockstep(plays: Sequence[Play[T]], workers: Workers, generate: Generate | None = None) -> list[T]:
     """Run the plays to their ends. All take their next turn in one batch, so timing changes no result."""
-    results, waiting = dict[int, T](), dict[int, Any]()
+    results: dict[int, T] = {}
+    waiting: dict[int, Any] = {}  # the request or the call that each play has yielded
     answers: dict[int, Any] = dict.fromkeys(range(len(plays)))
     while answers:
         for index, answer in answers.items():
@@ -31,41 +32,46 @@ def in_lockstep(plays: Sequence[Play[T]], workers: Workers, generate: Generate |
                 waiting[index] = plays[index].send(answer)
             except StopIteration as end:
                 results[index] = end.value
+        # Calls go first, so that the sampler waits until every play is ready for its next turn.
         calling = sorted(index for index in waiting if isinstance(waiting[index], Call))
         indices = calling or sorted(waiting)
-        run: Callable[[Any], Sequence[Any]] = generate if generate and indices and not calling else workers.run
+        needs = [waiting.pop(index) for index in indices]
+        run: Callable[[Any], Sequence[Any]] = generate if generate and needs and not calling else workers.run
         try:
-            answers = dict(zip(indices, run(list(map(waiting.pop, indices))), strict=True))
+            answers = dict(zip(indices, run(needs), strict=True))
         except NonFiniteLogits as error:
             raise NonFiniteLogits(indices[error.request_index], error.prompt_ids) from None
     return [results[index] for index in range(len(plays))]
 
 
+class _QueuedLot(NamedTuple):
+    key: int
+    size: int
+    make_plays: Callable[[], list[Play[Rollout]]]
+
+
 class FreeRunning:
     """Runs each play at its own pace, so that none waits for another's tool or long completion.
 
-    Plays are added in lots, which start in order as there is room, and are returned whole. Requests and calls go on in
-    the background, but a play takes its next step only during `advance`.
+    Plays are added in lots, such as a prompt's group. Lots start in order as there is room, and are returned whole.
+    Requests and calls go on in the background, but a play takes its next step only during `advance`.
     """
 
     def __init__(self, sampler: ConcurrentSampler, params: SamplingParams, workers: Workers) -> None:
-        self.sampler, self.params, self.workers = sampler, params, workers
-        self._queued = deque[tuple[int, int, Callable[[], list[Play[Rollout]]]]]()
-        self._lots: dict[int, dict[Play[Rollout], Rollout | None]] = {}  # those that have started, by key
+        self.sampler = sampler
+        self.params = params
+        self.workers = workers
+        self._queued = deque[_QueuedLot]()
+        self._lots: dict[int, dict[Play[Rollout], Rollout | None]] = {}  # the lots that have started, by key
         self._awaited: dict[Play[Rollout], Future[Any]] = {}
         self._answered = deque[tuple[int, Play[Rollout], Future[Any]]]()  # other threads append to it
 
     def add(self, key: int, size: int, make_plays: Callable[[], list[Play[Rollout]]]) -> None:
-        self._queued.append((key, size, make_plays))
+        self._queued.append(_QueuedLot(key, size, make_plays))
 
     def advance(self, timeout: float = math.inf) -> dict[int, list[Rollout]]:
         """Wait until something happens, and take each play as far as it can go. Return the lots that have ended."""
-        limit = self.sampler.max_requests
-        while self._queued and (not self._awaited or len(self._awaited) + self._queued[0][1] <= limit):
-            key, _, make_plays = self._queued.popleft()
-            self._lots[key] = dict.fromkeys(make_plays())
-            for play in self._lots[key]:
-                self._resume(key, play, None)
+        self._start_queued()
         self.workers.advance(0 if self._answered else timeout)
         ended = {}
         while self._answered:
@@ -76,13 +82,22 @@ class FreeRunning:
                 self.sampler.verify()  # wrong weights can look like an overflow
                 raise
             if all(self._lots[key].values()):
-                ended[key] = list(filter(None, self._lots.pop(key).values()))
+                ended[key] = [rollout for rollout in self._lots.pop(key).values() if rollout]
         return ended
 
     def close(self) -> None:
         """Cancel all that the plays are waiting for."""
         for future in self._awaited.values():
             future.cancel()
+
+    def _start_queued(self) -> None:
+        """Start lots while the sampler has room for them. One lot always runs, however large."""
+        limit = self.sampler.max_requests
+        while self._queued and (not self._awaited or len(self._awaited) + self._queued[0].size <= limit):
+            lot = self._queued.popleft()
+            self._lots[lot.key] = dict.fromkeys(lot.make_plays())
+            for play in self._lots[lot.key]:
+                self._resume(lot.key, play, None)
 
     def _resume(self, key: int, play: Play[Rollout], answer: Any) -> None:
         try:

@@ -24,8 +24,12 @@ class RewardModel:
     def __init__(
         self, model: Any, tokenizer: Any, label: int, batch_tokens: int, chat_template_kwargs: dict[str, Any]
     ) -> None:
-        self.model, self.tokenizer, self.label, self.batch_tokens = model.eval(), tokenizer, label, batch_tokens
-        self.chat_template_kwargs, self.config = chat_template_kwargs, model.config.get_text_config()
+        self.model = model.eval()
+        self.config = model.config.get_text_config()
+        self.tokenizer = tokenizer
+        self.label = label
+        self.batch_tokens = batch_tokens
+        self.chat_template_kwargs = chat_template_kwargs
         if tokenizer.pad_token_id is None:
             tokenizer.pad_token = tokenizer.eos_token
         self.config.pad_token_id = tokenizer.pad_token_id  # the classifier scores the last token that is not padding
@@ -55,7 +59,8 @@ class RewardModel:
             if not 0 < len(ids) <= self.max_length
         }
         self.model.to(local_device())
-        for batch in self._batches({text: len(ids) for text, ids in token_ids.items() if text not in scores}):
+        lengths = {text: len(ids) for text, ids in token_ids.items() if text not in scores}
+        for batch in self._batches(lengths):
             for text, score in zip(batch, self._score([token_ids[text] for text in batch]), strict=True):
                 scores[text] = score if math.isfinite(score) else Unscored(f"it gave {score} in {self.model.dtype}")
         return [scores[text] for text in texts]
@@ -90,15 +95,19 @@ class RewardModel:
 
 def load_reward_model(spec: Spec, chat_template_kwargs: dict[str, Any], *, trust_remote_code: bool) -> Function:
     """Load the classifier that `spec` names, or wrap the model object that it holds."""
-    model, arguments = spec.target, spec.arguments or {}
+    model = spec.target
+    arguments = spec.arguments or {}
     is_named = isinstance(model, str)
     name = model if is_named else model.config._name_or_path
-    if unknown := next((key for key in arguments if key not in ARGUMENTS), None):
+    unknown = next((key for key in arguments if key not in ARGUMENTS), None)
+    if unknown:
         raise InputError(f"A reward model takes the args {ARGUMENTS}, not '{unknown}'.{suggest(unknown, ARGUMENTS)}")
-    precision, batch_tokens = arguments.get("precision", "auto"), arguments.get("batch_tokens", 4096)
+    precision = arguments.get("precision", "auto")
+    batch_tokens = arguments.get("batch_tokens", 4096)
     if precision not in ("auto", *DTYPES) or not isinstance(batch_tokens, int):
         raise InputError(f"A reward model's precision is one of {list(DTYPES)}, and its batch_tokens a whole number.")
-    tokenizer, missing = arguments.get("tokenizer") or name, []
+    tokenizer = arguments.get("tokenizer") or name
+    missing = []
     try:
         if isinstance(tokenizer, str):
             tokenizer = AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=trust_remote_code)

@@ -3,10 +3,13 @@
 import inspect
 import math
 import os
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
+from statistics import fmean
 from typing import Any
 
 from grpo.config.recipe import Config
@@ -16,12 +19,48 @@ from grpo.images.files import files_in, opened
 from grpo.rollout import event_loop
 from grpo.rollout.environments import Environments
 from grpo.rollout.metrics import finite_mean
-from grpo.rollout.reward_logs import RewardLogs, TrainerState
 from grpo.rollout.reward_model import RewardModel, load_reward_model
 from grpo.rollout.watchdog import TimedOut, call_watched, is_the_functions_fault
 from grpo.rollout.whole_groups import filled_order, first_copies, may_compare
 from grpo.specs import Spec
 from grpo.types import Group, Rollout, Score, Unscored, rollouts_of
+
+PLAIN_TYPES = (str, int, float, bool, type(None))  # `log_extra` turns a value of any other type into text
+
+
+@dataclass(frozen=True)
+class TrainerState:
+    """What a reward gets as `trainer_state`, under TRL's names."""
+
+    global_step: int  # how many steps the sampling weights had finished
+    max_steps: int
+    epoch: float
+
+
+class RewardLogs:
+    """Collects what the rewards log about some rollouts, through TRL's arguments `log_metric` and `log_extra`."""
+
+    def __init__(self) -> None:
+        self._metrics: dict[str, list[float]] = defaultdict(list)
+        self._columns: dict[str, list[Any]] = {}
+
+    def log_metric(self, name: str, value: float) -> None:
+        self._metrics[str(name)].append(float(value))
+
+    def log_extra(self, order: list[int], column: str, values: Any) -> None:
+        """Log a value for each completion of a call. `order` holds the index of each completion's rollout."""
+        values = values.tolist() if hasattr(values, "tolist") else list(values)
+        if len(values) != len(order):
+            raise ValueError(f"log_extra got {len(values)} values of '{column}' for {len(order)} completions")
+        values = first_copies(values, order)
+        self._columns[str(column)] = [value if type(value) in PLAIN_TYPES else str(value) for value in values]
+
+    def attached_to(self, rollout: Rollout, index: int) -> Rollout:
+        return replace(
+            rollout,
+            logged_metrics={name: fmean(values) for name, values in self._metrics.items()},
+            extras={column: values[index] for column, values in self._columns.items()},
+        )
 
 
 class Scorer:
@@ -33,20 +72,25 @@ class Scorer:
         weights: Sequence[float] | None,
         tokenizer: Any,
         config: Config | None = None,  # gives the timeout, and how reward models are loaded
-        environments: Environments | None = None,  # for rewards, and not for metrics
+        environments: Environments | None = None,  # rewards can ask for the environments, and metrics cannot
         group_size: int = 1,  # a reward that may compare completions gets whole groups of this size
     ) -> None:
         config = config or Config.model_construct()  # the defaults
-        self.tokenizer, self.timeout = tokenizer, config.reward_timeout
-        self.total_steps = self.steps_per_epoch = 1  # a run sets them, once it knows its data
+        self.tokenizer = tokenizer
+        self.timeout = config.reward_timeout
+        # A run sets these two once it knows its data.
+        self.total_steps = 1
+        self.steps_per_epoch = 1
         environment_rewards = environments.reward_names if environments else []  # the episodes bring these scores
         self.has_environments = bool(environments and environments.settings.environment_factory is not None)
         self.functions: dict[str, Function] = {}
         self._run_lengths: dict[str, int] = {}
         for value in specs:
-            if (spec := Spec.of(value)).is_model:
-                kwargs, is_trusted = config.chat_template_kwargs, config.trust_remote_code
-                function = load_reward_model(spec, kwargs, trust_remote_code=is_trusted)
+            spec = Spec.of(value)
+            if spec.is_model:
+                function = load_reward_model(
+                    spec, config.chat_template_kwargs, trust_remote_code=config.trust_remote_code
+                )
             else:
                 function = load_function(value)
             taken = function.name in self.functions or function.name in environment_rewards
@@ -67,15 +111,13 @@ class Scorer:
         results = self._call(list(self.functions), groups, step, logs)
         columns = {name: self._scores(name, result, groups) for name, result in results.items()}
         failures = {name: _failures(result, self._order(name, groups)) for name, result in results.items()}
-        scored = (
-            self._with_rewards(
-                logs.attached_to(rollout, index),
-                {name: column[index] for name, column in columns.items()},
-                {name: reasons[index] for name, reasons in failures.items() if index in reasons},
-            )
-            for index, rollout in enumerate(rollouts_of(groups))
-        )
-        return [Group(group.example, [next(scored) for _ in group.rollouts]) for group in groups]
+        scored = []
+        for index, rollout in enumerate(rollouts_of(groups)):
+            scores = {name: column[index] for name, column in columns.items()}
+            own_failures = {name: reasons[index] for name, reasons in failures.items() if index in reasons}
+            scored.append(self._with_rewards(logs.attached_to(rollout, index), scores, own_failures))
+        remaining = iter(scored)
+        return [Group(group.example, list(islice(remaining, len(group.rollouts)))) for group in groups]
 
     def measure(self, groups: list[Group], step: int) -> dict[str, Score]:
         """Return each function's mean score. A function may instead return named metrics of all rollouts together."""
@@ -88,7 +130,8 @@ class Scorer:
     def apply(self, name: str, groups: list[Group], step: int) -> list[Score] | dict[str, Score]:
         result = self._call([name], groups, step, RewardLogs())[name]
         if isinstance(result, dict):
-            return dict(zip(map(str, result), _as_scores(name, list(result.values()), len(result)), strict=True))
+            scores = _as_scores(name, list(result.values()), len(result))
+            return dict(zip(map(str, result), scores, strict=True))
         return self._scores(name, result, groups)
 
     def _order(self, name: str, groups: list[Group]) -> list[int]:
@@ -101,7 +144,8 @@ class Scorer:
     def _with_rewards(self, rollout: Rollout, scores: dict[str, Score], failures: dict[str, str]) -> Rollout:
         """Attach the scores and their weighted sum. A failure leaves no sum, since a partial one would rank last."""
         scores = {name: scores.get(name, rollout.rewards.get(name)) for name in self.weights}
-        failures, total = rollout.failures | failures, None
+        failures = rollout.failures | failures
+        total = None
         for name, score in scores.items():
             if score is None:
                 continue
@@ -174,7 +218,8 @@ class Scorer:
             "tokenizer": self.tokenizer,
             "step": step,
         }
-        if hidden := passed.keys() & keywords.keys():
+        hidden = passed.keys() & keywords.keys()
+        if hidden:
             raise InputError(f"The column '{min(hidden)}' has the name of a keyword that rewards are given. Rename it.")
         finished = rollouts[0].policy_version
         optional: dict[str, Any] = {
@@ -186,16 +231,7 @@ class Scorer:
         if self.has_environments or rollouts[0].environment is not None:
             optional["environments"] = [rollout.environment for rollout in rollouts]
         keywords = optional | keywords | passed
-        if missing := [column for column in function.required() if column not in keywords]:
-            if missing[0] == "environments":
-                raise InputError(
-                    f"The function '{function.name}' needs `environments`. Rewards get them when environment_factory "
-                    "is set, and metrics never do."
-                )
-            raise InputError(
-                f"The function '{function.name}' needs the column '{missing[0]}', which the data lacks. "
-                f"Its columns are {', '.join(columns)}."
-            )
+        _check_required(function, keywords, columns)
         given = {keyword: copied(keywords[keyword]) for keyword in function.accepted(keywords)}
         if any(rollout.images for rollout in rollouts) or any(files_in([group.example.row for group in groups])):
             given = opened(given)
@@ -207,9 +243,25 @@ def reward_scorer(config: Config, tokenizer: Any, environments: Environments | N
     return Scorer(config.rewards, config.reward_weights, tokenizer, config, environments, config.num_generations)
 
 
+def _check_required(function: Function, keywords: dict[str, Any], columns: list[str]) -> None:
+    missing = [keyword for keyword in function.required() if keyword not in keywords]
+    if not missing:
+        return
+    if missing[0] == "environments":
+        raise InputError(
+            f"The function '{function.name}' needs `environments`. Rewards get them when environment_factory "
+            "is set, and metrics never do."
+        )
+    raise InputError(
+        f"The function '{function.name}' needs the column '{missing[0]}', which the data lacks. "
+        f"Its columns are {', '.join(columns)}."
+    )
+
+
 def _rows_of(groups: list[Group]) -> str:
     locations = list(dict.fromkeys(group.example.location for group in groups))
-    return ", ".join(locations[:8]) + (f" and {len(locations) - 8} more" if locations[8:] else "")
+    more = f" and {len(locations) - 8} more" if len(locations) > 8 else ""
+    return ", ".join(locations[:8]) + more
 
 
 def _as_scores(name: str, result: Any, count: int) -> list[Score]:

@@ -21,19 +21,20 @@ from grpo.runtime.children import abandon_children, current_children, end_abando
 
 FIRST_NOTICE_SECONDS = 60.0  # each later notice comes after twice as long
 GIVE_UP_SECONDS = 30.0  # after the timeout
-# Graders use SIGALRM themselves, and job schedulers SIGUSR1 and SIGUSR2. By default this one is ignored.
+# Graders use SIGALRM themselves, and job schedulers use SIGUSR1 and SIGUSR2. SIGURG is ignored by default.
 TIMEOUT_SIGNAL = signal.SIGURG
 
 
 class TimedOut(BaseException):
-    """Raised in a function at its timeout. It is no Exception, so the function's `except Exception` lets it through."""
+    """Raised in a function at its timeout. As a BaseException, it passes the function's own `except Exception`."""
 
 
 def call_watched(name: str, call: Callable[[], Any], timeout: float | None) -> Any:
     """Call the function on this thread, where it can use signals, while a watcher thread enforces the timeout."""
     if timeout and threading.current_thread() is not threading.main_thread():
         raise InputError("reward_timeout works only when training runs on the main thread. Start it there.")
-    finished, pid = threading.Event(), os.getpid()
+    finished = threading.Event()
+    pid = os.getpid()
     abandon = partial(abandon_children, current_children() if timeout else set(), thread=None)
     watcher = threading.Thread(
         target=_watch, args=(name, threading.get_ident(), finished, timeout, abandon), daemon=True
@@ -71,13 +72,12 @@ def _guard_against_held_gil(timeout: float | None) -> Iterator[None]:
     signal.siginterrupt(signal.SIGVTALRM, False)
     signal.setitimer(signal.ITIMER_VIRTUAL, 1.0, 0.1)
     if timeout:
-        faulthandler.dump_traceback_later(
-            min(timeout, threading.TIMEOUT_MAX / 2) + 1.5 * GIVE_UP_SECONDS, exit=True, file=2
-        )
+        seconds = min(timeout, threading.TIMEOUT_MAX / 2) + 1.5 * GIVE_UP_SECONDS
+        faulthandler.dump_traceback_later(seconds, exit=True, file=2)
     try:
         yield
     finally:
-        if timeout and os.getpid() == pid:  # a forked child lacks the thread that this waits for
+        if timeout and os.getpid() == pid:  # cancelling waits for faulthandler's thread, which a forked child lacks
             faulthandler.cancel_dump_traceback_later()
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, previous or signal.SIG_IGN)
@@ -104,7 +104,9 @@ def _raise_inside_function(_number: int, frame: FrameType | None) -> None:
 def _watch(
     name: str, thread: int, finished: threading.Event, timeout: float | None, abandon: Callable[[], None]
 ) -> None:
-    start, next_notice = time.monotonic(), FIRST_NOTICE_SECONDS
+    """Warn while the function is slow, interrupt it at its timeout, and end the process if it still does not return."""
+    start = time.monotonic()
+    next_notice = FIRST_NOTICE_SECONDS
     who = f"Rank {os.environ.get('RANK', 0)}"
     while not finished.wait(min(timeout or 0.5, 0.5)):
         elapsed = time.monotonic() - start
@@ -121,17 +123,21 @@ def _watch(
             end_abandoned_children()
             os._exit(RewardError.exit_code)
         if timeout and elapsed >= timeout:
-            abandon()  # first: once the function has killed its child, that one's children cannot be found
-            signal.pthread_kill(thread, TIMEOUT_SIGNAL)  # on every poll, since its clean-up may hang too
+            # This comes before the signal: once the function has killed its child, the grandchildren cannot be found.
+            abandon()
+            signal.pthread_kill(thread, TIMEOUT_SIGNAL)  # on every poll, since the function's clean-up may hang too
 
 
 def _where(thread: int) -> str:
     """Return ", at FILE line N" for the line that the user's function has reached, or "" if that is unknown."""
     frames = [frame for frame, _ in traceback.walk_stack(sys._current_frames()[thread])]
-    inside = takewhile(lambda frame: frame.f_code is not _run.__code__, frames)
-    # An async function runs on another thread, and this one only waits for it.
-    outermost = [frame for frame in list(inside)[-1:] if frame.f_code.co_filename != event_loop.__file__]
-    return "".join(f", at {frame.f_code.co_filename} line {frame.f_lineno}" for frame in outermost)
+    inside = list(takewhile(lambda frame: frame.f_code is not _run.__code__, frames))
+    if not inside:
+        return ""
+    outermost = inside[-1]
+    if outermost.f_code.co_filename == event_loop.__file__:  # this thread only waits for an async function
+        return ""
+    return f", at {outermost.f_code.co_filename} line {outermost.f_lineno}"
 
 
 def _say(text: str) -> None:

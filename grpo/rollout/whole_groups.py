@@ -38,7 +38,8 @@ def filled_order(groups: list[Group], run_length: int) -> list[int]:
     start = 0
     for group in groups:
         count = len(group.rollouts)
-        order += [start + place % count for place in range(math.ceil(count / run_length) * run_length)]
+        places = math.ceil(count / run_length) * run_length
+        order += [start + place % count for place in range(places)]
         start += count
     return order
 

@@ -37,11 +37,13 @@ class Outcome(NamedTuple):
 
 
 class Running(NamedTuple):
+    """A call that has been handed to a thread."""
+
     call: Call
-    promise: Future[Outcome]  # the one that `submit` returned
-    attempt: Future[Outcome]  # the thread's own
+    promise: Future[Outcome]  # the future that `submit` returned
+    attempt: Future[Outcome]  # the future that the thread completes
     deadline: float
-    children: set[Any]  # the processes that there were before it
+    children: set[Any]  # the child processes that existed before the call
 
 
 Inbox = SimpleQueue[tuple[Callable[[], Any], Future[Outcome]] | None]
@@ -51,13 +53,14 @@ class Workers:
     """Runs up to `count` calls at once. With 0, they run in turn on the caller's thread, where signals work."""
 
     def __init__(self, count: int, timeout: float) -> None:
-        self.count, self.timeout = count, timeout
+        self.count = count
+        self.timeout = timeout
         self.wake = threading.Event()  # any thread may set it, to end the wait in `advance`
         self._waiting = deque[tuple[Call, Future[Outcome]]]()
         self._running: dict[Hashable, Running] = {}  # by thread
         self._inboxes: dict[Hashable, Inbox] = {}
         self._threads: dict[Hashable, threading.Thread] = {}
-        self._need_signals: set[str] = set()  # the names of calls that have failed on a thread for that reason
+        self._need_signals: set[str] = set()  # the names of calls that set signal handlers, so need the main thread
         weakref.finalize(self, _stop_threads, self._inboxes.values())
 
     def run(self, calls: Sequence[Call]) -> list[Outcome]:
@@ -73,7 +76,8 @@ class Workers:
 
     def submit(self, call: Call) -> Future[Outcome]:
         """Queue a call. It starts, and gets its outcome, only during `advance`."""
-        self._waiting.append((call, promise := Future[Outcome]()))
+        promise = Future[Outcome]()
+        self._waiting.append((call, promise))
         return promise
 
     def advance(self, timeout: float = math.inf) -> None:
@@ -99,18 +103,26 @@ class Workers:
             if not self.count or call.name in self._need_signals:
                 promise.set_result(self._run_here(call))
                 self.wake.set()
-            elif len(self._running) < self.count and (thread := self._thread_for(call)) not in self._running:
-                children = current_children() if children is None else children
+            elif self._can_start(call):
+                if children is None:
+                    children = current_children()
+                thread = self._thread_for(call)
                 attempt = self._hand_over(call, thread)
                 self._running[thread] = Running(call, promise, attempt, time.monotonic() + self.timeout, children)
             else:
                 self._waiting.append((call, promise))
 
+    def _can_start(self, call: Call) -> bool:
+        return len(self._running) < self.count and self._thread_for(call) not in self._running
+
     def _thread_for(self, call: Call) -> Hashable:
-        return next(shared for shared in count() if shared not in self._running) if call.thread is None else call.thread
+        """Return the key of the call's own thread, or else the number of the first shared thread that is idle."""
+        if call.thread is not None:
+            return call.thread
+        return next(shared for shared in count() if shared not in self._running)
 
     def _finish(self, running: Running, outcome: Outcome) -> None:
-        """A call that has tried to set a signal handler, which only the main thread may, is made again there."""
+        """Deliver the outcome. A call that has tried to set a signal handler is queued again, for the main thread."""
         if isinstance(outcome.error, ValueError) and NO_SIGNALS in str(outcome.error):
             self._need_signals.add(running.call.name)
             self._waiting.append((running.call, running.promise))
@@ -127,7 +139,7 @@ class Workers:
 
     def _execute(self, call: Call) -> Any:
         result = call.function()
-        if inspect.iscoroutine(result):  # unlike a thread, it can be cancelled: do so 1 s after the timeout
+        if inspect.iscoroutine(result):  # unlike a thread, a coroutine can be cancelled, 1 s after the timeout
             result = event_loop.finish(event_loop.start(asyncio.wait_for(result, self.timeout + 1)))
         return call.convert(result)
 
@@ -137,7 +149,8 @@ class Workers:
             # Not a ThreadPoolExecutor, whose threads would keep the process from exiting while a tool hangs.
             self._threads[thread] = threading.Thread(target=_work, args=(self._inboxes[thread],), daemon=True)
             self._threads[thread].start()
-        attempt, wake = Future[Outcome](), self.wake
+        attempt = Future[Outcome]()
+        wake = self.wake  # so that the callback does not keep `self` alive
         attempt.add_done_callback(lambda _: wake.set())
         self._inboxes[thread].put((partial(self._execute, call), attempt))
         return attempt
@@ -146,11 +159,12 @@ class Workers:
 def _work(inbox: Inbox) -> None:
     use_device(local_device())
     while work := inbox.get():
+        function, attempt = work
         try:
-            work[1].set_result(Outcome(work[0]()))
+            attempt.set_result(Outcome(function()))
         except BaseException as error:
-            work[1].set_result(Outcome(error=error))
-        del work  # otherwise an idle thread would keep its last environment alive
+            attempt.set_result(Outcome(error=error))
+        del work, function, attempt  # otherwise an idle thread would keep its last environment alive
 
 
 def _stop_threads(inboxes: Iterable[Inbox]) -> None:

@@ -23,20 +23,20 @@ class Sampler(Protocol):
     def multi_turn(self, params: SamplingParams) -> Generate:
         """Return a `generate` that keeps its KV cache between calls.
 
-        Each later request continues one from the previous call, and ends no later than that one could have.
+        Each later request continues a request of the previous call, and stays within that request's length limit.
         """
 
 
 @runtime_checkable
 class ConcurrentSampler(Sampler, Protocol):
-    """A sampler on other devices. It takes requests one by one, and they go on through a change of its weights."""
+    """A sampler on other devices. It takes requests one by one, and open requests outlast a change of its weights."""
 
-    restarts: int  # how often it has lost its weights, and with them all requests
-    max_requests: int  # that this rank should have open at once
+    restarts: int  # how often the sampler has lost its weights, and with them all open requests
+    max_requests: int  # the most requests that this rank should have open at once
 
     @property
     def busy_seconds(self) -> float:
-        """For how long it has had a request of this rank's to work on."""
+        """The time in which the sampler has had at least one of this rank's requests to work on."""
 
     def submit(self, request: Request, params: SamplingParams) -> Future[Completion]:
         """Start a completion. The weights must have been synced once."""
@@ -46,7 +46,7 @@ class ConcurrentSampler(Sampler, Protocol):
 
 
 class WeightsLost(SamplerError):
-    """The sampler has restarted. All that it drew since the last `verify` is void, and the next sync loads it again."""
+    """The sampler has restarted. Its completions since the last `verify` are void, and the next sync loads it again."""
 
 
 class SamplerOverflow(SamplerError):
@@ -58,4 +58,5 @@ class NonFiniteLogits(Exception):
 
     def __init__(self, request_index: int, prompt_ids: Ids) -> None:
         super().__init__(request_index)
-        self.request_index, self.prompt_ids = request_index, prompt_ids
+        self.request_index = request_index
+        self.prompt_ids = prompt_ids

@@ -6,8 +6,8 @@ import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from grpo.sampling.builtin import draw, layers, runners
-from grpo.sampling.builtin.pages import PAGE_TOKENS, Pages
 from grpo.sampling.builtin.sampler import BuiltinSampler
+from grpo.sampling.builtin.scheduler import PAGE_TOKENS, Pages
 from grpo.sampling.builtin.settings import SamplerSettings
 from grpo.sampling.protocol import NonFiniteLogits
 from grpo.types import Request, SamplingParams, StopStrings

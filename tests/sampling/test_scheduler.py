@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from grpo.sampling.builtin import paged, pages, scheduler
+from grpo.sampling.builtin import paged, scheduler
 from grpo.sampling.builtin.runners import FixedShapeRunner
 from grpo.sampling.builtin.scheduler import Scheduler
 from grpo.sampling.builtin.sequence import SequenceState
@@ -49,15 +49,14 @@ def test_a_slot_is_shared_only_by_sequences_with_the_same_past_and_every_page_co
                     if position < sequence.position
                     else (sequence.index, "to be written")
                 )
-                assert pasts.setdefault(slot, past) == past and slot // pages.PAGE_TOKENS not in schedule.pages.free
+                assert pasts.setdefault(slot, past) == past and slot // scheduler.PAGE_TOKENS not in schedule.pages.free
 
     lengths = [rng.randint(1, request.max_tokens) for request in requests]
     run_to_the_end(requests, lengths, rng.choice([1, 100, 200, 400]), rng.choice([0.05, 0.25, 1]), check)
 
 
 def test_the_worked_example(monkeypatch):
-    for module in (pages, scheduler):
-        monkeypatch.setattr(module, "PAGE_TOKENS", 4)
+    monkeypatch.setattr(scheduler, "PAGE_TOKENS", 4)
     sequences = [
         SequenceState(index, Request(tuple(text), 2, (0,))) for index, text in enumerate([b"ABCDEF", b"ABCDEF", b"ABG"])
     ]

@@ -10,7 +10,7 @@ from triton.compiler import ASTSource
 
 from grpo.sampling.builtin import triton_kernels
 from grpo.sampling.builtin.kernel_attention import decode_attention
-from grpo.sampling.builtin.pages import PAGE_TOKENS
+from grpo.sampling.builtin.scheduler import PAGE_TOKENS
 from tests.support.stand_in_kernels import plain_attention
 
 SHARED_MEMORY = {75: 64 * 1024, 80: 99 * 1024, 90: 227 * 1024}  # of one program; 99 KB on the RTX cards of Ampere

@@ -30,13 +30,16 @@ def bytes_per_token(layers: Survey, dtype: torch.dtype, *, gathers_keys: bool) -
 class PagedCache:
     """The KV cache: a tensor [slots, kv_heads, 2 * D] for each layer that attends, in the dtype that it computes in.
 
-    Nothing is cleared: attention never reads a slot that its sequences have not written. Behind the pages lie a slot
-    that filler rows write to, and one for each sequence in which tile attention stages its new keys.
+    Nothing is cleared: attention never reads a slot that its sequences have not written. After the pages comes one
+    slot that filler rows write to, and then a slot for each sequence, in which tile attention stages its new keys.
     """
 
     def __init__(self, model: LanguageModel, slots: int, states: StateCache) -> None:
-        self.model, self.states, self.max_sequences = model, states, states.unused_row
-        self.unused_slot, self.staging = slots, slots + 1
+        self.model = model
+        self.states = states
+        self.max_sequences = states.unused_row
+        self.unused_slot = slots
+        self.staging = slots + 1  # the first staging slot
         self.pools: list[Tensor] = []  # layers of one dtype and shape share one tensor
         self.layers: dict[int, Tensor] = {}
         self.group_sizes: dict[int, int] = {}  # query heads per KV head
@@ -50,7 +53,9 @@ class PagedCache:
     def _prefill_pack(self, stored_tokens: Mapping[SequenceState, int]) -> None:
         samples = [sequence.as_sample() for sequence in stored_tokens]
         pack = pack_samples(samples)
-        new_indices, new_slots, ends = list[int](), list[int](), dict[int, int]()
+        new_indices: list[int] = []  # the pack's tokens whose keys are to be cached
+        new_slots: list[int] = []
+        ends: dict[int, int] = {}  # the last token for each row of recurrent states
         for (sequence, start), path in zip(stored_tokens.items(), pack.paths, strict=True):
             new_indices += path[start : sequence.position]
             new_slots += sequence.slots[start : sequence.position].tolist()
@@ -65,12 +70,13 @@ class PagedCache:
         ) -> Tensor:
             if layer in keys:
                 raise NotImplementedError("one of its blocks attends more than once")
-            owners[layer], self.group_sizes[layer] = key_owner(keys, layer, key), query.shape[1] // key.shape[1]
+            owners[layer] = key_owner(keys, layer, key)
+            self.group_sizes[layer] = query.shape[1] // key.shape[1]
             if owners[layer] == layer:
                 states[layer] = torch.cat([key, value], dim=2).index_select(0, indices)
             return attend(query, key, value, transform)
 
-        attention = [partial(record, *entry) for entry in enumerate(self.model.pack_attention(pack))]
+        attention = [partial(record, layer, attend) for layer, attend in enumerate(self.model.pack_attention(pack))]
         recurrences = self.states.prefilling(pack_segments(pack, set(ends.values())), ends)
         self.model.run_pack(pack, list(map(Mixer, attention, recurrences)), samples)
         if not self.layers:

@@ -38,7 +38,7 @@ def extents_of(slots: np.ndarray) -> list[Extent]:
 
 
 class _Call(NamedTuple):
-    """One call of the kernel: an extent for each of `sequences`, `stride` slots apart. With 0, all share one."""
+    """One call of the kernel, with an extent for each sequence, `stride` slots apart. With 0, all share one extent."""
 
     sequences: list[int]
     slot: int
@@ -63,7 +63,8 @@ class CpuAttention:
         new_slots: Tensor,
         sources: Tensor,
     ) -> None:
-        self.kv_cache, self.writes = kv_cache, (new_slots, sources)
+        self.kv_cache = kv_cache
+        self.writes = new_slots, sources
         self.layout = cache(partial(_layout, extents, positions))
 
     def __call__(self, layer: int, window: int | None) -> Attend:
@@ -71,11 +72,12 @@ class CpuAttention:
 
 
 def _layout(extents: Sequence[list[Extent]], positions: Sequence[int], window: int | None) -> _Layout:
-    readers = defaultdict(list)  # by length and slot
+    readers = defaultdict(list)  # the sequences that read each extent, by its length and first slot
     for sequence, (own, position) in enumerate(zip(extents, positions, strict=True)):
         first = max(0, position + 1 - window) if window else 0
         for extent in own:
-            start, end = max(first, extent.position), min(position + 1, extent.position + extent.length)
+            start = max(first, extent.position)
+            end = min(position + 1, extent.position + extent.length)
             if start < end:
                 readers[end - start, extent.slot + start - extent.position].append(sequence)
     calls = list(_calls(readers))
@@ -84,12 +86,12 @@ def _layout(extents: Sequence[list[Extent]], positions: Sequence[int], window: i
     for part, sequence in enumerate(queries):
         parts[sequence].append(part)
     most = max(map(len, parts))
-    return _Layout(
-        calls, torch.tensor(queries), torch.tensor([own + [len(queries)] * (most - len(own)) for own in parts])
-    )
+    padded_parts = [own + [len(queries)] * (most - len(own)) for own in parts]
+    return _Layout(calls, torch.tensor(queries), torch.tensor(padded_parts))
 
 
 def _calls(readers: dict[tuple[int, int], list[int]]) -> Iterator[_Call]:
+    """Yield a call for each shared extent, and one for each run of unshared extents that can be one strided view."""
     batch = None
     for (length, slot), sequences in sorted(readers.items()):
         if len(sequences) > 1:
@@ -119,10 +121,12 @@ def _attend(
     transform: ScoreTransform,
 ) -> Tensor:
     states.index_copy_(0, new_slots, torch.cat([keys, values], dim=2).index_select(0, sources))
-    kv_heads, (slot_stride, head_stride, _) = keys.shape[1], states.stride()
+    kv_heads = keys.shape[1]
+    slot_stride, head_stride, _ = states.stride()
     # The G query heads of a KV head are its queries: [kv_heads, P, G, D].
     grouped = queries.unflatten(1, (kv_heads, -1)).transpose(0, 1).index_select(1, layout.queries)
-    outputs, log_sums = [], []
+    outputs = []
+    log_sums = []
     for call, own in zip(layout.calls, grouped.split([len(call.sequences) for call in layout.calls], 1), strict=True):
         view = states.as_strided(
             (len(call.sequences) if call.stride else 1, kv_heads, call.length, states.shape[2]),
@@ -130,9 +134,8 @@ def _attend(
             states.storage_offset() + call.slot * slot_stride,
         )
         if call.stride:
-            output, log_sum = (
-                part.transpose(0, 1) for part in _partial_attention(own.transpose(0, 1), view, transform)
-            )
+            results = _partial_attention(own.transpose(0, 1), view, transform)
+            output, log_sum = (part.transpose(0, 1) for part in results)
         else:
             results = _partial_attention(own.flatten(1, 2)[None], view, transform)
             output, log_sum = (part[0].unflatten(1, own.shape[1:3]) for part in results)
@@ -145,12 +148,14 @@ def _attend(
 def _partial_attention(queries: Tensor, states: Tensor, transform: ScoreTransform) -> tuple[Tensor, Tensor]:
     """Attend with queries [B, kv_heads, Q, D] over states [B, kv_heads, K, D + Dv]. Also return the log-sum-exps."""
     width = queries.shape[3]
-    keys, value_width = states[..., :width], states.shape[3] - width
+    keys = states[..., :width]
+    value_width = states.shape[3] - width
     if transform.softcap or value_width > width:  # the fused kernel has neither
         scores = queries.float() @ keys.float().mT * transform.scale
-        scores = torch.tanh(scores / transform.softcap) * transform.softcap if transform.softcap else scores
+        if transform.softcap:
+            scores = torch.tanh(scores / transform.softcap) * transform.softcap
         return scores.softmax(-1).to(states.dtype) @ states[..., width:], scores.logsumexp(-1)
-    # It wants values as wide as the keys, so narrower ones are read with the end of their key.
+    # The fused kernel wants values as wide as the keys, so a narrower value is read with the end of its key.
     kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
     output, log_sum = kernel(queries, keys, states[..., -width:], scale=transform.scale)
     return (output if value_width == width else output[..., -value_width:]), log_sum
@@ -160,6 +165,7 @@ def _merge(outputs: Tensor, log_sums: Tensor, parts: Tensor, sinks: Tensor | Non
     """Merge partial results [kv_heads, P, G, ...] into each sequence's, [kv_heads, B, G, Dv]."""
     log_sums = F.pad(log_sums, (0, 0, 0, 1), value=-torch.inf)[:, parts]
     if sinks is not None:  # a sink is one more part, which has no output
-        log_sums = torch.cat([log_sums, sinks.float().view(len(log_sums), 1, 1, -1).expand(-1, len(parts), 1, -1)], 2)
+        sink_parts = sinks.float().view(len(log_sums), 1, 1, -1).expand(-1, len(parts), 1, -1)
+        log_sums = torch.cat([log_sums, sink_parts], 2)
     weights = log_sums.softmax(2)[:, :, : parts.shape[1], :, None]
     return (weights * F.pad(outputs, (0, 0, 0, 0, 0, 1))[:, parts]).sum(2)

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from grpo.types import SamplingParams
 
-NUCLEUS_CANDIDATES, BLOCK = 1024, 128
+NUCLEUS_CANDIDATES = 1024  # the likeliest tokens, among which a CPU looks for the top-p nucleus first
+BLOCK = 128  # tokens of the vocabulary
 
 
 def draw_tokens(logits: Tensor, uniform: Tensor, params: SamplingParams) -> tuple[Tensor, Tensor]:
@@ -32,9 +33,11 @@ def _invert(probs: Tensor, uniform: Tensor) -> Tensor:
     count, vocabulary = probs.shape
     if vocabulary <= BLOCK:  # as after a small top-k
         return _search(probs, uniform[:, None])[0]
-    blocks = (F.pad(probs, (0, -vocabulary % BLOCK)) if vocabulary % BLOCK else probs).view(count, -1, BLOCK)
+    padded = F.pad(probs, (0, -vocabulary % BLOCK)) if vocabulary % BLOCK else probs
+    blocks = padded.view(count, -1, BLOCK)
     block, within = _search(blocks.sum(2), uniform[:, None])
-    offset, _ = _search(blocks.gather(1, block[:, :, None].expand(-1, 1, BLOCK))[:, 0], within)
+    in_block = blocks.gather(1, block[:, :, None].expand(-1, 1, BLOCK))[:, 0]
+    offset, _ = _search(in_block, within)
     return (block * BLOCK + offset).clamp(max=vocabulary - 1)
 
 
@@ -43,7 +46,8 @@ def _search(masses: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
     cumulative = masses.cumsum(1, dtype=torch.float64)
     target = uniform * cumulative[:, -1:]
     found = torch.searchsorted(cumulative, target, right=True).clamp(max=masses.shape[1] - 1)  # NaN runs off the end
-    return found, (1 - (cumulative.gather(1, found) - target) / masses.gather(1, found)).clamp(0, 1 - 1e-12)
+    within = 1 - (cumulative.gather(1, found) - target) / masses.gather(1, found)
+    return found, within.clamp(0, 1 - 1e-12)
 
 
 def _candidates(logprobs: Tensor, top_k: int, top_p: float) -> tuple[Tensor, Tensor]:

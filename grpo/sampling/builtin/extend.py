@@ -24,13 +24,15 @@ from grpo.model.packed.mixers import Mixer
 from grpo.model.packed.segments import Segment
 from grpo.sampling.builtin.cache import PagedCache
 from grpo.sampling.builtin.sequence import SequenceState
+from grpo.sampling.builtin.states import StateCache
 
-# These bound the mask, which has an entry for each query and key of a pass.
-MAX_TILE_QUERIES, MAX_PASS_QUERIES = 128, 2048
+# These two limits bound the mask, which has an entry for each query and key of a pass.
+MAX_TILE_QUERIES = 128
+MAX_PASS_QUERIES = 2048
 
 
 class Span(NamedTuple):
-    """The positions from `start` up to `end` of sequences that have the same tokens. They run once for all."""
+    """The positions from `start` up to `end` of sequences that have the same tokens. A span runs once for them all."""
 
     sequences: list[SequenceState]
     start: int
@@ -47,7 +49,8 @@ def extend(kv_cache: PagedCache, sequences: Sequence[SequenceState], max_tokens:
         gathered = (len(spans) + 1) * max(other.end for other in (*spans, span))  # keys, in one layer
         if spans and (is_full or gathered > kv_cache.unused_slot):
             _run(kv_cache, spans)
-            spans, width = [], 0
+            spans = []
+            width = 0
         spans.append(span)
         width = max(width, length)
     if spans:
@@ -63,33 +66,54 @@ def _spans(sequences: Sequence[SequenceState]) -> Iterator[Span]:
             yield Span(same, start, min(start + MAX_TILE_QUERIES, same[0].position))
 
 
+class _Tiles:
+    """The indices of one forward pass, with a tile for each span."""
+
+    def __init__(self, spans: Sequence[Span]) -> None:
+        self.width = max(span.end - span.start for span in spans)
+        keys = round_up(max(span.end for span in spans), KEYS_MULTIPLE)
+        self.table = np.empty((len(spans), keys), dtype=np.int64)  # the slots that each tile reads
+        self.token_ids: list[int] = []
+        self.positions: list[int] = []
+        self.rotary_positions: list[int] = []
+        self.new_slots: list[int] = []
+        self.sources: list[int] = []  # the token whose key and value go to each of `new_slots`
+        self.query_indices: list[int] = []  # from the flat row to the padded tiles
+        self.output_indices: list[int] = []  # from the padded tiles back to the flat row
+        self.segments: list[Segment] = []
+        self.ends: dict[int, int] = {}  # the last token for each row of recurrent states
+        for tile, span in enumerate(spans):
+            self._add(tile, span)
+
+    def _add(self, tile: int, span: Span) -> None:
+        sequences, start, end = span
+        first = sequences[0]
+        indices = list(range(len(self.token_ids), len(self.token_ids) + end - start))
+        self.token_ids += first.token_ids[start:end]
+        self.positions += range(start, end)
+        self.rotary_positions += range(start + first.rotary_offset, end + first.rotary_offset)
+        parent = self.ends.get(first.state_row, StateCache.parent_in(first.state_row))
+        self.segments.append(Segment(range(indices[0], indices[-1] + 1), parent))
+        for sequence in sequences:
+            self.ends[sequence.state_row] = indices[-1]
+            self.sources += indices
+            self.new_slots += sequence.slots[start:end].tolist()
+        self.table[tile] = first.slots[0]
+        self.table[tile, :end] = first.slots[:end]
+        self.query_indices += indices + indices[-1:] * (self.width - len(indices))
+        self.output_indices += range(tile * self.width, tile * self.width + len(indices))
+
+
 def _run(kv_cache: PagedCache, spans: Sequence[Span]) -> None:
     model = kv_cache.model
-    width = max(end - start for _, start, end in spans)
-    table = np.empty((len(spans), round_up(max(end for _, _, end in spans), KEYS_MULTIPLE)), dtype=np.int64)
-    token_ids, positions, sources, new_slots, query_indices, output_indices = (list[int]() for _ in range(6))
-    rotary_positions: list[int] = []
-    segments, ends = list[Segment](), dict[int, int]()  # `ends` has the last token for each row of states
-    for tile, (sequences, start, end) in enumerate(spans):
-        indices = list(range(len(token_ids), len(token_ids) + end - start))
-        token_ids += sequences[0].token_ids[start:end]
-        positions += range(start, end)
-        rotary_positions += range(start + sequences[0].rotary_offset, end + sequences[0].rotary_offset)
-        row = sequences[0].state_row
-        segments.append(Segment(range(indices[0], indices[-1] + 1), ends.get(row, kv_cache.states.parent_in(row))))
-        for sequence in sequences:
-            ends[sequence.state_row] = indices[-1]
-            sources += indices
-            new_slots += sequence.slots[start:end].tolist()
-        table[tile] = sequences[0].slots[0]
-        table[tile, :end] = sequences[0].slots[:end]
-        query_indices += indices + indices[-1:] * (width - len(indices))
-        output_indices += range(tile * width, tile * width + len(indices))
-
+    tiles = _Tiles(spans)
     on_device = partial(torch.tensor, device=model.device)
-    tokens, writes = on_device([[token_ids], [positions], [rotary_positions]]), on_device([sources, new_slots])
-    slots, to_tiles, from_tiles = on_device(table), on_device(query_indices), on_device(output_indices)
-    distances = tokens[1, 0, to_tiles].view(-1, width, 1) - torch.arange(table.shape[1], device=model.device)
+    token_ids, positions, rotary_positions = on_device([[tiles.token_ids], [tiles.positions], [tiles.rotary_positions]])
+    sources, new_slots = on_device([tiles.sources, tiles.new_slots])
+    slots = on_device(tiles.table)
+    to_tiles = on_device(tiles.query_indices)
+    from_tiles = on_device(tiles.output_indices)
+    distances = positions[0, to_tiles].view(-1, tiles.width, 1) - torch.arange(slots.shape[1], device=model.device)
 
     @cache
     def bias(window: int | None, group_size: int, dtype: torch.dtype) -> Tensor:
@@ -100,10 +124,11 @@ def _run(kv_cache: PagedCache, spans: Sequence[Span]) -> None:
         layer: int, window: int | None, queries: Tensor, keys: Tensor, values: Tensor, transform: ScoreTransform
     ) -> Tensor:
         states = kv_cache.layers[layer]
-        states.index_copy_(0, writes[1], torch.cat([keys, values], dim=2).index_select(0, writes[0]))
+        states.index_copy_(0, new_slots, torch.cat([keys, values], dim=2).index_select(0, sources))
         gathered = states.index_select(0, slots.flatten()).unflatten(0, slots.shape)
         mask = bias(window, kv_cache.group_sizes[layer], states.dtype)
         return attend_tiles(queries.index_select(0, to_tiles), gathered, mask, transform).index_select(0, from_tiles)
 
-    attention = [partial(attend, *entry) for entry in enumerate(model.windows)]
-    model.hidden_states(tokens[0], tokens[2], list(map(Mixer, attention, kv_cache.states.prefilling(segments, ends))))
+    attention = [partial(attend, layer, window) for layer, window in enumerate(model.windows)]
+    recurrences = kv_cache.states.prefilling(tiles.segments, tiles.ends)
+    model.hidden_states(token_ids, rotary_positions, list(map(Mixer, attention, recurrences)))

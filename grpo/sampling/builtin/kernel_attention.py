@@ -42,7 +42,8 @@ def _attend(
     )
 
 
-# As an operator, it is opaque to torch.compile. No other operation in a step touches the cache that it writes.
+# A custom operator is opaque to torch.compile. It declares no mutation, since no other operation of a step touches the
+# KV cache that it writes.
 @torch.library.custom_op("grpo::decode_attention", mutates_args=())
 def decode_attention(
     queries: Tensor,

@@ -64,13 +64,19 @@ def _decode(model: LanguageModel, sequences: list[SequenceState], params: Sampli
             params.on_tokens(sequences[0].completion_ids)
         unfinished = [index for index, sequence in enumerate(sequences) if not sequence.is_done]
         # A model without a standard KV cache is given its whole sequence again.
-        if use_cache and (
-            name := next((name for name in CACHE_NAMES if isinstance(dict(output).get(name), Cache)), None)
-        ):
+        name = _cache_name(output) if use_cache else None
+        if name:
             cache = {name: output[name]}
             if 0 < len(unfinished) < len(sequences):
                 cache[name].reorder_cache(torch.tensor(unfinished, device=model.device))
-        sequences, width = [sequences[index] for index in unfinished], width + 1
+        sequences = [sequences[index] for index in unfinished]
+        width += 1
+
+
+def _cache_name(output: Any) -> str | None:
+    """Return the name under which a model's output holds a standard KV cache, if it holds one."""
+    fields = dict(output)
+    return next((name for name in CACHE_NAMES if isinstance(fields.get(name), Cache)), None)
 
 
 def _left_padded(sequence: SequenceState, width: int) -> Ids:
@@ -82,10 +88,8 @@ def _images(vision: Vision, sequences: Sequence[SequenceState], width: int, *, i
     if is_cached:
         positions = [[sequence.rotary_position] for sequence in sequences]
         return {"position_ids": torch.tensor(positions, device=vision.lm.device)}
-    samples, rows = (
-        [sequence.as_sample() for sequence in sequences],
-        torch.arange(len(sequences) * width).view(-1, width),
-    )
+    samples = [sequence.as_sample() for sequence in sequences]
+    rows = torch.arange(len(sequences) * width).view(-1, width)
     paths = [row[width - len(sample.input_ids) :] for row, sample in zip(rows.tolist(), samples, strict=True)]
     return vision.padded_inputs(samples, paths, rows.shape, None)
 
@@ -94,7 +98,8 @@ def _padding(
     sequences: Sequence[SequenceState], width: int, input_ids: Tensor, *, takes_positions: bool
 ) -> dict[str, Tensor]:
     """Return the attention mask and position ids that describe the padding, if there is any."""
-    paddings, device = [width - len(sequence.token_ids) for sequence in sequences], input_ids.device
+    device = input_ids.device
+    paddings = [width - len(sequence.token_ids) for sequence in sequences]
     if not any(paddings):
         return {}
     positions = torch.arange(width, device=device) - torch.tensor(paddings, device=device)[:, None]

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from operator import gt
 
 import torch
 
@@ -12,7 +11,6 @@ from grpo.model.packed.attention import KEYS_MULTIPLE, round_up
 from grpo.model.upcast import is_cast
 from grpo.sampling.builtin import layers
 from grpo.sampling.builtin.cache import PagedCache
-from grpo.sampling.builtin.experts import decoding_experts
 from grpo.sampling.builtin.extend import extend
 from grpo.sampling.builtin.runners import MIN_TABLE_LENGTH, FixedShapeRunner, Runner, SharingRunner, power_of_two
 from grpo.sampling.builtin.scheduler import Scheduler
@@ -20,8 +18,8 @@ from grpo.sampling.builtin.sequence import SequenceState
 from grpo.sampling.builtin.settings import SamplerSettings
 from grpo.types import SamplingParams
 
-# The share of `max_tokens` that a GPU reserves for a sequence. It decodes a larger batch for free and prefills cheaply,
-# so it admits more sequences than are sure to fit. A CPU reserves all.
+# The share of `max_tokens` that a GPU reserves for a sequence. A GPU decodes a larger batch for free and prefills
+# cheaply, so it admits more sequences than are sure to fit. A CPU reserves all of `max_tokens`.
 GPU_RESERVE = 0.25
 
 
@@ -30,28 +28,33 @@ class KeptRunner:
     """The runner of the last sampling phase, whose CUDA graphs serve the next as long as no weight has moved."""
 
     runner: FixedShapeRunner | None = None
-    purpose: object = None
-    addresses: object = None
+    params: SamplingParams | None = None  # the parameters that the runner samples with
+    addresses: object = None  # where the model's tensors were, and which blocks were upcast
 
     def get(self, model: LanguageModel, params: SamplingParams, scheduler: Scheduler) -> FixedShapeRunner:
         self.drop_if_stale(model)
-        purpose, needed = (
-            replace(params, on_tokens=None, stop_strings=None),
-            (scheduler.max_sequences, scheduler.max_length),
-        )
-        if self.runner is None or purpose != self.purpose or any(map(gt, needed, self.runner.table.shape)):
-            self.runner = None  # its memory is freed before the new one takes any
+        on_device = replace(params, on_tokens=None, stop_strings=None)  # the host handles those two
+        if self.runner is None or on_device != self.params or not _has_room(self.runner, scheduler):
+            self.runner = None  # free the old runner's memory before the new one takes any
             length = power_of_two(scheduler.max_length, MIN_TABLE_LENGTH)
             self.runner = FixedShapeRunner(model, params, scheduler.max_sequences, length, graphs=True, kernel=True)
-            self.purpose = purpose
-        self.runner.max_sequences = scheduler.max_sequences  # so its batches, and their rounding, are a new runner's
+            self.params = on_device
+        # A kept runner must use the batch sizes that a new one would, since rounding depends on them.
+        self.runner.max_sequences = scheduler.max_sequences
         return self.runner
 
     def drop_if_stale(self, model: LanguageModel) -> None:
-        """ZeRO-3 gathers the weights to new addresses each time, and an upcast block runs other operations."""
-        addresses = [tensor.data_ptr() for tensor in (*model.parameters(), *model.buffers())], [*model.upcast_blocks]
+        """Drop the runner if a weight has moved, as ZeRO-3's gathered ones do, or if a block has been upcast."""
+        pointers = [tensor.data_ptr() for tensor in (*model.parameters(), *model.buffers())]
+        addresses = pointers, [*model.upcast_blocks]
         if addresses != self.addresses:
-            self.runner, self.addresses = None, addresses
+            self.runner = None
+            self.addresses = addresses
+
+
+def _has_room(runner: FixedShapeRunner, scheduler: Scheduler) -> bool:
+    rows, length = runner.table.shape
+    return scheduler.max_sequences <= rows and scheduler.max_length <= length
 
 
 class PagedDecoder:
@@ -67,24 +70,33 @@ class PagedDecoder:
         *,
         keeps_finished: bool,
     ) -> None:
-        self.params, self.prefill_tokens = params, settings.prefill_tokens
+        self.params = params
+        self.prefill_tokens = settings.prefill_tokens
         is_sharing = model.device.type == "cpu" and not (settings.compiled or settings.decode_kernel)
         graphs = settings.cuda_graphs and not model.is_watched
-        self.scheduler = scheduler = Scheduler(
-            sequences, settings.cache_tokens, 1.0 if is_sharing else GPU_RESERVE, keeps_finished=keeps_finished,
-            has_states=model.has_states, gathers_keys=not is_sharing and not settings.decode_kernel,
-        )  # fmt: skip
+        scheduler = Scheduler(
+            sequences,
+            settings.cache_tokens,
+            reserve=1.0 if is_sharing else GPU_RESERVE,
+            keeps_finished=keeps_finished,
+            has_states=model.has_states,
+            gathers_keys=not is_sharing and not settings.decode_kernel,
+        )
+        self.scheduler = scheduler
         self.runner: Runner
         if is_sharing:
             self.runner = SharingRunner(model, params, scheduler.max_sequences)
         elif kept and graphs and settings.decode_kernel:
             self.runner = kept.get(model, params, scheduler)
         else:
-            sizes = scheduler.max_sequences, round_up(scheduler.max_length, KEYS_MULTIPLE)
-            self.runner = FixedShapeRunner(model, params, *sizes, graphs=graphs, kernel=settings.decode_kernel)
+            length = round_up(scheduler.max_length, KEYS_MULTIPLE)
+            self.runner = FixedShapeRunner(
+                model, params, scheduler.max_sequences, length, graphs=graphs, kernel=settings.decode_kernel
+            )
         self.cache = PagedCache(model, scheduler.slots, self.runner.states)
         if model.has_states and params.stop_strings and self.runner.tokens_per_sync > 1:
-            self.scheduler.keeps_finished = False  # the device cannot see a stop string, so a state has run past it
+            # The device cannot see a stop string, so a finished sequence's recurrent state may have run past one.
+            scheduler.keeps_finished = False
 
         # Upcasting wraps each layer's forward. `watch` needs each layer called, but must not change what is sampled.
         is_stock = not is_cast(model.head)
@@ -96,16 +108,18 @@ class PagedDecoder:
 
     @torch.no_grad()
     def run(self) -> None:
-        scheduler, params = self.scheduler, self.params
+        scheduler = self.scheduler
+        params = self.params
         with replace_forwards(self.forwards):
             while scheduler.waiting or scheduler.running:
-                if admitted := scheduler.admit():
+                admitted = scheduler.admit()
+                if admitted:
                     self._prefill(admitted)
                 count = min(self.runner.tokens_per_sync, *(sequence.remaining for sequence in scheduler.running))
                 scheduler.make_room(count)
                 if not scheduler.running:
-                    continue  # even the last was preempted, as it held partly used shared pages, so prefill again
-                with replace_forwards(self.decode_forwards), decoding_experts(self.cache.model):
+                    continue  # even the last sequence was preempted, as it held partly used shared pages
+                with replace_forwards(self.decode_forwards), layers.decoding_experts(self.cache.model):
                     sampled = self.runner.decode(self.cache, scheduler.running, count)
                 for sequence, token_ids, logprobs in zip(scheduler.running, *sampled, strict=True):
                     sequence.extend(token_ids, logprobs, params)

@@ -1,6 +1,8 @@
 """Two ways to run a decode step: one saves arithmetic on a CPU, and one saves kernel launches on a GPU."""
 
-from collections.abc import Collection, Hashable, Sequence
+import warnings
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -11,7 +13,6 @@ from grpo.model.language_model import LanguageModel
 from grpo.sampling.builtin.cache import PagedCache
 from grpo.sampling.builtin.cpu_attention import CpuAttention, Extent, extents_of
 from grpo.sampling.builtin.draw import draw_tokens
-from grpo.sampling.builtin.graphs import Graphs
 from grpo.sampling.builtin.kernel_attention import KernelAttention
 from grpo.sampling.builtin.sequence import SequenceState
 from grpo.sampling.builtin.states import StateCache, StepRows
@@ -20,7 +21,8 @@ from grpo.types import SamplingParams
 
 Sampled = tuple[list[list[int]], list[list[float]]]  # each sequence's tokens, and their log-probs
 
-MIN_BATCH_SIZE, MIN_TABLE_LENGTH = 8, 256
+MIN_BATCH_SIZE = 8
+MIN_TABLE_LENGTH = 256
 
 
 class Runner(Protocol):
@@ -28,7 +30,7 @@ class Runner(Protocol):
     states: StateCache
 
     def admit(self, cache: PagedCache, admitted: Collection[SequenceState], running: Sequence[SequenceState]) -> None:
-        """Take note of sequences that were just prefilled. Only here may the work depend on their lengths."""
+        """Take note of sequences that were just prefilled. Only this method's work may grow with their lengths."""
 
     def decode(self, cache: PagedCache, sequences: Sequence[SequenceState], count: int) -> Sampled:
         """Sample `count` tokens for each sequence, which must already have the slots for them."""
@@ -40,7 +42,8 @@ class SharingRunner:
     tokens_per_sync = 1
 
     def __init__(self, model: LanguageModel, params: SamplingParams, max_sequences: int) -> None:
-        self.model, self.params = model, params
+        self.model = model
+        self.params = params
         self.states = StateCache(max_sequences, len(model.blocks), model.device)
         self.histories: dict[SequenceState, Hashable] = {}  # equal for sequences with the same tokens
         self.extents: dict[SequenceState, list[Extent]] = {}
@@ -50,18 +53,19 @@ class SharingRunner:
         self.extents = {sequence: extents_of(sequence.slots) for sequence in running}
 
     def decode(self, cache: PagedCache, sequences: Sequence[SequenceState], count: int) -> Sampled:
+        # Sequences with the same history get the same number, and the model runs one sequence for each number.
         numbers: dict[Hashable, int] = {}
         numbered = [numbers.setdefault(self.histories[sequence], len(numbers)) for sequence in sequences]
         distinct = list(dict(zip(numbered, sequences, strict=True)).values())
         inputs = [(sequence.last_token, sequence.rotary_position, sequence.state_row) for sequence in distinct]
         token_ids, rotary_positions, read_rows = torch.tensor(inputs).unbind(1)
         outputs = [(sequence.slots[sequence.position], sequence.state_row) for sequence in sequences]
-        (new_slots, written_rows), sources = torch.tensor(outputs).unbind(1), torch.tensor(numbered)
+        new_slots, written_rows = torch.tensor(outputs).unbind(1)
+        sources = torch.tensor(numbered)
 
         positions = [sequence.position for sequence in distinct]
-        attention = CpuAttention(
-            cache, [self.extents[sequence] for sequence in distinct], positions, new_slots, sources
-        )
+        extents = [self.extents[sequence] for sequence in distinct]
+        attention = CpuAttention(cache, extents, positions, new_slots, sources)
         rows = StepRows(read_rows, written_rows, sources if len(distinct) < len(sequences) else None)
         logits = self.model.next_logits(token_ids, rotary_positions, cache.mixers(attention, rows))
         uniform = torch.from_numpy(np.concatenate([sequence.uniform(1) for sequence in sequences]))
@@ -73,7 +77,7 @@ class SharingRunner:
 class FixedShapeRunner:
     """A runner whose steps use fixed buffers and no host sync, so they can be compiled, captured and run ahead.
 
-    With `kernel`, it holds nothing of a KV cache but its address, so it can serve one cache after another.
+    With `kernel`, the runner holds only the address of a KV cache, so it can serve one cache after another.
     """
 
     tokens_per_sync = 8
@@ -88,11 +92,15 @@ class FixedShapeRunner:
         graphs: bool,
         kernel: bool,
     ) -> None:
-        self.model, self.params, self.max_sequences, self.kernel = model, params, max_sequences, kernel
+        self.model = model
+        self.params = params
+        self.max_sequences = max_sequences
+        self.kernel = kernel
         self.graphs = Graphs() if graphs else None
         self.states = StateCache(max_sequences, len(model.blocks), model.device)
         self.table_rows: dict[SequenceState, int] = {}
-        rows, columns = max_sequences, self.tokens_per_sync
+        rows = max_sequences
+        columns = self.tokens_per_sync
         with model.device:
             self.table = torch.zeros(rows, max_length, dtype=torch.long)  # the slots of a sequence, by position
             self.addresses = torch.zeros(len(model.blocks), 1, dtype=torch.long)
@@ -131,36 +139,37 @@ class FixedShapeRunner:
 
     def _upload(self, cache: PagedCache, sequences: Sequence[SequenceState], size: int, count: int) -> None:
         """Fill the buffers. Filler rows repeat the first sequence, but write nothing, and the kernel skips its keys."""
-        real, fillers = len(sequences), size - len(sequences)
+        real = len(sequences)
+        fillers = size - real
         inputs = [
             _Inputs(
                 sequence.last_token,
                 sequence.rotary_position,
                 sequence.position,
-                sequence.position,
-                0,
+                sequence.position,  # cached
+                0,  # column
                 self.table_rows[sequence],
-                sequence.state_row,
-                sequence.state_row,
+                sequence.state_row,  # read
+                sequence.state_row,  # written
             )
             for sequence in sequences
         ]
         inputs += [inputs[0]._replace(cached=0, written_row=self.states.unused_row)] * fillers
         new_slots = [sequence.slots[sequence.position : sequence.position + count] for sequence in sequences]
+        new_slots += [np.full(count, cache.unused_slot)] * fillers
         uniform = [sequence.uniform(count) for sequence in sequences]
-        for buffer, values in (
-            (self.inputs[:, :size], np.array(inputs).T),
-            (self.new_slots[:size, :count], np.stack(new_slots + [np.full(count, cache.unused_slot)] * fillers)),
-            (self.uniform[:size, :count], np.stack(uniform + uniform[:1] * fillers)),
-        ):
-            buffer.copy_(torch.from_numpy(values))
+        uniform += uniform[:1] * fillers
+        self.inputs[:, :size].copy_(torch.from_numpy(np.array(inputs).T))
+        self.new_slots[:size, :count].copy_(torch.from_numpy(np.stack(new_slots)))
+        self.uniform[:size, :count].copy_(torch.from_numpy(np.stack(uniform)))
+
         own = _Inputs(*self.inputs[:, :real, None])
-        self.table[own.table_row, own.position + torch.arange(count, device=self.model.device)] = self.new_slots[
-            :real, :count
-        ]
+        positions = own.position + torch.arange(count, device=self.model.device)
+        self.table[own.table_row, positions] = self.new_slots[:real, :count]
 
     def _step(self, cache: PagedCache, size: int, length: int) -> None:
-        inputs, rows = _Inputs(*self.inputs[:, :size]), self.row_numbers[:size]
+        inputs = _Inputs(*self.inputs[:, :size])
+        rows = self.row_numbers[:size]
         new_slots = self.new_slots[rows, inputs.column]
         attention: Any
         if self.kernel:
@@ -172,7 +181,8 @@ class FixedShapeRunner:
         if isinstance(attention, TileAttention):
             attention.commit(new_slots)
         tokens, logprobs = draw_tokens(logits, self.uniform[rows, inputs.column], self.params)
-        self.tokens[rows, inputs.column], self.logprobs[rows, inputs.column] = tokens, logprobs
+        self.tokens[rows, inputs.column] = tokens
+        self.logprobs[rows, inputs.column] = logprobs
         if self.model.has_states:  # a row runs on past its stop token, but its next turn needs the state from there
             inputs.written_row.masked_fill_((tokens[:, None] == self.stop_ids).any(1), self.states.unused_row)
         inputs.token.copy_(tokens)
@@ -185,11 +195,51 @@ class _Inputs(NamedTuple):
     token: Any
     rotary_position: Any
     position: Any
-    cached: Any  # the tokens that the kernel reads
-    column: Any  # of the buffers, which have one for each step between two syncs
+    cached: Any  # how many tokens the kernel reads from the KV cache
+    column: Any  # the buffers have a column for each step between two host syncs
     table_row: Any
-    read_row: Any  # of the recurrent states
+    read_row: Any  # this row and the next are those of the recurrent states
     written_row: Any
+
+
+class Graphs:
+    """One CUDA graph for each shape, which launches all of a decode step's kernels with one call.
+
+    A graph holds the address of every tensor that its step touches.
+    """
+
+    def __init__(self) -> None:
+        self.pool = torch.cuda.graph_pool_handle()  # the graphs can share it, since no step leaves a result there
+        self.by_shape: dict[tuple[int, ...], torch.cuda.CUDAGraph] = {}
+
+    def run(self, step: Callable[..., None], *shape: int) -> None:
+        """Replay `step(*shape)`. The first call runs it eagerly, which warms its kernels up, and then captures it."""
+        graph = self.by_shape.get(shape)
+        if graph:
+            graph.replay()
+            return
+        step(*shape)
+        graph = torch.cuda.CUDAGraph()
+        # NCCL's watchdog thread may call CUDA meanwhile. A capture that fails would leave its own stream current.
+        with (
+            torch.cuda.stream(torch.cuda.current_stream()),
+            torch.cuda.graph(graph, pool=self.pool, capture_error_mode="thread_local"),
+            _raising_on_host_sync(),
+        ):
+            step(*shape)
+        self.by_shape[shape] = graph
+
+
+@contextmanager
+def _raising_on_host_sync() -> Iterator[None]:
+    """Raise at a host sync, which cannot be captured, before the sync reaches CUDA and spoils CUDA's state."""
+    previous = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # torch calls this mode a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(previous)
 
 
 def power_of_two(count: int, least: int) -> int:

@@ -78,8 +78,10 @@ def decode(
         elif unfinished:
             decode_padded(model, unfinished, params, settings)
 
-    # Under longrope, decode up to its limit first. Sequences that pass it are prefilled again, with the long ones.
-    if limit := short_rope_length(model.config):
+    # Longrope changes its frequencies beyond a limit, so decode up to that limit first. Sequences that pass the limit
+    # are then prefilled again, with the long frequencies.
+    limit = short_rope_length(model.config)
+    if limit:
         decode_up_to(limit)
     decode_up_to(None)
     return sequences
@@ -87,7 +89,8 @@ def decode(
 
 def _sequences(model: LanguageModel, requests: Sequence[Request]) -> list[SequenceState]:
     sequences = [SequenceState(index, request) for index, request in enumerate(requests)]
-    if vision := model.vision:
+    vision = model.vision
+    if vision:
         for sequence in sequences:
             sequence.rotary_offset = vision.rotary_offset(sequence.as_sample())
     return sequences

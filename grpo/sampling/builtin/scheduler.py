@@ -14,17 +14,50 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Sequence
 
+import numpy as np
+
 from grpo.model.packed.packing import shared_length
-from grpo.sampling.builtin.pages import PAGE_TOKENS, Pages, pages_for
 from grpo.sampling.builtin.sequence import NO_ROW, SequenceState
 from grpo.sampling.builtin.settings import MAX_SEQUENCES
 
 # Tiles gather one layer's keys for every sequence, shared or not: at most this many per slot of the KV cache.
 GATHERED_PER_SLOT = 8
 
+PAGE_TOKENS = 16
+
+
+def pages_for(tokens: int) -> int:
+    return max(0, -(-tokens // PAGE_TOKENS))
+
+
+class Pages:
+    """The page allocator, with a reference count for each page. A page is free once no sequence holds a slot in it.
+
+    A slot holds one token, and page p is the PAGE_TOKENS slots from p * PAGE_TOKENS.
+    """
+
+    def __init__(self, count: int) -> None:
+        self.holders = np.zeros(count, dtype=np.int64)
+        self.free = list(reversed(range(count)))  # the lowest go first, so pages that are taken together are adjacent
+
+    def take(self, count: int) -> np.ndarray:
+        """Allocate `count` free pages, and return their slots."""
+        pages = np.array([self.free.pop() for _ in range(count)], dtype=np.int64)
+        self.holders[pages] = 1
+        return (pages[:, None] * PAGE_TOKENS + np.arange(PAGE_TOKENS)).ravel()
+
+    def share(self, slots: np.ndarray) -> None:
+        self.holders[np.unique(slots // PAGE_TOKENS)] += 1
+
+    def release(self, slots: np.ndarray) -> None:
+        pages = np.unique(slots // PAGE_TOKENS)
+        self.holders[pages] -= 1
+        self.free += pages[self.holders[pages] == 0].tolist()
+        self.free.sort(reverse=True)
+
 
 class Scheduler:
-    """Continuous batching: a sequence is admitted if the share `reserve` of every running one's `max_tokens` fits.
+    """Continuous batching: a sequence is admitted if there is room for the share `reserve` of each `max_tokens`.
 
     If the pages still run out, the newest sequence is preempted: it frees its pages, and is prefilled again later. With
     `keeps_finished`, a finished sequence keeps its pages for its next turn, unless it is evicted to make room.
@@ -42,17 +75,22 @@ class Scheduler:
         has_states: bool = False,
         gathers_keys: bool = False,
     ) -> None:
-        self.keeps_finished, self.finished = keeps_finished, list[SequenceState]()
-        self.waiting, self.running, self.reserve = deque(sequences), list[SequenceState](), reserve
+        self.reserve = reserve
+        self.keeps_finished = keeps_finished
+        self.has_states = has_states
+        self.waiting = deque(sequences)
+        self.running: list[SequenceState] = []
+        self.finished: list[SequenceState] = []
         self.max_length = max(sequence.position + sequence.remaining for sequence in sequences)
         prompts = {sequence.sharing_key for sequence in sequences}
         prompt_pages = sum(pages_for(len(ids)) for ids in prompts)
         all_at_once = prompt_pages + sum(pages_for(sequence.remaining) for sequence in sequences)
         pages = max(pages_for(self.max_length), min(cache_tokens // PAGE_TOKENS, all_at_once))
-        self.pages, self.slots = Pages(pages), pages * PAGE_TOKENS
+        self.pages = Pages(pages)
+        self.slots = pages * PAGE_TOKENS
         most_gathered = max(1, GATHERED_PER_SLOT * cache_tokens // self.max_length) if gathers_keys else MAX_SEQUENCES
         self.max_sequences = min(len(sequences), MAX_SEQUENCES, most_gathered)
-        self.has_states, self.free_rows = has_states, list(reversed(range(self.max_sequences)))
+        self.free_rows = list(reversed(range(self.max_sequences)))
         self._running_after_admission = 0
 
     def add_later_turns(self, sequences: Sequence[SequenceState]) -> None:
@@ -61,12 +99,14 @@ class Scheduler:
         for sequence in self.finished:
             finished[sequence.sharing_key].append(sequence)
         for sequence in sequences:
-            if earlier := finished[sequence.sharing_key[: sequence.request.earlier_tokens]]:
+            earlier = finished[sequence.sharing_key[: sequence.request.earlier_tokens]]
+            if earlier:
                 sequence.take_over(earlier.pop())
         for ended in finished.values():
             for sequence in ended:
                 self._release(sequence)
-        self.finished, self.waiting = [], deque(sorted(sequences, key=lambda sequence: not sequence.kept_tokens))
+        self.finished = []
+        self.waiting = deque(sorted(sequences, key=lambda sequence: not sequence.kept_tokens))
 
     def admit(self) -> dict[SequenceState, int]:
         """Start waiting or preempted sequences. Return each one with the length of its prefix that is cached."""
@@ -89,15 +129,11 @@ class Scheduler:
                 break
             if needs_row:
                 sequence.state_row = self.free_rows.pop()
-            if not sequence.kept_tokens:
-                self.pages.share(slots)
-                sequence.add_slots(slots)
-            # With a whole reserve, all pages are taken now. They are then adjacent, which a CPU's attention wants.
-            tokens = sequence.position + (sequence.remaining if self.reserve >= 1 else 1)
-            sequence.add_slots(self.pages.take(pages_for(tokens - len(slots))))
+            self._give_slots(sequence, slots)
             reserved += self._reserved_pages(sequence, len(sequence.slots))
             self.running.append(self.waiting.popleft())
-            same_prompt[sequence.request.prompt_key], admitted[sequence] = sequence, sequence.kept_tokens or len(slots)
+            same_prompt[sequence.request.prompt_key] = sequence
+            admitted[sequence] = sequence.kept_tokens or len(slots)
         self._running_after_admission = len(self.running)
         return admitted
 
@@ -109,9 +145,12 @@ class Scheduler:
 
         while sum(map(missing_pages, self.running)) > len(self.pages.free):
             if not (self._evict_finished() or self._evict_waiting()):
-                self.waiting.appendleft(self._release(self.running.pop()))  # preempt the newest
+                newest = self.running.pop()
+                self._release(newest)
+                self.waiting.appendleft(newest)
         for sequence in self.running:
-            if pages := missing_pages(sequence):
+            pages = missing_pages(sequence)
+            if pages:
                 sequence.add_slots(self.pages.take(pages))
 
     def retire(self) -> None:
@@ -121,6 +160,15 @@ class Scheduler:
             elif sequence.is_done:
                 self._release(sequence)
         self.running = [sequence for sequence in self.running if not sequence.is_done]
+
+    def _give_slots(self, sequence: SequenceState, prefix: np.ndarray) -> None:
+        """Give an admitted sequence the slots of its cached prefix, and new pages for its other tokens."""
+        if not sequence.kept_tokens:
+            self.pages.share(prefix)
+            sequence.add_slots(prefix)
+        # With a whole reserve, all pages are taken now. They are then adjacent, which a CPU's attention wants.
+        tokens = sequence.position + (sequence.remaining if self.reserve >= 1 else 1)
+        sequence.add_slots(self.pages.take(pages_for(tokens - len(prefix))))
 
     def _evict_finished(self) -> bool:
         if not self.finished:
@@ -140,9 +188,10 @@ class Scheduler:
         expected_tokens = min(sequence.remaining, math.ceil(self.reserve * sequence.request.max_tokens))
         return pages_for(sequence.position + expected_tokens - slots_held)
 
-    def _release(self, sequence: SequenceState) -> SequenceState:
+    def _release(self, sequence: SequenceState) -> None:
         self.pages.release(sequence.slots)
         if sequence.state_row != NO_ROW:
             self.free_rows.append(sequence.state_row)
-        sequence.slots, sequence.kept_tokens, sequence.state_row = sequence.slots[:0], 0, NO_ROW
-        return sequence
+        sequence.slots = sequence.slots[:0]
+        sequence.kept_tokens = 0
+        sequence.state_row = NO_ROW

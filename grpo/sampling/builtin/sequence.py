@@ -1,4 +1,4 @@
-"""The state of one request while it is decoded. No work for one token depends on how long the sequence is."""
+"""The state of one request while it is decoded. The work for one token never grows with the sequence's length."""
 
 import math
 from collections.abc import Sequence
@@ -6,32 +6,37 @@ from collections.abc import Sequence
 import numpy as np
 
 from grpo.sampling.protocol import NonFiniteLogits
-from grpo.types import Completion, Ids, Request, Sample, SamplingParams
+from grpo.types import Completion, FinishReason, Ids, Request, Sample, SamplingParams
 
 NO_ROW = -1
 
 
 class SequenceState:
     def __init__(self, index: int, request: Request) -> None:
-        self.index, self.request = index, request
+        self.index = index
+        self.request = request
         self.sampled: list[int] = []
         self.logprobs: list[float] = []
         self.has_stopped = False
         self.max_length: int | None = None  # the most tokens that the model may read, for now
-        self.slots = self._slot_buffer = np.empty(0, dtype=np.int64)  # each position's slot, written or not
+        self._slot_buffer = np.empty(0, dtype=np.int64)
+        self.slots = self._slot_buffer  # each position's slot in the KV cache, written or not
         self.state_row = NO_ROW  # where a hybrid keeps its recurrent states
         self.kept_tokens = 0  # the length of the prefix that an earlier turn has left in the KV cache
-        self.rotary_offset = 0  # from a token's position to its rotary one. An image may take fewer of those
+        self.rotary_offset = 0  # the RoPE position minus the token's index; negative after an M-RoPE image
         self._uniform = np.empty(0)
 
     def take_over(self, earlier: "SequenceState") -> None:
         """Continue from a finished turn, in its slots of the KV cache and its row of states."""
         self.state_row = earlier.state_row
-        self.slots, self._slot_buffer, self.kept_tokens = earlier.slots, earlier._slot_buffer, earlier.position
+        self.slots = earlier.slots
+        self._slot_buffer = earlier._slot_buffer
+        self.kept_tokens = earlier.position
 
     def add_slots(self, slots: np.ndarray) -> None:
         """Append slots, in constant time on average."""
-        held, total = len(self.slots), len(self.slots) + len(slots)
+        held = len(self.slots)
+        total = held + len(slots)
         if total > len(self._slot_buffer):
             self._slot_buffer = np.resize(self.slots, 2 * total)
         self._slot_buffer[held:total] = slots
@@ -39,11 +44,12 @@ class SequenceState:
 
     @property
     def token_ids(self) -> Ids:
-        """A copy of the prompt and the sampled tokens. A decode step must not ask for it: its cost would grow."""
+        """A copy of the prompt and the sampled tokens. A decode step must not use it: it takes linear time."""
         return self.request.prompt_ids + self.completion_ids
 
     @property
     def sharing_key(self) -> Ids:
+        """A key that is equal for two sequences as far as they can share keys and values."""
         return self.request.prompt_key + self.completion_ids
 
     def as_sample(self) -> Sample:
@@ -94,6 +100,5 @@ class SequenceState:
                 return
 
     def completion(self, policy_version: int) -> Completion:
-        return Completion(
-            self.completion_ids, tuple(self.logprobs), "stop" if self.has_stopped else "length", policy_version
-        )
+        finish_reason: FinishReason = "stop" if self.has_stopped else "length"
+        return Completion(self.completion_ids, tuple(self.logprobs), finish_reason, policy_version)

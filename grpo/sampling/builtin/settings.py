@@ -12,9 +12,9 @@ class SamplerSettings:
     cache_tokens: int = 16384
     prefill_tokens: int = 2048
     merges_adapter: bool = False  # for each sampling phase, at the cost of a copy of the adapted weights
-    paged: bool = False  # or else the padded decoder
+    paged: bool = False  # the paged decoder runs, and not the padded one
     left_padding: bool = False  # the padded decoder batches prompts of unequal length
-    stock_cache: bool = True  # the padded decoder uses the model's own cache, and not its whole sequence again
+    stock_cache: bool = True  # the padded decoder uses the model's own cache; otherwise it reruns the whole sequence
     decode_kernel: bool = False  # on a GPU, attention reads the KV cache in place
     fused_norms: bool = False
     compiled: bool = False

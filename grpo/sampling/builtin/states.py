@@ -29,7 +29,9 @@ class StateCache:
     """A tensor [rows, ...] for each recurrence of each layer, made when the first prefill shows its shape."""
 
     def __init__(self, rows: int, layers: int, device: torch.device) -> None:
-        self.unused_row, self.layers, self.device = rows, range(layers), device
+        self.unused_row = rows  # one extra row takes the writes that nothing reads
+        self.layers = range(layers)
+        self.device = device
         self.pools: dict[int, list[Tensor]] = defaultdict(list)  # by layer, in the order of its calls
 
     @staticmethod
@@ -44,7 +46,8 @@ class StateCache:
         continued = [row for row in ends if self.parent_in(row) in parents]
 
         def recur(pools: list[Tensor], calls: "count[int]", recurrence: Recurrence, inputs: Inputs) -> Tensor:
-            if (call := next(calls)) == len(pools):
+            call = next(calls)
+            if call == len(pools):
                 zero = recurrence.zero_state(inputs)
                 pools.append(zero.new_empty(self.unused_row + 1, *zero.shape))
             states = {self.parent_in(row): pools[call][row] for row in continued}

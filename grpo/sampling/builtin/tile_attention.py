@@ -19,7 +19,8 @@ class TileAttention:
     """
 
     def __init__(self, kv_cache: PagedCache, table: Tensor, positions: Tensor) -> None:
-        self.kv_cache, tiles = kv_cache, cache(partial(_tiles, table, positions, kv_cache.staging))
+        self.kv_cache = kv_cache
+        tiles = cache(partial(_tiles, table, positions, kv_cache.staging))
 
         @cache
         def slots_and_bias(window: int | None, group_size: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -70,4 +71,5 @@ def _attend(
     transform: ScoreTransform,
 ) -> Tensor:
     torch.cat([keys, values], dim=2, out=states[staging : staging + len(keys)])
-    return attend_tiles(queries, states.index_select(0, slots.flatten()).unflatten(0, slots.shape), bias, transform)
+    gathered = states.index_select(0, slots.flatten()).unflatten(0, slots.shape)
+    return attend_tiles(queries, gathered, bias, transform)

@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-SPLITS, MIN_SPLIT_KEYS = 16, 128
+SPLITS = 16
+MIN_SPLIT_KEYS = 128
 TILE_BYTES = 2**14  # of the keys that a program holds at once. Old cards have 64 KB of shared memory
 STAGES = 2  # tiles that are being loaded at once
 
@@ -31,7 +32,8 @@ def launch(
     window: int,
 ) -> Tensor:
     """Attend with contiguous queries [B, heads, D], keys and values. A `softcap` or `window` of 0 is none."""
-    (count, heads, width), (_, kv_heads, value_width) = queries.shape, values.shape
+    count, heads, width = queries.shape
+    _, kv_heads, value_width = values.shape
     partials = queries.new_empty(count, heads, SPLITS, value_width, dtype=torch.float32)
     log_sums = queries.new_empty(count, heads, SPLITS, dtype=torch.float32)
     output = queries.new_empty(count, heads, value_width)
@@ -82,15 +84,20 @@ def attend_split(
     PADDED_DV: tl.constexpr, SPLITS: tl.constexpr, HAS_SOFTCAP: tl.constexpr, PADDED_GROUP: tl.constexpr,
     TILE_KEYS: tl.constexpr, MIN_SPLIT_KEYS: tl.constexpr,
 ):  # fmt: skip
-    sequence, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    sequence = tl.program_id(0)
+    kv_head = tl.program_id(1)
+    split = tl.program_id(2)
     length = tl.load(cached + sequence).to(tl.int32)
     first = tl.maximum(length + 1 - window, 0)
     split_keys = tl.maximum(tl.cdiv(length - first, SPLITS * TILE_KEYS) * TILE_KEYS, MIN_SPLIT_KEYS)
     start = first + split * split_keys
     end = tl.minimum(start + split_keys, length)
 
-    members, channels, value_channels = tl.arange(0, PADDED_GROUP), tl.arange(0, PADDED_D), tl.arange(0, PADDED_DV)
-    heads, is_head = (sequence * KV_HEADS + kv_head) * GROUP + members, members < GROUP
+    members = tl.arange(0, PADDED_GROUP)
+    channels = tl.arange(0, PADDED_D)
+    value_channels = tl.arange(0, PADDED_DV)
+    heads = (sequence * KV_HEADS + kv_head) * GROUP + members
+    is_head = members < GROUP
     if start >= end:
         tl.store(log_sums + heads * SPLITS + split, float("-inf"), mask=is_head)
         return
@@ -98,7 +105,8 @@ def attend_split(
     query = tl.load(
         queries + heads[:, None] * D + channels[None, :], mask=is_head[:, None] & (channels < D)[None, :], other=0.0
     )
-    cache, own_slots = _cache_at(address, queries), table + tl.load(rows + sequence) * table_stride
+    cache = _cache_at(address, queries)
+    own_slots = table + tl.load(rows + sequence) * table_stride
     peak = tl.full([PADDED_GROUP], float("-inf"), tl.float32)
     mass = tl.zeros([PADDED_GROUP], tl.float32)
     weighted = tl.zeros([PADDED_GROUP, PADDED_DV], tl.float32)
@@ -114,9 +122,11 @@ def attend_split(
         scores = _transformed(tl.dot(query, tl.trans(keys), input_precision="ieee"), scale, softcap, HAS_SOFTCAP)
         scores = tl.where(is_seen[None, :], scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, shrink = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
+        weights = tl.exp(scores - new_peak[:, None])
+        shrink = tl.exp(peak - new_peak)
         weighted = weighted * shrink[:, None] + tl.dot(weights.to(values.dtype), values, input_precision="ieee")
-        peak, mass = new_peak, mass * shrink + tl.sum(weights, 1)
+        mass = mass * shrink + tl.sum(weights, 1)
+        peak = new_peak
 
     tl.store(log_sums + heads * SPLITS + split, peak + tl.log(mass), mask=is_head)
     results = partials + (heads[:, None] * SPLITS + split) * DV + value_channels[None, :]
@@ -129,10 +139,15 @@ def merge_splits(
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, PADDED_D: tl.constexpr,
     PADDED_DV: tl.constexpr, SPLITS: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
 ):  # fmt: skip
-    sequence, own_head = tl.program_id(0), tl.program_id(1)
-    head, kv_head = sequence * KV_HEADS * GROUP + own_head, own_head // GROUP
-    channels, value_channels, splits = tl.arange(0, PADDED_D), tl.arange(0, PADDED_DV), tl.arange(0, SPLITS)
-    is_key, is_value = channels < D, value_channels < DV
+    sequence = tl.program_id(0)
+    own_head = tl.program_id(1)
+    head = sequence * KV_HEADS * GROUP + own_head
+    kv_head = own_head // GROUP
+    channels = tl.arange(0, PADDED_D)
+    value_channels = tl.arange(0, PADDED_DV)
+    splits = tl.arange(0, SPLITS)
+    is_key = channels < D
+    is_value = value_channels < DV
     query = tl.load(queries + head * D + channels, mask=is_key, other=0.0)
     key = tl.load(keys + (sequence * KV_HEADS + kv_head) * D + channels, mask=is_key, other=0.0)
     value = tl.load(values + (sequence * KV_HEADS + kv_head) * DV + value_channels, mask=is_value, other=0.0)
@@ -144,7 +159,8 @@ def merge_splits(
     score = _transformed(tl.sum(query.to(tl.float32) * key.to(tl.float32)), scale, softcap, HAS_SOFTCAP)
     split_log_sums = tl.load(log_sums + head * SPLITS + splits)
     peak = tl.maximum(score, tl.max(split_log_sums))
-    weights, own_weight = tl.exp(split_log_sums - peak), tl.exp(score - peak)
+    weights = tl.exp(split_log_sums - peak)
+    own_weight = tl.exp(score - peak)
     mass = tl.sum(weights) + own_weight
     if sinks is not None:
         mass += tl.exp(tl.load(sinks + own_head).to(tl.float32) - peak)

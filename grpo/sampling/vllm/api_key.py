@@ -1,4 +1,4 @@
-"""The key of a server, on both sides. Whoever has it can run code on the server.
+"""A server's API key, for the server and for the trainer. Whoever has the key can run code on the server.
 
 The user sets it as VLLM_API_KEY. Failing that, a server on loopback makes a new one each time it starts, and the
 trainer reads it from a file that only the user can read.
@@ -19,7 +19,8 @@ VARIABLE = "VLLM_API_KEY"
 
 def server_key(host: str, port: int, given: str | None = None) -> str:
     """Return the key that a server on this address must require."""
-    if key := (given or "").strip() or _from_environment():
+    key = (given or "").strip() or _from_environment()
+    if key:
         return key
     if not is_loopback(host):
         raise InputError(
@@ -28,7 +29,7 @@ def server_key(host: str, port: int, given: str | None = None) -> str:
         )
     try:
         socket.create_server((host, port), family=family_of(host)).close()
-    except OSError as error:  # a server that runs there must keep its key
+    except OSError as error:  # a server that already runs there must keep its key
         raise InputError(
             f"Cannot listen on port {port}: {os.strerror(error.errno or 0)}. Give another --port."
         ) from None
@@ -36,15 +37,16 @@ def server_key(host: str, port: int, given: str | None = None) -> str:
 
 
 def client_key(url: str) -> str | None:
-    """Return the key to send to a server. One that a server here has made never leaves this machine."""
+    """Return the key to send to a server. A key that a local server has made is sent only to loopback."""
     address = urlsplit(url)
-    if key := _from_environment():
+    key = _from_environment()
+    if key:
         return key
     return read_key(_name(address.port or 80)) if is_loopback(address.hostname or "") else None
 
 
 def is_admitted(path: str, authorization: str | None, keys: Iterable[str | None]) -> bool:
-    """Return whether a server may answer a request. One that has no key answers only `/health`."""
+    """Return whether a server may answer a request. A server without a key answers only `/health`."""
     sent = (authorization or "").encode()
     return path == "/health" or any(hmac.compare_digest(sent, f"Bearer {key}".encode()) for key in keys if key)
 

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 TOKENS_PER_CHUNK = 32  # completions are streamed, so that a long one is not mistaken for a silent server
 RETRY_SECONDS = 1.0
-MAX_OUTAGES = 5  # of one request, each with a timeout of its own. A request may be what crashes the server
+MAX_OUTAGES = 5  # the outages of one request that each get a new timeout. The request may be what crashes the server
 RETRIED_STATUSES = (408, 429, 500, 502, 503, 504)
 TOKEN_COUNTER = "vllm:generation_tokens_total"
 
@@ -48,16 +48,21 @@ def run(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 class Client:
+    """Calls one server, and retries through outages and restarts."""
+
     def __init__(self, url: str, timeout: float, console: Console) -> None:
-        self.url, self.timeout, self.console = url, timeout, console
+        self.url = url
+        self.timeout = timeout
+        self.console = console
         self._key = client_key(url)
         # With a transport of its own, the client takes no proxy from the environment. No connection is kept alive.
         transport = httpx2.AsyncHTTPTransport(limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0))
         self._http = httpx2.AsyncClient(base_url=url, transport=transport, follow_redirects=True)
         self._is_paused = False
-        self._chunks = 0  # of completions, received so far
+        self._chunks = 0  # how many chunks of completions have arrived
         self._counter: list[str] | None = None  # the server's own count of tokens, when it was last read
-        self._progress_at = self._said_at = -math.inf
+        self._progress_at = -math.inf
+        self._said_at = -math.inf
 
     @contextmanager
     def excusing_silence(self) -> Iterator[None]:
@@ -66,18 +71,23 @@ class Client:
         try:
             yield
         finally:
-            self._progress_at, self._is_paused = time.monotonic(), False
+            self._progress_at = time.monotonic()
+            self._is_paused = False
 
     async def retrying(self, attempt: Callable[[], Awaitable[T]]) -> T:
         """Call `attempt` until it succeeds, or until one outage has lasted for the timeout."""
-        deadline, outages, chunks_before = 0.0, 0, self._chunks
+        deadline = 0.0
+        outages = 0
+        chunks_before = self._chunks
         while True:
             try:
                 return await attempt()
             except Unavailable as failure:
-                has_worked_since, chunks_before = self._chunks > chunks_before, self._chunks
+                has_worked_since = self._chunks > chunks_before
+                chunks_before = self._chunks
                 if not outages or (has_worked_since and outages < MAX_OUTAGES):
-                    deadline, outages = time.monotonic() + self.timeout, outages + 1
+                    deadline = time.monotonic() + self.timeout
+                    outages += 1
                     self._say_once_for_all_requests(failure)
                 elif time.monotonic() > deadline:
                     raise SamplerError(
@@ -92,16 +102,19 @@ class Client:
 
     async def ask_workers(self, method: str, *arguments: object) -> list[Any]:
         """Call a method of the worker extension on each of the server's workers. Arguments arrive as text."""
-        return (await self.call("/collective_rpc", {"method": method, "args": list(map(str, arguments))}))["results"]
+        answer = await self.call("/collective_rpc", {"method": method, "args": [str(each) for each in arguments]})
+        return answer["results"]
 
     async def complete(self, body: dict[str, Any]) -> VllmOutput:
         """Run one completion, for as long as the server samples. This request may be queued behind other ranks'."""
         streaming = asyncio.ensure_future(self._stream(body))
         try:
-            while not (await asyncio.wait([streaming], timeout=self.timeout))[0]:
+            while True:
+                done, _ = await asyncio.wait([streaming], timeout=self.timeout)
+                if done:
+                    return streaming.result()
                 if await self._has_stalled():
                     raise Unavailable(f"it has sampled no token for {self.timeout:g} s")
-            return streaming.result()
         finally:
             streaming.cancel()
 
@@ -111,25 +124,32 @@ class Client:
         async with self._open("/metrics", None, self.timeout) as response:
             counter = [line async for line in response.aiter_lines() if line.startswith(TOKEN_COUNTER)]
         if counter != self._counter:
-            self._counter, self._progress_at = counter, time.monotonic()
+            self._counter = counter
+            self._progress_at = time.monotonic()
         return time.monotonic() >= self._progress_at + self.timeout
 
     async def _stream(self, body: dict[str, Any]) -> VllmOutput:
-        form = {"stream": True, "stream_interval": TOKENS_PER_CHUNK, "return_token_ids": True}
-        output, has_ended = VllmOutput([], []), False
-        async with self._open("/v1/completions", body | form | {"return_tokens_as_token_ids": True}, None) as response:
+        form = {
+            "stream": True,
+            "stream_interval": TOKENS_PER_CHUNK,
+            "return_token_ids": True,
+            "return_tokens_as_token_ids": True,
+        }
+        output = VllmOutput([], [])
+        has_ended = False
+        async with self._open("/v1/completions", body | form, None) as response:
             async for event in httpx2.EventSource(response):
                 if event.data == "[DONE]":
                     continue
                 chunk = json.loads(event.data)
                 if "error" in chunk:
                     raise Unavailable(chunk["error"]["message"].rstrip("."))
-                self._chunks, self._progress_at = self._chunks + 1, time.monotonic()
+                self._chunks += 1
+                self._progress_at = time.monotonic()
                 [choice] = chunk["choices"]
                 output.token_ids.extend(choice["token_ids"])
-                output.logprobs.extend(
-                    math.nan if value is None else value for value in choice["logprobs"]["token_logprobs"]
-                )
+                logprobs = choice["logprobs"]["token_logprobs"]
+                output.logprobs.extend(math.nan if value is None else value for value in logprobs)
                 has_ended = choice.get("finish_reason") in ("stop", "length")
         if not has_ended:
             raise Unavailable("it broke off a completion")
@@ -144,14 +164,16 @@ class Client:
     async def _open(
         self, path: str, body: dict[str, Any] | None, timeout: float | None
     ) -> AsyncIterator[httpx2.Response]:
-        method, key = "GET" if body is None else "POST", self._key
+        method = "GET" if body is None else "POST"
+        key = self._key
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         try:
             async with self._http.stream(method, path, json=body, headers=headers, timeout=timeout) as response:
                 if response.is_success:
                     yield response
                     return
-                status, text = response.status_code, (await response.aread())[:400].decode(errors="replace")
+                status = response.status_code
+                text = (await response.aread())[:400].decode(errors="replace")
         except httpx2.TimeoutException:
             raise Unavailable(f"it has not answered {path} for {self.timeout:g} s") from None
         except (httpx2.RequestError, json.JSONDecodeError) as error:
@@ -169,7 +191,7 @@ class Client:
 
 @cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """The loop is not that of users' async rewards and tools, which may block it."""
+    """Start a loop for the servers' calls alone. Users' async rewards and tools have another, which they may block."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from packaging.version import Version
 
-from grpo.config.recipe import Config, RunConfig
+from grpo.config.recipe import RunConfig
+from grpo.config.sections import VllmConfig
 from grpo.errors import GrpoError, InputError, SamplerError, first_line
 from grpo.runtime.hardware import DTYPES, is_out_of_memory
 from grpo.runtime.process import environment, on_leaving
@@ -21,28 +22,32 @@ from grpo.runtime.world import World
 from grpo.sampling.vllm.engine import (
     ENGINE_OPTIONS,
     ENVIRONMENT_DEFAULTS,
+    MAX_PROBE_LENGTH,
     VllmOutput,
     VllmRequest,
     Weights,
     installed_version,
 )
-from grpo.sampling.vllm.probe import MAX_PROBE_LENGTH
 from grpo.sampling.vllm.worker import Checksum, check_statuses
 
 ADVICE = "Set use_vllm to false to train with the built-in sampler."
-MAX_SEQUENCES, BATCHED_TOKENS = 1024, 4096
+MAX_SEQUENCES = 1024
+BATCHED_TOKENS = 4096
 
 
 class ColocatedEngine:
     """A `VllmEngine` in this process. All ranks create theirs together, since vLLM's start runs collectives."""
 
     def __init__(self, model_folder: Path, config: RunConfig, world: World) -> None:
-        self.temperature, self.sleeps, self.world = config.temperature, config.vllm_enable_sleep_mode, world
+        self.temperature = config.temperature
+        self.sleeps = config.vllm_enable_sleep_mode
+        self.world = world
         self._load_id = ""
         self._empty_cache()
         advice = f"If memory is the cause, change vllm_gpu_memory_utilization. {ADVICE}"
         with environment(_variables()), _explaining("start", advice):
-            self._llm = _engine(json.dumps(engine_options(model_folder, config, world) | config.vllm_engine_kwargs))
+            options = engine_options(model_folder, config, world) | config.vllm_engine_kwargs
+            self._llm = _engine(json.dumps(options))
         self.sleep()
 
     def load(self, weights: Callable[[], Weights]) -> None:
@@ -99,8 +104,8 @@ class ColocatedEngine:
 
 def engine_options(model_folder: Path, config: RunConfig, world: World) -> dict[str, Any]:
     """Return the engine's options for this job. vLLM's own limits are for serving, and reserve far more memory."""
-    on_gpu, length = world.device.type != "cpu", config.max_length
-    length = max(length, MAX_PROBE_LENGTH)
+    on_gpu = world.device.type != "cpu"
+    length = max(config.max_length, MAX_PROBE_LENGTH)
     sequences = math.ceil(config.prompts_per_step / world.size) * config.num_generations + MAX_PROBE_LENGTH
     sequences = min(sequences, MAX_SEQUENCES)
     options = {
@@ -120,7 +125,7 @@ def engine_options(model_folder: Path, config: RunConfig, world: World) -> dict[
     return options | ENGINE_OPTIONS
 
 
-def check_engine_kwargs(config: Config) -> None:
+def check_engine_kwargs(config: VllmConfig) -> None:
     """Refuse the options that have a setting of their own, or on which the weights' checks depend."""
     settings = {
         "model": "model", "dtype": "precision", "gpu_memory_utilization": "vllm_gpu_memory_utilization",
@@ -135,7 +140,7 @@ def check_engine_kwargs(config: Config) -> None:
 
 
 def import_vllm() -> None:
-    """Import vLLM. Call this early: it keeps its optional imports' errors, and with them their callers' variables."""
+    """Import vLLM. Call this early: vLLM keeps its optional imports' errors, whose frames pin callers' variables."""
     with environment(_variables()), _explaining("be imported"):
         from vllm import LLM  # noqa: F401
 
@@ -143,9 +148,8 @@ def import_vllm() -> None:
 def _variables() -> dict[str, str]:
     # Without OMP_NUM_THREADS, vLLM would leave the process one thread, even for an offloaded optimizer.
     defaults = ENVIRONMENT_DEFAULTS | {"VLLM_LOGGING_LEVEL": "WARNING", "OMP_NUM_THREADS": str(torch.get_num_threads())}
-    return {name: os.environ.get(name, value) for name, value in defaults.items()} | {
-        "VLLM_ENABLE_V1_MULTIPROCESSING": "0"
-    }
+    variables = {name: os.environ.get(name, value) for name, value in defaults.items()}
+    return variables | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 
 
 @cache

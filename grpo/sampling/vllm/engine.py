@@ -12,8 +12,10 @@ from grpo.console import Console
 from grpo.errors import InputError
 from grpo.types import Ids
 
-TESTED_VERSION, NEWEST_VERSION = "0.32", "0.36"  # the source of the newest has been read against this package
+TESTED_VERSION = "0.32"
+NEWEST_VERSION = "0.36"  # the newest release whose source has been read against this package
 MIN_CAPABILITY = (7, 5)
+MAX_PROBE_LENGTH = 16  # the most tokens of the text that checks an engine's weights
 TRANSFER_BACKEND = "grpo"
 ENGINE_OPTIONS = {
     # Random weights to start with: if a sync misses a tensor, the first check shows it.
@@ -33,7 +35,7 @@ SERVER_OPTIONS = ENGINE_OPTIONS | {
 }
 ENVIRONMENT_DEFAULTS = {"VLLM_NO_USAGE_STATS": "1"}
 
-Weights = Iterable[tuple[str, Tensor]]  # under their names in the model's files. Iterating is collective
+Weights = Iterable[tuple[str, Tensor]]  # named as in the model's files. All ranks must iterate together
 
 
 class VllmRequest(NamedTuple):
@@ -61,12 +63,14 @@ class VllmEngine(Protocol):
 
 
 def installed_version() -> Version:
-    return Version(".".join(map(str, Version(metadata.version("vllm")).release[:2])))
+    release = Version(metadata.version("vllm")).release
+    return Version(".".join(map(str, release[:2])))
 
 
 def check_installation(device: torch.device, console: Console) -> None:
     """Raise if vLLM cannot run here. Warn if it is newer than this trainer knows."""
-    if device.type == "cuda" and (capability := torch.cuda.get_device_capability(device)) < MIN_CAPABILITY:
+    capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None
+    if capability and capability < MIN_CAPABILITY:
         raise InputError(
             f"vLLM does not support the {torch.cuda.get_device_name(device)}: it needs compute capability 7.5, and "
             f"this card has {capability[0]}.{capability[1]}. Set use_vllm to false, or serve from a newer card."

@@ -11,17 +11,17 @@ from vllm.model_executor.model_loader import reload
 from grpo.errors import first_line
 from grpo.sampling.vllm.api_key import is_admitted
 from grpo.sampling.vllm.engine import TRANSFER_BACKEND
-from grpo.sampling.vllm.link import Manifest
-from grpo.sampling.vllm.meeting import Meeting
+from grpo.sampling.vllm.link import Manifest, Meeting
 from grpo.sampling.vllm.worker import Receiver, WorkerExtension
 
 __all__ = ["EveryRouteNeedsTheKey", "WorkerExtension"]
 
 
 class TransferEngine(Receiver, WeightTransferEngine):
-    """vLLM's own engines have no gloo, and one that loses its trainer waits for ever."""
+    """Receives the trainer's weights. vLLM's own engines lack gloo, and wait for ever if they lose their trainer."""
 
-    init_info_cls, update_info_cls = Meeting, Manifest
+    init_info_cls = Meeting
+    update_info_cls = Manifest
 
     @property
     def worker_index(self) -> int:
@@ -30,7 +30,9 @@ class TransferEngine(Receiver, WeightTransferEngine):
 
     def start_weight_update(self) -> None:
         super().start_weight_update()
-        getattr(reload, "start_reload", reload.initialize_layerwise_reload)(self.model)  # later releases have the first
+        # Later releases of vLLM have `start_reload`.
+        start_reload = getattr(reload, "start_reload", reload.initialize_layerwise_reload)
+        start_reload(self.model)
 
     def finish_weight_update(self) -> None:
         super().finish_weight_update()
@@ -44,7 +46,7 @@ class TransferEngine(Receiver, WeightTransferEngine):
 
 
 class EveryRouteNeedsTheKey:
-    """A middleware. vLLM's own asks for its API key only on the routes that sample, and not on those that run code."""
+    """A middleware that asks for the API key. vLLM's own guards the routes that sample, but not those that run code."""
 
     def __init__(self, app: Any) -> None:
         self.app = app

@@ -34,7 +34,8 @@ def served_name(model_config: dict[str, Any], precision: str) -> str:
 
 def check_server(client: Client, name: str, config: Config) -> None:
     """Wait for the server, and refuse one that cannot serve this run. `name` is the run's `served_name`."""
-    card = run(client.retrying(partial(client.call, "/v1/models")))["data"][0]
+    models = run(client.retrying(partial(client.call, "/v1/models")))
+    card = models["data"][0]
     length = config.max_length
     command = f"grpo serve --model {config.model} --precision {config.precision}"
     if not card["id"].startswith("grpo-"):
@@ -57,10 +58,10 @@ class ServerEngine:
 
     clients: list[Client]
     name: str
-    transfers: list[StreamTransfer | FolderTransfer]  # a second one takes over if the first can never connect
+    transfers: list[StreamTransfer | FolderTransfer]  # a second transfer takes over if the first can never connect
     world: World
     interruptible: Callable[[], AbstractContextManager[None]]
-    lives: dict[str, str] = field(default_factory=dict)  # by address, of the servers that hold the weights
+    boot_ids: dict[str, str] = field(default_factory=dict)  # by URL, for the servers that hold the weights
     _load_id: str = ""
     _checksum: Checksum = field(default_factory=Checksum)
 
@@ -72,13 +73,14 @@ class ServerEngine:
             self._load_patiently(weights)
 
     def _load_patiently(self, weights: Callable[[], Weights]) -> None:
-        give_up_at, attempts = 0.0, 0
+        give_up_at = 0.0
+        attempts = 0
+        console = self.clients[0].console
         while failure := self._try_to_load(weights):
-            attempts, give_up_at = attempts + 1, give_up_at or time.monotonic() + self.clients[0].timeout
+            attempts += 1
+            give_up_at = give_up_at or time.monotonic() + self.clients[0].timeout
             if isinstance(failure, NoLink) and self.transfers[1:]:
-                self.clients[0].console.warn(
-                    f"The weights cannot be streamed: {failure}. They go through the run folder."
-                )
+                console.warn(f"The weights cannot be streamed: {failure}. They go through the run folder.")
                 del self.transfers[0]
             elif attempts >= MIN_ATTEMPTS and self.world.gather(time.monotonic() > give_up_at)[0]:
                 raise SamplerError(
@@ -86,17 +88,20 @@ class ServerEngine:
                     "If it can see output_dir, you can also set vllm_weight_transfer to folder."
                 )
             elif attempts == 1:
-                self.clients[0].console.say(f"A transfer of weights to vLLM broke off: {failure}. It is sent again.")
+                console.say(f"A transfer of weights to vLLM broke off: {failure}. It is sent again.")
         del self.transfers[1:]
 
     async def sample(self, request: VllmRequest, server: int | None = None) -> VllmOutput:
-        """Run one request. A group's all go to one server, whose prefix cache then holds their prompt once."""
-        client, is_retry = self.clients[request.draw % len(self.clients) if server is None else server], False
+        """Run one request. A group's requests all go to one server, whose prefix cache then holds their prompt once."""
+        if server is None:
+            server = request.draw % len(self.clients)
+        client = self.clients[server]
+        is_retry = False
 
         async def attempt() -> VllmOutput:
             nonlocal is_retry
             if is_retry:
-                self._check_life(client, await client.ask_workers("grpo_report"))
+                self._check_boot_id(client, await client.ask_workers("grpo_report"))
             is_retry = True
             # The salt keeps the prefix cache from serving what older weights computed.
             own = {"model": self.name, "cache_salt": self._load_id, "priority": request.draw}
@@ -111,7 +116,7 @@ class ServerEngine:
         """Raise unless every server has held this run's weights since they were sent."""
         for client in self.clients:
             statuses = run(client.retrying(partial(client.ask_workers, "grpo_report")))
-            self._check_life(client, statuses)
+            self._check_boot_id(client, statuses)
             check_statuses(statuses, self._checksum, ADVICE)
 
     def sleep(self) -> bool:
@@ -122,9 +127,10 @@ class ServerEngine:
             await client.call("/pause?mode=keep&clear_cache=false", {})
 
         async def resume(client: Client) -> tuple[str, str, str]:
+            """Return the server's URL, its boot id and the id of this load."""
             statuses = await client.ask_workers("grpo_report")
             if "checksum" not in statuses[0] and "error" not in statuses[0]:
-                return client.url, "", ""  # it has just restarted, which the next check finds
+                return client.url, "", ""  # the server has just restarted, which the next check finds
             load_id = check_statuses(statuses, self._checksum, ADVICE)
             await client.call("/resume", {})
             return client.url, statuses[0]["life"], load_id
@@ -136,8 +142,8 @@ class ServerEngine:
         except Unavailable as failure:
             return failure
         reports = self.world.merge(self._on_own_servers(resume))
-        # A server that has restarted since an earlier load may have drawn tokens from its random weights.
-        self.lives = {url: life for url, life, _ in reports} | self.lives
+        # A known boot id stays: a server that has restarted since may have drawn tokens from its random weights.
+        self.boot_ids = {url: boot_id for url, boot_id, _ in reports} | self.boot_ids
         self._load_id = reports[0][2] or "lost"  # vLLM refuses an empty salt
         return None
 
@@ -149,8 +155,9 @@ class ServerEngine:
 
         return self.world.together(on_each)
 
-    def _check_life(self, client: Client, statuses: list[Status]) -> None:
-        if statuses[0]["life"] != self.lives.get(client.url, statuses[0]["life"]):
+    def _check_boot_id(self, client: Client, statuses: list[Status]) -> None:
+        boot_id = statuses[0]["life"]
+        if boot_id != self.boot_ids.get(client.url, boot_id):
             raise WeightsLost(f"The vLLM server at {client.url} has restarted")
 
 

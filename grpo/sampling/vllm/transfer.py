@@ -16,8 +16,7 @@ from grpo.runtime.network import address_towards
 from grpo.runtime.world import World
 from grpo.sampling.vllm.client import Client, Unavailable, run, start
 from grpo.sampling.vllm.engine import Weights
-from grpo.sampling.vllm.link import Link, Manifest
-from grpo.sampling.vllm.meeting import POLL_SECONDS, arrival, hosting
+from grpo.sampling.vllm.link import POLL_SECONDS, Link, Manifest, arrival, hosting
 from grpo.sampling.vllm.worker import NO_FOLDER, Checksum, Status
 
 MAX_BUCKET_BYTES = 2**29
@@ -29,7 +28,7 @@ class NoLink(Unavailable):
 
 @dataclass
 class FolderTransfer:
-    """`publish` collectively writes the weights to a new folder, which each server then reads."""
+    """Sends the weights through a new folder, which all ranks write with `publish`, and each server then reads."""
 
     clients: list[Client]  # of the servers that this rank feeds
     publish: Callable[[Weights], Path]
@@ -42,7 +41,8 @@ class FolderTransfer:
 
         async def load(client: Client) -> None:
             statuses = await client.ask_workers("grpo_load_folder", folder, self.temperature, checksum)
-            if any(status.get("error") == NO_FOLDER for status in statuses):  # a network may show it a little later
+            # A network file system may show the folder a little later, so this failure is retried.
+            if any(status.get("error") == NO_FOLDER for status in statuses):
                 raise Unavailable(f"{NO_FOLDER} {folder}. It must see output_dir at the same path")
 
         def load_all() -> None:
@@ -70,7 +70,8 @@ class StreamTransfer:
         for name, tensor in weights:
             if size and size + tensor.nbytes > min(self.block_bytes, MAX_BUCKET_BYTES):
                 self._for_each_server(partial(self._send_bucket, bucket))
-                bucket, size = {}, 0
+                bucket = {}
+                size = 0
             size += tensor.nbytes
             if self.clients:
                 bucket[name] = tensor
@@ -85,7 +86,8 @@ class StreamTransfer:
         statuses: list[Status] = run(client.ask_workers("grpo_prepare_stream", link and link.meeting.port))
         if not all(status["is_linked"] for status in statuses):
             self._links[client] = self._connect(client, statuses[0]["device"])
-            if link:  # only now, since gloo's broadcast that is still under way ends when the workers let go of it
+            # Close the old link only now: a gloo broadcast that is under way ends when the workers let go of that link.
+            if link:
                 link.close()
         run(client.call("/start_weight_update", {}))
 
@@ -94,10 +96,11 @@ class StreamTransfer:
         with _explaining(Unavailable):
             sending = link.start_sending(list(bucket.values()))
             try:
-                run(client.call("/update_weights", {"update_info": asdict(Manifest.of(bucket, link.meeting.port))}))
+                manifest = Manifest.of(bucket, link.meeting.port)
+                run(client.call("/update_weights", {"update_info": asdict(manifest)}))
                 sending.wait()
             except BaseException:
-                if link.meeting.backend == "nccl":  # its kernel would spin until it is aborted, and block the device
+                if link.meeting.backend == "nccl":  # NCCL's kernel would spin until aborted, and block the device
                     self._links.pop(client).close()
                 raise
 

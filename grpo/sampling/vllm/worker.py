@@ -14,13 +14,12 @@ from torch import Tensor
 
 from grpo.errors import SamplerError, WrongWeights, first_line
 from grpo.sampling.vllm.engine import Weights
-from grpo.sampling.vllm.link import Link, Manifest
-from grpo.sampling.vllm.meeting import FAILURES, Meeting, attending
+from grpo.sampling.vllm.link import FAILURES, Link, Manifest, Meeting, attending
 
 NO_FOLDER = "it finds no weights in the folder"
 RELOAD_LOGGER = "vllm.model_executor.model_loader.reload.layerwise"
 
-logger = logging.getLogger("vllm.grpo")  # which vLLM prints with its own
+logger = logging.getLogger("vllm.grpo")  # vLLM prints the loggers whose names start with its own
 
 
 class Status(TypedDict, total=False):
@@ -28,11 +27,11 @@ class Status(TypedDict, total=False):
 
     checksum: str  # of the tensors that vLLM read
     load_id: str  # new for each load
-    dropped: list[str]  # tensors that it read, and does not hold
+    dropped: list[str]  # the tensors that vLLM read, and does not hold
     error: str
-    life: str  # new for each start of the server
+    life: str  # the boot id, which is new for each start of the server
     device: str
-    is_linked: bool  # whether a stream can reach it
+    is_linked: bool  # whether a stream can reach the worker
 
 
 class Checksum:
@@ -82,7 +81,8 @@ class Receiver:
     worker_index: Any
     link: Link | None = None
     is_loading = False
-    read, error = Checksum(), ""  # of the last stream
+    read = Checksum()  # of the tensors that the last stream brought
+    error = ""  # the first error of the last stream
 
     def init_transfer_engine(self, meeting: Meeting) -> None:
         self.shutdown()
@@ -94,16 +94,19 @@ class Receiver:
             logger.warning("The trainer at %s cannot be reached: %s", meeting.address, first_line(error))
 
     def start_weight_update(self) -> None:
-        self.is_loading, self.read, self.error = True, Checksum(), ""
+        self.is_loading = True
+        self.read = Checksum()
+        self.error = ""
 
     def receive_weights(self, manifest: Manifest) -> None:
         if not self.link or self.link.meeting.port != manifest.port:
-            return None
+            return
         try:
             weights = self.link.receive(manifest)
         except RuntimeError as error:
             logger.warning("The trainer's weights broke off: %s", first_line(error))
-            return self.shutdown()
+            self.shutdown()
+            return
         try:
             with torch.no_grad():
                 self.model.load_weights(_taken_by(self.model, self.read.of(weights)))
@@ -127,14 +130,15 @@ class WorkerExtension:
     finish_weight_update: Callable[[], None]
     weight_transfer_engine: Receiver
     grpo_status = Status()
-    grpo_folder = grpo_life = ""
+    grpo_folder = ""  # the folder that the weights were loaded from
+    grpo_boot_id = ""
     grpo_verbatim: set[str] | None = None  # the tensors that vLLM holds unchanged. It fuses or splits the others
 
     def grpo_report(self) -> Status:
-        self.grpo_life, receiver = self.grpo_life or uuid.uuid4().hex, self.weight_transfer_engine
-        return self.grpo_status | Status(
-            life=self.grpo_life, device=receiver.device.type, is_linked=bool(receiver.link)
-        )
+        self.grpo_boot_id = self.grpo_boot_id or uuid.uuid4().hex
+        receiver = self.weight_transfer_engine
+        own = Status(life=self.grpo_boot_id, device=receiver.device.type, is_linked=bool(receiver.link))
+        return self.grpo_status | own
 
     def grpo_load(self, weights: Weights, temperature: float) -> Status:
         read = Checksum()
@@ -146,12 +150,13 @@ class WorkerExtension:
         """Load a folder, unless it is loaded. A trainer that has waited too long for the first answer asks again."""
         if folder != self.grpo_folder:
             try:
-                if not (paths := sorted(Path(folder).glob("*.safetensors"))):
+                paths = sorted(Path(folder).glob("*.safetensors"))
+                if not paths:
                     return Status(error=NO_FOLDER)
                 self._grpo_leave_stream()
                 self.grpo_load(_read(paths), float(temperature))
                 self.grpo_folder = folder
-            except Exception as error:  # the server would hide it behind an answer that is worth retrying
+            except Exception as error:  # the server would turn it into an HTTP error, which the trainer would retry
                 self.grpo_status = Status(error=first_line(error))
         return self._grpo_confirm(checksum)
 
@@ -159,12 +164,14 @@ class WorkerExtension:
         """Get ready for the trainer whose link, if it has one, meets at this port."""
         self._grpo_leave_stream()
         self._grpo_begin()
-        if (link := self.weight_transfer_engine.link) and str(link.meeting.port) != port:
+        link = self.weight_transfer_engine.link
+        if link and str(link.meeting.port) != port:
             self.weight_transfer_engine.shutdown()
         return self.grpo_report()
 
     def grpo_end_stream(self, temperature: str, checksum: str) -> Status:
-        if (receiver := self.weight_transfer_engine).error:
+        receiver = self.weight_transfer_engine
+        if receiver.error:
             self.grpo_status = Status(error=receiver.error)
         elif receiver.link:
             self._grpo_end(receiver.read, float(temperature))
@@ -178,7 +185,8 @@ class WorkerExtension:
 
     def _grpo_begin(self) -> None:
         logging.getLogger(RELOAD_LOGGER).addFilter(_is_no_false_alarm)
-        self.grpo_status, self.grpo_folder = Status(), ""
+        self.grpo_status = Status()
+        self.grpo_folder = ""
 
     def _grpo_end(self, read: Checksum, temperature: float) -> Status:
         model = self.get_model()
@@ -187,9 +195,8 @@ class WorkerExtension:
         held = {name for name, weight in model.named_parameters() if read.digests.get(name) == _digest(weight)}
         if self.grpo_verbatim is None:
             self.grpo_verbatim = held
-        self.grpo_status = Status(
-            checksum=str(read), load_id=uuid.uuid4().hex, dropped=sorted(self.grpo_verbatim - held)
-        )
+        dropped = sorted(self.grpo_verbatim - held)
+        self.grpo_status = Status(checksum=str(read), load_id=uuid.uuid4().hex, dropped=dropped)
         return self.grpo_status
 
     def _grpo_confirm(self, checksum: str) -> Status:
@@ -202,13 +209,15 @@ class WorkerExtension:
 def _taken_by(model: Any, weights: Weights) -> Weights:
     """Leave out the output layer for a model that has none, and reads its embeddings instead."""
     has_head = any(name.endswith("lm_head") for name, _ in model.named_modules())
-    return (entry for entry in weights if has_head or not entry[0].endswith("lm_head.weight"))
+    return ((name, tensor) for name, tensor in weights if has_head or not name.endswith("lm_head.weight"))
 
 
 def _pack_cpu_experts(model: Any) -> None:
-    """vLLM's CPU kernel reads experts in a packed layout, which vLLM makes only when it first loads them."""
+    """Repack the experts for vLLM's CPU kernel. vLLM itself packs them only when it first loads them."""
     for _, module in model.named_modules():
-        experts = getattr(getattr(getattr(module, "quant_method", None), "moe_kernel", None), "fused_experts", None)
+        method = getattr(module, "quant_method", None)
+        kernel = getattr(method, "moe_kernel", None)
+        experts = getattr(kernel, "fused_experts", None)
         if experts and type(experts).__name__.endswith("CPUUnquantizedExperts") and hasattr(module, "w13_weight"):
             experts.process_weights_after_loading(module)
 

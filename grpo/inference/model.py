@@ -23,7 +23,7 @@ from grpo.rollout.episodes import EpisodeRunner, RolloutSpec, ScoreGroups, in_pa
 from grpo.rollout.multi_turn import MultiTurn
 from grpo.rollout.rewards import Scorer
 from grpo.runtime import hardware
-from grpo.runtime.budgets import token_budget
+from grpo.runtime.hardware import token_budget
 from grpo.runtime.phases import PhaseTimer, phase
 from grpo.runtime.rendezvous import loopback_variables
 from grpo.runtime.world import World

@@ -17,8 +17,7 @@ from grpo.data.messages import is_demonstration
 from grpo.data.task import NO_REWARD, with_default_rewards
 from grpo.engine.layout import Layout, plan_layout
 from grpo.errors import InputError
-from grpo.memory.advice import memory_warnings
-from grpo.memory.choose import with_choices
+from grpo.memory.advice import memory_warnings, with_choices
 from grpo.memory.estimate import Estimate
 from grpo.memory.model_size import model_size
 from grpo.memory.target import Target

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from grpo.runtime import rendezvous
-from grpo.sampling.vllm.meeting import arrival, attending, hosting
+from grpo.sampling.vllm.link import arrival, attending, hosting
 from tests.support.launch import free_port, start_program, wait_until
 from tests.support.tiny import make_lm, save_model
 from tests.support.vllm_servers import WIDE_HEADS, StandIn

@@ -20,8 +20,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from grpo.runtime.hardware import DTYPES
 from grpo.sampling.builtin.draw import draw_tokens
 from grpo.sampling.vllm.api_key import is_admitted, server_key
-from grpo.sampling.vllm.link import Manifest
-from grpo.sampling.vllm.meeting import Meeting
+from grpo.sampling.vllm.link import Manifest, Meeting
 from grpo.sampling.vllm.server import served_name
 from grpo.sampling.vllm.worker import Receiver, WorkerExtension
 from grpo.types import SamplingParams

@@ -13,9 +13,8 @@ from grpo.sampling.backend import Backend, Policy, SamplerMemory
 from grpo.sampling.vllm.client import Client
 from grpo.sampling.vllm.colocated import ColocatedEngine, check_engine_kwargs, import_vllm
 from grpo.sampling.vllm.engine import check_installation
-from grpo.sampling.vllm.sampler import VllmSampler
+from grpo.sampling.vllm.sampler import ServerSampler, VllmSampler
 from grpo.sampling.vllm.server import ServerEngine, check_server, served_name
-from grpo.sampling.vllm.server_sampler import ServerSampler
 from grpo.sampling.vllm.transfer import MAX_BUCKET_BYTES, FolderTransfer, StreamTransfer
 
 COLOCATED_KEYS = ("vllm_engine_kwargs", "vllm_gpu_memory_utilization", "vllm_enable_sleep_mode")

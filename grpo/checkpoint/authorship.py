@@ -9,6 +9,7 @@ from typing import Any
 import xxhash
 import yaml
 
+from grpo.checkpoint import migrate
 from grpo.checkpoint.format import CHECKSUMS, Damaged, verify
 from grpo.checkpoint.rollout_files import TOKENIZER
 from grpo.config.resolve import StoredSettings, without_recipe_keys
@@ -18,12 +19,11 @@ from grpo.files import is_log_line, read_log
 
 SIGNATURE_LINE = "# Signed by its user: "
 CHECKSUM_LINE = "# Written by grpo. Checksums of the lines above and of ds_config.json: "
-# Format 1 has no such lines. Its recipe.yaml names every setting, which a handwritten one does not.
-FORMAT_1_KEYS = {"output_dir", "warm_start_rows_per_step", "sampler_cache_tokens", "num_generations_eval"}
 
 
 def signed_recipe(settings: dict[str, Any], ds_config_text: str) -> str:
-    text = f"{_dump(settings)}{SIGNATURE_LINE}{sign(settings)}\n"
+    text = yaml.safe_dump(settings, allow_unicode=True, sort_keys=False)
+    text += f"{SIGNATURE_LINE}{sign(settings)}\n"
     return f"{text}{CHECKSUM_LINE}{_checksum(text)} {_checksum(ds_config_text)}\n"
 
 
@@ -42,7 +42,7 @@ def read_own_settings(folder: Path) -> StoredSettings | None:
 def has_run_recipe(folder: Path) -> bool:
     """Return whether a run has begun in this folder, even if its recipe was edited later."""
     text = _text(folder / "recipe.yaml")
-    return CHECKSUM_LINE in text or _is_format_1_recipe(text)
+    return CHECKSUM_LINE in text or migrate.is_unmarked_run_recipe(text)
 
 
 def is_ours(path: Path) -> bool:
@@ -90,18 +90,6 @@ def _is_log(path: Path) -> bool:
     """Return whether every line has a step. Lines that do not parse are ignored, since a crash may leave one."""
     kinds = set(map(is_log_line, read_log(path)))
     return all(kinds) if kinds else '{"step": '.startswith(_text(path)[:9])
-
-
-def _is_format_1_recipe(text: str) -> bool:
-    try:
-        settings = yaml.safe_load(text)
-    except yaml.YAMLError:
-        return False
-    return isinstance(settings, dict) and settings.keys() >= FORMAT_1_KEYS and _dump(settings) == text
-
-
-def _dump(settings: dict[str, Any]) -> str:
-    return yaml.safe_dump(settings, allow_unicode=True, sort_keys=False)
 
 
 def _checksum(text: str) -> str:

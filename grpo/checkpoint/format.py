@@ -13,7 +13,6 @@ from safetensors import SafetensorError
 
 from grpo.checkpoint import migrate
 from grpo.checkpoint.log_gaps import logged_steps
-from grpo.checkpoint.migrate import PENDING
 from grpo.config.trust import sign
 from grpo.errors import InputError
 from grpo.files import create_private, to_json, write_text
@@ -23,7 +22,7 @@ FORMAT_VERSION = 4
 STATE = "state.json"
 CHECKSUMS = "checksums.json"
 ORIGIN = "origin.json"  # in final/ and adapter/
-ONLY_FOR_RESUMING = ("optimizer", "reference", PENDING)  # how the names of those files of a checkpoint begin
+ONLY_FOR_RESUMING = ("optimizer", "reference", migrate.PENDING)  # prefixes of the files that only a resume reads
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class RunRecord:
     ds_config: dict[str, Any]
     data_fingerprint: str
     model_fingerprint: str
-    # An older format may lack these.
+    # Each of these is None if the run has not recorded it.
     model_commit: str | None = None  # of a model from the hub
     date: str | None = None  # the one that the chat template prints
     held_out_fingerprint: str | None = None  # of the held-out rows, and of the source of the rewards that score them
@@ -75,14 +74,15 @@ def write_state(folder: Path, state: TrainState, record: RunRecord, *, is_rollin
 def rewrite_state(folder: Path, state: TrainState, record: RunRecord, *, is_rolling: bool) -> None:
     """Replace the state of a saved step. The checksums accept both texts meanwhile, so a crash damages nothing."""
     text = _state_text(state, record, folder.parent, is_rolling=is_rolling)
-    new, checksums = xxhash.xxh3_128_hexdigest(text.encode()), _read(folder, CHECKSUMS)
-    checksums.pop(PENDING, None)  # the new settings may outdate that batch, and a resume can draw it again
+    new = xxhash.xxh3_128_hexdigest(text.encode())
+    checksums = _read(folder, CHECKSUMS)
+    checksums.pop(migrate.PENDING, None)  # the new settings may outdate a stored batch, which a resume can draw again
 
     def write(name: str, content: str) -> None:
         write_text(folder / name, content, draft_in=folder.parent, is_private=name == STATE)
 
     write(CHECKSUMS, to_json(checksums | {STATE: f"{checksums[STATE]} {new}"}, indent=1))
-    (folder / PENDING).unlink(missing_ok=True)
+    (folder / migrate.PENDING).unlink(missing_ok=True)
     write(STATE, text)
     write(CHECKSUMS, to_json(checksums | {STATE: new}, indent=1))
 
@@ -99,7 +99,7 @@ def _state_text(state: TrainState, record: RunRecord, run: Path, *, is_rolling: 
 
 
 def _parse_state(progress: dict[str, Any]) -> TrainState:
-    """Invert `_state_text`. A field that an older format lacks takes its default."""
+    """Rebuild the state from the `progress` that `_state_text` has written."""
     rest = dict(progress)
     return TrainState(
         numerics=NumericsState(
@@ -107,7 +107,7 @@ def _parse_state(progress: dict[str, Any]) -> TrainState:
         ),
         cursor=_parse_cursor(rest.pop("cursor")),
         warm_cursor=Cursor(**rest.pop("warm_cursor")),
-        ranking=Ranking(**rest.pop("ranking", {})),
+        ranking=Ranking(**rest.pop("ranking")),
         held_out_values={int(step): value for step, value in rest.pop("held_out_rewards").items()},
         in_warm_start=rest.pop("warming"),
         **rest,
@@ -178,12 +178,17 @@ def open_checkpoint(path: Path, *, model_only: bool = False) -> Checkpoint:
 
 def read_checkpoint(path: Path) -> Checkpoint:
     """Read the state of a checkpoint that is known to be whole."""
-    content = _read(path, STATE)
-    version, progress = content["format_version"], content["progress"]
+    content = migrate.upgraded_state(_read(path, STATE), path.parent)
     record = RunRecord(**{field.name: content[field.name] for field in fields(RunRecord) if field.name in content})
-    state = _parse_state(progress if version >= 3 else migrate.with_held_out_rewards(progress, path.parent))
-    logged = content["logged"] if version >= 4 else migrate.implied_logs(state)
-    return Checkpoint(path, state, record, version, logged, content.get("rolling", False), content.get("signature"))
+    return Checkpoint(
+        path=path,
+        state=_parse_state(content["progress"]),
+        record=record,
+        version=content["format_version"],
+        logged=content["logged"],
+        is_rolling=content["rolling"],
+        signature=content["signature"],
+    )
 
 
 def is_rolling(path: Path) -> bool:
@@ -211,7 +216,7 @@ def write_origin(folder: Path, origin: Origin) -> None:
 
 
 def read_origin(folder: Path) -> Origin | None:
-    """Return what a final model records of its origin, or None if that is unreadable, or older than format 4."""
+    """Return what a final model records of its origin, or None if that record is missing or unreadable."""
     try:
         return Origin(**_read(folder, ORIGIN))
     except (Damaged, TypeError):
@@ -239,24 +244,20 @@ def locate(name: str) -> str:
 
 def _is_final_stale(run: Path, checkpoints: list[Path]) -> bool:
     """Return whether the run has saved a later step since it wrote its final model."""
-    if origin := read_origin(run / "final"):
+    origin = read_origin(run / "final")
+    if origin:
         return is_later(checkpoints[-1].name, origin.written_after)
     if (run / "final" / ORIGIN).exists():
         raise Damaged(f"{run / 'final' / ORIGIN} is damaged. Name final/ itself as the model, or a checkpoint.")
     try:
         newest = read_checkpoint(checkpoints[-1])
-        recipe, sources = newest.record.recipe, [newest.path]
-        if recipe.get("load_best_model_at_end"):
-            sources.append(run / f"checkpoint-{best_saved_step(newest.state, checkpoints)}")
-        matches = [migrate.was_exported_from(source, run, recipe["precision"]) for source in sources]
+        best_step = best_saved_step(newest.state, checkpoints)
+        return migrate.is_final_stale(newest.path, newest.state.step, best_step, newest.record.recipe)
     except (Damaged, SafetensorError, KeyError, TypeError):
         raise Damaged(
             f"{run / 'final'} does not record its step, and it or {checkpoints[-1].name} is damaged, so they cannot be "
             "compared. Name the one that you want as the model."
         ) from None
-    if matches[0] is None:
-        return newest.state.step < recipe.get("start_step", 0) + (recipe["max_steps"] or 0)
-    return not any(matches)
 
 
 def starting_model(name: str) -> str:

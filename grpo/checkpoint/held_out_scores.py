@@ -16,8 +16,6 @@ from grpo.files import read_log, to_json
 from grpo.specs import Spec
 from grpo.types import TrainState
 
-NEED_THE_BEST_STEP = ("metric_for_best_model", "load_best_model_at_end", "early_stopping_patience")
-
 
 def without_scores(state: TrainState, cause: str, console: Console, last_step: int) -> TrainState:
     """Forget the scores up to `last_step`, which later ones cannot be compared with."""
@@ -27,21 +25,16 @@ def without_scores(state: TrainState, cause: str, console: Console, last_step: i
     return replace(state, held_out_values=kept)
 
 
-def ranked_anew(state: TrainState, resumed: Checkpoint, recipe: dict[str, Any], unlogged: set[int]) -> TrainState:
+def ranked_anew(state: TrainState, resumed: Checkpoint, recipe: dict[str, Any]) -> TrainState:
     """If a resume asks for a different ranking, rank the evaluations so far by it, from the run's log.
 
-    Raise if the ranking needs the lines of `unlogged`, the steps that the log has lost.
+    Raise if the new ranking needs lines that the log has lost.
     """
     log = resumed.path.parent / "eval.jsonl"
     lines = {line["step"]: line for line in read_log(log) if line.get("step") in state.held_out_values}
     names = {state.ranking.metric}.union(*lines.values())
     metric = recipe["metric_for_best_model"]
     ranking = asked_ranking(metric, recipe["greater_is_better"], names)
-    if resumed.version == 1 and unlogged and (users := list(filter(recipe.get, NEED_THE_BEST_STEP))):
-        raise InputError(
-            f"{log} lacks step {as_ranges(unlogged)}, and a checkpoint of format 1 holds no scores of its own. Restore "
-            f"the file, or turn off {' and '.join(users)}."
-        )
     if ranking and ranking.metric == state.ranking.metric:
         return replace(state, ranking=ranking)
     is_new_metric = metric != resumed.record.recipe.get("metric_for_best_model") and metric not in TRL_DEFAULT_METRICS

@@ -28,7 +28,6 @@ from grpo.errors import InputError
 from grpo.files import START_ADAPTER, START_MODEL, to_json
 from grpo.model.adapters import lora
 from grpo.model.language_model import LanguageModel
-from grpo.model.vision.towers import renamer
 from grpo.numerics.loss_scale import ScaleRule
 from grpo.types import Cursor, NumericsState, StoredBatch, TrainState
 
@@ -147,7 +146,9 @@ def starting_point(resumed: Checkpoint | None, record: RunRecord, total_steps: i
     if "warm_start_steps" in changes and not state.in_warm_start:
         changes["warm_start_steps"] += " (no effect: the warm start has ended)"
     console.say(f"Resuming {resumed.path}" + "".join(f"\nChanged: {change}" for change in changes.values()))
-    return Start(state, resumed, _usable_batch(resumed, record, differing, console))
+    if before.data_fingerprint != record.data_fingerprint:
+        return Start(state, resumed)
+    return Start(state, resumed, migrate.stored_batch(resumed.path, differing, console.say))
 
 
 def _changes(before: RunRecord, now: RunRecord) -> dict[str, str]:
@@ -173,7 +174,8 @@ def _with_checked_logs(state: TrainState, resumed: Checkpoint, now: RunRecord, c
     """Rank the evaluations as the settings now ask, and warn of the steps that the logs have lost."""
     run = resumed.path.parent
     gaps = missing_steps(run, resumed.logged)
-    state = ranked_anew(state, resumed, now.recipe, gaps.get("eval.jsonl", set()))
+    migrate.refuse_lost_scores(resumed.version, run, gaps.get("eval.jsonl", set()), now.recipe)
+    state = ranked_anew(state, resumed, now.recipe)
     best = best_checkpoint(state, run)
     if best and now.recipe["load_best_model_at_end"]:
         verify_best(best)  # now, and not only once the run has ended
@@ -183,17 +185,6 @@ def _with_checked_logs(state: TrainState, resumed: Checkpoint, now: RunRecord, c
             "and the gap stays."
         )
     return state
-
-
-def _usable_batch(resumed: Checkpoint, now: RunRecord, differing: list[str], console: Console) -> StoredBatch | None:
-    batch = migrate.stored_batch(resumed.path)
-    if batch is None or resumed.record.data_fingerprint != now.data_fingerprint:
-        return None
-    outdating = list(filter(migrate.outdates_stored_batch, differing))
-    if outdating:
-        console.say(f"The pending batch is drawn again, from the same place in the data, since {outdating[0]} changed.")
-        return None
-    return batch
 
 
 def _describe_change(key: str, old: Any, new: Any) -> str:
@@ -219,8 +210,7 @@ def _with_comparable_scores(
     causes = [key for key in differing if Config.has_tag(key, Tag.HELD_OUT)]
     if not causes and resumed.record.held_out_fingerprint not in (None, now.held_out_fingerprint):
         causes = ["the held-out rows or a reward's source"]
-    if "metrics" in differing and state.metric_functions is None:  # an older format has only the setting to go by
-        state = replace(state, metrics_changed_after=state.evaluated_step)
+    state = migrate.with_changed_metrics(state, differing)
     return without_scores(state, " and ".join(causes), console, state.evaluated_step) if causes else state
 
 
@@ -263,10 +253,10 @@ def _refuse_different_run(resumed: Checkpoint, now: RunRecord, changes: dict[str
 
 def restore_weights(path: Path, model: LanguageModel, optimizer_state: OptimizerState, *, is_lora: bool) -> None:
     weights = lora.read_adapter(model, path, lora.POLICY).items() if is_lora else read_shards(path, "model")
-    trained, rename = optimizer_state.trained_names, renamer(model.lm)  # format 2 may hold the text class
+    trained = optimizer_state.trained_names
     missing = set(trained)
-    for name, value in weights:
-        if (name := rename(name)) in trained:  # the rest are buffers, or frozen
+    for name, value in migrate.with_current_names(weights, model.lm):
+        if name in trained:  # the other tensors are buffers, or frozen
             optimizer_state.load_master(name, value)
             missing.remove(name)
     if missing:
@@ -279,10 +269,9 @@ def restore_tensors(
     path: Path, model: LanguageModel, optimizer_state: OptimizerState, updates: int, *, is_lora: bool
 ) -> None:
     restore_weights(path, model, optimizer_state, is_lora=is_lora)
-    trained, rename = optimizer_state.trained_names, renamer(model.lm)
-    for key, value in read_shards(path, "optimizer"):
-        if rename(key).rpartition(".")[0] in trained:  # format 2 has moments for towers too
-            optimizer_state.load_moment(rename(key), value)
+    moments = read_shards(path, "optimizer")
+    for key, value in migrate.current_moments(moments, model.lm, optimizer_state.trained_names):
+        optimizer_state.load_moment(key, value)
     optimizer_state.updates = updates
 
 

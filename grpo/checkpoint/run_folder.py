@@ -12,6 +12,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from grpo.checkpoint import migrate
 from grpo.checkpoint.authorship import has_run_recipe, holds_only_listed_files, is_ours, signed_recipe
 from grpo.checkpoint.best_step import best_checkpoint
 from grpo.checkpoint.format import (
@@ -100,10 +101,10 @@ class RunFolder:
         return path
 
     def make_room_for_model(self, name: str) -> None:
-        """Do as `make_room`. A final/ from before format 4 is kept too: rounding anew would not give it back."""
+        """Do as `make_room`, and also move aside a final/ that does not record its origin."""
         path = self.make_room(name)
         if name == "final" and path.exists() and read_origin(path) is None:
-            self._move_aside(path, ", since an earlier release wrote it, and other runs may have started from it")
+            self._move_aside(path, migrate.WHY_KEEP_FINAL)
 
     def write(self, name: str, text: str) -> None:
         write_text(self.make_room(name), text)
@@ -212,7 +213,7 @@ class RunFolder:
 def _copy_keeping_privacy(source: str, destination: str) -> None:
     """Copy a file's content. Its mode is not copied, since the source may be read-only."""
     is_private = not os.stat(source).st_mode & (stat.S_IRGRP | stat.S_IROTH)
-    if is_private or Path(source).name == STATE:  # an earlier release left that one open
+    if is_private or Path(source).name == STATE:  # the state holds the settings, whatever the source's mode
         create_private(Path(destination))
     shutil.copyfile(source, destination)
 

@@ -51,11 +51,11 @@ class PromptBuilder:
         settings: SharedSettings | None = None,
         tool_schemas: Callable[[Row], list[dict[str, Any]]] | None = None,
         *,
-        hides_tags: bool = False,
+        shows_tags: bool = True,
     ) -> None:
         """Fix the date that a chat template prints to `date`, so that prompts do not change at midnight.
 
-        With `hides_tags`, a special token such as `<think>` is skipped like those of the chat's structure.
+        Without `shows_tags`, a special token such as `<think>` is skipped like those of the chat's structure.
         """
         self.tokenizer = tokenizer = files.tokenizer
         self.files, self.tool_schemas = files, tool_schemas
@@ -82,7 +82,7 @@ class PromptBuilder:
         self.stop_pattern = _any_of(self._stop_tokens - {None})
 
         self.content_tags = self._find_content_tags()
-        self._shown_tags = set() if hides_tags else self.content_tags
+        self._shown_tags = self.content_tags if shows_tags else set()
         self._skipped = _any_of(special - self._shown_tags)
         self._skipped_ids = {index for index, token in added.items() if token.content in special - self._shown_tags}
         # A demonstration keeps the tags that mark a span. A lone one, such as `<filename>`, is only text.

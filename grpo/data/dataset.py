@@ -21,6 +21,7 @@ from grpo.data.held_out import HeldOut, eval_source, read_held_out, split_table
 from grpo.data.mixture import Mixture
 from grpo.data.overlap import Overlap, leaves_rows
 from grpo.data.rows import RowMaker, row_hash, split_key_hashes
+from grpo.data.rules import DEFAULT_RULES, DataRules
 from grpo.data.slices import check_slices, slice_of
 from grpo.data.source import Seed, Source, TableSource
 from grpo.data.stream import Stream, is_streamed, read_stream, read_whole
@@ -31,16 +32,11 @@ from grpo.readers.made_rows import is_lazy
 from grpo.runtime.world import World
 from grpo.types import Cursor, Example, Row
 
-HEAD_ROWS, HELD_OUT_OF_A_STREAM = 200, 100
+HEAD_ROWS = 200  # the fewest rows of a stream that are read at the start
+HELD_OUT_OF_A_STREAM = 100  # without max_eval_rows
 MAX_STREAMED_ROWS_OF_A_STEP = 2**16
-RULES = "2-"  # a fingerprint begins with the version of the rules by which its rows were read. Version 1 has no mark
 
-HeldOutTest = Callable[[Row, Row], bool]  # of a stream's row, raw and prepared
-
-
-def has_old_rules(fingerprint: str | None) -> bool:
-    """Return whether a run with this data fingerprint began before a release that reads or refuses rows differently."""
-    return fingerprint is not None and not fingerprint.startswith(RULES)
+HeldOutTest = Callable[[Row, Row], bool]  # takes a stream's row, raw and prepared
 
 
 @dataclass(frozen=True)
@@ -58,6 +54,10 @@ class Data:
     faults: list[str]  # why training on these rows would teach the wrong thing
     evaluates_on_trained_rows: bool
     _postponed: dict[int, Example] = field(default_factory=dict)  # those found so far, by their own draw number
+
+    @property
+    def rules(self) -> DataRules:
+        return self.table.maker.rules
 
     def example(self, position: int) -> Example:
         return self.table[self.train_indices[position]]
@@ -85,9 +85,11 @@ class Data:
         return cursor.epoch + (cursor.offset / self.source.size if self.source.size else 0.0)
 
 
-def load_data(config: Config, prompts: PromptBuilder, world: World, resumed: str | None = None) -> Data:
-    """Read a run's data. A run that goes on, whose data fingerprint is `resumed`, keeps the rows it began with."""
-    notes, old_rules = list[str](), has_old_rules(resumed)
+def load_data(
+    config: Config, prompts: PromptBuilder, world: World, rules: DataRules = DEFAULT_RULES, resumed: str | None = None
+) -> Data:
+    """Read a run's data. A resumed run, whose data fingerprint is `resumed`, keeps the rows that it began with."""
+    notes: list[str] = []
     data = map_sources(partial(_or_shipped_sample, notes.append), config.data)
     train_split = None if config.dataset_train_split == "train" else config.dataset_train_split  # or the only one
     parts = parts_of(data, config.dataset_config, train_split)
@@ -95,7 +97,7 @@ def load_data(config: Config, prompts: PromptBuilder, world: World, resumed: str
     if is_stream:
         _check_step_sizes(config)
     held_out_data = eval_source(config, data)
-    table = world.together(lambda: Table(RowMaker(config, prompts, old_rules=old_rules)))
+    table = world.together(lambda: Table(RowMaker(config, prompts, rules)))
     ranges = [_add_rows(table, part, held_out_data is None, world, notes.append) for part in parts]
     if table.maker.left_out:
         notes.append(f"Rows not used: {table.maker.describe_left_out()}.")
@@ -106,8 +108,7 @@ def load_data(config: Config, prompts: PromptBuilder, world: World, resumed: str
         held_out.add(table, held, config.max_eval_rows)
         split = _Split(train, _held_out_test(table, set(held)))
     else:
-        read = partial(read_held_out, held_out_data, config, prompts, notes.append, parts, old_rules=old_rules)
-        held_out = world.together(read)
+        held_out = world.together(lambda: read_held_out(held_out_data, config, prompts, notes.append, parts, rules))
         split = _without_overlap(Overlap(table, held_out.tables), parts, ranges, resumed, world, notes.append)
     if column := config.slice_column:
         check_slices(column, table.slices | {slice_of(each.row, column) for each in held_out.examples}, table.columns)
@@ -141,16 +142,17 @@ class _Split:
 
     train: list[int]
     is_held_out: HeldOutTest = lambda raw, row: False
-    skips_eval_data: bool = False  # in a stream, which the old rules never did
+    skips_eval_data: bool = False  # a stream skips the rows that `eval_data` has too
     is_evaluated: bool = False  # some training rows are evaluated too
 
 
 def _fingerprint(table: Table, parts: list[Part], split: _Split) -> str:
-    # A cursor means something else in a mixture or a stream. For one table, this adds nothing to the hash.
-    stream = "...without eval_data" if split.skips_eval_data and table.maker.old_rules else "..."
+    rules = table.maker.rules
+    # A cursor means something else in a mixture or a stream, so `kinds` tells those apart. For one table it is empty.
+    stream = "...without eval_data" if split.skips_eval_data and rules.fingerprints_skipped_eval_data else "..."
     kinds = "".join((part.name or "") + stream * is_streamed(part, table.maker.config) for part in parts)
     digest = xxhash.xxh3_128_hexdigest(table.fingerprint.encode() + array("q", split.train).tobytes() + kinds.encode())
-    return digest if table.maker.old_rules else RULES + digest
+    return rules.fingerprint_prefix + digest
 
 
 def _without_overlap(

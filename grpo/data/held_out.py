@@ -14,6 +14,7 @@ from grpo.config.recipe import Config
 from grpo.data.chat import PromptBuilder
 from grpo.data.images import images_of
 from grpo.data.rows import RowMaker
+from grpo.data.rules import DEFAULT_RULES, DataRules
 from grpo.data.split import hold_out, shuffled
 from grpo.data.stream import is_streamed
 from grpo.data.table import Table
@@ -65,18 +66,20 @@ def read_held_out(
     prompts: PromptBuilder,
     say: Callable[[str], None],
     trained: Sequence[Part] = (),
-    *,
-    old_rules: bool = False,
+    rules: DataRules = DEFAULT_RULES,
 ) -> HeldOut:
     """Read one set, or each of a mapping. A DatasetDict is a mapping too, unless one of its splits is meant.
 
     `trained` are the sources of the training rows, whose splits are evaluated only if they are asked for by name.
     """
-    held_out, split = HeldOut(), config.dataset_test_split
-    trained = () if old_rules else trained
-    is_one_split = is_dataset_dict(data) and (split or any(own.path is data for own in trained))
-    for name, source in data.items() if has_named_sets(data) and not is_one_split else [(None, data)]:
-        table = Table(RowMaker(config, prompts, old_rules=old_rules))
+    if not rules.avoids_trained_split:
+        trained = ()
+    split = config.dataset_test_split
+    is_one_split = is_dataset_dict(data) and (split or any(part.path is data for part in trained))
+    sets = data if has_named_sets(data) and not is_one_split else {None: data}
+    held_out = HeldOut()
+    for name, source in sets.items():
+        table = Table(RowMaker(config, prompts, rules))
         for given in parts_of(source, config.dataset_config, split):
             part = _with_untrained_split(given, trained, config, say)
             streaming = is_streamed(part, config)

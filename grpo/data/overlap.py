@@ -94,7 +94,7 @@ def _streams_other_rows(overlap: Overlap, part: Part) -> bool:
     own = overlap.table.maker
     if not is_streamed(part, own.config):
         return False
-    maker = RowMaker(own.config, own.prompts, old_rules=own.old_rules)  # with counts of its own
+    maker = RowMaker(own.config, own.prompts, own.rules)  # a new one, so that the run's counts stay as they are
     rows = (maker.usable(location, raw) for location, raw in islice(read_stream(maker, part, 0), MAX_LEFT_OUT))
     return any(row and not overlap.holds(row) for row in rows)
 

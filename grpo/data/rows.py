@@ -17,6 +17,7 @@ from grpo.data.images import images_of, with_images
 from grpo.data.lengths import PromptLimit
 from grpo.data.messages import is_demonstration, last_text
 from grpo.data.prepare import Preparer, task_columns
+from grpo.data.rules import DEFAULT_RULES, DataRules
 from grpo.data.task import load_task
 from grpo.data.turns import Turns
 from grpo.errors import InputError
@@ -28,10 +29,13 @@ from grpo.types import LocatedRows, Row
 
 
 class RowMaker:
-    def __init__(self, config: Config, prompts: PromptBuilder, *, old_rules: bool = False) -> None:
-        """With `old_rules`, rows are read as they were by the earlier release that began the run."""
-        self.config, self.prompts, self.task = config, prompts, load_task(config.prepare)
-        self.old_rules = old_rules
+    """Reads a source's raw rows, prepares them, and counts in `left_out` those that cannot be used."""
+
+    def __init__(self, config: Config, prompts: PromptBuilder, rules: DataRules = DEFAULT_RULES) -> None:
+        self.config = config
+        self.prompts = prompts
+        self.rules = rules
+        self.task = load_task(config.prepare)
         self.limit = PromptLimit(config, prompts)
         self.made_rows: list[MadeRows] = []  # the datasets that were read whole, and make their rows on reading
         self._prepare = Preparer(
@@ -39,7 +43,7 @@ class RowMaker:
             config.system_prompt,
             config.dataset_prompt_column,
             config,
-            parses_messages=not old_rules,
+            parses_messages=rules.parses_messages,
         )
         asked = {name for spec in config.rewards + config.metrics for name in required_columns(spec)}
         self.rename = task_columns(self.task, config, config.dataset_prompt_column, asked, has_tower=prompts.has_tower)
@@ -47,12 +51,15 @@ class RowMaker:
         self.left_out: Counter[str] = Counter()
 
     def reader(self, part: Part, say: Callable[[str], None], *, streaming: bool = False) -> Reader:
-        known, needed = self.rename.known, self.rename.needed
-        of_images = self.rename.of_images if self.prompts.has_tower else None
-        reader = Reader(known, self.config.data_encoding, say, needed, part.config, part.split, streaming, of_images)
-        if self.old_rules:
-            return replace(reader, refuse=lambda problem: say(f"Warning: {problem}"))
-        return reader if streaming else replace(reader, on_made_rows=self.made_rows.append)
+        columns = self.rename
+        encoding = self.config.data_encoding
+        of_images = columns.of_images if self.prompts.has_tower else None
+        reader = Reader(columns.known, encoding, say, columns.needed, part.config, part.split, streaming, of_images)
+        if not self.rules.refuses_misread_files:
+            reader = replace(reader, refuse=lambda problem: say(f"Warning: {problem}"))
+        if self.rules.refuses_changing_rows and not streaming:
+            reader = replace(reader, on_made_rows=self.made_rows.append)
+        return reader
 
     def prepare(self, location: str, raw: Row) -> Row | None:
         row = self._prepare(location, raw)

@@ -48,7 +48,8 @@ def read_stream(maker: RowMaker, part: Part, epoch: int, say: Callable[[str], No
 def read_whole(maker: RowMaker, part: Part, say: Callable[[str], None]) -> LocatedRows:
     """Yield all rows of a source. Refuse a stream that gives other rows on a second pass, if the run has one."""
     config = maker.config
-    if maker.old_rules or not is_lazy(part.path) or config.dataset_streaming is False or config.num_train_epochs <= 1:
+    must_repeat = maker.rules.refuses_changing_rows and config.num_train_epochs > 1
+    if not must_repeat or not is_lazy(part.path) or config.dataset_streaming is False:
         yield from maker.read(part, say)
         return
     checksum = 0  # a sum, since the order does not matter

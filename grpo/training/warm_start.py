@@ -4,7 +4,7 @@ A model that never hits the answer format by chance earns no reward to learn fro
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from grpo.config.recipe import Config
 from grpo.console import Console
@@ -69,29 +69,38 @@ class Demonstrations:
         return list(map(self._sample, examples, chosen)), cursor
 
     def _sample(self, draw: int, example: Example) -> Sample:
-        limit = self.config.max_completion_length
-        if not is_demonstration(example.row.get("demonstration")):  # a stream's later rows have not been checked
+        # The plan has not seen a stream's later rows, so they are checked here.
+        if not is_demonstration(example.row.get("demonstration")):
             raise StreamError(f"{example.location} has no 'demonstration' for the warm start. Add one, and resume.")
         completion_ids, loss_mask = Turns(self.prompts).demonstration(example.row)
         prompt_ids = self.prompts.encode_row(example.row)
         images = self.prompts.place_images(prompt_ids, images_of(example.row))
-        images += self.prompts.place_images(
-            completion_ids, list(files_in(example.row["demonstration"])), len(prompt_ids)
+        demonstrated_files = list(files_in(example.row["demonstration"]))
+        images += self.prompts.place_images(completion_ids, demonstrated_files, len(prompt_ids))
+        sample = Sample(prompt_ids, completion_ids, loss_mask, group=draw, location=example.location, images=images)
+
+        limit = self.config.max_completion_length
+        if len(completion_ids) <= limit:
+            return sample
+        if self.data.rules.refuses_long_demonstrations:
+            raise StreamError(_too_long(example.location, len(completion_ids), self.config))
+        self.console.warn(
+            f"The demonstration of {example.location} has {len(completion_ids)} tokens, and is cut to "
+            f"max_completion_length ({limit}). Raise that if many are so long.",
+            once="long demonstration",
         )
-        if len(completion_ids) > limit:
-            if not self.data.table.maker.old_rules:  # the plan has not seen a stream's later rows
-                raise StreamError(_too_long(example.location, len(completion_ids), self.config))
-            self.console.warn(
-                f"The demonstration of {example.location} has {len(completion_ids)} tokens, and is cut to "
-                f"max_completion_length ({limit}). Raise that if many are so long.",
-                once="long demonstration",
-            )
-            end = len(prompt_ids) + limit
-            cut = [image for image in images if image.positions[-1] >= end - 1]  # the last token is not read
-            limit = min([end, *(image.positions[0] for image in cut)]) - len(prompt_ids)
-            completion_ids, loss_mask, images = (
-                completion_ids[:limit],
-                loss_mask[:limit],
-                images[: len(images) - len(cut)],
-            )
-        return Sample(prompt_ids, completion_ids, loss_mask, group=draw, location=example.location, images=images)
+        return _truncated(sample, limit)
+
+
+def _truncated(sample: Sample, limit: int) -> Sample:
+    """Cut a sample's completion to `limit` tokens, or to fewer if the cut would fall inside an image."""
+    end = len(sample.prompt_ids) + limit
+    dropped = [image for image in sample.images if image.positions[-1] >= end - 1]  # the last token is no input
+    end = min([end, *(image.positions[0] for image in dropped)])
+    length = end - len(sample.prompt_ids)
+    return replace(
+        sample,
+        completion_ids=sample.completion_ids[:length],
+        loss_mask=sample.loss_mask[:length],
+        images=sample.images[: len(sample.images) - len(dropped)],
+    )

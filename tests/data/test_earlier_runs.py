@@ -5,6 +5,7 @@ import json
 import openpyxl
 import pytest
 
+from grpo.checkpoint.migrate import data_rules
 from grpo.config.recipe import Config
 from grpo.data.dataset import load_data
 from tests.data.test_chat import builder, user
@@ -18,7 +19,7 @@ OF_TOY_ROWS, OF_A_STREAM = "acfecfd7b91819697aeff178ae61d8ab", "ac8249d9ef0c86a2
 
 
 def resume(fingerprint, rows, **settings):
-    return load_data(Config(model="m", data=rows, **settings), builder(), ALONE, fingerprint)
+    return load_data(Config(model="m", data=rows, **settings), builder(), ALONE, data_rules(fingerprint), fingerprint)
 
 
 @pytest.mark.parametrize(("fingerprint", "rows"), [(OF_TOY_ROWS, toy_rows()), (OF_A_STREAM, Rows())])

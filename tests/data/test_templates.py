@@ -131,6 +131,15 @@ def test_no_part_of_a_row_can_end_a_turn(files):
     assert ids.count(prompts.end_of_turn) == 4 and prompts.tokenizer.decode(ids).count(end) == 9
 
 
+def test_a_template_prints_the_runs_date_and_only_while_the_run_renders_it(files):
+    """This fails if transformers stops rendering with the template that its `_compile_jinja_template` has cached."""
+    tokenizer = copy.deepcopy(files.tokenizer)
+    tokenizer.chat_template = "{{ strftime_now('%Y-%m-%d') }}"
+    prompts = PromptBuilder(replace(files, tokenizer=tokenizer), datetime(1999, 12, 31))
+    assert prompts.render([USER], {}) == "1999-12-31"
+    assert tokenizer.apply_chat_template([USER], tokenize=False) > "2000"
+
+
 def test_rewards_see_a_special_think_tag_and_no_token_of_the_chats_structure(files):
     prompts = builder(files, "qwen3.jinja")
     ids = prompts.encode_demonstration([USER], "<think>a</think>b")
@@ -139,7 +148,7 @@ def test_rewards_see_a_special_think_tag_and_no_token_of_the_chats_structure(fil
     assert ResponseParser(prompts).without_calls(structure + ids, ())["content"] == "<think>a</think>b"
     keeping = builder(files, "qwen3.jinja", skip_special_tokens=False)
     assert keeping.decode(structure + ids) == "<|im_start|><think>a</think>b"
-    assert PromptBuilder(prompts.files, hides_tags=True).decode(ids) == "ab"
+    assert PromptBuilder(prompts.files, shows_tags=False).decode(ids) == "ab"
 
 
 @pytest.mark.parametrize(

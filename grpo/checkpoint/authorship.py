@@ -29,7 +29,8 @@ def signed_recipe(settings: dict[str, Any], ds_config_text: str) -> str:
 
 def read_own_settings(folder: Path) -> StoredSettings | None:
     """Return a run folder's recipe and DeepSpeed config, or None unless both are as the trainer wrote them."""
-    recipe_file, ds_file = folder / "recipe.yaml", folder / "ds_config.json"
+    recipe_file = folder / "recipe.yaml"
+    ds_file = folder / "ds_config.json"
     if not is_ours(recipe_file) or not is_ours(ds_file):
         return None
     text = _text(recipe_file)
@@ -46,6 +47,7 @@ def has_run_recipe(folder: Path) -> bool:
 
 
 def is_ours(path: Path) -> bool:
+    """Return whether the trainer wrote this output of a run folder, and it is unchanged."""
     if path.is_symlink():
         return False
     if path.is_dir():
@@ -61,7 +63,7 @@ def is_ours(path: Path) -> bool:
     recipe, _, checksums = _text(path.parent / "recipe.yaml").partition(CHECKSUM_LINE)
     if path.name == "recipe.yaml":
         return checksums.count("\n") == 1 and checksums.startswith(_checksum(recipe))
-    return checksums.endswith(f" {_checksum(_text(path))}\n")
+    return checksums.endswith(f" {_checksum(_text(path))}\n")  # ds_config.json's checksum ends recipe.yaml
 
 
 def is_report(path: Path) -> bool:
@@ -75,7 +77,9 @@ def is_evaluation(path: Path) -> bool:
 def holds_only_listed_files(folder: Path) -> bool:
     """Return whether the checksums list every file in the folder. This is quick, and a damaged checkpoint can pass."""
     listed = _keys(folder / CHECKSUMS)
-    return bool(listed) and not folder.is_symlink() and {path.name for path in folder.iterdir()} <= {*listed, CHECKSUMS}
+    if not listed or folder.is_symlink():
+        return False
+    return {path.name for path in folder.iterdir()} <= {*listed, CHECKSUMS}
 
 
 def _is_sealed(folder: Path) -> bool:
@@ -88,8 +92,11 @@ def _is_sealed(folder: Path) -> bool:
 
 def _is_log(path: Path) -> bool:
     """Return whether every line has a step. Lines that do not parse are ignored, since a crash may leave one."""
-    kinds = set(map(is_log_line, read_log(path)))
-    return all(kinds) if kinds else '{"step": '.startswith(_text(path)[:9])
+    verdicts = set(map(is_log_line, read_log(path)))
+    if verdicts:
+        return all(verdicts)
+    opening = '{"step": '
+    return opening.startswith(_text(path)[: len(opening)])  # the log is empty, or its first line is unfinished
 
 
 def _checksum(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Which held-out metric decides the best step, and which checkpoint holds that step."""
+"""The best step: which held-out metric decides it, which checkpoint holds it, and which scores count after a resume."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -14,8 +14,11 @@ def asked_ranking(metric: str | None, greater_is_better: bool | None, names: Col
     """Find the metric among the names, also in TRL's spelling, such as `eval_rewards/exact/mean`."""
     metric = metric or "reward"
     spellings = (metric, metric.removeprefix("eval_"), metric.removeprefix("eval_").removesuffix("/mean"))
-    if name := next(filter(names.__contains__, spellings), None):
-        return Ranking(name, not name.endswith("loss") if greater_is_better is None else greater_is_better)
+    for name in spellings:
+        if name in names:
+            if greater_is_better is None:
+                greater_is_better = not name.endswith("loss")
+            return Ranking(name, greater_is_better)
     return None
 
 
@@ -35,7 +38,8 @@ def verify_best(best: Path) -> None:
 
 
 def describe_best_step(state: TrainState, run: Path) -> str:
-    step, saved = state.best_step() or 0, best_checkpoint(state, run)
+    step = state.best_step() or 0
+    saved = best_checkpoint(state, run)
     text = f"The best step is {step}, with a held-out {state.ranking.metric} of {number(state.held_out_values[step])}."
     if saved and saved.name == f"checkpoint-{step}":
         return f"{text} It is saved in {saved}"

@@ -57,7 +57,8 @@ class ModelWriter:
             weights = _rounded(self.optimizer_state.masters(), dtype)
             write_shards(folder, "model", with_buffers(self.model, weights), self.world)
             model_config = copy.deepcopy(self.model.lm.config)
-            model_config.dtype, model_config.architectures = dtype, [type(self.model.lm).__name__]
+            model_config.dtype = dtype
+            model_config.architectures = [type(self.model.lm).__name__]
             self.world.on_rank0(writing(folder)(lambda: model_config.save_pretrained(folder)))
         self._write_prompting(folder, upcast_blocks)
 
@@ -68,7 +69,8 @@ class ModelWriter:
         copied = set() if files.quantization else self.model.frozen
         weights: Tensors = (entry for entry in self.optimizer_state.masters() if entry[0] not in copied)
         if self.config.lora_rank:
-            state, host = self.optimizer_state, torch.device("cpu")
+            state = self.optimizer_state
+            host = torch.device("cpu")
             weights = lora.merged(self.model, state.working_weights(host), state.lazy_masters(host))
         shapes = with_new_embeddings(self.model, files.shapes)
         tensors = in_original_layout(self.model, with_buffers(self.model, _rounded(weights, dtype)), shapes, files)
@@ -78,17 +80,25 @@ class ModelWriter:
         def finish() -> None:
             use_standard_names(folder)
             check_layout(folder, shapes)
-            model_config = _with_dtype(files.stored_config, str(dtype).removeprefix("torch."))
-            model_config = without_origin(model_config)
-            for part in (model_config, model_config.get("text_config") or {}) if self.model.has_new_embeddings else ():
-                part["tie_word_embeddings"] = self.model.config.tie_word_embeddings
-                part |= {"vocab_size": self.model.config.vocab_size} if "vocab_size" in part else {}
-            (folder / "config.json").write_text(json.dumps(model_config, indent=2) + "\n", encoding="utf-8")
+            (folder / "config.json").write_text(
+                json.dumps(self._final_config(dtype), indent=2) + "\n", encoding="utf-8"
+            )
             for path in chain.from_iterable(map(files.weights_folder.glob, COPIED_FILES)):
                 shutil.copyfile(path, folder / path.name)
 
         self.world.on_rank0(finish)
         self._write_prompting(folder, upcast_blocks)
+
+    def _final_config(self, dtype: torch.dtype) -> dict[str, Any]:
+        """Return the starting model's config.json, with the new dtype and any change to the embeddings."""
+        model_config = _with_dtype(self.files.stored_config, str(dtype).removeprefix("torch."))
+        model_config = without_origin(model_config)
+        if self.model.has_new_embeddings:
+            for part in (model_config, model_config.get("text_config") or {}):
+                part["tie_word_embeddings"] = self.model.config.tie_word_embeddings
+                if "vocab_size" in part:
+                    part["vocab_size"] = self.model.config.vocab_size
+        return model_config
 
     def _write_adapter(self, folder: Path, dtype: torch.dtype) -> None:
         masters = _rounded(self.optimizer_state.masters(), dtype)
@@ -136,14 +146,16 @@ def _rounded(weights: Tensors, dtype: torch.dtype) -> Tensors:
 
 
 def without_origin(config: dict[str, Any]) -> dict[str, Any]:
-    """Drop the folder from which a config was once loaded. transformers 4 wrote it there, and in each part."""
+    """Drop the path that a config was once loaded from, which transformers 4 wrote into it and its sub-configs."""
     kept = {key: value for key, value in config.items() if key != "_name_or_path" or not os.path.isabs(str(value))}
     return {key: without_origin(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
 def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
     """Return a stored config with a new dtype, under whichever of the two keys it uses, in `text_config` too."""
-    config = config | dict.fromkeys(config.keys() & {"dtype", "torch_dtype"} or ["dtype"], dtype)
-    if isinstance(text_config := config.get("text_config"), dict):
+    keys = config.keys() & {"dtype", "torch_dtype"}
+    config = config | dict.fromkeys(keys or ["dtype"], dtype)
+    text_config = config.get("text_config")
+    if isinstance(text_config, dict):
         config["text_config"] = text_config | dict.fromkeys(text_config.keys() & {"dtype", "torch_dtype"}, dtype)
     return config

@@ -46,7 +46,7 @@ class Checkpoint:
     record: RunRecord
     version: int  # of its format
     logged: dict[str, str]  # the steps that each of the run's logs held when it was saved
-    is_rolling: bool  # it was saved only by `save_minutes: auto`, and goes once a newer one is safe
+    is_rolling: bool  # only `save_minutes: auto` asked for it, so it is removed once a newer checkpoint is whole
     signature: str | None  # of the recipe, by the user who saved it
 
 
@@ -122,7 +122,10 @@ def _parse_cursor(stored: dict[str, Any]) -> Cursor:
 def position(path: Path) -> tuple[int, int] | None:
     """Return a checkpoint's sort key, which puts the warm start's first, or None if the name is no checkpoint's."""
     match = re.fullmatch(r"checkpoint-(warm-)?(\d+)", path.name)
-    return match and (0 if match[1] else 1, int(match[2]))
+    if not match:
+        return None
+    phase = 0 if match[1] else 1
+    return phase, int(match[2])
 
 
 def list_checkpoints(folder: Path) -> list[Path]:
@@ -132,6 +135,7 @@ def list_checkpoints(folder: Path) -> list[Path]:
 
 
 def best_saved_step(state: TrainState, checkpoints: Collection[Path]) -> int | None:
+    """Return the best of the evaluated steps that have one of these checkpoints."""
     names = {path.name for path in checkpoints}
     return state.best_step(among=[step for step in state.held_out_values if f"checkpoint-{step}" in names])
 

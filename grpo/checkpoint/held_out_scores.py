@@ -51,7 +51,8 @@ def ranked_anew(state: TrainState, resumed: Checkpoint, recipe: dict[str, Any]) 
 
 def with_metric_functions(state: TrainState, config: Config, sets: Collection[str], console: Console) -> TrainState:
     """Record the run's metric functions. If one was edited or dropped, forget the scores that it may have given."""
-    digests = list(map(_digest, map(Spec.of, config.metrics), config.stored()["metrics"]))
+    metrics = zip(config.metrics, config.stored()["metrics"], strict=True)
+    digests = [_digest(Spec.of(metric), stored) for metric, stored in metrics]
     if set(state.metric_functions or ()) - set(digests):
         state = replace(state, metrics_changed_after=state.evaluated_step)
     state = replace(state, metric_functions=digests)
@@ -62,8 +63,8 @@ def with_metric_functions(state: TrainState, config: Config, sets: Collection[st
 
 def _digest(spec: Spec, stored: Any) -> str:
     """Hash a function's name, source and arguments. The arguments come from its `stored` setting, as plain values."""
-    arguments = to_json(stored.get("args") or {}) if isinstance(stored, dict) else to_json({})
-    return xxhash.xxh3_64_hexdigest(ascii([spec.name, arguments, spec.source()]).encode())
+    arguments = stored.get("args") if isinstance(stored, dict) else None
+    return xxhash.xxh3_64_hexdigest(ascii([spec.name, to_json(arguments or {}), spec.source()]).encode())
 
 
 def _is_a_reward(metric: str, sets: Collection[str]) -> bool:

@@ -26,7 +26,7 @@ def as_ranges(steps: Iterable[int]) -> str:
     ranges = []
     for _, pairs in groupby(enumerate(sorted(steps)), key=lambda pair: pair[1] - pair[0]):
         consecutive = [step for _, step in pairs]
-        ranges.append(f"{consecutive[0]}-{consecutive[-1]}" if consecutive[1:] else str(consecutive[0]))
+        ranges.append(f"{consecutive[0]}-{consecutive[-1]}" if len(consecutive) > 1 else str(consecutive[0]))
     return ", ".join(ranges)
 
 

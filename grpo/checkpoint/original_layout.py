@@ -29,9 +29,12 @@ Tensors = Iterable[tuple[str, Tensor]]
 
 def in_original_layout(model: LanguageModel, tensors: Tensors, shapes: Shapes, files: ModelFiles) -> Tensors:
     """Yield the tensors in the starting model's `shapes`. Untrained ones are copied from it, unless it is quantized."""
-    blocks, aliases, source = model.blocks, _tied_names(model), files.weights_folder
+    blocks = model.blocks
+    aliases = _tied_names(model)
+    source = files.weights_folder
     untrained = set() if files.quantization else _untrained_names(model)
-    missing, buffers = dict(shapes), dict(model.lm.named_buffers())
+    missing = dict(shapes)
+    buffers = dict(model.lm.named_buffers())
 
     def block_or_none(entry: tuple[str, Tensor]) -> str | None:
         return next((block for block in blocks if entry[0].startswith(f"{block}.")), None)
@@ -63,7 +66,8 @@ def with_all_tied_names(model: LanguageModel, shapes: Shapes) -> Shapes:
     untied = dict(shapes)
     for aliases in _tied_names(model).values():
         names = [name for name, _ in _reverted(model, dict.fromkeys(aliases, torch.empty(0)), shapes)]
-        untied |= dict.fromkeys(names, next(shapes[name] for name in names if name in shapes))
+        shape = next(shapes[name] for name in names if name in shapes)
+        untied |= dict.fromkeys(names, shape)
     return untied
 
 
@@ -71,7 +75,8 @@ def with_new_embeddings(model: LanguageModel, shapes: Shapes) -> Shapes:
     """Return the starting model's shapes, with those of the embeddings if an adapter has resized or untied them."""
     if not model.has_new_embeddings:
         return shapes
-    changed, untied = dict(shapes), dict(model.lm.named_parameters())
+    changed = dict(shapes)
+    untied = dict(model.lm.named_parameters())
     for module in embedding_names(model.lm):
         for name, weight in model.lm.get_submodule(module).named_parameters(prefix=module):
             [(stored, _)] = _reverted(model, {name: torch.empty(0)}, shapes)
@@ -82,12 +87,14 @@ def with_new_embeddings(model: LanguageModel, shapes: Shapes) -> Shapes:
 
 def check_layout(folder: Path, shapes: Shapes) -> None:
     written = stored_shapes(folder)
-    if differing := {name for name, _ in written.items() ^ shapes.items()}:
+    differing = {name for name, _ in written.items() ^ shapes.items()}
+    if differing:
         raise ExportError(f"{len(differing)} tensors differ from the starting model's, such as {min(differing)}")
 
 
 def _reverted(model: LanguageModel, tensors: dict[str, Tensor], shapes: Shapes) -> Iterator[tuple[str, Tensor]]:
-    prefix = f"{model.lm.base_model_prefix}."  # GPT-2's files, for one, lack it
+    """Undo the renaming and fusing that transformers did to these tensors as it loaded them."""
+    prefix = f"{model.lm.base_model_prefix}."  # some files, such as GPT-2's, leave this out of their names
     for name, tensor in revert_weight_conversion(model.lm, tensors).items():
         lacks_prefix = name not in shapes and name.removeprefix(prefix) in shapes
         yield name.removeprefix(prefix) if lacks_prefix else name, tensor

@@ -32,6 +32,7 @@ from grpo.numerics.loss_scale import ScaleRule
 from grpo.types import Cursor, NumericsState, StoredBatch, TrainState
 
 DATA_KEYS = Config.keys_with(Tag.DATA)
+FOLDER_OF_A_PYTHON_FILE = re.compile(r"/[^'\"]*/(?=[^/'\"]+\.py:)")
 
 
 @dataclass(frozen=True)
@@ -39,19 +40,23 @@ class Start:
     """Where a run begins."""
 
     state: TrainState
-    checkpoint: Checkpoint | None = None  # that it resumes
+    checkpoint: Checkpoint | None = None  # None for a new run
     batch: StoredBatch | None = None  # the first step's rollouts, if the checkpoint holds them
 
 
 def output_folder(arguments: Arguments) -> Path:
+    """Return the run's folder. A run that resumes a path stays in that path's run folder, unless a flag moves it."""
     if arguments.resume not in (None, "newest", "auto"):
         path = Path(str(arguments.resume)).expanduser()
         if not path.is_dir():
             raise InputError(f"There is no checkpoint '{path}' to resume.")
         if "output_dir" not in arguments.flags.settings:
-            return (path if checkpoint.list_checkpoints(path) else path.absolute().parent).absolute()
+            is_run_folder = bool(checkpoint.list_checkpoints(path))
+            return path.absolute() if is_run_folder else path.absolute().parent
     name = arguments.merged(resuming=False)[0].settings.get("output_dir")
-    return Path(str(Config.model_fields["output_dir"].default if name is None else name)).expanduser().absolute()
+    if name is None:
+        name = Config.model_fields["output_dir"].default
+    return Path(str(name)).expanduser().absolute()
 
 
 def find_checkpoint(resume: str | None, folder: RunFolder, console: Console) -> Checkpoint | None:
@@ -104,8 +109,8 @@ def stored_settings(resumed: Checkpoint | None, resume: str | None) -> StoredSet
     stored = None if is_named and is_older else read_own_settings(folder)
     if stored is None:
         record = resumed.record
-        is_the_users = is_signed_by_user(record.recipe, resumed.signature)
-        stored = StoredSettings(record.recipe, record.ds_config, resumed.path / checkpoint.STATE, is_the_users)
+        is_signed = is_signed_by_user(record.recipe, resumed.signature)
+        stored = StoredSettings(record.recipe, record.ds_config, resumed.path / checkpoint.STATE, is_signed)
     return replace(stored, recipe=_for_resuming(stored.recipe, resumed))
 
 
@@ -159,6 +164,7 @@ def _changes(before: RunRecord, now: RunRecord) -> dict[str, str]:
 
 
 def _with_place_in_data(resumed: Checkpoint, now: RunRecord, changes: dict[str, str], console: Console) -> TrainState:
+    """Return the checkpoint's state, with its cursors at the first row if the training data has changed."""
     state = resumed.state
     if resumed.record.data_fingerprint != now.data_fingerprint:
         console.say("The training data has changed. As ignore_data_skip asks, the run goes on from its first row.")
@@ -193,7 +199,9 @@ def _describe_change(key: str, old: Any, new: Any) -> str:
 
 def _verify_models(resumed: Checkpoint, now: RunRecord) -> None:
     """Raise if a model that the run needs from its own folder is damaged."""
-    run, state, model = resumed.path.parent, resumed.state, Path(now.recipe["model"])
+    run = resumed.path.parent
+    state = resumed.state
+    model = Path(now.recipe["model"])
     start_anew = f"start anew in another output_dir, with {resumed.path} as the model"
     if state.warm_step and not state.in_warm_start and now.recipe["beta"]:
         advice = f"The KL term needs it. Restore it, or resume with beta 0, or {start_anew}."
@@ -207,6 +215,7 @@ def _verify_models(resumed: Checkpoint, now: RunRecord) -> None:
 def _with_comparable_scores(
     state: TrainState, resumed: Checkpoint, now: RunRecord, differing: list[str], console: Console
 ) -> TrainState:
+    """Forget the held-out scores so far if a change means that later scores cannot be compared with them."""
     causes = [key for key in differing if Config.has_tag(key, Tag.HELD_OUT)]
     if not causes and resumed.record.held_out_fingerprint not in (None, now.held_out_fingerprint):
         causes = ["the held-out rows or a reward's source"]
@@ -216,10 +225,11 @@ def _with_comparable_scores(
 
 def _has_only_moved(key: str, before: RunRecord, now: RunRecord) -> bool:
     """Return whether the setting names the same Python files or the same data as before, in different folders."""
-    # A fingerprint stands for the rows, which leaves a mixture's weights and the names of the held-out sets.
+    # The fingerprints cover the rows, so only a mixture's weights and the held-out sets' names are compared here.
     if key == "data" or (key == "eval_data" and before.held_out_fingerprint):
         return map_sources(bool, before.recipe[key]) == map_sources(bool, now.recipe[key])
-    old, new = (re.sub(r"/[^'\"]*/(?=[^/'\"]+\.py:)", "", str(record.recipe.get(key))) for record in (before, now))
+    old = FOLDER_OF_A_PYTHON_FILE.sub("", str(before.recipe.get(key)))
+    new = FOLDER_OF_A_PYTHON_FILE.sub("", str(now.recipe.get(key)))
     return Config.has_tag(key, Tag.CODE) and old == new
 
 
@@ -232,7 +242,9 @@ def _refuse_different_run(resumed: Checkpoint, now: RunRecord, changes: dict[str
         )
     if before.data_fingerprint != now.data_fingerprint and not now.recipe["ignore_data_skip"]:
         changed_settings = "; ".join(changes[key] for key in DATA_KEYS if key in changes)
-        cause = ", or else ".join(filter(None, [changed_settings, f"the rows of {now.recipe['data']} differ"]))
+        cause = f"the rows of {now.recipe['data']} differ"
+        if changed_settings:
+            cause = f"{changed_settings}, or else {cause}"
         raise InputError(
             f"The training data has changed since {resumed.path} was saved: {cause}. Restore it. Or go on with the "
             f"new data and the same optimizer, by adding `--ignore_data_skip --start_step {resumed.state.step}`. Or "
@@ -244,11 +256,12 @@ def _refuse_different_run(resumed: Checkpoint, now: RunRecord, changes: dict[str
             f"This run is past its warm start, so it cannot take more of it ({changes['warm_start_steps']}). Set "
             f"warm_start_steps to {state.warm_step}, or start anew in another output_dir with `--model {resumed.path}`."
         )
-    if change := next(filter(None, map(changes.get, Config.keys_with(Tag.ADAPTER))), None):
-        raise InputError(
-            f"A run cannot change its adapters or frozen weights ({change}). Start anew in another output_dir, from "
-            f"the model in {resumed.path}."
-        )
+    for key in Config.keys_with(Tag.ADAPTER):
+        if key in changes:
+            raise InputError(
+                f"A run cannot change its adapters or frozen weights ({changes[key]}). Start anew in another "
+                f"output_dir, from the model in {resumed.path}."
+            )
 
 
 def restore_weights(path: Path, model: LanguageModel, optimizer_state: OptimizerState, *, is_lora: bool) -> None:
@@ -279,7 +292,7 @@ def prepare_folder(
     folder: RunFolder, state: TrainState, resumed: Checkpoint | None, record: RunRecord, settings: Settings
 ) -> None:
     """Rewind the folder to `state`, and write the current settings to it."""
-    folder.write_settings(record.recipe, settings.resolved_ds_config())  # first: it marks a run's folder
+    folder.write_settings(record.recipe, settings.resolved_ds_config())  # first, since they mark the folder as a run's
     if resumed and not resumed.path.parent.samefile(folder.path):
         folder.adopt(resumed, state, Path(record.recipe["model"]))
     folder.rewind(state)

@@ -21,8 +21,11 @@ import pyarrow.parquet as pq
 from grpo.errors import InputError
 from grpo.files import UNFINISHED, sync, writing
 
-TRAINING, HELD_OUT = "rollouts", "eval_rollouts"  # in the run folder
-TOKENIZER = "rollout_tokenizer.json"  # beside them, so that the ids can be read before there is a checkpoint
+# Names in the run folder.
+TRAINING = "rollouts"
+HELD_OUT = "eval_rollouts"
+TOKENIZER = "rollout_tokenizer.json"  # so that the token ids can be decoded before there is a checkpoint
+
 SIGNATURE = {b"written_by": b"grpo"}
 READ_ERRORS = (pa.ArrowException, OSError, UnicodeError)
 FULL_FILE_BYTES = 2**20  # before compression. Until a file has this size, each step writes it again
@@ -61,10 +64,13 @@ class RolloutFiles:
             paths = list(self.by_first_step().values())
             if self._schema is None or _widened(self._schema, table.schema) != self._schema:
                 self._schema = self._give_one_schema(paths, table.schema)
-            table, path = _cast(table, self._schema), self.path / f"steps-from-{table['step'][0].as_py():08}.parquet"
-            has_room = paths and _uncompressed_bytes(paths[-1]) < FULL_FILE_BYTES
-            if has_room and (earlier := _read(paths[-1])).nbytes < FULL_TABLE_BYTES:
-                table, path = pa.concat_tables([earlier, table]), paths[-1]
+            path = self.path / f"steps-from-{table['step'][0].as_py():08}.parquet"
+            table = _cast(table, self._schema)
+            if paths and _uncompressed_bytes(paths[-1]) < FULL_FILE_BYTES:
+                earlier = _read(paths[-1])
+                if earlier.nbytes < FULL_TABLE_BYTES:
+                    path = paths[-1]
+                    table = pa.concat_tables([earlier, table])
             self._replace(path, table)
 
     def cut_after(self, step: int) -> None:
@@ -75,7 +81,8 @@ class RolloutFiles:
             if first_step > step:
                 path.unlink()
                 continue
-            if (table := _read(path))["step"][-1].as_py() > step:
+            table = _read(path)
+            if table["step"][-1].as_py() > step:
                 self._replace(path, table.filter(pc.field("step") <= step))
             return
 
@@ -83,7 +90,8 @@ class RolloutFiles:
         for first_step, path in self.by_first_step().items():
             if first_step <= last_step:
                 folder.mkdir(exist_ok=True)
-                shutil.copyfile(path, draft := _draft_beside(folder))
+                draft = _draft_beside(folder)
+                shutil.copyfile(path, draft)
                 draft.replace(folder / path.name)
 
     def _give_one_schema(self, paths: list[Path], new: pa.Schema) -> pa.Schema:
@@ -91,7 +99,7 @@ class RolloutFiles:
         schema = reduce(_widened, [*schemas.values(), new])
         for path in schemas:
             if schemas[path] != schema:
-                with suppress(DamagedRollouts):  # no reader can use such a file, and it is not worth the run
+                with suppress(DamagedRollouts):  # no reader can use a damaged file, so it need not stop the run
                     self._replace(path, _cast(_read(path), schema))
         return schema
 
@@ -119,8 +127,10 @@ def is_rollout_file(path: Path) -> bool:
 
 def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType:
     """Return a type that holds the values of both: a float for two kinds of number, and otherwise text."""
-    if first == second or pa.null() in (first, second):
-        return second if first == pa.null() else first
+    if first == pa.null():
+        return second
+    if second in (first, pa.null()):
+        return first
     return pa.float64() if {first, second} == {pa.int64(), pa.float64()} else pa.string()
 
 
@@ -160,5 +170,5 @@ def _uncompressed_bytes(path: Path) -> int:
 
 
 def _draft_beside(folder: Path) -> Path:
-    """Return a path outside the folder, which holds only whole files, and on its disk, even if it is a link."""
+    """Return a path for a draft: outside the folder, where no reader looks, and on the disk that the folder is on."""
     return folder.resolve().with_name(UNFINISHED + folder.name)

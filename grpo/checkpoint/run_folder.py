@@ -54,7 +54,8 @@ class RunFolder:
     """A run's output folder, used by rank 0 only. It removes or replaces only what the trainer provably wrote."""
 
     def __init__(self, path: Path, console: Console) -> None:
-        self.path, self.console = path, console
+        self.path = path
+        self.console = console
         self._aside: Path | None = None
 
     @contextmanager
@@ -110,7 +111,8 @@ class RunFolder:
         write_text(self.make_room(name), text)
 
     def write_settings(self, recipe: dict[str, Any], ds_config: dict[str, Any]) -> None:
-        ds_text, ds_path = to_json(ds_config, indent=2), self.path / "ds_config.json"
+        ds_text = to_json(ds_config, indent=2)
+        ds_path = self.path / "ds_config.json"
         if not ds_path.is_file() or ds_path.read_bytes() != ds_text.encode():
             self.make_room(ds_path.name)  # first, since the old recipe holds its checksum
         write_text(self.make_room("recipe.yaml"), signed_recipe(recipe, ds_text), is_private=True)
@@ -198,7 +200,8 @@ class RunFolder:
     def _move_aside(self, path: Path, reason: str = "") -> None:
         with writing(path):
             if self._aside is None or os.path.lexists(self._aside / path.name):
-                self._aside = next(aside for n in count(1) if not (aside := self.path / f"superseded-{n}").exists())
+                candidates = (self.path / f"superseded-{number}" for number in count(1))
+                self._aside = next(aside for aside in candidates if not aside.exists())
                 self._aside.mkdir()
             path.rename(self._aside / path.name)
         self.console.say(f"{path.name} was moved to {self._aside.name}/{reason}.")

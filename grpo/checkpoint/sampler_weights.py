@@ -31,7 +31,8 @@ class WeightsFolder:
     """Holds one copy of the weights at a time. Each has a new name, so a network file system serves no stale one."""
 
     def __init__(self, run_folder: Path, world: World) -> None:
-        self.path, self.world = run_folder / ".vllm-weights", world
+        self.path = run_folder / ".vllm-weights"
+        self.world = world
 
     def publish(self, weights: Tensors) -> Path:
         @writing(self.path)

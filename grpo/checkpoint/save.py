@@ -29,7 +29,8 @@ from grpo.runtime.hardware import DTYPES
 from grpo.types import TrainState
 
 # `save_minutes: auto` waits this long, and also this many times as long as the last save took.
-ROLLING_SECONDS, ROLLING_SAVE_TIMES = 300, 50
+ROLLING_SECONDS = 300
+ROLLING_SAVE_TIMES = 50
 
 
 @dataclass
@@ -68,7 +69,9 @@ class Checkpointer:
 
     def save(self, state: TrainState, *, is_rolling: bool = False) -> Path:
         """Save the last finished step. If it is saved already, only bring its state up to date."""
-        path, world, start = self.folder.path / checkpoint_name(state), self.world, time.monotonic()
+        began = time.monotonic()
+        path = self.folder.path / checkpoint_name(state)
+        world = self.world
         if world.on_rank0(path.exists):
             world.on_rank0(writing(path)(lambda: self._update(path, state, is_rolling=is_rolling)))
             return path
@@ -81,14 +84,15 @@ class Checkpointer:
         with new_folder(path, world) as draft:
             self.writer.write_trained(draft, torch.float32, state.numerics.upcast_blocks)
             write_shards(draft, "optimizer", self.optimizer_state.moments(), world)
-            if reference := self.moved_reference():
+            reference = self.moved_reference()
+            if reference:
                 write_shards(draft, "reference", reference, world)
             world.on_rank0(finish)
             self._seal(draft)
         world.on_rank0(writing(path)(lambda: self.folder.prune(self.config.save_total_limit, state)))
         self.on_save(path)
         self.saved_at = time.monotonic()
-        self.save_seconds = self.saved_at - start
+        self.save_seconds = self.saved_at - began
         return path
 
     def save_reference(self, state: TrainState) -> None:
@@ -99,7 +103,8 @@ class Checkpointer:
     def save_final(self, state: TrainState) -> Path:
         """Save the final model in the run's precision, or in fp32 if it overflows fp16, so that it works anywhere."""
         last = checkpoint_name(state)
-        origin = Origin(self._load_best(state) if self.config.load_best_model_at_end else last, written_after=last)
+        weights_of = self._load_best(state) if self.config.load_best_model_at_end else last
+        origin = Origin(weights_of, written_after=last)
         upcast_blocks = state.numerics.upcast_blocks
         overflows = self.config.precision == "fp16" and upcast_blocks
         if self.config.lora_rank:
@@ -122,7 +127,8 @@ class Checkpointer:
 
     def _load_best(self, state: TrainState) -> str:
         """Load the best checkpoint's weights, and return its name. Nothing can be saved afterwards."""
-        best, say = self.world.on_rank0(lambda: best_checkpoint(state, self.folder.path)), self.folder.console.say
+        say = self.folder.console.say
+        best = self.world.on_rank0(lambda: best_checkpoint(state, self.folder.path))
         if best is None:
             say(f"No checkpoint has a held-out {state.ranking.metric}, so final/ holds the last step.")
             return checkpoint_name(state)

@@ -47,14 +47,16 @@ def write_shards(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]],
     """
     own: dict[str, Tensor] = {}
     files: dict[str, str] = {}
-    index, size = 0, 0  # of the shard that is being filled
+    index = 0  # of the shard that is being filled
+    size = 0  # of that shard so far, in bytes
 
     @writing(folder)
     def write_own() -> None:
         if own:
             refuse_non_finite(own)
             folder.mkdir(exist_ok=True)  # a network file system may not yet show it on this machine
-            save_file(own, path := folder / files[min(own)], metadata={"format": "pt"})
+            path = folder / files[min(own)]
+            save_file(own, path, metadata={"format": "pt"})
             sync(path)
             own.clear()
 
@@ -65,7 +67,8 @@ def write_shards(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]],
 
     for name, tensor in tensors:
         if size and size + tensor.nbytes > SHARD_BYTES:
-            index, size = index + 1, 0
+            index += 1
+            size = 0
             if index % world.size == 0:
                 world.together(write_own)
         size += tensor.nbytes
@@ -78,10 +81,9 @@ def write_shards(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]],
 
 def shared_checksums(folder: Path, world: World) -> dict[str, str]:
     """Return the checksum of each file in the folder. Each rank reads its share of them."""
-    seen = world.gather(
-        world.together(writing(folder)(lambda: [path.name for path in folder.glob("*") if path.is_file()]))
-    )
-    names = sorted(set[str]().union(*seen))  # a network file system may not yet list another machine's files
+    listed = world.together(writing(folder)(lambda: [path.name for path in folder.glob("*") if path.is_file()]))
+    # A network file system may not yet list another machine's files, so the ranks' lists are joined.
+    names = sorted({name for of_a_rank in world.gather(listed) for name in of_a_rank})
     own = world.together(writing(folder)(lambda: [checksum(folder / name) for name in world.shard(names)]))
     return dict(zip(names, world.merge(own), strict=True))
 

@@ -10,7 +10,8 @@ from grpo.errors import ImageError
 from grpo.files import UNFINISHED, writing
 from grpo.images.files import ImageFile
 
-FOLDER, LONGEST_EDGE = "rollout_images", 448
+FOLDER = "rollout_images"
+LONGEST_EDGE = 448
 NAME = re.compile(r"[0-9a-f]{32}\.jpg")
 
 
@@ -23,16 +24,20 @@ class Thumbnails:
         self.path = run / FOLDER
 
     def add(self, file: ImageFile) -> None:
-        if (path := self.path / thumbnail_name(file)).exists():
+        path = self.path / thumbnail_name(file)
+        if path.exists():
             return
         try:
-            (image := file.decode()).thumbnail((LONGEST_EDGE, LONGEST_EDGE))
-        except ImageError:  # the file has gone since the step used it, and a thumbnail is not worth the run
+            image = file.decode()
+            image.thumbnail((LONGEST_EDGE, LONGEST_EDGE))
+        except ImageError:  # the file has gone since the step used it, and a lost thumbnail need not stop the run
             return
-        image.save(content := io.BytesIO(), "JPEG", quality=85, comment=b"")
+        content = io.BytesIO()
+        image.save(content, "JPEG", quality=85, comment=b"")
         with writing(path):
             self.path.mkdir(exist_ok=True)
-            (draft := self.path.resolve().with_name(UNFINISHED + FOLDER)).write_bytes(content.getvalue())
+            draft = self.path.resolve().with_name(UNFINISHED + FOLDER)
+            draft.write_bytes(content.getvalue())
             draft.replace(path)
 
     def copy_to(self, run: Path) -> None:
@@ -41,7 +46,7 @@ class Thumbnails:
             shutil.copyfile(path, run / FOLDER / path.name)
 
     def as_urls(self, names: list[str] | None) -> list[str]:
-        """Return a `data:` URL for each of these that is stored."""
+        """Return a `data:` URL for each of the named thumbnails that is stored."""
         paths = [self.path / name for name in names or () if NAME.fullmatch(name)]
         encoded = (base64.b64encode(path.read_bytes()).decode() for path in filter(self._is_thumbnail, paths))
         return [f"data:image/jpeg;base64,{text}" for text in encoded]

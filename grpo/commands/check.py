@@ -54,7 +54,8 @@ def check(arguments: Arguments, world: World, ranks: int, device_memory: float |
 
 
 def _describe_memory(estimate: Estimate, where: str, console: Console) -> None:
-    config, free = estimate.config, estimate.target.free_bytes / 1e9
+    config = estimate.config
+    free = estimate.target.free_bytes / 1e9
     console.say(f"\nEstimated peak memory for each device: {estimate.peak / 1e9:.1f} GB ({free:.1f} GB {where})")
     console.say("\n".join(f"  {name}: {size / 1e9:.1f} GB" for name, size in estimate.parts.items()))
     cache = f", and a KV cache of up to {config.sampler_cache_tokens}" if estimate.backend.runs_the_policy else ""
@@ -64,13 +65,17 @@ def _describe_memory(estimate: Estimate, where: str, console: Console) -> None:
 
 
 def _describe_row(plan: Plan, console: Console) -> None:
-    example, prompts = plan.data.example(0), plan.prompts
+    """Print the first row's prompt and demonstration, and what each reward gives it."""
+    example = plan.data.example(0)
+    prompts = plan.prompts
     [group] = plan.rewards.score([trial_group(example, prompts, plan.multi_turn, plan.config.num_generations)], step=0)
     for reward_model in plan.rewards.models:
         reward_model.offload()
     rollout = group.rollouts[0]
-    rendered = prompts.tokenizer.decode(list(prompts.encode_row(example.with_prompt(rollout.prompt).row)))
-    written = prompts.tokenizer.decode(list(rollout.completion_ids)) if rollout.messages[1:] else rollout.text
+    prompt_ids = prompts.encode_row(example.with_prompt(rollout.prompt).row)
+    rendered = prompts.tokenizer.decode(list(prompt_ids))
+    has_several_turns = len(rollout.messages) > 1
+    written = prompts.tokenizer.decode(list(rollout.completion_ids)) if has_several_turns else rollout.text
     kind = "demonstration" if example.row.get("demonstration") else "stand-in completion (the row has no demonstration)"
     console.say(f"\nThe prompt of {example.location}:\n{rendered}\n\nIts {kind}:\n{written}\n\nRewards on it:")
     for name, score in rollout.rewards.items():
@@ -80,13 +85,10 @@ def _describe_row(plan: Plan, console: Console) -> None:
 def _describe_lengths(data: Data, prompts: PromptBuilder, console: Console) -> None:
     """Print percentiles of the prompt and demonstration lengths."""
     rows = [data.example(index).row for index in shuffled(len(data.train_indices), 0)[:MEASURED_ROWS]]
+    demonstrated = [row for row in rows if row.get("demonstration") and is_demonstration(row["demonstration"])]
     lengths = {
         "Prompt": [len(prompts.encode_row(row)) for row in rows],
-        "Demonstration": [
-            len(Turns(prompts).demonstration(row)[0])
-            for row in rows
-            if row.get("demonstration") and is_demonstration(row["demonstration"])
-        ],
+        "Demonstration": [len(Turns(prompts).demonstration(row)[0]) for row in demonstrated],
     }
     for name, counts in lengths.items():
         if counts:

@@ -44,6 +44,8 @@ MARKER = re.compile(r"</?[\w|]+>|\[/?[A-Z_]{3,}\]")
 
 
 class PromptBuilder:
+    """Turns rows into token ids with a model's tokenizer and chat template, and completions back into text."""
+
     def __init__(
         self,
         files: ModelFiles,
@@ -57,26 +59,32 @@ class PromptBuilder:
 
         Without `shows_tags`, a special token such as `<think>` is skipped like those of the chat's structure.
         """
-        self.tokenizer = tokenizer = files.tokenizer
-        self.files, self.tool_schemas = files, tool_schemas
-        self.date, self.settings = date or datetime.now(), settings or SharedSettings()
+        tokenizer = files.tokenizer
+        self.tokenizer = tokenizer
+        self.files = files
+        self.tool_schemas = tool_schemas
+        self.date = date or datetime.now()
+        self.settings = settings or SharedSettings()
+        self.has_tower = has_vision_tower(files.config)
+        self.image_refusal = None if self.has_tower else NO_TOWER  # why no image can be shown, if that is known
+
         self._vocabulary_size = files.config.get_text_config().vocab_size
         if max(self.settings.stop_token_ids, default=0) >= self._vocabulary_size:
             raise InputError(f"stop_token_ids must be below the model's vocabulary of {self._vocabulary_size} tokens.")
         added = tokenizer.added_tokens_decoder
         self._unembedded = [token.content for index, token in added.items() if index >= self._vocabulary_size]
-        self._special_tokens = special = {token.content for token in added.values() if token.special}
+        special = {token.content for token in added.values() if token.special}
+        self._special_tokens = special
         self._special = _any_of(special)
         self._tags = _any_of(special | {token.content for token in added.values() if TAG.fullmatch(token.content)})
-        self.has_tower = has_vision_tower(files.config)
-        self.image_refusal = None if self.has_tower else NO_TOWER  # why no image can be shown, if that is known
         with_bos = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
         self._bos: Ids = (tokenizer.bos_token_id,) if with_bos else ()
         self._frame_length = lru_cache(maxsize=256)(self._measure_frame)
 
-        configured = files.generation_config.eos_token_id
         self.end_of_turn = self._find_end_of_turn()
-        stops = [tokenizer.eos_token_id, self.end_of_turn, *(configured if type(configured) is list else [configured])]
+        configured = files.generation_config.eos_token_id
+        stops = [tokenizer.eos_token_id, self.end_of_turn]
+        stops += configured if type(configured) is list else [configured]
         self.stop_ids: Ids = tuple(dict.fromkeys(token for token in stops if token is not None))
         self._stop_tokens = set(tokenizer.convert_ids_to_tokens(list(self.stop_ids)))
         self.stop_pattern = _any_of(self._stop_tokens - {None})
@@ -90,7 +98,8 @@ class PromptBuilder:
 
     def encode_row(self, row: Row) -> Ids:
         prompt = row["prompt"]
-        if isinstance(prompt, str) and (files := images_of(row)):
+        files = images_of(row) if isinstance(prompt, str) else []
+        if files:
             advice = (
                 "A prompt that is text counts as rendered. To make it a user's message, set dataset_prompt_column to "
                 "its column, and give no --raw."
@@ -129,17 +138,20 @@ class PromptBuilder:
 
     def render(self, messages: Messages, arguments: dict[str, Any], *, is_finished: bool = False) -> str:
         """Render messages for `tokenize`, with the generation prompt unless the conversation `is_finished`."""
-        files, arguments = list(files_in(messages)), map_texts(self._escape_special, arguments)
+        files = list(files_in(messages))
+        arguments = map_texts(self._escape_special, arguments)
         messages = self._for_template(messages, has_images=bool(files))
         if not files:
             return self._render(messages, arguments, is_finished=is_finished)
         text = self._render(messages, arguments, is_finished=is_finished, template=self._template_for_images)
-        return self._expanded(
-            text, files, "The chat template's text", "Set chat_template to one that shows images there."
-        )
+        advice = "Set chat_template to one that shows images there."
+        return self._expanded(text, files, "The chat template's text", advice)
 
     def _expanded(self, text: str, files: list[ImageFile], what: str, advice: str) -> str:
-        if (count := text.count(marker := self.image_processor.marker)) != len(files):
+        """Replace each image's marker in the text by that image's placeholder tokens."""
+        marker = self.image_processor.marker
+        count = text.count(marker)
+        if count != len(files):
             raise ImageError(f"{what} has {marker} {count} time(s), for {len(files)} image(s). {advice}")
         return self.image_processor.expand(text, files)
 
@@ -150,8 +162,8 @@ class PromptBuilder:
             shown = self._render([{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "a"}]}], {})
             if self.image_processor.marker in shown:
                 return None
-        own = self.image_processor.chat_template
-        return own if isinstance(own, str) and not self.settings.chat_template else None
+        template = self.image_processor.chat_template
+        return template if isinstance(template, str) and not self.settings.chat_template else None
 
     def as_plain_text(self, text: str) -> str:
         """Escape text for `render`, so that no tag becomes its token, even an ordinary one like `</tool_response>`."""
@@ -191,11 +203,13 @@ class PromptBuilder:
         """Return the prompt's number of tokens, or else an upper bound of it that is at most `harmless`."""
         # Tokenizing a million prompts takes minutes. A token holds at least a byte, so the byte count settles most.
         prompt = row["prompt"]
-        if self.has_tower and (files := images_of(row)):
-            self.place_images(token_ids := self.encode_row(row), files)
+        files = images_of(row) if self.has_tower else []
+        if files:
+            token_ids = self.encode_row(row)
+            self.place_images(token_ids, files)
             return len(token_ids)
         if isinstance(prompt, str) or (_is_one_question(prompt) and not self.arguments(row)):
-            frame = () if isinstance(prompt, str) else tuple((m["role"], m["content"]) for m in prompt[:-1])
+            frame = () if isinstance(prompt, str) else tuple((turn["role"], turn["content"]) for turn in prompt[:-1])
             slack = 8  # for tokens that merge or split where the text meets the template
             bound = self._frame_length(frame, isinstance(prompt, str)) + len(last_text(prompt).encode()) + slack
             if bound <= harmless:
@@ -203,19 +217,18 @@ class PromptBuilder:
         return len(self.encode_row(row))
 
     def _measure_frame(self, frame: tuple[tuple[str, str], ...], is_text: bool) -> int:
+        """Count the tokens of a prompt whose question is one letter, after the messages in `frame`."""
         messages = [{"role": role, "content": content} for role, content in (*frame, ("user", "a"))]
         return len(self.encode("a" if is_text else messages))
 
     def _for_template(self, prompt: Messages, *, has_images: bool) -> Messages:
-        if has_images:  # the template needs only their places. Some take parts alone, in every message
+        """Return messages in a form that the chat template takes, with the spellings of special tokens escaped."""
+        if has_images:  # a template needs only the images' places, and may take nothing but parts in every message
             prompt = map_texts(self._escape_markers, map_files(lambda _: None, prompt))
             prompt = [turn | {"content": parts_of(turn)} if turn.get("content") else turn for turn in prompt]
         messages = [{"content": ""} | message for message in normalised(prompt)]
-        if (
-            not has_images
-            and any(isinstance(message["content"], list) for message in messages)
-            and not self._accepts_content_parts
-        ):
+        has_text_parts = not has_images and any(isinstance(message["content"], list) for message in messages)
+        if has_text_parts and not self._accepts_content_parts:
             messages = [message | {"content": text_of(message)} for message in messages]
         messages = [map_texts(self._escape_result, turn) if turn["role"] == "tool" else turn for turn in messages]
         if not has_prefill(messages):
@@ -228,7 +241,7 @@ class PromptBuilder:
         return tokens.sub(lambda match: _with_seam(match[0]), text)
 
     def _escape_result(self, text: str) -> str:
-        """Keep a tool's result from imitating its own markers. One that is no token is broken by a space."""
+        """Keep a tool's result from imitating the markers around it. A marker that is no token gets a space inside."""
         return self._result_markers.sub(lambda match: f"{match[0][0]} {match[0][1:]}", self.as_plain_text(text))
 
     @cached_property
@@ -264,9 +277,10 @@ class PromptBuilder:
                 "model."
             )
         arguments = self.settings.chat_template_kwargs | arguments
-        if arguments.get("continue_final_message") is True:  # it is true of every prompt that has a prefill
+        if arguments.get("continue_final_message") is True:  # it is set below, for every prompt that has a prefill
             del arguments["continue_final_message"]
-        if reserved := RESERVED_ARGUMENTS & arguments.keys():
+        reserved = RESERVED_ARGUMENTS & arguments.keys()
+        if reserved:
             raise InputError(f"chat_template_kwargs cannot set {min(reserved)}, which the trainer sets. Remove it.")
         continues = has_prefill(messages) and not is_finished
         try:
@@ -280,8 +294,10 @@ class PromptBuilder:
                     **arguments,
                 )
         except Exception as error:  # a template can raise any exception
-            needs_text = isinstance(error, TypeError)  # DeepSeek-V3's adds a call's arguments to a string
-            if changed := (needs_text and with_arguments_as_text(messages)) or with_system_in_user_turn(messages):
+            # DeepSeek-V3's template raises TypeError, since it adds a call's arguments to a string.
+            changed = with_arguments_as_text(messages) if isinstance(error, TypeError) else None
+            changed = changed or with_system_in_user_turn(messages)
+            if changed:
                 return self._render(changed, arguments, is_finished=is_finished, template=template)
             raise InputError(f"The model's chat template refuses the prompt: {first_line(error)}") from None
 
@@ -298,7 +314,8 @@ class PromptBuilder:
     def tokenize(self, text: str) -> Ids:
         parts = (self.tokenizer.encode(part, add_special_tokens=False) for part in text.split(SEAM))
         token_ids = tuple(token for part in parts for token in part)
-        if (highest := max(token_ids, default=0)) >= self._vocabulary_size:
+        highest = max(token_ids, default=0)
+        if highest >= self._vocabulary_size:
             raise InputError(
                 f"The token {self.tokenizer.convert_ids_to_tokens(highest)!r} has the id {highest}, and the model has "
                 f"embeddings for {self._vocabulary_size} tokens. Call resize_token_embeddings on the model and save "
@@ -308,8 +325,8 @@ class PromptBuilder:
 
     def _find_content_tags(self) -> set[str]:
         """Return the special tokens that are tags in what the model says, and no part of the chat's structure."""
-        with_roles = {token for token in self.tokenizer.special_tokens_map.values() if isinstance(token, str)}
-        tags = set(filter(XML_TAG.fullmatch, self._special_tokens - self._stop_tokens - with_roles))
+        bos_pad_and_like = {token for token in self.tokenizer.special_tokens_map.values() if isinstance(token, str)}
+        tags = set(filter(XML_TAG.fullmatch, self._special_tokens - self._stop_tokens - bos_pad_and_like))
         spans = _marking_spans(tags)
         if tags == spans or self.has_tower:  # a processor frames an image with lone tags
             return spans
@@ -320,6 +337,7 @@ class PromptBuilder:
         return spans | {tag for tag in tags if tag not in structure}
 
     def _find_end_of_turn(self) -> int | None:
+        """Return the first special token that the chat template puts after an assistant's text."""
         if not self.tokenizer.chat_template:
             return None
         turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": SEAM}]
@@ -333,7 +351,11 @@ class PromptBuilder:
 
 @contextmanager
 def _frozen_date(template: str, date: datetime) -> Iterator[None]:
-    """Make `strftime_now` use `date` by patching the cached template, as transformers passes it only plain data."""
+    """Make a template's `strftime_now` use `date`.
+
+    transformers passes a template only plain data, so this patches the compiled template in its private cache.
+    tests/data/test_templates.py fails if that stops working.
+    """
     variables = _compile_jinja_template(template).globals
     variables["strftime_now"] = date.strftime
     try:
@@ -343,7 +365,9 @@ def _frozen_date(template: str, date: datetime) -> Iterator[None]:
 
 
 def _any_of(texts: set[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+    """Return a pattern that matches the longest of the texts at a position, and never matches if there are none."""
+    longest_first = sorted(texts, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
 def _marking_spans(tags: set[str]) -> set[str]:

@@ -13,7 +13,9 @@ CORE_COLUMNS = ("prompt", "demonstration")
 
 def filled(row: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
     """Return the row with these values in the columns that it lacks or leaves empty."""
-    return row | {name: value for name, value in values.items() if row.get(name) in (None, "")} if values else row
+    if not values:
+        return row
+    return row | {name: value for name, value in values.items() if row.get(name) in (None, "")}
 
 
 class Columns:
@@ -28,8 +30,12 @@ class Columns:
         *,
         has_tower: bool = False,
     ) -> None:
-        wanted, self.has_tower = {*wanted, *(IMAGE_COLUMNS if has_tower else ())}, has_tower
-        self.wanted, self.mapping, self.defaults = {*wanted, *CORE_COLUMNS, *defaults}, mapping, defaults
+        self.has_tower = has_tower
+        self.mapping = mapping
+        self.defaults = defaults
+        self.wanted = {*wanted, *CORE_COLUMNS, *defaults}
+        if has_tower:
+            self.wanted.update(IMAGE_COLUMNS)
         self.known = {*self.wanted, *mapping.values()}
         self.needed = {*needed, *mapping.values()}  # the columns that the prompt is made from
         self._sources = lru_cache(maxsize=256)(self._find_sources)
@@ -49,18 +55,21 @@ class Columns:
         return filled(row, self.defaults)
 
     def _find_sources(self, names: tuple[str, ...]) -> dict[str, str] | None:
+        """Map each new name to the row's own name for that column, or return None if nothing is renamed."""
+
         def find(wanted: str) -> str | None:
             if wanted in names:
                 return wanted
             found = [name for name in names if canonical(str(name)) == canonical(wanted)]
             if len(found) > 1:
                 raise ValueError(f"both '{found[0]}' and '{found[1]}' could be the column '{wanted}'. Rename one.")
-            return next(iter(found), None)
+            return found[0] if found else None
 
         respelt = {source: name for name in sorted(self.wanted) if (source := find(name))}
         sources = {respelt.get(name, name): name for name in names}
         for name, given in self.mapping.items():
-            if (source := find(given)) is None:
+            source = find(given)
+            if source is None:
                 raise ValueError(f"`columns` names '{given}', and the row has {list(names)}.")
             # `mapping` copies a column, but one that the model would be shown must lose its old name.
             old_name = respelt.get(source, source)

@@ -41,7 +41,9 @@ HeldOutTest = Callable[[Row, Row], bool]  # takes a stream's row, raw and prepar
 
 @dataclass(frozen=True)
 class Data:
-    table: Table  # of a stream, it has only the first rows, which stand for the rest in all checks and estimates
+    """A run's training rows and held-out rows."""
+
+    table: Table  # holds only a stream's first rows, which stand for the rest in all checks and estimates
     train_indices: list[int]
     source: Source
     held_out: list[Example]
@@ -53,7 +55,7 @@ class Data:
     max_prompt_length: int  # the setting, or the number that `auto` stands for
     faults: list[str]  # why training on these rows would teach the wrong thing
     evaluates_on_trained_rows: bool
-    _postponed: dict[int, Example] = field(default_factory=dict)  # those found so far, by their own draw number
+    _postponed: dict[int, Example] = field(default_factory=dict)  # postponed rows, by the draw that first took them
 
     @property
     def rules(self) -> DataRules:
@@ -67,19 +69,23 @@ class Data:
         # Postponed rows lie before the cursor. They are all found first, so that a stream is read only once.
         origins = {origin.draws: origin for origin in cursor.postponed.values()}
         for draw in sorted(origins.keys() - self._postponed.keys()):
-            self._postponed.update(self._take_in_order(origins[draw], 1, seed, world)[0])
+            found, _ = self._take_in_order(origins[draw], 1, seed, world)
+            self._postponed.update(found)
         examples, after = self._take_in_order(replace(cursor, postponed={}), count, seed, world)
-        later = dict(cursor.postponed)
-        examples |= {draw: self._postponed.pop(later.pop(draw).draws) for draw in examples.keys() & later.keys()}
-        return examples, replace(after, postponed=later)
+        still_postponed = dict(cursor.postponed)
+        for draw in examples.keys() & still_postponed.keys():
+            origin = still_postponed.pop(draw)
+            examples[draw] = self._postponed.pop(origin.draws)
+        return examples, replace(after, postponed=still_postponed)
 
     def _take_in_order(self, cursor: Cursor, count: int, seed: Seed, world: World) -> tuple[dict[int, Example], Cursor]:
         take = partial(self.source.take, cursor, count, seed if self.table.maker.config.shuffle_dataset else None)
         examples, after = take() if self.source.size else world.on_rank0(take)
         for made in self.table.maker.made_rows:
             world.together(partial(made.check_in_training, range(cursor.draws, after.draws)))
-        columns = dict.fromkeys(self.table.columns)
-        return dict(enumerate((Example(each.location, columns | each.row) for each in examples), cursor.draws)), after
+        empty_columns = dict.fromkeys(self.table.columns)
+        padded = [Example(example.location, empty_columns | example.row) for example in examples]
+        return dict(enumerate(padded, start=cursor.draws)), after
 
     def epochs_at(self, cursor: Cursor) -> float:
         return cursor.epoch + (cursor.offset / self.source.size if self.source.size else 0.0)
@@ -91,7 +97,8 @@ def load_data(
     """Read a run's data. A resumed run, whose data fingerprint is `resumed`, keeps the rows that it began with."""
     notes: list[str] = []
     data = map_sources(partial(_or_shipped_sample, notes.append), config.data)
-    train_split = None if config.dataset_train_split == "train" else config.dataset_train_split  # or the only one
+    # None stands for the split `train`, or for the dataset's only split.
+    train_split = None if config.dataset_train_split == "train" else config.dataset_train_split
     parts = parts_of(data, config.dataset_config, train_split)
     is_stream = any(is_streamed(part, config) for part in parts)
     if is_stream:
@@ -104,22 +111,25 @@ def load_data(
     world.together(lambda: _check_table(table))
 
     if held_out_data is None:
-        (train, held), held_out = world.together(lambda: split_table(table, config)), HeldOut()
+        train, held = world.together(lambda: split_table(table, config))
+        held_out = HeldOut()
         held_out.add(table, held, config.max_eval_rows)
         split = _Split(train, _held_out_test(table, set(held)))
     else:
         held_out = world.together(lambda: read_held_out(held_out_data, config, prompts, notes.append, parts, rules))
         split = _without_overlap(Overlap(table, held_out.tables), parts, ranges, resumed, world, notes.append)
-    if column := config.slice_column:
-        check_slices(column, table.slices | {slice_of(each.row, column) for each in held_out.examples}, table.columns)
+    if config.slice_column:
+        held_out_slices = {slice_of(example.row, config.slice_column) for example in held_out.examples}
+        check_slices(config.slice_column, table.slices | held_out_slices, table.columns)
+
     sources = [_source(table, part, rows, split) for part, rows in zip(parts, ranges, strict=True)]
-    faults = [fault for own in (table, *held_out.tables) for fault in own.faults.found()]
+    faults = [fault for each in (table, *held_out.tables) for fault in each.faults.found()]
     if config.dataset_test_split and held_out_data is None:
         faults.append(
             f"dataset_test_split is '{config.dataset_test_split}', but the data has no splits. Remove it, and hold "
             "rows out with eval_fraction or eval_data."
         )
-    longest_held_out = max((own.maker.limit.longest for own in held_out.tables), default=0)
+    longest_held_out = max((each.maker.limit.longest for each in held_out.tables), default=0)
     return Data(
         table=table,
         train_indices=split.train,
@@ -164,7 +174,8 @@ def _without_overlap(
     say: Callable[[str], None],
 ) -> _Split:
     """Leave out the training rows that `eval_data` has too, unless the run began with them or they are all it has."""
-    table, config = overlap.table, overlap.table.maker.config
+    table = overlap.table
+    config = table.maker.config
     shared = world.together(overlap.indices)
     streamed = [rows for part, rows in zip(parts, ranges, strict=True) if is_streamed(part, config)]
     whole = _Split(list(range(len(table))), is_evaluated=bool(shared))
@@ -203,11 +214,14 @@ def _check_step_sizes(config: Config) -> None:
 
 
 def _or_shipped_sample(say: Callable[[str], None], source: Any) -> Any:
-    """Find the sample that a shipped recipe or an earlier run names. `resolve` refuses such a name from the user."""
-    if isinstance(source, str) and not Path(source).exists() and (sample := shipped("grpo_data", source)):
-        say(f"There is no {source} here, so the shipped sample is taken: {sample}")
-        return str(sample)
-    return source
+    """Find the sample that a shipped recipe or a stored run names. `resolve` refuses such a name from the user."""
+    if not isinstance(source, str) or Path(source).exists():
+        return source
+    sample = shipped("grpo_data", source)
+    if not sample:
+        return source
+    say(f"There is no {source} here, so the shipped sample is taken: {sample}")
+    return str(sample)
 
 
 def _add_rows(table: Table, part: Part, may_hold_out: bool, world: World, say: Callable[[str], None]) -> range:
@@ -215,7 +229,7 @@ def _add_rows(table: Table, part: Part, may_hold_out: bool, world: World, say: C
     config = table.maker.config
     if not is_streamed(part, config):
         if config.max_steps is None and (config.dataset_streaming or is_lazy(part.path)):
-            # Said at once, since the stream may have no end.
+            # This warning is printed at once, and not with the notes, since the stream may have no end.
             console = Console(sys.stdout, silent=world.rank > 0)
             console.warn("Without max_steps, the whole stream is read first, to count its rows.")
         return world.together(lambda: table.add(part, read_whole(table.maker, part, say)))
@@ -230,8 +244,8 @@ def _add_rows(table: Table, part: Part, may_hold_out: bool, world: World, say: C
 def _source(table: Table, part: Part, rows: range, split: _Split) -> Source:
     if is_streamed(part, table.maker.config):
         return Stream(table.maker, part, split.is_held_out)
-    train = split.train
-    if not (indices := train[bisect_left(train, rows.start) : bisect_left(train, rows.stop)]):
+    indices = split.train[bisect_left(split.train, rows.start) : bisect_left(split.train, rows.stop)]
+    if not indices:
         raise InputError(f"eval_fraction holds out every row of {part.name}. Lower it, or give eval_data.")
     return TableSource(table, indices)
 
@@ -247,12 +261,16 @@ def _held_out_test(table: Table, held: set[int]) -> HeldOutTest:
 
 
 def _mixture(parts: list[Part], sources: list[Source], say: Callable[[str], None]) -> Mixture:
-    """Without weights, an epoch takes each row once. Where there is a stream, the sources then have equal shares."""
-    by_name = {str(part.name): own for part, own in zip(parts, sources, strict=True)}
-    has_sizes = all(own.size for own in sources)
-    weights = [part.weight or (has_sizes and own.size) or 1 for part, own in zip(parts, sources, strict=True)]
-    mixture = Mixture(by_name, dict(zip(by_name, weights, strict=True)))
-    shares = (f"{name} {mixture.shares[name]:.1%} ({own.size or 'streamed'} rows)" for name, own in by_name.items())
+    """Mix the sources. Without weights, an epoch takes each row once, or with a stream all shares are equal."""
+    has_sizes = all(source.size for source in sources)
+    by_name = {}
+    weights = {}
+    for part, source in zip(parts, sources, strict=True):
+        default_weight = source.size if has_sizes else None
+        by_name[str(part.name)] = source
+        weights[str(part.name)] = part.weight or default_weight or 1
+    mixture = Mixture(by_name, weights)
+    shares = [f"{name} {mixture.shares[name]:.1%} ({each.size or 'streamed'} rows)" for name, each in by_name.items()]
     say(f"Mixture: {', '.join(shares)}")
     return mixture
 

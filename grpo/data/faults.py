@@ -1,6 +1,6 @@
 """Find rows that can be read, and that would still train the model on something other than what they mean."""
 
-from grpo.config.recipe import Config
+from grpo.config.shared import SharedSettings
 from grpo.data.chat import PromptBuilder
 from grpo.data.images import image_left_behind, media_without_a_tower, missing_image
 from grpo.data.messages import ends_in_a_whole_answer, has_prefill, is_preamble, last_text, text_of
@@ -14,13 +14,14 @@ ANSWER_COLUMNS = ("demonstration", "answer", "solution")
 class RowFaults:
     """Sees each row of a table, and describes the first that has each kind of fault."""
 
-    def __init__(self, config: Config, prompts: PromptBuilder) -> None:
-        self.config, self.prompts = config, prompts
+    def __init__(self, config: SharedSettings, prompts: PromptBuilder) -> None:
+        self.config = config
+        self.prompts = prompts
         # A column that `columns` gives another name than `image` is thereby meant for the rewards alone.
         renamed = [names for names in config.columns.items() if names[0] not in MEDIA_COLUMNS]
         self._for_rewards = {canonical(name) for names in renamed for name in names}
         self._unseen_image: str | None = None
-        self._whole_answer: str | None = None  # a location
+        self._whole_answer: str | None = None  # the location of the first prompt that ends in one
         self._prefills: set[str] = set()  # these two sets stop growing at two
         self._questions: set[str] = set()
 
@@ -28,7 +29,10 @@ class RowFaults:
         """Look at a prepared row, which may be the first of its source."""
         if has_prefill(row["prompt"]):
             self._note_prefill(location, row)
-        if not self._unseen_image and (problem := self._image_problem(row, is_first=is_first)):
+        if self._unseen_image:
+            return
+        problem = self._image_problem(row, is_first=is_first)
+        if problem:
             self._unseen_image = f"{location}: {problem}"
 
     def found(self) -> list[str]:
@@ -48,9 +52,10 @@ class RowFaults:
 
     def _note_prefill(self, location: str, row: Row) -> None:
         prefill = text_of(row["prompt"][-1]).strip()
-        for seen, text in ((self._prefills, prefill), (self._questions, last_text(row["prompt"]))):
-            if len(seen) < 2:
-                seen.add(text)
+        if len(self._prefills) < 2:
+            self._prefills.add(prefill)
+        if len(self._questions) < 2:
+            self._questions.add(last_text(row["prompt"]))
         if self._whole_answer:
             return
         answers = [str(row[name]).strip() for name in ANSWER_COLUMNS if row.get(name) not in (None, "")]
@@ -60,7 +65,10 @@ class RowFaults:
     def _image_problem(self, row: Row, *, is_first: bool) -> str | None:
         if not self.prompts.has_tower:
             return media_without_a_tower(row, self._for_rewards)
-        # `prepare` may have made the prompt's images from the column's, and a tool or `reset` may show one later.
-        if self.config.prepare is None and (problem := image_left_behind(row)):
-            return problem
-        return None if self.config.is_multi_turn else missing_image(row, self._for_rewards, is_first=is_first)
+        if self.config.prepare is None:  # `prepare` may have made the prompt's images from the column's
+            problem = image_left_behind(row)
+            if problem:
+                return problem
+        if self.config.is_multi_turn:  # a tool or `reset` may show the image later
+            return None
+        return missing_image(row, self._for_rewards, is_first=is_first)

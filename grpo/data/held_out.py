@@ -1,4 +1,7 @@
-"""Choose the rows that a run evaluates on: a share of its data, or sets of their own."""
+"""Choose the rows that a run evaluates on, and find the training rows that overlap them.
+
+The held-out rows are a share of the run's data, or sets of their own in `eval_data`.
+"""
 
 from array import array
 from collections.abc import Callable, Sequence
@@ -32,14 +35,16 @@ class HeldOut:
     sets: dict[str, range] = field(default_factory=dict)  # where each named set lies among the examples
     has_images: bool = False
     row_hashes: array = field(default_factory=lambda: array("Q"))
-    tables: list[Table] = field(default_factory=list)  # of `eval_data`, with the rows beyond `max_eval_rows` too
+    tables: list[Table] = field(default_factory=list)  # all rows of `eval_data`, even those beyond `max_eval_rows`
 
     @property
     def fingerprint(self) -> str:
         return xxhash.xxh3_128_hexdigest(self.row_hashes.tobytes())
 
     def add(self, table: Table, indices: Sequence[int], limit: int | None, name: str | None = None) -> None:
-        first, self.has_images = len(self.examples), self.has_images or table.largest_image is not None
+        """Add the table's rows at the first `limit` of these indices, as a set of their own if there is a `name`."""
+        first = len(self.examples)
+        self.has_images |= table.largest_image is not None
         for index in sorted(indices[:limit]):
             example = table[index]
             self.examples.append(replace(example, location=f"{name}: {example.location}") if name else example)
@@ -55,7 +60,8 @@ def eval_source(config: Config, data: Any) -> Any:
     if config.eval_data is not None or not config.dataset_test_split:
         return config.eval_data
     parts = parts_of(data, config.dataset_config, None)
-    if not (with_splits := [part for part in parts if has_splits(part.path)]):
+    with_splits = [part for part in parts if has_splits(part.path)]
+    if not with_splits:
         return None
     return [dict(part) | {"split": None} for part in with_splits] if parts[0].name else data
 
@@ -99,7 +105,7 @@ def _with_untrained_split(part: Part, trained: Sequence[Part], config: Config, s
     """Choose the split of a held-out source that names none, if by default it would get one that is trained on."""
     if part.split or not has_splits(part.path):
         return part
-    used = {own.split or "train" for own in trained if _is_same_dataset(own, part)}
+    used = {other.split or "train" for other in trained if _is_same_dataset(other, part)}
     if not used or ("train" not in used and not is_dataset_dict(part.path)):
         return part
     splits = split_names(part.path, part.config, streaming=is_streamed(part, config))

@@ -43,7 +43,8 @@ def with_images(location: str, row: Row, *, has_tower: bool) -> Row:
 
 def images_of(row: Row) -> list[ImageFile]:
     """Return the images that a row's prompt shows. A prompt that is text has the model's own marker for each."""
-    if isinstance(prompt := row["prompt"], str):
+    prompt = row["prompt"]
+    if isinstance(prompt, str):
         return _in_columns(row)
     return list(files_in(prompt)) if any(map(_has_parts, prompt)) else []
 
@@ -109,6 +110,7 @@ def as_image_parts(value: Any) -> list[dict[str, Any]] | None:
 
 
 def checked_file(value: Any) -> ImageFile:
+    """Return the value as an image file, or raise if its size cannot be read."""
     file = ImageFile.of(value)
     _ = file.size
     return file
@@ -151,12 +153,14 @@ def _in_columns(row: Row) -> list[ImageFile]:
 
 def _placed(messages: Messages, files: list[ImageFile]) -> Messages:
     """Put the columns' images in the places that the messages mark, or else at the start of the user's first turn."""
-    own_images, has_places = len(list(files_in(messages))), EMPTY_PART in _all_parts(messages)
+    own_images = len(list(files_in(messages)))
+    has_places = EMPTY_PART in _all_parts(messages)
     if not has_places and len(files) in (0, own_images):  # `prepare` may have made the prompt from the column
         return messages
     if not has_places and not own_images:
         messages = _with_places(messages, len(files))
-    if (places := list(_all_parts(messages)).count(EMPTY_PART)) != len(files):
+    places = list(_all_parts(messages)).count(EMPTY_PART)
+    if places != len(files):
         raise ImageError(
             f"The prompt has {places} place(s) for an image, and the columns 'image' and 'images' hold {len(files)}. "
             "Give one image for each place."
@@ -170,9 +174,11 @@ def _placed(messages: Messages, files: list[ImageFile]) -> Messages:
 
 
 def _with_places(messages: Messages, count: int) -> Messages:
+    """Mark the images' places: at the user's `<image>` tags, or else at the start of the user's first turn."""
     placed = [_with_tags_as_places(turn) if turn["role"] == "user" else turn for turn in messages]
-    first = next((index for index, turn in enumerate(placed) if turn["role"] == "user"), None)
-    if first is not None and EMPTY_PART not in _all_parts(placed):
+    roles = [turn["role"] for turn in placed]
+    if "user" in roles and EMPTY_PART not in _all_parts(placed):
+        first = roles.index("user")
         placed[first] = placed[first] | {"content": [EMPTY_PART] * count + parts_of(placed[first])}
     return placed
 
@@ -180,9 +186,12 @@ def _with_places(messages: Messages, count: int) -> Messages:
 def _with_tags_as_places(message: dict[str, Any]) -> dict[str, Any]:
     parts = []
     for part in parts_of(message):
-        first, *others = ({"type": "text", "text": text} for text in part["text"].split(IMAGE_TAG))
-        parts += [first, *(piece for other in others for piece in (EMPTY_PART, other))]
-    return message | {"content": [part for part in parts if part.get("text") != ""]} if EMPTY_PART in parts else message
+        for index, text in enumerate(part["text"].split(IMAGE_TAG)):
+            if index > 0:
+                parts.append(EMPTY_PART)
+            if text:
+                parts.append({"type": "text", "text": text})
+    return message | {"content": parts} if EMPTY_PART in parts else message
 
 
 def _has_parts(message: dict[str, Any]) -> bool:

@@ -10,9 +10,11 @@ NO_LIMIT = 2**24  # more tokens than a row can hold
 MAX_SHARE_BEYOND_CONTEXT = 0.05
 # Tokenizing a million prompts takes minutes. After the first rows, a prompt is not tokenized if its bytes show that it
 # is short, or no longer than an earlier one.
-TOKENIZED_ROWS, SHORT_PROMPT = 1000, 512
+TOKENIZED_ROWS = 1000
+SHORT_PROMPT = 512
 # The room for prompts that cannot be known at the start, where that room costs memory.
-RESERVED_FOR_RESET, RESERVED_FOR_A_STREAM = 2048, 4096
+RESERVED_FOR_RESET = 2048
+RESERVED_FOR_A_STREAM = 4096
 
 
 def context_length(files: ModelFiles) -> int | None:
@@ -43,14 +45,16 @@ class PromptLimit:
     """Tells which prompts are too long, and keeps track of the longest of the others."""
 
     def __init__(self, config: Config, prompts: PromptBuilder) -> None:
-        self.config, self.prompts = config, prompts
+        self.config = config
+        self.prompts = prompts
         self.is_auto = config.max_prompt_length == "auto"
         if self.is_auto:
             self.tokens = room_for_prompts(prompts.files, config.max_completion_length)
         else:
             self.tokens = int(config.max_prompt_length)
         self.longest = 1  # no admitted prompt has more tokens
-        self.admitted = self.too_long = 0
+        self.admitted = 0
+        self.too_long = 0
         self._longest_left_out = 0
         self._reserved = self.tokens
 
@@ -72,8 +76,9 @@ class PromptLimit:
                 f"The prompt has {length} tokens, and going by the stream's first rows, the run has made room for "
                 f"{self._reserved}. Set max_prompt_length to {length} or more."
             )
-        if self.is_auto and self.config.warm_start_steps and (taught := row.get("demonstration_prompt")):
-            length = max(length, self.prompts.length_bound(row | {"prompt": taught}, self._harmless_length))
+        if self.is_auto and self.config.warm_start_steps and row.get("demonstration_prompt"):
+            warm_start_row = row | {"prompt": row["demonstration_prompt"]}
+            length = max(length, self.prompts.length_bound(warm_start_row, self._harmless_length))
         self.longest = max(self.longest, min(length, self._reserved))
         self.admitted += 1
         return True
@@ -83,7 +88,8 @@ class PromptLimit:
         """The length up to which a prompt's exact number of tokens does not matter."""
         if not self.is_auto:
             return self.tokens
-        return min(self._reserved, max(self.longest, SHORT_PROMPT if self.admitted >= TOKENIZED_ROWS else 0))
+        short = SHORT_PROMPT if self.admitted >= TOKENIZED_ROWS else 0
+        return min(self._reserved, max(self.longest, short))
 
     def check_share(self, name: str, too_long: int, kept: int) -> None:
         """Refuse a source of which more than a few rows are left out for a limit that the user has not set."""

@@ -13,7 +13,8 @@ from grpo.readers.image_values import is_image_part
 from grpo.types import Messages, Prompt, Row
 
 # An assistant prefill stops where the model should continue. These endings, or this length, suggest a whole answer.
-WHOLE_ANSWER_ENDING, WHOLE_ANSWER_LENGTH = re.compile(r"(?:[.!?。！？}\d]|</(?!think)\w+>)\Z"), 400
+WHOLE_ANSWER_ENDING = re.compile(r"(?:[.!?。！？}\d]|</(?!think)\w+>)\Z")
+WHOLE_ANSWER_LENGTH = 400
 OPEN_ENDING = re.compile(r"(?:[:：]|<\w+>|</think>|```\w+)\Z")  # after these, an answer is still to come
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -63,7 +64,7 @@ def last_text(prompt: Prompt) -> str:
     """Return the prompt's question. An assistant prefill is skipped, since many rows share one."""
     if isinstance(prompt, str):
         return prompt
-    return text_of(prompt[-2] if has_prefill(prompt) and prompt[1:] else prompt[-1])
+    return text_of(prompt[-2] if has_prefill(prompt) and len(prompt) > 1 else prompt[-1])
 
 
 def has_prefill(prompt: Prompt) -> bool:
@@ -108,7 +109,7 @@ def spelt_messages(value: Any) -> Any:
 def _literal(text: str) -> Any:
     with suppress(ValueError):
         return json.loads(text, strict=False)  # a cell may have a real line break inside a string
-    with warnings.catch_warnings(action="ignore"):  # of an unknown escape
+    with warnings.catch_warnings(action="ignore"):  # Python warns of an unknown escape sequence
         return ast.literal_eval(text.strip())
 
 
@@ -117,7 +118,8 @@ def template_arguments(row: Row) -> dict[str, Any]:
     if "chat_template_kwargs" not in row and "tools" not in row:
         return {}
     # A value of any other shape is not meant for the template.
-    keywords, tools = (parsed(row.get(column)) for column in ("chat_template_kwargs", "tools"))
+    keywords = parsed(row.get("chat_template_kwargs"))
+    tools = parsed(row.get("tools"))
     arguments = without_nulls(keywords) if isinstance(keywords, dict) else {}
     if tools and isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools):
         arguments["tools"] = without_nulls(tools)
@@ -125,6 +127,7 @@ def template_arguments(row: Row) -> dict[str, Any]:
 
 
 def parsed(value: Any) -> Any:
+    """Parse a value that is JSON text, and return any other as it is."""
     if isinstance(value, str | bytes):
         with suppress(ValueError):
             return json.loads(value)
@@ -149,14 +152,16 @@ def _parsed_call(call: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(function, dict):
         return call
     arguments = parsed(function.get("arguments", function.get("parameters"))) or {}
-    call = call | {"arguments": arguments} if "arguments" in call else call  # a template may read the flat form
+    if "arguments" in call:  # a template may read the flat form
+        call = call | {"arguments": arguments}
     return {"type": "function"} | call | {"function": function | {"arguments": arguments}}
 
 
 def with_arguments_as_text(messages: Messages) -> Messages | None:
     """Write the calls' arguments as JSON, for a template that takes no mapping. Return None if none is a mapping."""
     changed = copy.deepcopy(messages)
-    for call in (call for message in changed for call in message.get("tool_calls") or []):
+    calls = [call for message in changed for call in message.get("tool_calls") or []]
+    for call in calls:
         function = call.get("function") if isinstance(call, dict) else None
         if isinstance(function, dict) and not isinstance(function["arguments"], str):
             function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)

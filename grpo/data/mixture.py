@@ -24,14 +24,17 @@ class Mixture:
         credits = {name: state[name]["credit"] for name in self.sources}
         cursors = {name: Cursor(**state[name]["cursor"]) for name in self.sources}
         examples: list[Example] = []
-        for _ in range(min(count, self.size - cursor.offset) if self.size else count):
+        if self.size:
+            count = min(count, self.size - cursor.offset)
+        for _ in range(count):
             credits = {name: credit + self.shares[name] for name, credit in credits.items()}
             name = max(credits, key=credits.__getitem__)
             credits[name] -= 1
-            own_seed = seed and (*seed, list(self.sources).index(name))
-            taken, cursors[name] = self.sources[name].take(cursors[name], 1, own_seed)
+            source_seed = seed and (*seed, list(self.sources).index(name))
+            taken, cursors[name] = self.sources[name].take(cursors[name], 1, source_seed)
             examples += taken
-        offset, draws = cursor.offset + len(examples), cursor.draws + len(examples)
+        offset = cursor.offset + len(examples)
+        draws = cursor.draws + len(examples)
         state = {name: {"credit": credits[name], "cursor": asdict(cursors[name])} for name in self.sources}
         if offset == self.size:
             return examples, Cursor(cursor.epoch + 1, 0, draws, state)

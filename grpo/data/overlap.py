@@ -27,24 +27,26 @@ class Overlap:
     """
 
     def __init__(self, table: Table, held_out: Sequence[Table]) -> None:
-        self.table, self.held_out = table, held_out
-        self._blank_keys: set[int] = set()
+        self.table = table
+        self.held_out = held_out
+        self._blank_keys: set[int] = set()  # the split keys of prompts that `reset` completes
         if table.maker.config.environment_factory is not None:
             self._blank_keys = {EMPTY_PROMPT}
-            if "split_keys" not in table.columns and len(keys := set(table.key_hashes)) == 1:
-                self._blank_keys |= keys
-        self._keys = {key for own in held_out for key in own.key_hashes}
+            if "split_keys" not in table.columns and len(set(table.key_hashes)) == 1:
+                self._blank_keys.add(table.key_hashes[0])
+        self._keys = {key for each in held_out for key in each.key_hashes}
 
     def holds(self, row: Row) -> bool:
         """Return whether a prepared row overlaps."""
         shared = self._keys.intersection(split_key_hashes(row))
-        if shared - self._blank_keys:  # without split keys of its own, that was only the prompt's last message
+        if shared - self._blank_keys:  # a row without split keys is keyed by only its last message, so compare them all
             return has_split_keys(row) or _whole_prompt(row) in self._prompts
         return bool(shared) and _content(row).keys() != {"prompt"} and self.holds_whole(row)
 
     def skips(self, raw: Row, row: Row) -> bool:
         """Return whether a stream's row overlaps, and if so count it among the rows that are not used."""
-        if overlaps := self.holds(row):
+        overlaps = self.holds(row)
+        if overlaps:
             self.table.maker.left_out["that share their prompt or a split key with a held-out row"] += 1
         return overlaps
 
@@ -54,17 +56,18 @@ class Overlap:
 
     def indices(self) -> set[int]:
         """Return the indices of the table's rows that overlap."""
-        rows, keys = np.asarray(self.table.key_rows), np.asarray(self.table.key_hashes)
+        rows = np.asarray(self.table.key_rows)
+        keys = np.asarray(self.table.key_hashes)
         candidates = set(rows[np.isin(keys, np.fromiter(self._keys, np.uint64))].tolist())
         return {index for index in candidates if self.holds(self.table[index].row)}
 
     @cached_property
     def _prompts(self) -> set[int]:
-        return {_whole_prompt(own[index].row) for own in self.held_out for index in range(len(own))}
+        return {_whole_prompt(table[index].row) for table in self.held_out for index in range(len(table))}
 
     @cached_property
     def _contents(self) -> set[int]:
-        return {row_hash(_content(own[index].row)) for own in self.held_out for index in range(len(own))}
+        return {row_hash(_content(table[index].row)) for table in self.held_out for index in range(len(table))}
 
 
 def leaves_rows(overlap: Overlap, parts: list[Part], ranges: list[range], shared: set[int], world: World) -> bool:
@@ -91,10 +94,10 @@ def leaves_rows(overlap: Overlap, parts: list[Part], ranges: list[range], shared
 
 def _streams_other_rows(overlap: Overlap, part: Part) -> bool:
     """Return whether a stream goes on past the held-out rows that it begins with."""
-    own = overlap.table.maker
-    if not is_streamed(part, own.config):
+    maker = overlap.table.maker
+    if not is_streamed(part, maker.config):
         return False
-    maker = RowMaker(own.config, own.prompts, own.rules)  # a new one, so that the run's counts stay as they are
+    maker = RowMaker(maker.config, maker.prompts, maker.rules)  # a new one, so that the run's counts stay as they are
     rows = (maker.usable(location, raw) for location, raw in islice(read_stream(maker, part, 0), MAX_LEFT_OUT))
     return any(row and not overlap.holds(row) for row in rows)
 

@@ -11,7 +11,7 @@ Field = dict[str, Any]
 
 class Form(NamedTuple):
     fields: dict[str, Field]
-    call_marker: str | None = None  # if the content still holds it, a call was malformed
+    call_marker: str | None = None  # if the parsed content still holds this text, a call was malformed
 
     @property
     def template(self) -> dict[str, Any]:
@@ -29,7 +29,8 @@ def _named_call(opening: str, closing: str, content: str, **content_args: Any) -
 # What opens reasoning, and what closes it. A generation prompt may end inside it.
 REASONING_TAGS = {"<think>": "</think>", "<|channel>thought": "<channel|>", "[THINK]": "[/THINK]"}
 
-_ALL_THE_REST: Field = {"content_args": {"strip": False}, "repeats": True, "join": ""}  # before a field, too
+# All text outside the other fields, whether it stands before or after them.
+_ALL_THE_REST: Field = {"content_args": {"strip": False}, "repeats": True, "join": ""}
 _THINK: dict[str, Field] = {
     "content": _ALL_THE_REST,
     "reasoning_content": {"open": "<think>", "close_pattern": r"</think>\s*", "repeats": True, "join": "\n"},

@@ -11,7 +11,7 @@ from typing import Any
 
 from grpo.data.chat import PromptBuilder
 from grpo.data.messages import map_texts, parsed, well_formed
-from grpo.data.response_templates import FORMS, REASONING_TAGS, Form
+from grpo.data.response_templates import FORMS, REASONING_TAGS, Field, Form
 from grpo.types import Ids
 
 Message = dict[str, Any]
@@ -28,16 +28,20 @@ class MalformedCall(Exception):
 
 class ResponseParser:
     def __init__(self, prompts: PromptBuilder) -> None:
-        self.prompts, self.tokenizer = prompts, prompts.tokenizer
+        self.prompts = prompts
+        self.tokenizer = prompts.tokenizer
         self.own_template: dict[str, Any] | None = getattr(self.tokenizer, "response_template", None)
 
     def without_calls(self, turn_ids: Ids, earlier_ids: Ids) -> Message:
         """Return a turn as text. Reasoning is set apart if special tokens mark it, since decoding drops those."""
         message = {"role": "assistant", "content": self.prompts.decode(turn_ids)}
-        if self.reasoning_form and (text := self._text(turn_ids, earlier_ids)) != message["content"]:
+        if not self.reasoning_form:
+            return message
+        text = self._text(turn_ids, earlier_ids)
+        if text != message["content"]:
             with suppress(ValueError):  # a tokenizer's own template may require a field
                 parts = self._parse(self.reasoning_form, text, [])
-                if parts.keys() & {"content", *REASONING_KEYS}:  # or else it is in no form, and stays whole
+                if parts.keys() & {"content", *REASONING_KEYS}:  # a turn that does not follow the form stays whole
                     message |= {"content": ""} | map_texts(self.prompts.without_special, parts)
         return message
 
@@ -75,14 +79,14 @@ class ResponseParser:
         """The form, less its tool calls, of a model whose reasoning starts with a token that decoding drops."""
         if not self.prompts.settings.skip_special_tokens:
             return None
-        without_special = self.prompts.without_special
         own = (self.own_template or {}).get("fields", {})
-        for fields in [own, *(form.fields for form in FORMS)]:
-            for field in (fields[key] for key in REASONING_KEYS if key in fields):
-                opening = str(field.get("open") or field.get("open_pattern", "")).replace("\\", "")  # as in a pattern
-                # Families share tokens, so a known form is told by its very first one.
-                if without_special(opening) != opening if fields is own else without_special(opening)[:1] != opening[0]:
-                    return Form({key: fields[key] for key in ("content", *REASONING_KEYS) if key in fields})
+        if any(self.prompts.without_special(opening) != opening for opening in _reasoning_openings(own)):
+            return _without_tool_calls(own)
+        for form in FORMS:
+            # Families share tokens, so a known form is recognised only by the first token of its opening.
+            openings = _reasoning_openings(form.fields)
+            if any(self.prompts.without_special(opening)[:1] != opening[0] for opening in openings):
+                return _without_tool_calls(form.fields)
         return None
 
     def _text(self, turn_ids: Ids, earlier_ids: Ids) -> str:
@@ -94,18 +98,31 @@ class ResponseParser:
 
     def _parse(self, form: Form, text: str, tools: Sequence[dict[str, Any]]) -> Message:
         message = self.tokenizer.parse_response(text, form.template, prefix="", tools=tools)
-        if sources := message.pop("python_calls", None):
+        sources = message.pop("python_calls", None)
+        if sources:
             message["tool_calls"] = [call for source in sources for call in python_calls(source)]
         if "thinking" in message:  # gpt-oss's template reads this key, and most rewards the other
             message.setdefault("reasoning_content", message["thinking"])
         return message
 
 
+def _reasoning_openings(fields: dict[str, Field]) -> Iterator[str]:
+    """Yield the text that opens each reasoning field, without the backslashes that a pattern has."""
+    for key in REASONING_KEYS:
+        if key in fields:
+            opening = fields[key].get("open") or fields[key].get("open_pattern", "")
+            yield str(opening).replace("\\", "")
+
+
+def _without_tool_calls(fields: dict[str, Field]) -> Form:
+    return Form({key: fields[key] for key in ("content", *REASONING_KEYS) if key in fields})
+
+
 def python_calls(source: str) -> Iterator[dict[str, Any]]:
     """Yield the calls in `[add(a=1), sub(a=2)]`, or on lines of their own. Nothing is evaluated but literals."""
     source = QUOTED.sub(lambda string: string[0].replace("\n", r"\n"), source)  # LFM2 leaves line breaks unescaped
     try:
-        with warnings.catch_warnings(action="ignore"):  # of an unknown escape
+        with warnings.catch_warnings(action="ignore"):  # Python warns of an unknown escape sequence
             statements: list[Any] = ast.parse(source.strip()).body
         for statement in statements:
             for call in getattr(statement.value, "elts", [statement.value]):
@@ -124,4 +141,5 @@ def _literal(node: ast.expr) -> Any:
         def visit_Name(self, name: ast.Name) -> ast.expr:
             return ast.Constant(JSON_CONSTANTS[name.id]) if name.id in JSON_CONSTANTS else name
 
-    return json.loads(json.dumps(ast.literal_eval(WithPythonConstants().visit(node))))
+    value = ast.literal_eval(WithPythonConstants().visit(node))
+    return json.loads(json.dumps(value))

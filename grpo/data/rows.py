@@ -81,24 +81,30 @@ class RowMaker:
             self.left_out["with an empty prompt"] += 1
         elif not self._fits(location, row):
             self.left_out[self.limit.reason] += 1
-        elif lacking := [name for name in self.needed if name not in raw]:
-            raise InputError(
-                f"{location}: the rewards or metrics need the column '{lacking[0]}', and the row has {list(raw)}. "
-                "Add it, use the `columns` setting, or name only rewards and metrics that do without."
-            )
         else:
+            self._require_columns(location, raw)
             return row
         return None
 
     def describe_left_out(self) -> str:
         return ", ".join(f"{count} {reason}" for reason, count in self.left_out.items())
 
+    def _require_columns(self, location: str, raw: Row) -> None:
+        for name in self.needed:
+            if name not in raw:
+                raise InputError(
+                    f"{location}: the rewards or metrics need the column '{name}', and the row has {list(raw)}. "
+                    "Add it, use the `columns` setting, or name only rewards and metrics that do without."
+                )
+
     def _fits(self, location: str, row: Row) -> bool:
+        """Return whether the prompt is short enough. Raise if the row has a token or an image that cannot be used."""
         demonstration = row.get("demonstration", "") if self.config.warm_start_steps else ""
         try:
             self.prompts.check_tokens(row, demonstration)
             if isinstance(demonstration, list) and is_demonstration(demonstration):
-                self.prompts.place_images(Turns(self.prompts).demonstration(row)[0], list(files_in(demonstration)))
+                token_ids, _ = Turns(self.prompts).demonstration(row)
+                self.prompts.place_images(token_ids, list(files_in(demonstration)))
             return self.limit.admits(row)
         except InputError as error:
             raise InputError(f"{location}: {error}") from None
@@ -116,7 +122,7 @@ def split_key_hashes(row: Row) -> list[int]:
 def _stable_text(value: Any) -> str:
     """Describe a value that JSON lacks, in the same way in every process."""
     if isinstance(value, set | frozenset) and not all(isinstance(item, int | float) for item in value):
-        return str(sorted(map(_stable_text, value)))  # their order depends on the process's hash seed
+        return str(sorted(map(_stable_text, value)))  # a set's order depends on the process's hash seed
     return re.sub(r" at 0x[0-9a-fA-F]+", "", str(value))
 
 
@@ -126,7 +132,7 @@ _ENCODER = json.JSONEncoder(sort_keys=True, default=_stable_text)
 def as_json(row: Row) -> str:
     try:
         return _ENCODER.encode(row)
-    except TypeError:  # it has keys that JSON lacks, such as tuples
+    except TypeError:  # the row has keys that JSON lacks, such as tuples
         return _stable_text(row)
 
 
@@ -136,7 +142,9 @@ def has_split_keys(row: Row) -> bool:
 
 
 def _split_keys(row: Row) -> Collection[Any]:
+    """Return the row's `split_keys`, or else one key made of its question and its images."""
     keys = row.get("split_keys")
-    if keys is not None and keys != "" and (isinstance(keys, str) or not isinstance(keys, Collection)):
+    is_single = isinstance(keys, str) or not isinstance(keys, Collection)
+    if keys is not None and keys != "" and is_single:
         return [keys]
     return keys or [last_text(row["prompt"]) + "".join(map(repr, images_of(row)))]

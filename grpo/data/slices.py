@@ -5,7 +5,8 @@ from collections.abc import Collection
 from grpo.errors import InputError, suggest
 from grpo.types import Row
 
-MAX_SLICES, MAX_VALUE_LENGTH = 50, 100
+MAX_SLICES = 50
+MAX_VALUE_LENGTH = 100
 
 
 def slice_of(row: Row, column: str | None) -> str | None:
@@ -25,9 +26,10 @@ def check_slices(column: str, slices: Collection[str | None], columns: Collectio
             f"group_metrics_by is '{column}', and no row has a value in such a column. The columns are "
             f"{', '.join(map(str, columns))}.{suggest(column, map(str, columns))}"
         )
+    longest = max(names, key=len)
     if len(names) > MAX_SLICES:
         problem = f"more than {MAX_SLICES} different values, such as {names[0]:.60} and {names[-1]:.60}"
-    elif len(longest := max(names, key=len)) > len(f"{column}=") + MAX_VALUE_LENGTH:
+    elif len(longest) > len(f"{column}=") + MAX_VALUE_LENGTH:
         problem = f"values of more than {MAX_VALUE_LENGTH} characters, such as {longest:.60}..."
     else:
         return

@@ -22,7 +22,9 @@ class TableSource:
     """Some rows of a table, in a new order for each epoch."""
 
     def __init__(self, table: Table, indices: Sequence[int]) -> None:
-        self.table, self.indices, self._order = table, indices, lru_cache(maxsize=1)(shuffled)
+        self.table = table
+        self.indices = indices
+        self._order = lru_cache(maxsize=1)(shuffled)
         self.size: int | None = len(indices)
 
     def take(self, cursor: Cursor, count: int, seed: Seed) -> tuple[list[Example], Cursor]:

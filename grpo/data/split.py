@@ -17,7 +17,8 @@ def hold_out(
         return list(range(count)), []
     components = _connected_components(np.asarray(key_rows), np.asarray(key_hashes), count)
     sizes = np.bincount(components, minlength=count)
-    wanted, taken = min(max(1, round(fraction * count)), count - 1), 0
+    wanted = min(max(1, round(fraction * count)), count - 1)
+    taken = 0
     chosen = np.zeros(count, dtype=bool)
     order = shuffled(count, seed)
     for component in order[sizes[order] > 0]:
@@ -41,7 +42,8 @@ def _connected_components(rows: np.ndarray, hashes: np.ndarray, count: int) -> n
         return row
 
     order = np.argsort(hashes, kind="stable")
-    rows, hashes = rows[order], hashes[order]
+    rows = rows[order]
+    hashes = hashes[order]
     for index in np.flatnonzero(hashes[1:] == hashes[:-1]):
         first, second = sorted((root(rows[index]), root(rows[index + 1])))
         parent[second] = first

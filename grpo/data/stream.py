@@ -20,11 +20,11 @@ from grpo.readers.made_rows import digest, is_lazy
 from grpo.types import Cursor, Example, LocatedRows, Row
 
 SHUFFLED_ROWS = 1000  # a stream is shuffled within blocks of this many rows
-MAX_LEFT_OUT = 100_000  # in a row
+MAX_LEFT_OUT = 100_000  # the most consecutive rows that may be unusable
 
 
 def is_streamed(part: Part, config: Config) -> bool:
-    """Without `max_steps`, the run's length depends on the number of rows, so they are all read at the start."""
+    """Return whether a source is read as needed. Without `max_steps` none is, since its rows must be counted."""
     is_asked = is_lazy(part.path) if config.dataset_streaming is None else config.dataset_streaming
     return is_asked and config.max_steps is not None
 
@@ -70,7 +70,9 @@ class Stream:
     size: int | None = None
 
     def __init__(self, maker: RowMaker, part: Part, is_held_out: Callable[[Row, Row], bool]) -> None:
-        self.maker, self.part, self.is_held_out = maker, part, is_held_out
+        self.maker = maker
+        self.part = part
+        self.is_held_out = is_held_out
         self._reading: tuple[Seed, int] | None = None  # the seed and the epoch of `_rows`
         self._rows: LocatedRows = iter(())
         self._block: list[tuple[str, Row]] = []
@@ -88,13 +90,19 @@ class Stream:
 
     def _take(self, cursor: Cursor, count: int, seed: Seed) -> tuple[list[Example], Cursor]:
         examples: list[Example] = []
-        offset, checksum, left_out = cursor.offset, cursor.state, 0
+        offset = cursor.offset
+        checksum = cursor.state
+        left_out = 0
         while (located := self._row_at(seed, cursor.epoch, offset)) and len(examples) < count:
             location, raw = located
-            offset, checksum, left_out = offset + 1, row_hash(raw), left_out + 1
-            if (row := self.maker.usable(location, copied(raw))) and not self.is_held_out(raw, row):
+            offset += 1
+            checksum = row_hash(raw)
+            row = self.maker.usable(location, copied(raw))
+            if row and not self.is_held_out(raw, row):
                 examples.append(Example(location, row))
                 left_out = 0
+            else:
+                left_out += 1
             if left_out == MAX_LEFT_OUT:
                 raise InputError(f"None of {left_out} rows in a row can be used, up to {location}. Filter the stream.")
         if located:
@@ -105,6 +113,7 @@ class Stream:
         return (examples, after) if examples else self._take(after, count, seed)
 
     def _checked_place(self, cursor: Cursor, seed: Seed) -> Cursor:
+        """Return the cursor to go on from, after checking that the row before it is the one that the run read."""
         located = self._row_at(seed, cursor.epoch, cursor.offset - 1)
         if located and row_hash(located[1]) == cursor.state:
             return cursor
@@ -120,11 +129,16 @@ class Stream:
     def _row_at(self, seed: Seed, epoch: int, position: int) -> tuple[str, Row] | None:
         """Return the row at this position of the epoch's order, or None past its end. Going back reads it all again."""
         if self._reading != (seed, epoch) or position < self._start:
-            self._reading, self._rows = (seed, epoch), read_stream(self.maker, self.part, epoch)
-            self._block, self._start = [], 0
+            self._reading = (seed, epoch)
+            self._rows = read_stream(self.maker, self.part, epoch)
+            self._block = []
+            self._start = 0
         while position >= self._start + len(self._block):
-            if not (block := list(islice(self._rows, 1 if seed is None else SHUFFLED_ROWS))):
+            block = list(islice(self._rows, 1 if seed is None else SHUFFLED_ROWS))
+            if not block:
                 return None
             self._start += len(self._block)
-            self._block = block if seed is None else [block[i] for i in shuffled(len(block), *seed, epoch, self._start)]
+            if seed is not None:
+                block = [block[index] for index in shuffled(len(block), *seed, epoch, self._start)]
+            self._block = block
         return self._block[position - self._start]

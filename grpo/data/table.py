@@ -27,16 +27,20 @@ class Table:
     """The usable rows of some sources. To save memory they are held as bytes, and prepared again on each access."""
 
     def __init__(self, maker: RowMaker) -> None:
-        self.maker, self._slice_column = maker, maker.config.slice_column
+        self.maker = maker
+        self._slice_column = maker.config.slice_column
         self.columns: dict[str, None] = {}
         self.slices: set[str | None] = set()  # it stops growing once there are too many
         self.without_demonstration: str | None = None  # the location of the first row without one
         self.faults = RowFaults(maker.config, maker.prompts)
         self.largest_image: ImageFile | None = None  # the one with the most tokens
-        self.key_rows, self.key_hashes = array("q"), array("Q")  # the split keys, which keep rows on one side
-        self.row_hashes, self.prompt_characters = array("Q"), array("q")
+        self.key_hashes = array("Q")  # of the split keys, which keep rows on one side of the held-out split
+        self.key_rows = array("q")  # the row that each of those keys belongs to
+        self.row_hashes = array("Q")
+        self.prompt_characters = array("q")
         self._rows: list[bytes | tuple[str, Row]] = []
-        self._digest, self._spool = xxhash.xxh3_128(), Spool()
+        self._digest = xxhash.xxh3_128()
+        self._spool = Spool()
 
     @classmethod
     def read(
@@ -50,14 +54,17 @@ class Table:
 
     def add(self, part: Part, rows: Iterable[tuple[str, Row]]) -> range:
         """Keep the usable ones of a source's rows, and return their indices."""
-        first, limit = len(self), self.maker.limit
+        first = len(self)
+        limit = self.maker.limit
         too_long_before = limit.too_long
         for location, raw in rows:
             stored = self._stored(location, raw)  # first, since `prepare` may edit the row's lists in place
-            if row := self.maker.usable(location, raw):
+            row = self.maker.usable(location, raw)
+            if row:
                 self.faults.note(location, row, is_first=len(self) == first)
                 self._keep(location, stored, row)
-                self._digest.update(text := as_json(raw).encode())
+                text = as_json(raw).encode()
+                self._digest.update(text)
                 self.row_hashes.append(xxhash.xxh3_64_intdigest(text))
         name = part.path if isinstance(part.path, str) else part.name or "the data"
         limit.check_share(name, limit.too_long - too_long_before, len(self) - first)
@@ -84,7 +91,7 @@ class Table:
         self._rows.append(stored)  # in memory only; nothing is ever unpickled from a file
 
     def _note_images(self, row: Row) -> int:
-        """Add the content of the row's images to the fingerprint, and return how many tokens its prompt's take."""
+        """Add the content of the row's images to the fingerprint, and return the tokens of the prompt's images."""
 
         def tokens(file: ImageFile) -> int:
             return self.maker.prompts.image_processor.expansion(file).placeholders
@@ -101,7 +108,7 @@ class Table:
             return location, map_files(self._spool.take, row)
         try:
             return pickle.dumps((location, row))
-        except (pickle.PicklingError, AttributeError, TypeError):  # it holds a lambda, a lock or the like
+        except (pickle.PicklingError, AttributeError, TypeError):  # the row holds a lambda, a lock or the like
             return location, copied(row)
 
     def __len__(self) -> int:

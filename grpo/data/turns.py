@@ -24,23 +24,31 @@ from grpo.readers.image_values import map_messages
 from grpo.types import Ids, Messages, Row
 
 # Stand-in texts, which no template changes.
-QUESTION, ANSWER, THOUGHT, REPLY = "qx7question", "qx7answer", "qx7thought", "qx7reply"
-ASKED = {"role": "user", "content": QUESTION}
+QUESTION = "qx7question"
+ANSWER = "qx7answer"
+THOUGHT = "qx7thought"
+REPLY = "qx7reply"
 PROBE_TOOL = "probe"
-RESULT, REPLIED = {"role": "tool", "name": PROBE_TOOL, "content": REPLY}, {"role": "user", "content": REPLY}
+
+# Stand-in messages.
+ASKED = {"role": "user", "content": QUESTION}
+RESULT = {"role": "tool", "name": PROBE_TOOL, "content": REPLY}
+REPLIED = {"role": "user", "content": REPLY}
+
 ADVICE = "Set chat_template to one that fits, or take another model."
 
 
 class Turns:
     def __init__(self, prompts: PromptBuilder) -> None:
-        self.prompts, self.parser = prompts, ResponseParser(prompts)
+        self.prompts = prompts
+        self.parser = ResponseParser(prompts)
 
     def check(self, row: Row, *, has_tools: bool, has_user_turns: bool) -> None:
         """Raise if tool results or user turns cannot be appended under this chat template."""
         arguments = self.prompts.arguments(row)
         if has_tools:
             self._check_replies(RESULT, arguments)
-            _ = self._form
+            _ = self._form  # this raises if the model's tool calls cannot be read
         if has_user_turns:
             self._check_replies(REPLIED, arguments)
 
@@ -53,14 +61,19 @@ class Turns:
         replies = map_texts(self.prompts.as_plain_text, replies)
         text = self._render([ASKED, *_after_stand_in(replies)], self.prompts.arguments(row))
         token_ids = self.prompts.tokenize(self._from_stop_token(text))
-        return token_ids[1:] if turn_ids[-1] in self.prompts.stop_ids else token_ids  # else a stop string ended it
+        has_stop_token = turn_ids[-1] in self.prompts.stop_ids  # a turn that a stop string ended still needs one
+        return token_ids[1:] if has_stop_token else token_ids
 
     def demonstration(self, row: Row) -> tuple[Ids, tuple[bool, ...]]:
         """Return the token ids of the row's `demonstration`, and their loss mask."""
-        if not isinstance(messages := row["demonstration"], list):
+        messages = row["demonstration"]
+        if not isinstance(messages, list):
             token_ids = self._text_ids(row, str(messages))
             return token_ids, (True,) * len(token_ids)
-        token_ids, loss_mask, called, follows_result = Ids(), tuple[bool, ...](), list[str](), False
+        token_ids = ()
+        loss_mask: tuple[bool, ...] = ()
+        called: list[str] = []
+        follows_result = False
         for is_assistant, group in groupby(without_nulls(messages), key=lambda message: message["role"] == "assistant"):
             first, *others = group
             if is_assistant and others:
@@ -77,7 +90,7 @@ class Turns:
         return token_ids, loss_mask
 
     def _text_ids(self, row: Row, text: str) -> Ids:
-        """Return the tokens of a demonstration that is text. gpt-oss's needs the header of its channel."""
+        """Return the tokens of a demonstration that is text. For gpt-oss they begin with a channel's header."""
         form = self.parser.reasoning_form
         if form and "open_pattern" in form.fields.get("content", {}) and not isinstance(row["prompt"], str):
             return self._turn_ids({"role": "assistant", "content": text}, self.prompts.arguments(row))
@@ -86,7 +99,8 @@ class Turns:
     def _turn_ids(self, message: Message, arguments: dict[str, Any], *, follows_result: bool = False) -> Ids:
         """Return the tokens that the model would sample for this message, after the generation prompt."""
         has_calls = bool(message.get("tool_calls"))
-        earlier, mark = ([ASKED, *_after_stand_in([RESULT])], REPLY) if follows_result else ([ASKED], QUESTION)
+        earlier = [ASKED, *_after_stand_in([RESULT])] if follows_result else [ASKED]
+        mark = REPLY if follows_result else QUESTION
         opening = self._render(earlier, arguments).partition(mark)[2]
         history = self._render([*earlier, message], arguments, is_finished=True).partition(mark)[2]
         turn = _continuation(opening, history)
@@ -96,8 +110,10 @@ class Turns:
             turn += self._next_roles_token(RESULT if has_calls else REPLIED, arguments)
         # A template may cut the reasoning out of the content.
         lost_reasoning = not has_calls and "</think>" in text_of(message) and not history.startswith(opening)
-        if (stop := self.prompts.stop_pattern.search(turn)) and not lost_reasoning:
-            return self.prompts.tokenize(opening + turn[: stop.end()])[len(self.prompts.tokenize(opening)) :]
+        stop = self.prompts.stop_pattern.search(turn)
+        if stop and not lost_reasoning:
+            with_opening = self.prompts.tokenize(opening + turn[: stop.end()])
+            return with_opening[len(self.prompts.tokenize(opening)) :]
         if has_calls:
             raise InputError(
                 "The chat template ends a tool call with none of the tokens that the model stops on. Add that token to "
@@ -107,7 +123,8 @@ class Turns:
 
     def _next_roles_token(self, reply: Message, arguments: dict[str, Any]) -> str:
         """Return the stop token that comes between a turn and this reply, or "" if there is none."""
-        between = self._render([ASKED, *_after_stand_in([reply])], arguments).partition(ANSWER)[2].partition(REPLY)[0]
+        text = self._render([ASKED, *_after_stand_in([reply])], arguments)
+        between = text.partition(ANSWER)[2].partition(REPLY)[0]
         stop = self.prompts.stop_pattern.search(between)
         return stop[0] if stop else ""
 
@@ -134,14 +151,17 @@ class Turns:
         return rest[stop.start() :]
 
     def _check_replies(self, reply: Message, arguments: dict[str, Any]) -> None:
-        turn, kind = _stand_in(reply), "a tool's result" if reply["role"] == "tool" else "a user's reply"
+        """Raise unless the chat template shows such a reply, and leaves the turns before it as they were."""
+        turn = _stand_in(reply)
+        kind = "a tool's result" if reply["role"] == "tool" else "a user's reply"
         prompt = [{"role": "system", "content": "Help."}, ASKED]
 
         def render(*messages: Message, is_finished: bool = False) -> str:
             return self._render([*prompt, *messages], arguments, is_finished=is_finished)
 
         try:
-            once, twice = render(turn, reply), render(turn, reply, turn, reply)
+            once = render(turn, reply)
+            twice = render(turn, reply, turn, reply)
         except InputError as error:
             raise InputError(f"{kind.capitalize()} cannot be rendered. {error} {ADVICE}") from None
         if ANSWER not in once or REPLY not in once:
@@ -166,7 +186,8 @@ class Turns:
             return None
         turn = _stand_in(RESULT)
         turn_ids = self._turn_ids(turn, {})
-        if form := self.parser.form_of(turn_ids, self.prompts.encode([ASKED]), turn["tool_calls"]):
+        form = self.parser.form_of(turn_ids, self.prompts.encode([ASKED]), turn["tool_calls"])
+        if form:
             return form
         raise InputError(
             "This model's tool calls cannot be read: its tokenizer has no response_template, and its chat template "
@@ -180,7 +201,8 @@ def as_replies(reply: Any) -> Messages:
     if reply is None:
         return []
     messages = [{"role": "user", "content": reply}] if isinstance(reply, str) else reply
-    messages = [messages] if isinstance(messages, dict) else messages
+    if isinstance(messages, dict):
+        messages = [messages]
     if not isinstance(messages, list) or not all(is_message(turn) and turn["role"] != "assistant" for turn in messages):
         raise TypeError(f"It must return text, the user's messages or None, not {reply!r:.80}.")
     return map_texts(well_formed, map_messages(checked_file, messages))
@@ -219,9 +241,11 @@ def _continuation(opening: str, history: str) -> str:
     """
     if history.startswith(opening):
         return history.removeprefix(opening)
-    shared = re.sub(r"[<\[][^<>\[\]\s]*\Z", "", os.path.commonprefix([opening, history]))  # without half a tag
+    shared = os.path.commonprefix([opening, history])
+    shared = re.sub(r"[<\[][^<>\[\]\s]*\Z", "", shared)  # the common prefix may end in half a tag
     turn = history.removeprefix(shared)
-    if opened := OPEN_REASONING.search(opening):
+    opened = OPEN_REASONING.search(opening)
+    if opened:
         closing = REASONING_TAGS[opened[1]]
         return turn if closing in turn else closing + turn
     closing = next((tag for tag in REASONING_TAGS.values() if tag in opening.removeprefix(shared)), "")
@@ -232,13 +256,13 @@ def _with_calls_as_content(message: Message) -> Message:
     calls = []
     for call in normalised([message])[0].get("tool_calls") or []:
         function = call.get("function", call)
-        values = {
-            key: json.dumps(value, ensure_ascii=False) for key, value in (function.get("arguments") or {}).items()
-        }
-        calls.append(f"{function['name']}({', '.join(f'{key}={value}' for key, value in values.items())})")
+        arguments = function.get("arguments") or {}
+        keywords = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in arguments.items()]
+        calls.append(f"{function['name']}({', '.join(keywords)})")
     if not calls:
         return message
-    return {"role": "assistant", "content": f"[{', '.join(calls)}]".join(PYTHON_CALL_TAGS) + text_of(message)}
+    opening, closing = PYTHON_CALL_TAGS
+    return {"role": "assistant", "content": f"{opening}[{', '.join(calls)}]{closing}{text_of(message)}"}
 
 
 def _called_names(message: Message) -> list[str]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from grpo.config.recipe import Config
+from grpo.config.sections import RolloutConfig
 from grpo.console import Console
 from grpo.data.chat import PromptBuilder
 from grpo.data.dataset import Data
@@ -25,24 +26,29 @@ def check_demonstrations(data: Data, prompts: PromptBuilder, config: Config, wor
     examples: Iterable[Example] = map(data.example, range(len(data.train_indices)))
     count = config.warm_start_steps * config.warm_start_rows_per_step
     if data.source.size and count < data.source.size:
-        examples = data.take(Cursor(), count, (config.seed, WARM_START_STREAM), world)[0].values()
+        drawn, _ = data.take(Cursor(), count, (config.seed, WARM_START_STREAM), world)
+        examples = drawn.values()
     turns = Turns(prompts)
 
     def check() -> None:
-        lengths = [(len(turns.demonstration(_taught(example).row)[0]), example.location) for example in examples]
-        if too_long := [pair for pair in lengths if pair[0] > config.max_completion_length]:
+        too_long = []
+        for example in examples:
+            token_ids, _ = turns.demonstration(_with_demonstration_prompt(example).row)
+            if len(token_ids) > config.max_completion_length:
+                too_long.append((len(token_ids), example.location))
+        if too_long:
             length, location = max(too_long)
-            others = f" It is the longest of {len(too_long)} that are too long." if too_long[1:] else ""
+            others = f" It is the longest of {len(too_long)} that are too long." if len(too_long) > 1 else ""
             raise InputError(_too_long(location, length, config) + others)
 
     world.together(check)
 
 
-def _taught(example: Example) -> Example:
+def _with_demonstration_prompt(example: Example) -> Example:
     return example.with_prompt(example.row.get("demonstration_prompt"))
 
 
-def _too_long(location: str, length: int, config: Config) -> str:
+def _too_long(location: str, length: int, config: RolloutConfig) -> str:
     return (
         f"The demonstration of {location} has {length} tokens, and max_completion_length is "
         f"{config.max_completion_length}. The warm start would teach an answer that the model cannot finish. Set "
@@ -52,6 +58,8 @@ def _too_long(location: str, length: int, config: Config) -> str:
 
 @dataclass(frozen=True)
 class Demonstrations:
+    """Draws the warm start's batches from the training rows."""
+
     data: Data
     prompts: PromptBuilder
     config: Config
@@ -62,11 +70,13 @@ class Demonstrations:
     def next_batch(self, state: TrainState) -> tuple[list[Sample], Cursor]:
         seed = (self.config.seed, WARM_START_STREAM)
         examples, cursor = self.data.take(state.warm_cursor, self.config.warm_start_rows_per_step, seed, self.world)
-        chosen = list(map(_taught, examples.values()))
-        if environments := self.environments:  # on one rank, since all must train on the same samples
+        chosen = [_with_demonstration_prompt(example) for example in examples.values()]
+        environments = self.environments
+        if environments:  # they start on one rank, since all ranks must train on the same samples
             prompts = self.world.on_rank0(lambda: [seen.row["prompt"] for _, seen in environments.start(chosen)])
-            chosen = list(map(Example.with_prompt, chosen, prompts))
-        return list(map(self._sample, examples, chosen)), cursor
+            chosen = [example.with_prompt(prompt) for example, prompt in zip(chosen, prompts, strict=True)]
+        samples = [self._sample(draw, example) for draw, example in zip(examples, chosen, strict=True)]
+        return samples, cursor
 
     def _sample(self, draw: int, example: Example) -> Sample:
         # The plan has not seen a stream's later rows, so they are checked here.

@@ -15,8 +15,8 @@ from functools import partial
 from pathlib import Path
 
 from grpo.checkpoint import resume
+from grpo.checkpoint.best_step import with_metric_functions
 from grpo.checkpoint.export import ModelWriter, task_record
-from grpo.checkpoint.held_out_scores import with_metric_functions
 from grpo.checkpoint.resume import Start
 from grpo.checkpoint.run_folder import RunFolder
 from grpo.checkpoint.save import Checkpointer

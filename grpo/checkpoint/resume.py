@@ -9,9 +9,8 @@ from typing import Any
 from grpo.checkpoint import format as checkpoint
 from grpo.checkpoint import migrate
 from grpo.checkpoint.authorship import read_own_settings
-from grpo.checkpoint.best_step import best_checkpoint, verify_best
+from grpo.checkpoint.best_step import best_checkpoint, ranked_anew, verify_best, without_scores
 from grpo.checkpoint.format import Checkpoint, Damaged, RunRecord
-from grpo.checkpoint.held_out_scores import ranked_anew, without_scores
 from grpo.checkpoint.log_gaps import as_ranges, missing_steps
 from grpo.checkpoint.run_folder import RunFolder
 from grpo.checkpoint.shards import read_shards

@@ -8,6 +8,7 @@ from typing import Any
 
 from grpo.checkpoint.authorship import has_run_recipe, is_evaluation
 from grpo.checkpoint.format import Damaged, RunRecord, list_checkpoints, locate, read_checkpoint
+from grpo.checkpoint.migrate import data_rules
 from grpo.checkpoint.rollout_files import is_rollout_file, write_rollouts
 from grpo.config.commands import EvalOptions
 from grpo.config.files import read_settings
@@ -214,11 +215,12 @@ def _newest_record(run: Path) -> RunRecord | None:
 def _split_as_in_run(config: Config, prompts: PromptBuilder, world: World, record: RunRecord | None) -> Data:
     """Load the data. Raise if `eval_fraction` now holds out other rows, since the run has trained on those."""
     fingerprint = record.data_fingerprint if record else None
-    data = load_data(config, prompts, world, fingerprint)
+    rules = data_rules(fingerprint)
+    data = load_data(config, prompts, world, rules, fingerprint)
     if not record or data.fingerprint == fingerprint or config.eval_data or config.dataset_test_split:
         return data
     as_in_run = config.replace(**{key: record.recipe[key] for key in SPLIT_KEYS})
-    data = load_data(as_in_run, prompts, world, fingerprint)
+    data = load_data(as_in_run, prompts, world, rules, fingerprint)
     if data.held_out and data.fingerprint != fingerprint:
         raise InputError(
             f"The rows of {config.data} are not those that the run has split, so its held-out rows are unknown. "

@@ -17,13 +17,11 @@ from grpo.config.parts import Part, map_sources, parts_of
 from grpo.config.recipe import Config
 from grpo.console import Console
 from grpo.data.chat import PromptBuilder
-from grpo.data.held_out import HeldOut, eval_source, read_held_out, split_table
-from grpo.data.mixture import Mixture
-from grpo.data.overlap import Overlap, leaves_rows
+from grpo.data.held_out import HeldOut, Overlap, eval_source, leaves_rows, read_held_out, split_table
 from grpo.data.rows import RowMaker, row_hash, split_key_hashes
 from grpo.data.rules import DEFAULT_RULES, DataRules
 from grpo.data.slices import check_slices, slice_of
-from grpo.data.source import Seed, Source, TableSource
+from grpo.data.source import Mixture, Seed, Source, TableSource
 from grpo.data.stream import Stream, is_streamed, read_stream, read_whole
 from grpo.data.table import Table
 from grpo.errors import InputError

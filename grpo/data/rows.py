@@ -12,11 +12,10 @@ import xxhash
 from grpo.config.parts import Part
 from grpo.config.recipe import Config
 from grpo.data.chat import PromptBuilder
-from grpo.data.columns import filled
 from grpo.data.images import images_of, with_images
 from grpo.data.lengths import PromptLimit
 from grpo.data.messages import is_demonstration, last_text
-from grpo.data.prepare import Preparer, task_columns
+from grpo.data.prepare import Preparer, filled, task_columns
 from grpo.data.rules import DEFAULT_RULES, DataRules
 from grpo.data.task import load_task
 from grpo.data.turns import Turns

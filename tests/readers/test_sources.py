@@ -11,7 +11,7 @@ import datasets
 import openpyxl
 import pytest
 
-from grpo.data.columns import Columns
+from grpo.data.prepare import Columns
 from grpo.errors import InputError
 from grpo.readers import json_rows, limits
 from grpo.readers.limits import MAX_ROW_CHARACTERS

@@ -9,9 +9,8 @@ from typing import Any
 from grpo.checkpoint import format as checkpoint
 from grpo.checkpoint import migrate
 from grpo.checkpoint.authorship import read_own_settings
-from grpo.checkpoint.best_step import best_checkpoint, verify_best
+from grpo.checkpoint.best_step import best_checkpoint, ranked_anew, verify_best, without_scores
 from grpo.checkpoint.format import Checkpoint, Damaged, RunRecord
-from grpo.checkpoint.held_out_scores import ranked_anew, without_scores
 from grpo.checkpoint.log_gaps import as_ranges, missing_steps
 from grpo.checkpoint.run_folder import RunFolder
 from grpo.checkpoint.shards import read_shards
@@ -28,11 +27,11 @@ from grpo.errors import InputError
 from grpo.files import START_ADAPTER, START_MODEL, to_json
 from grpo.model.adapters import lora
 from grpo.model.language_model import LanguageModel
-from grpo.model.vision.towers import renamer
 from grpo.numerics.loss_scale import ScaleRule
 from grpo.types import Cursor, NumericsState, StoredBatch, TrainState
 
 DATA_KEYS = Config.keys_with(Tag.DATA)
+FOLDER_OF_A_PYTHON_FILE = re.compile(r"/[^'\"]*/(?=[^/'\"]+\.py:)")
 
 
 @dataclass(frozen=True)
@@ -40,19 +39,23 @@ class Start:
     """Where a run begins."""
 
     state: TrainState
-    checkpoint: Checkpoint | None = None  # that it resumes
+    checkpoint: Checkpoint | None = None  # None for a new run
     batch: StoredBatch | None = None  # the first step's rollouts, if the checkpoint holds them
 
 
 def output_folder(arguments: Arguments) -> Path:
+    """Return the run's folder. A run that resumes a path stays in that path's run folder, unless a flag moves it."""
     if arguments.resume not in (None, "newest", "auto"):
         path = Path(str(arguments.resume)).expanduser()
         if not path.is_dir():
             raise InputError(f"There is no checkpoint '{path}' to resume.")
         if "output_dir" not in arguments.flags.settings:
-            return (path if checkpoint.list_checkpoints(path) else path.absolute().parent).absolute()
+            is_run_folder = bool(checkpoint.list_checkpoints(path))
+            return path.absolute() if is_run_folder else path.absolute().parent
     name = arguments.merged(resuming=False)[0].settings.get("output_dir")
-    return Path(str(Config.model_fields["output_dir"].default if name is None else name)).expanduser().absolute()
+    if name is None:
+        name = Config.model_fields["output_dir"].default
+    return Path(str(name)).expanduser().absolute()
 
 
 def find_checkpoint(resume: str | None, folder: RunFolder, console: Console) -> Checkpoint | None:
@@ -105,8 +108,8 @@ def stored_settings(resumed: Checkpoint | None, resume: str | None) -> StoredSet
     stored = None if is_named and is_older else read_own_settings(folder)
     if stored is None:
         record = resumed.record
-        is_the_users = is_signed_by_user(record.recipe, resumed.signature)
-        stored = StoredSettings(record.recipe, record.ds_config, resumed.path / checkpoint.STATE, is_the_users)
+        is_signed = is_signed_by_user(record.recipe, resumed.signature)
+        stored = StoredSettings(record.recipe, record.ds_config, resumed.path / checkpoint.STATE, is_signed)
     return replace(stored, recipe=_for_resuming(stored.recipe, resumed))
 
 
@@ -147,7 +150,9 @@ def starting_point(resumed: Checkpoint | None, record: RunRecord, total_steps: i
     if "warm_start_steps" in changes and not state.in_warm_start:
         changes["warm_start_steps"] += " (no effect: the warm start has ended)"
     console.say(f"Resuming {resumed.path}" + "".join(f"\nChanged: {change}" for change in changes.values()))
-    return Start(state, resumed, _usable_batch(resumed, record, differing, console))
+    if before.data_fingerprint != record.data_fingerprint:
+        return Start(state, resumed)
+    return Start(state, resumed, migrate.stored_batch(resumed.path, differing, console.say))
 
 
 def _changes(before: RunRecord, now: RunRecord) -> dict[str, str]:
@@ -158,6 +163,7 @@ def _changes(before: RunRecord, now: RunRecord) -> dict[str, str]:
 
 
 def _with_place_in_data(resumed: Checkpoint, now: RunRecord, changes: dict[str, str], console: Console) -> TrainState:
+    """Return the checkpoint's state, with its cursors at the first row if the training data has changed."""
     state = resumed.state
     if resumed.record.data_fingerprint != now.data_fingerprint:
         console.say("The training data has changed. As ignore_data_skip asks, the run goes on from its first row.")
@@ -173,7 +179,8 @@ def _with_checked_logs(state: TrainState, resumed: Checkpoint, now: RunRecord, c
     """Rank the evaluations as the settings now ask, and warn of the steps that the logs have lost."""
     run = resumed.path.parent
     gaps = missing_steps(run, resumed.logged)
-    state = ranked_anew(state, resumed, now.recipe, gaps.get("eval.jsonl", set()))
+    migrate.refuse_lost_scores(resumed.version, run, gaps.get("eval.jsonl", set()), now.recipe)
+    state = ranked_anew(state, resumed, now.recipe)
     best = best_checkpoint(state, run)
     if best and now.recipe["load_best_model_at_end"]:
         verify_best(best)  # now, and not only once the run has ended
@@ -185,24 +192,15 @@ def _with_checked_logs(state: TrainState, resumed: Checkpoint, now: RunRecord, c
     return state
 
 
-def _usable_batch(resumed: Checkpoint, now: RunRecord, differing: list[str], console: Console) -> StoredBatch | None:
-    batch = migrate.stored_batch(resumed.path)
-    if batch is None or resumed.record.data_fingerprint != now.data_fingerprint:
-        return None
-    outdating = list(filter(migrate.outdates_stored_batch, differing))
-    if outdating:
-        console.say(f"The pending batch is drawn again, from the same place in the data, since {outdating[0]} changed.")
-        return None
-    return batch
-
-
 def _describe_change(key: str, old: Any, new: Any) -> str:
     return f"{key} {without_arguments(key, old)!s:.200} -> {without_arguments(key, new)!s:.200}"
 
 
 def _verify_models(resumed: Checkpoint, now: RunRecord) -> None:
     """Raise if a model that the run needs from its own folder is damaged."""
-    run, state, model = resumed.path.parent, resumed.state, Path(now.recipe["model"])
+    run = resumed.path.parent
+    state = resumed.state
+    model = Path(now.recipe["model"])
     start_anew = f"start anew in another output_dir, with {resumed.path} as the model"
     if state.warm_step and not state.in_warm_start and now.recipe["beta"]:
         advice = f"The KL term needs it. Restore it, or resume with beta 0, or {start_anew}."
@@ -216,20 +214,21 @@ def _verify_models(resumed: Checkpoint, now: RunRecord) -> None:
 def _with_comparable_scores(
     state: TrainState, resumed: Checkpoint, now: RunRecord, differing: list[str], console: Console
 ) -> TrainState:
+    """Forget the held-out scores so far if a change means that later scores cannot be compared with them."""
     causes = [key for key in differing if Config.has_tag(key, Tag.HELD_OUT)]
     if not causes and resumed.record.held_out_fingerprint not in (None, now.held_out_fingerprint):
         causes = ["the held-out rows or a reward's source"]
-    if "metrics" in differing and state.metric_functions is None:  # an older format has only the setting to go by
-        state = replace(state, metrics_changed_after=state.evaluated_step)
+    state = migrate.with_changed_metrics(state, differing)
     return without_scores(state, " and ".join(causes), console, state.evaluated_step) if causes else state
 
 
 def _has_only_moved(key: str, before: RunRecord, now: RunRecord) -> bool:
     """Return whether the setting names the same Python files or the same data as before, in different folders."""
-    # A fingerprint stands for the rows, which leaves a mixture's weights and the names of the held-out sets.
+    # The fingerprints cover the rows, so only a mixture's weights and the held-out sets' names are compared here.
     if key == "data" or (key == "eval_data" and before.held_out_fingerprint):
         return map_sources(bool, before.recipe[key]) == map_sources(bool, now.recipe[key])
-    old, new = (re.sub(r"/[^'\"]*/(?=[^/'\"]+\.py:)", "", str(record.recipe.get(key))) for record in (before, now))
+    old = FOLDER_OF_A_PYTHON_FILE.sub("", str(before.recipe.get(key)))
+    new = FOLDER_OF_A_PYTHON_FILE.sub("", str(now.recipe.get(key)))
     return Config.has_tag(key, Tag.CODE) and old == new
 
 
@@ -242,7 +241,9 @@ def _refuse_different_run(resumed: Checkpoint, now: RunRecord, changes: dict[str
         )
     if before.data_fingerprint != now.data_fingerprint and not now.recipe["ignore_data_skip"]:
         changed_settings = "; ".join(changes[key] for key in DATA_KEYS if key in changes)
-        cause = ", or else ".join(filter(None, [changed_settings, f"the rows of {now.recipe['data']} differ"]))
+        cause = f"the rows of {now.recipe['data']} differ"
+        if changed_settings:
+            cause = f"{changed_settings}, or else {cause}"
         raise InputError(
             f"The training data has changed since {resumed.path} was saved: {cause}. Restore it. Or go on with the "
             f"new data and the same optimizer, by adding `--ignore_data_skip --start_step {resumed.state.step}`. Or "
@@ -254,19 +255,20 @@ def _refuse_different_run(resumed: Checkpoint, now: RunRecord, changes: dict[str
             f"This run is past its warm start, so it cannot take more of it ({changes['warm_start_steps']}). Set "
             f"warm_start_steps to {state.warm_step}, or start anew in another output_dir with `--model {resumed.path}`."
         )
-    if change := next(filter(None, map(changes.get, Config.keys_with(Tag.ADAPTER))), None):
-        raise InputError(
-            f"A run cannot change its adapters or frozen weights ({change}). Start anew in another output_dir, from "
-            f"the model in {resumed.path}."
-        )
+    for key in Config.keys_with(Tag.ADAPTER):
+        if key in changes:
+            raise InputError(
+                f"A run cannot change its adapters or frozen weights ({changes[key]}). Start anew in another "
+                f"output_dir, from the model in {resumed.path}."
+            )
 
 
 def restore_weights(path: Path, model: LanguageModel, optimizer_state: OptimizerState, *, is_lora: bool) -> None:
     weights = lora.read_adapter(model, path, lora.POLICY).items() if is_lora else read_shards(path, "model")
-    trained, rename = optimizer_state.trained_names, renamer(model.lm)  # format 2 may hold the text class
+    trained = optimizer_state.trained_names
     missing = set(trained)
-    for name, value in weights:
-        if (name := rename(name)) in trained:  # the rest are buffers, or frozen
+    for name, value in migrate.with_current_names(weights, model.lm):
+        if name in trained:  # the other tensors are buffers, or frozen
             optimizer_state.load_master(name, value)
             missing.remove(name)
     if missing:
@@ -279,10 +281,9 @@ def restore_tensors(
     path: Path, model: LanguageModel, optimizer_state: OptimizerState, updates: int, *, is_lora: bool
 ) -> None:
     restore_weights(path, model, optimizer_state, is_lora=is_lora)
-    trained, rename = optimizer_state.trained_names, renamer(model.lm)
-    for key, value in read_shards(path, "optimizer"):
-        if rename(key).rpartition(".")[0] in trained:  # format 2 has moments for towers too
-            optimizer_state.load_moment(rename(key), value)
+    moments = read_shards(path, "optimizer")
+    for key, value in migrate.current_moments(moments, model.lm, optimizer_state.trained_names):
+        optimizer_state.load_moment(key, value)
     optimizer_state.updates = updates
 
 
@@ -290,7 +291,7 @@ def prepare_folder(
     folder: RunFolder, state: TrainState, resumed: Checkpoint | None, record: RunRecord, settings: Settings
 ) -> None:
     """Rewind the folder to `state`, and write the current settings to it."""
-    folder.write_settings(record.recipe, settings.resolved_ds_config())  # first: it marks a run's folder
+    folder.write_settings(record.recipe, settings.resolved_ds_config())  # first, since they mark the folder as a run's
     if resumed and not resumed.path.parent.samefile(folder.path):
         folder.adopt(resumed, state, Path(record.recipe["model"]))
     folder.rewind(state)

@@ -12,6 +12,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from grpo.checkpoint import migrate
 from grpo.checkpoint.authorship import has_run_recipe, holds_only_listed_files, is_ours, signed_recipe
 from grpo.checkpoint.best_step import best_checkpoint
 from grpo.checkpoint.format import (
@@ -53,7 +54,8 @@ class RunFolder:
     """A run's output folder, used by rank 0 only. It removes or replaces only what the trainer provably wrote."""
 
     def __init__(self, path: Path, console: Console) -> None:
-        self.path, self.console = path, console
+        self.path = path
+        self.console = console
         self._aside: Path | None = None
 
     @contextmanager
@@ -100,16 +102,17 @@ class RunFolder:
         return path
 
     def make_room_for_model(self, name: str) -> None:
-        """Do as `make_room`. A final/ from before format 4 is kept too: rounding anew would not give it back."""
+        """Do as `make_room`, and also move aside a final/ that does not record its origin."""
         path = self.make_room(name)
         if name == "final" and path.exists() and read_origin(path) is None:
-            self._move_aside(path, ", since an earlier release wrote it, and other runs may have started from it")
+            self._move_aside(path, migrate.WHY_KEEP_FINAL)
 
     def write(self, name: str, text: str) -> None:
         write_text(self.make_room(name), text)
 
     def write_settings(self, recipe: dict[str, Any], ds_config: dict[str, Any]) -> None:
-        ds_text, ds_path = to_json(ds_config, indent=2), self.path / "ds_config.json"
+        ds_text = to_json(ds_config, indent=2)
+        ds_path = self.path / "ds_config.json"
         if not ds_path.is_file() or ds_path.read_bytes() != ds_text.encode():
             self.make_room(ds_path.name)  # first, since the old recipe holds its checksum
         write_text(self.make_room("recipe.yaml"), signed_recipe(recipe, ds_text), is_private=True)
@@ -197,7 +200,8 @@ class RunFolder:
     def _move_aside(self, path: Path, reason: str = "") -> None:
         with writing(path):
             if self._aside is None or os.path.lexists(self._aside / path.name):
-                self._aside = next(aside for n in count(1) if not (aside := self.path / f"superseded-{n}").exists())
+                candidates = (self.path / f"superseded-{number}" for number in count(1))
+                self._aside = next(aside for aside in candidates if not aside.exists())
                 self._aside.mkdir()
             path.rename(self._aside / path.name)
         self.console.say(f"{path.name} was moved to {self._aside.name}/{reason}.")
@@ -212,7 +216,7 @@ class RunFolder:
 def _copy_keeping_privacy(source: str, destination: str) -> None:
     """Copy a file's content. Its mode is not copied, since the source may be read-only."""
     is_private = not os.stat(source).st_mode & (stat.S_IRGRP | stat.S_IROTH)
-    if is_private or Path(source).name == STATE:  # an earlier release left that one open
+    if is_private or Path(source).name == STATE:  # the state holds the settings, whatever the source's mode
         create_private(Path(destination))
     shutil.copyfile(source, destination)
 

@@ -17,12 +17,11 @@ from grpo.config.parts import Part, map_sources, parts_of
 from grpo.config.recipe import Config
 from grpo.console import Console
 from grpo.data.chat import PromptBuilder
-from grpo.data.held_out import HeldOut, eval_source, read_held_out, split_table
-from grpo.data.mixture import Mixture
-from grpo.data.overlap import Overlap, leaves_rows
+from grpo.data.held_out import HeldOut, Overlap, eval_source, leaves_rows, read_held_out, split_table
 from grpo.data.rows import RowMaker, row_hash, split_key_hashes
+from grpo.data.rules import DEFAULT_RULES, DataRules
 from grpo.data.slices import check_slices, slice_of
-from grpo.data.source import Seed, Source, TableSource
+from grpo.data.source import Mixture, Seed, Source, TableSource
 from grpo.data.stream import Stream, is_streamed, read_stream, read_whole
 from grpo.data.table import Table
 from grpo.errors import InputError
@@ -31,21 +30,18 @@ from grpo.readers.made_rows import is_lazy
 from grpo.runtime.world import World
 from grpo.types import Cursor, Example, Row
 
-HEAD_ROWS, HELD_OUT_OF_A_STREAM = 200, 100
+HEAD_ROWS = 200  # the fewest rows of a stream that are read at the start
+HELD_OUT_OF_A_STREAM = 100  # without max_eval_rows
 MAX_STREAMED_ROWS_OF_A_STEP = 2**16
-RULES = "2-"  # a fingerprint begins with the version of the rules by which its rows were read. Version 1 has no mark
 
-HeldOutTest = Callable[[Row, Row], bool]  # of a stream's row, raw and prepared
-
-
-def has_old_rules(fingerprint: str | None) -> bool:
-    """Return whether a run with this data fingerprint began before a release that reads or refuses rows differently."""
-    return fingerprint is not None and not fingerprint.startswith(RULES)
+HeldOutTest = Callable[[Row, Row], bool]  # takes a stream's row, raw and prepared
 
 
 @dataclass(frozen=True)
 class Data:
-    table: Table  # of a stream, it has only the first rows, which stand for the rest in all checks and estimates
+    """A run's training rows and held-out rows."""
+
+    table: Table  # holds only a stream's first rows, which stand for the rest in all checks and estimates
     train_indices: list[int]
     source: Source
     held_out: list[Example]
@@ -57,7 +53,11 @@ class Data:
     max_prompt_length: int  # the setting, or the number that `auto` stands for
     faults: list[str]  # why training on these rows would teach the wrong thing
     evaluates_on_trained_rows: bool
-    _postponed: dict[int, Example] = field(default_factory=dict)  # those found so far, by their own draw number
+    _postponed: dict[int, Example] = field(default_factory=dict)  # postponed rows, by the draw that first took them
+
+    @property
+    def rules(self) -> DataRules:
+        return self.table.maker.rules
 
     def example(self, position: int) -> Example:
         return self.table[self.train_indices[position]]
@@ -67,58 +67,67 @@ class Data:
         # Postponed rows lie before the cursor. They are all found first, so that a stream is read only once.
         origins = {origin.draws: origin for origin in cursor.postponed.values()}
         for draw in sorted(origins.keys() - self._postponed.keys()):
-            self._postponed.update(self._take_in_order(origins[draw], 1, seed, world)[0])
+            found, _ = self._take_in_order(origins[draw], 1, seed, world)
+            self._postponed.update(found)
         examples, after = self._take_in_order(replace(cursor, postponed={}), count, seed, world)
-        later = dict(cursor.postponed)
-        examples |= {draw: self._postponed.pop(later.pop(draw).draws) for draw in examples.keys() & later.keys()}
-        return examples, replace(after, postponed=later)
+        still_postponed = dict(cursor.postponed)
+        for draw in examples.keys() & still_postponed.keys():
+            origin = still_postponed.pop(draw)
+            examples[draw] = self._postponed.pop(origin.draws)
+        return examples, replace(after, postponed=still_postponed)
 
     def _take_in_order(self, cursor: Cursor, count: int, seed: Seed, world: World) -> tuple[dict[int, Example], Cursor]:
         take = partial(self.source.take, cursor, count, seed if self.table.maker.config.shuffle_dataset else None)
         examples, after = take() if self.source.size else world.on_rank0(take)
         for made in self.table.maker.made_rows:
             world.together(partial(made.check_in_training, range(cursor.draws, after.draws)))
-        columns = dict.fromkeys(self.table.columns)
-        return dict(enumerate((Example(each.location, columns | each.row) for each in examples), cursor.draws)), after
+        empty_columns = dict.fromkeys(self.table.columns)
+        padded = [Example(example.location, empty_columns | example.row) for example in examples]
+        return dict(enumerate(padded, start=cursor.draws)), after
 
     def epochs_at(self, cursor: Cursor) -> float:
         return cursor.epoch + (cursor.offset / self.source.size if self.source.size else 0.0)
 
 
-def load_data(config: Config, prompts: PromptBuilder, world: World, resumed: str | None = None) -> Data:
-    """Read a run's data. A run that goes on, whose data fingerprint is `resumed`, keeps the rows it began with."""
-    notes, old_rules = list[str](), has_old_rules(resumed)
+def load_data(
+    config: Config, prompts: PromptBuilder, world: World, rules: DataRules = DEFAULT_RULES, resumed: str | None = None
+) -> Data:
+    """Read a run's data. A resumed run, whose data fingerprint is `resumed`, keeps the rows that it began with."""
+    notes: list[str] = []
     data = map_sources(partial(_or_shipped_sample, notes.append), config.data)
-    train_split = None if config.dataset_train_split == "train" else config.dataset_train_split  # or the only one
+    # None stands for the split `train`, or for the dataset's only split.
+    train_split = None if config.dataset_train_split == "train" else config.dataset_train_split
     parts = parts_of(data, config.dataset_config, train_split)
     is_stream = any(is_streamed(part, config) for part in parts)
     if is_stream:
         _check_step_sizes(config)
     held_out_data = eval_source(config, data)
-    table = world.together(lambda: Table(RowMaker(config, prompts, old_rules=old_rules)))
+    table = world.together(lambda: Table(RowMaker(config, prompts, rules)))
     ranges = [_add_rows(table, part, held_out_data is None, world, notes.append) for part in parts]
     if table.maker.left_out:
         notes.append(f"Rows not used: {table.maker.describe_left_out()}.")
     world.together(lambda: _check_table(table))
 
     if held_out_data is None:
-        (train, held), held_out = world.together(lambda: split_table(table, config)), HeldOut()
+        train, held = world.together(lambda: split_table(table, config))
+        held_out = HeldOut()
         held_out.add(table, held, config.max_eval_rows)
         split = _Split(train, _held_out_test(table, set(held)))
     else:
-        read = partial(read_held_out, held_out_data, config, prompts, notes.append, parts, old_rules=old_rules)
-        held_out = world.together(read)
+        held_out = world.together(lambda: read_held_out(held_out_data, config, prompts, notes.append, parts, rules))
         split = _without_overlap(Overlap(table, held_out.tables), parts, ranges, resumed, world, notes.append)
-    if column := config.slice_column:
-        check_slices(column, table.slices | {slice_of(each.row, column) for each in held_out.examples}, table.columns)
+    if config.slice_column:
+        held_out_slices = {slice_of(example.row, config.slice_column) for example in held_out.examples}
+        check_slices(config.slice_column, table.slices | held_out_slices, table.columns)
+
     sources = [_source(table, part, rows, split) for part, rows in zip(parts, ranges, strict=True)]
-    faults = [fault for own in (table, *held_out.tables) for fault in own.faults.found()]
+    faults = [fault for each in (table, *held_out.tables) for fault in each.faults.found()]
     if config.dataset_test_split and held_out_data is None:
         faults.append(
             f"dataset_test_split is '{config.dataset_test_split}', but the data has no splits. Remove it, and hold "
             "rows out with eval_fraction or eval_data."
         )
-    longest_held_out = max((own.maker.limit.longest for own in held_out.tables), default=0)
+    longest_held_out = max((each.maker.limit.longest for each in held_out.tables), default=0)
     return Data(
         table=table,
         train_indices=split.train,
@@ -141,16 +150,17 @@ class _Split:
 
     train: list[int]
     is_held_out: HeldOutTest = lambda raw, row: False
-    skips_eval_data: bool = False  # in a stream, which the old rules never did
+    skips_eval_data: bool = False  # a stream skips the rows that `eval_data` has too
     is_evaluated: bool = False  # some training rows are evaluated too
 
 
 def _fingerprint(table: Table, parts: list[Part], split: _Split) -> str:
-    # A cursor means something else in a mixture or a stream. For one table, this adds nothing to the hash.
-    stream = "...without eval_data" if split.skips_eval_data and table.maker.old_rules else "..."
+    rules = table.maker.rules
+    # A cursor means something else in a mixture or a stream, so `kinds` tells those apart. For one table it is empty.
+    stream = "...without eval_data" if split.skips_eval_data and rules.fingerprints_skipped_eval_data else "..."
     kinds = "".join((part.name or "") + stream * is_streamed(part, table.maker.config) for part in parts)
     digest = xxhash.xxh3_128_hexdigest(table.fingerprint.encode() + array("q", split.train).tobytes() + kinds.encode())
-    return digest if table.maker.old_rules else RULES + digest
+    return rules.fingerprint_prefix + digest
 
 
 def _without_overlap(
@@ -162,7 +172,8 @@ def _without_overlap(
     say: Callable[[str], None],
 ) -> _Split:
     """Leave out the training rows that `eval_data` has too, unless the run began with them or they are all it has."""
-    table, config = overlap.table, overlap.table.maker.config
+    table = overlap.table
+    config = table.maker.config
     shared = world.together(overlap.indices)
     streamed = [rows for part, rows in zip(parts, ranges, strict=True) if is_streamed(part, config)]
     whole = _Split(list(range(len(table))), is_evaluated=bool(shared))
@@ -201,11 +212,14 @@ def _check_step_sizes(config: Config) -> None:
 
 
 def _or_shipped_sample(say: Callable[[str], None], source: Any) -> Any:
-    """Find the sample that a shipped recipe or an earlier run names. `resolve` refuses such a name from the user."""
-    if isinstance(source, str) and not Path(source).exists() and (sample := shipped("grpo_data", source)):
-        say(f"There is no {source} here, so the shipped sample is taken: {sample}")
-        return str(sample)
-    return source
+    """Find the sample that a shipped recipe or a stored run names. `resolve` refuses such a name from the user."""
+    if not isinstance(source, str) or Path(source).exists():
+        return source
+    sample = shipped("grpo_data", source)
+    if not sample:
+        return source
+    say(f"There is no {source} here, so the shipped sample is taken: {sample}")
+    return str(sample)
 
 
 def _add_rows(table: Table, part: Part, may_hold_out: bool, world: World, say: Callable[[str], None]) -> range:
@@ -213,7 +227,7 @@ def _add_rows(table: Table, part: Part, may_hold_out: bool, world: World, say: C
     config = table.maker.config
     if not is_streamed(part, config):
         if config.max_steps is None and (config.dataset_streaming or is_lazy(part.path)):
-            # Said at once, since the stream may have no end.
+            # This warning is printed at once, and not with the notes, since the stream may have no end.
             console = Console(sys.stdout, silent=world.rank > 0)
             console.warn("Without max_steps, the whole stream is read first, to count its rows.")
         return world.together(lambda: table.add(part, read_whole(table.maker, part, say)))
@@ -228,8 +242,8 @@ def _add_rows(table: Table, part: Part, may_hold_out: bool, world: World, say: C
 def _source(table: Table, part: Part, rows: range, split: _Split) -> Source:
     if is_streamed(part, table.maker.config):
         return Stream(table.maker, part, split.is_held_out)
-    train = split.train
-    if not (indices := train[bisect_left(train, rows.start) : bisect_left(train, rows.stop)]):
+    indices = split.train[bisect_left(split.train, rows.start) : bisect_left(split.train, rows.stop)]
+    if not indices:
         raise InputError(f"eval_fraction holds out every row of {part.name}. Lower it, or give eval_data.")
     return TableSource(table, indices)
 
@@ -245,12 +259,16 @@ def _held_out_test(table: Table, held: set[int]) -> HeldOutTest:
 
 
 def _mixture(parts: list[Part], sources: list[Source], say: Callable[[str], None]) -> Mixture:
-    """Without weights, an epoch takes each row once. Where there is a stream, the sources then have equal shares."""
-    by_name = {str(part.name): own for part, own in zip(parts, sources, strict=True)}
-    has_sizes = all(own.size for own in sources)
-    weights = [part.weight or (has_sizes and own.size) or 1 for part, own in zip(parts, sources, strict=True)]
-    mixture = Mixture(by_name, dict(zip(by_name, weights, strict=True)))
-    shares = (f"{name} {mixture.shares[name]:.1%} ({own.size or 'streamed'} rows)" for name, own in by_name.items())
+    """Mix the sources. Without weights, an epoch takes each row once, or with a stream all shares are equal."""
+    has_sizes = all(source.size for source in sources)
+    by_name = {}
+    weights = {}
+    for part, source in zip(parts, sources, strict=True):
+        default_weight = source.size if has_sizes else None
+        by_name[str(part.name)] = source
+        weights[str(part.name)] = part.weight or default_weight or 1
+    mixture = Mixture(by_name, weights)
+    shares = [f"{name} {mixture.shares[name]:.1%} ({each.size or 'streamed'} rows)" for name, each in by_name.items()]
     say(f"Mixture: {', '.join(shares)}")
     return mixture
 

@@ -12,11 +12,11 @@ import xxhash
 from grpo.config.parts import Part
 from grpo.config.recipe import Config
 from grpo.data.chat import PromptBuilder
-from grpo.data.columns import filled
 from grpo.data.images import images_of, with_images
 from grpo.data.lengths import PromptLimit
 from grpo.data.messages import is_demonstration, last_text
-from grpo.data.prepare import Preparer, task_columns
+from grpo.data.prepare import Preparer, filled, task_columns
+from grpo.data.rules import DEFAULT_RULES, DataRules
 from grpo.data.task import load_task
 from grpo.data.turns import Turns
 from grpo.errors import InputError
@@ -28,10 +28,13 @@ from grpo.types import LocatedRows, Row
 
 
 class RowMaker:
-    def __init__(self, config: Config, prompts: PromptBuilder, *, old_rules: bool = False) -> None:
-        """With `old_rules`, rows are read as they were by the earlier release that began the run."""
-        self.config, self.prompts, self.task = config, prompts, load_task(config.prepare)
-        self.old_rules = old_rules
+    """Reads a source's raw rows, prepares them, and counts in `left_out` those that cannot be used."""
+
+    def __init__(self, config: Config, prompts: PromptBuilder, rules: DataRules = DEFAULT_RULES) -> None:
+        self.config = config
+        self.prompts = prompts
+        self.rules = rules
+        self.task = load_task(config.prepare)
         self.limit = PromptLimit(config, prompts)
         self.made_rows: list[MadeRows] = []  # the datasets that were read whole, and make their rows on reading
         self._prepare = Preparer(
@@ -39,7 +42,7 @@ class RowMaker:
             config.system_prompt,
             config.dataset_prompt_column,
             config,
-            parses_messages=not old_rules,
+            parses_messages=rules.parses_messages,
         )
         asked = {name for spec in config.rewards + config.metrics for name in required_columns(spec)}
         self.rename = task_columns(self.task, config, config.dataset_prompt_column, asked, has_tower=prompts.has_tower)
@@ -47,12 +50,15 @@ class RowMaker:
         self.left_out: Counter[str] = Counter()
 
     def reader(self, part: Part, say: Callable[[str], None], *, streaming: bool = False) -> Reader:
-        known, needed = self.rename.known, self.rename.needed
-        of_images = self.rename.of_images if self.prompts.has_tower else None
-        reader = Reader(known, self.config.data_encoding, say, needed, part.config, part.split, streaming, of_images)
-        if self.old_rules:
-            return replace(reader, refuse=lambda problem: say(f"Warning: {problem}"))
-        return reader if streaming else replace(reader, on_made_rows=self.made_rows.append)
+        columns = self.rename
+        encoding = self.config.data_encoding
+        of_images = columns.of_images if self.prompts.has_tower else None
+        reader = Reader(columns.known, encoding, say, columns.needed, part.config, part.split, streaming, of_images)
+        if not self.rules.refuses_misread_files:
+            reader = replace(reader, refuse=lambda problem: say(f"Warning: {problem}"))
+        if self.rules.refuses_changing_rows and not streaming:
+            reader = replace(reader, on_made_rows=self.made_rows.append)
+        return reader
 
     def prepare(self, location: str, raw: Row) -> Row | None:
         row = self._prepare(location, raw)
@@ -74,24 +80,30 @@ class RowMaker:
             self.left_out["with an empty prompt"] += 1
         elif not self._fits(location, row):
             self.left_out[self.limit.reason] += 1
-        elif lacking := [name for name in self.needed if name not in raw]:
-            raise InputError(
-                f"{location}: the rewards or metrics need the column '{lacking[0]}', and the row has {list(raw)}. "
-                "Add it, use the `columns` setting, or name only rewards and metrics that do without."
-            )
         else:
+            self._require_columns(location, raw)
             return row
         return None
 
     def describe_left_out(self) -> str:
         return ", ".join(f"{count} {reason}" for reason, count in self.left_out.items())
 
+    def _require_columns(self, location: str, raw: Row) -> None:
+        for name in self.needed:
+            if name not in raw:
+                raise InputError(
+                    f"{location}: the rewards or metrics need the column '{name}', and the row has {list(raw)}. "
+                    "Add it, use the `columns` setting, or name only rewards and metrics that do without."
+                )
+
     def _fits(self, location: str, row: Row) -> bool:
+        """Return whether the prompt is short enough. Raise if the row has a token or an image that cannot be used."""
         demonstration = row.get("demonstration", "") if self.config.warm_start_steps else ""
         try:
             self.prompts.check_tokens(row, demonstration)
             if isinstance(demonstration, list) and is_demonstration(demonstration):
-                self.prompts.place_images(Turns(self.prompts).demonstration(row)[0], list(files_in(demonstration)))
+                token_ids, _ = Turns(self.prompts).demonstration(row)
+                self.prompts.place_images(token_ids, list(files_in(demonstration)))
             return self.limit.admits(row)
         except InputError as error:
             raise InputError(f"{location}: {error}") from None
@@ -109,7 +121,7 @@ def split_key_hashes(row: Row) -> list[int]:
 def _stable_text(value: Any) -> str:
     """Describe a value that JSON lacks, in the same way in every process."""
     if isinstance(value, set | frozenset) and not all(isinstance(item, int | float) for item in value):
-        return str(sorted(map(_stable_text, value)))  # their order depends on the process's hash seed
+        return str(sorted(map(_stable_text, value)))  # a set's order depends on the process's hash seed
     return re.sub(r" at 0x[0-9a-fA-F]+", "", str(value))
 
 
@@ -119,7 +131,7 @@ _ENCODER = json.JSONEncoder(sort_keys=True, default=_stable_text)
 def as_json(row: Row) -> str:
     try:
         return _ENCODER.encode(row)
-    except TypeError:  # it has keys that JSON lacks, such as tuples
+    except TypeError:  # the row has keys that JSON lacks, such as tuples
         return _stable_text(row)
 
 
@@ -129,7 +141,9 @@ def has_split_keys(row: Row) -> bool:
 
 
 def _split_keys(row: Row) -> Collection[Any]:
+    """Return the row's `split_keys`, or else one key made of its question and its images."""
     keys = row.get("split_keys")
-    if keys is not None and keys != "" and (isinstance(keys, str) or not isinstance(keys, Collection)):
+    is_single = isinstance(keys, str) or not isinstance(keys, Collection)
+    if keys is not None and keys != "" and is_single:
         return [keys]
     return keys or [last_text(row["prompt"]) + "".join(map(repr, images_of(row)))]

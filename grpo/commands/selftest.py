@@ -28,13 +28,15 @@ def selftest_command(model: str | None) -> None:
         console = Console(sys.stdout, silent=world.rank > 0)
         folder = Path(world.on_rank0(lambda: stack.enter_context(tempfile.TemporaryDirectory(prefix="grpo-selftest-"))))
         console.say(_describe_machine(world))
-        if warning := unused_gpu_warning(world.device):
+        warning = unused_gpu_warning(world.device)
+        if warning:
             console.warn(warning)
         failures = 0
         for index, result in enumerate(_results(model, folder, world)):
             if index == 0:
                 console.say("\n| Check | Precision | Result | Tokens/s | Note |\n|---|---|---|---|---|")
-            speed, note = number(result.tokens_per_second, ".0f"), result.note.replace("|", "/")
+            speed = number(result.tokens_per_second, ".0f")
+            note = result.note.replace("|", "/")
             console.say(f"| {result.check} | {result.precision} | {result.outcome} | {speed} | {note} |")
             failures += result.outcome == "FAILED"
     if failures:
@@ -49,7 +51,9 @@ def _results(model: str | None, folder: Path, world: World) -> Iterator[Result]:
     files = world.together(lambda: open_model(model)) if model else None
     world.on_rank0(lambda: save_random_model(folder / "model", shape))
     files = files or world.together(lambda: open_model(str(folder / "model")))
-    for precision in precisions[:1] if model else precisions:
+    if model:
+        precisions = precisions[:1]
+    for precision in precisions:
         yield from check_paths(files, precision, world)
     yield from Runs(train_command, folder / "model", folder, world).check(precisions[0])
 

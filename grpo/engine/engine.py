@@ -30,7 +30,8 @@ class FrozenEngine:
     """A model that does not train. On ZeRO-3 it is sharded, and all ranks must make the same calls."""
 
     def __init__(self, model: LanguageModel, layout: Layout, config: RunConfig, world: World) -> None:
-        self.model, self.sharded = model.requires_grad_(False), layout.stage == 3
+        self.model = model.requires_grad_(False)
+        self.sharded = layout.stage == 3
         _move_to_device(model, layout, config, world)
         self._engine: Any = deepspeed.initialize(model=model, config=layout.ds_config)[0] if self.sharded else model
 
@@ -52,7 +53,8 @@ class AdapterReference:
     """The reference under LoRA: the policy's frozen weights, with the warm start's adapter or with none."""
 
     def __init__(self, policy: "Engine") -> None:
-        self.model, self._policy = policy.model, policy
+        self.model = policy.model
+        self._policy = policy
 
     def __call__(self, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]:
         with as_reference(self.model):
@@ -63,7 +65,9 @@ class Engine:
     """The policy, with fp32 master weights and AdamW."""
 
     def __init__(self, model: LanguageModel, layout: Layout, config: RunConfig, world: World) -> None:
-        self.model, self.sharded, self.world = model, layout.stage == 3, world
+        self.model = model
+        self.sharded = layout.stage == 3
+        self.world = world
         self._adamw = build_adamw(model, config)
         _move_to_device(model, layout, config, world)
         self._engine = deepspeed.initialize(model=model, optimizer=self._adamw, config=layout.ds_config)[0]
@@ -80,6 +84,7 @@ class Engine:
         """
         stack = ExitStack()
         if self.sharded:
+            # DeepSpeed reads only these two attributes of the engine, so a stand-in can list fewer weights.
             part = SimpleNamespace(
                 parameters=lambda: weights or self.model.parameters(), optimizer=self._engine.optimizer
             )
@@ -87,14 +92,15 @@ class Engine:
         try:
             yield self.model
         finally:
-            stack.close()  # as if all went well: on an exception, DeepSpeed would leave its hooks off
+            stack.close()  # DeepSpeed is not told of an exception, since it would then leave its hooks off
 
     def encode_images(self, images: Sequence[PlacedImage]) -> None:
         """Have a frozen tower's results ready for the next passes. All ranks call this, each with its own images."""
         vision = self.model.vision
         if not vision or vision.trains:
             return
-        if any(self.world.gather(any(image.digest not in vision.cache for image in images))):
+        has_new_image = any(image.digest not in vision.cache for image in images)
+        if any(self.world.gather(has_new_image)):
             with self.gathered(list(vision_weights(self.model.lm).values())):
                 self.world.together(lambda: vision.encode(images))
 
@@ -102,7 +108,8 @@ class Engine:
         """Destroy the engine. DeepSpeed's hooks on the weights would keep its memory until the process ends."""
         self._engine.destroy()
         # ZeRO-3 lists the modules that are running, and a checkpointed block that stops its recomputation stays listed.
-        policy_modules, running = set(self.model.modules()), parameter_offload.FWD_MODULE_STACK
+        policy_modules = set(self.model.modules())
+        running = parameter_offload.FWD_MODULE_STACK
         running[:] = [module for module in running if module not in policy_modules]
 
     def set_learning_rate(self, learning_rate: float) -> None:
@@ -137,7 +144,7 @@ class Engine:
 
 
 def _forward(engine: Any, samples: Sequence[Sample], temperature: float, *, is_sharded: bool) -> tuple[Tensor, Tensor]:
-    """Call the engine, and never its `module`, which would skip its handling of the gradient."""
+    """Run a forward pass through the engine. Calling its `module` would skip DeepSpeed's handling of the gradient."""
     if not is_sharded:
         return engine(samples, temperature)
     coordinator = getattr(engine.optimizer, "parameter_offload", engine.optimizer).get_param_coordinator()
@@ -145,7 +152,8 @@ def _forward(engine: Any, samples: Sequence[Sample], temperature: float, *, is_s
     if has_adapted_experts(engine.module) and not coordinator.is_invalid_trace():
         coordinator._invalidate_trace()
     result = engine(samples, temperature)
-    if not torch.is_grad_enabled():  # it has prefetched for a backward pass, and a weight in flight cannot be gathered
+    # DeepSpeed has prefetched weights for a backward pass, and a weight in flight cannot be gathered.
+    if not torch.is_grad_enabled():
         coordinator._clean_inflight_param_registry()
     return result
 

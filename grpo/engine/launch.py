@@ -42,7 +42,7 @@ def join_world() -> World:
     if device.type == "cpu":
         # DeepSpeed would compile a shared-memory op: a minute, a compiler, and a stale lock if it is killed.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    # It refuses fp16 on most CPUs and on cards such as the P100, though torch runs it there.
+    # DeepSpeed refuses fp16 on most CPUs and on cards such as the P100, though torch runs fp16 there.
     deepspeed.get_accelerator().is_fp16_supported = lambda: True
     backend = "gloo" if device.type == "cpu" else deepspeed.get_accelerator().communication_backend_name()
     if not dist.is_initialized():  # a script may have done so
@@ -54,7 +54,8 @@ def join_world() -> World:
 
 def _start_process_group(backend: str) -> None:
     """Start the default group. It is bound to no device, so NCCL chooses its interface only at the first collective."""
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    rank = int(os.environ["RANK"])
+    size = int(os.environ["WORLD_SIZE"])
     warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
     try:
         store = make_store(rank, size, TIMEOUT)

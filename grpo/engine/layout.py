@@ -19,6 +19,8 @@ UNSUPPORTED = (
 
 @dataclass(frozen=True)
 class Layout:
+    """The config that DeepSpeed is given, with notes for the log on where it departs from the user's."""
+
     ds_config: dict[str, Any]
     notes: list[str]
 
@@ -51,7 +53,8 @@ class Layout:
 
 
 def plan_layout(settings: Settings, hidden_size: int) -> Layout:
-    precision, notes = settings.config.precision, []
+    precision = settings.config.precision
+    notes = []
     zero = settings.ds.engine.get("zero_optimization", {})
     stage = _checked_stage(zero)
     if stage == 0:
@@ -64,17 +67,8 @@ def plan_layout(settings: Settings, hidden_size: int) -> Layout:
         stage = 2
         notes.append("ZeRO stage 1 with fp32 accumulation runs as stage 2: at stage 1 it does not check the gradient.")
 
-    # What transformers' Trainer puts for "auto". DeepSpeed's own default is a buffer of 5e8 elements.
-    sizes = {"reduce_bucket_size": hidden_size**2, "overlap_comm": False}
-    if stage == 3:
-        sizes |= {
-            "stage3_prefetch_bucket_size": int(0.9 * hidden_size**2),
-            "stage3_param_persistence_threshold": 10 * hidden_size,
-            # DeepSpeed would keep 1e9 weights gathered, for their next use or as a prefetch. A block has about 12 h^2.
-            "stage3_max_reuse_distance": 4 * hidden_size**2,
-            "stage3_max_live_parameters": 12 * hidden_size**2,
-        }
-    sizes = {key: value for key, value in sizes.items() if key.removeprefix("stage3_") not in zero}
+    defaults = _default_sizes(stage, hidden_size)
+    sizes = {key: value for key, value in defaults.items() if key.removeprefix("stage3_") not in zero}
     ds_config = settings.ds.engine | {
         "zero_optimization": sizes | zero | {"stage": stage, "compute_grad_norm": True},
         "train_micro_batch_size_per_gpu": 1,  # unused: the trainer marks the gradient accumulation boundary
@@ -87,11 +81,28 @@ def plan_layout(settings: Settings, hidden_size: int) -> Layout:
     return Layout(ds_config, notes)
 
 
+def _default_sizes(stage: int, hidden_size: int) -> dict[str, Any]:
+    """Return the sizes of ZeRO's buffers, which the user's config may override."""
+    # What transformers' Trainer puts for "auto". DeepSpeed's own default is a buffer of 5e8 elements.
+    sizes = {"reduce_bucket_size": hidden_size**2, "overlap_comm": False}
+    if stage == 3:
+        sizes |= {
+            "stage3_prefetch_bucket_size": int(0.9 * hidden_size**2),
+            "stage3_param_persistence_threshold": 10 * hidden_size,
+            # DeepSpeed would keep 1e9 weights gathered, for their next use or as a prefetch. A block has about 12 h^2.
+            "stage3_max_reuse_distance": 4 * hidden_size**2,
+            "stage3_max_live_parameters": 12 * hidden_size**2,
+        }
+    return sizes
+
+
 def _checked_stage(zero: dict[str, Any]) -> int:
+    """Return the stage of a `zero_optimization` block. Raise if the block has an unknown or unsupported key."""
     fields = DeepSpeedZeroConfig.model_fields
     check_keys(zero, "zero_optimization.", {*fields, *(field.alias for field in fields.values() if field.alias)})
     for key, offload_class in OFFLOADS.items():
-        if isinstance(block := zero.get(key), dict):
+        block = zero.get(key)
+        if isinstance(block, dict):
             check_keys(block, f"zero_optimization.{key}.", offload_class.model_fields)
             if block.get("device") == "nvme" or block.get("ratio", 1) != 1 or block.get("super_offload"):
                 raise InputError(f'zero_optimization.{key} supports only whole offload, with "device": "cpu".')

@@ -27,8 +27,9 @@ def build_adamw(model: LanguageModel, config: OptimizerConfig) -> torch.optim.Ad
         {"params": [weight for weight in trained if weight.dim() > 1], "weight_decay": config.weight_decay},
         {"params": [weight for weight in trained if weight.dim() <= 1], "weight_decay": 0.0},
     ]
+    groups = [group for group in groups if group["params"]]
     betas = (config.adam_beta1, config.adam_beta2)
-    return torch.optim.AdamW([g for g in groups if g["params"]], betas=betas, eps=config.adam_epsilon, fused=True)
+    return torch.optim.AdamW(groups, betas=betas, eps=config.adam_epsilon, fused=True)
 
 
 class OptimizerState:
@@ -36,7 +37,9 @@ class OptimizerState:
 
     def __init__(self, zero: Any, model: LanguageModel, world: World) -> None:
         self._zero = zero
-        self._model, self._weights, self._world = model, dict(model.lm.named_parameters()), world
+        self._model = model
+        self._weights = dict(model.lm.named_parameters())
+        self._world = world
         self.is_stepping = False  # stays True if a step fails halfway, when some weights have moved and others not
         self._sharded = hasattr(zero, "fp32_partitioned_groups_flat")
         partitions = zero.fp32_partitioned_groups_flat if self._sharded else zero.single_partition_of_fp32_groups
@@ -44,7 +47,9 @@ class OptimizerState:
         # stages 1 and 2 it is linked for every parameter group, where DeepSpeed would link only the first.
         self._states = [zero.optimizer.state[partition] for partition in partitions]
         for state, partition in zip(self._states, partitions, strict=True):
-            state.update({moment: torch.zeros_like(partition) for moment in MOMENTS}, step=partition.new_zeros(()))
+            for moment in MOMENTS:
+                state[moment] = torch.zeros_like(partition)
+            state["step"] = partition.new_zeros(())
         if not self._sharded:
             zero._lazy_init_hp_params_optimizer_state()
 
@@ -109,14 +114,17 @@ class OptimizerState:
         for weight in weights:
             offset = self._world.rank * weight.ds_tensor.numel()
             store_rounded(weight.ds_tensor, utils.safe_get_local_fp32_param(weight), offset=offset)
-        if persistent := zero.persistent_parameters:
+        persistent = zero.persistent_parameters
+        if persistent:
             persistent[0].all_gather(persistent)
 
     def _round_fragments(self, weights: list[Any]) -> None:
         """Round the part of each weight whose master this rank holds, and then all-gather as the step has."""
         zero = self._zero
-        for fragment in filter(None, (weight._hp_mapping for weight in weights)):
-            store_rounded(fragment.lp_fragment, fragment.hp_fragment, offset=fragment.lp_fragment_address.start)
+        for weight in weights:
+            fragment = weight._hp_mapping
+            if fragment:
+                store_rounded(fragment.lp_fragment, fragment.hp_fragment, offset=fragment.lp_fragment_address.start)
         all_gather_dp_groups(
             groups_flat=zero.bit16_groups_flat,
             partitioned_param_groups=zero.parallel_partitioned_bit16_groups,
@@ -130,7 +138,7 @@ class OptimizerState:
         load_unsharded(weight, working_copy(name, value, weight.dtype))
 
     def load_master(self, name: str, value: Tensor) -> None:
-        self.load_working_weight(name, value)  # setting a master does not update it
+        self.load_working_weight(name, value)  # DeepSpeed does not update the working weight when its master is set
         if self._sharded:
             utils.safe_set_local_fp32_param(self._weights[name], self._local_shard(self._weights[name], value))
         else:
@@ -153,10 +161,12 @@ class OptimizerState:
 
 class _LazyMasters(Mapping[str, Tensor]):
     def __init__(self, weights: Mapping[str, Tensor], device: torch.device) -> None:
-        self._weights, self._device = weights, device
+        self._weights = weights
+        self._device = device
 
     def __getitem__(self, name: str) -> Tensor:
-        if (weight := self._weights[name]).requires_grad:
+        weight = self._weights[name]
+        if weight.requires_grad:
             return utils.safe_get_full_fp32_param(weight).to(self._device)
         return unsharded(weight, self._device).float()
 

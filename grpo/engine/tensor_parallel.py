@@ -28,7 +28,7 @@ def split_over_ranks(model: LanguageModel, dtype: torch.dtype, world: World, pro
             error = float((model.plain_logprobs([probe], 1.0)[0].cpu() - whole).abs().mean())
     except (RuntimeError, ValueError, IndexError) as failure:
         raise _cannot_split(f"its forward pass then fails: {first_line(failure)}") from None
-    if world.first(error > ROUNDING_LIMITS[PRECISIONS[dtype]]):  # an overflow's NaN is the guard's to handle
+    if world.first(error > ROUNDING_LIMITS[PRECISIONS[dtype]]):  # NaN passes: the guard handles overflow
         raise _cannot_split(f"its log-probs then differ by {error:.2g}")
 
 
@@ -50,7 +50,7 @@ def _split(model: LanguageModel, dtype: torch.dtype, world: World) -> None:
     # The engine casts the whole module, and rotary frequencies need their fp32.
     buffers = {name: buffer.clone() for name, buffer in model.lm.named_buffers()}
     try:
-        with redirect_stdout(io.StringIO()):  # it prints its plan where the results go
+        with redirect_stdout(io.StringIO()):  # DeepSpeed would print its plan among the results
             deepspeed.init_inference(model.lm, tensor_parallel={"tp_size": world.size}, dtype=dtype)
     except (AssertionError, ValueError, NotImplementedError) as error:
         raise _cannot_split(f"it raises: {first_line(error)}") from None

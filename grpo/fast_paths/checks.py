@@ -1,6 +1,5 @@
 """Compare one fast path with the stock forward pass, on a short input. A check raises if they differ."""
 
-import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -23,9 +22,10 @@ from grpo.types import Ids, Images, Request, Sample, SamplingParams
 
 # Ordinary text: on tokens that a model never saw in training, rounding alone moves a log-prob by 0.01.
 PROBE_TEXT = "The rain came down all night, and in the morning we walked 12 miles to the sea."
-PROBE_TOKENS, PROBE_WINDOW = 12, 4
+PROBE_TOKENS = 12
+PROBE_WINDOW = 4
 PLAIN_BATCH_TOKENS = 320  # the plain path holds the full logits
-EXACT_TOLERANCE = 2e-3  # of any one log-prob, in fp32
+EXACT_TOLERANCE = 2e-3  # the most that any one log-prob may differ in fp32
 ROUNDING_MARGIN = 4  # a path may differ by this many times the plain path's own difference from fp32
 PLAIN_SAMPLING = SamplingParams(stop_ids=())
 SAMPLING_VARIANTS = [PLAIN_SAMPLING, replace(PLAIN_SAMPLING, top_k=50), replace(PLAIN_SAMPLING, top_p=0.9)]
@@ -41,7 +41,8 @@ def probe_ids(tokenizer: Any) -> Ids:
 
 def ruled_out_by_config(model: LanguageModel, max_length: int) -> str | None:
     """Return why packs cannot serve this model, for the reasons that a short input would not show."""
-    if (chunk := attention_chunk(model.config)) and chunk < max_length:
+    chunk = attention_chunk(model.config)
+    if chunk and chunk < max_length:
         return f"its attention_chunk_size of {chunk} is shorter than the run's {max_length} tokens"
     if not (model.lm._supports_attention_backend or model.has_states):
         return "it does not use transformers' attention interface"
@@ -59,7 +60,8 @@ def check_forward(model: LanguageModel, ids: Ids) -> None:
 @torch.no_grad()
 def check_architecture(model: LanguageModel, ids: Ids, max_length: int) -> None:
     """Raise unless packs compute this model. It runs in fp32, since half precision's noise would hide a difference."""
-    if reason := ruled_out_by_config(model, max_length):
+    reason = ruled_out_by_config(model, max_length)
+    if reason:
         raise Mismatch(reason)
     samples = _branching_samples(ids)
     with _short_windows(model):
@@ -78,7 +80,7 @@ def check_causal(model: LanguageModel, ids: Ids) -> None:
 
     def looks_ahead() -> bool:
         first, *others = (model.plain_logprobs([sample], 1.0)[0][:3] for sample in samples)
-        return any((first - other).abs().mean() > limit for other in others)  # an overflow's NaN is the guard's
+        return any((first - other).abs().mean() > limit for other in others)  # NaN passes: the guard handles overflow
 
     if looks_ahead():
         with all_in_fp32(model):  # an excerpt's logits can be far larger, and so rounded more coarsely
@@ -125,15 +127,19 @@ def check_packs(model: LanguageModel, ids: Ids) -> None:
     def errors(logprobs: Tensor, gradient: Tensor) -> tuple[float, float]:
         return float((logprobs - plain).abs().mean()), float((gradient - plain_gradient).norm() / plain_gradient.norm())
 
-    found, limits = errors(packed, packed_gradient), [_rounding_limit(model), 2 * _rounding_limit(model)]
-    if any(map(operator.gt, found, limits)):  # an excerpt's logits can be far larger, and so rounded more coarsely
+    logprob_error, gradient_error = errors(packed, packed_gradient)
+    logprob_limit = _rounding_limit(model)
+    gradient_limit = 2 * logprob_limit
+    if logprob_error > logprob_limit or gradient_error > gradient_limit:
+        # An excerpt's logits can be far larger, and so rounded more coarsely. Measure the plain path's own rounding.
         with all_in_fp32(model):
-            own_errors = errors(*_logprobs_and_gradient(model, samples, packed=False))
-        limits = [max(limit, ROUNDING_MARGIN * own) for limit, own in zip(limits, own_errors, strict=True)]
-    if plain.isfinite().all():  # broken weights are the guard's to report
-        _compare("log-probs", found[0], limits[0])
+            logprob_rounding, gradient_rounding = errors(*_logprobs_and_gradient(model, samples, packed=False))
+        logprob_limit = max(logprob_limit, ROUNDING_MARGIN * logprob_rounding)
+        gradient_limit = max(gradient_limit, ROUNDING_MARGIN * gradient_rounding)
+    if plain.isfinite().all():  # the guard reports broken weights
+        _compare("log-probs", logprob_error, logprob_limit)
     if plain_gradient.isfinite().all() and plain_gradient.any():
-        _compare("gradients", found[1], limits[1])
+        _compare("gradients", gradient_error, gradient_limit)
 
 
 def check_deterministic(model: LanguageModel, ids: Ids) -> None:
@@ -143,24 +149,27 @@ def check_deterministic(model: LanguageModel, ids: Ids) -> None:
 
 
 def check_sampler(model: LanguageModel, ids: Ids, settings: SamplerSettings) -> None:
+    """Raise unless the sampler's log-probs, with these settings, are those of the stock forward pass."""
     crossing_pages = Request(ids * 2 + ids[:7], 3, rng_key=(9,))
     requests = [*_short_requests(ids), crossing_pages] if model.device.type == "cpu" else _long_requests(ids)
-    for params in SAMPLING_VARIANTS if settings.cuda_graphs else [PLAIN_SAMPLING]:  # a graph captures sampling too
+    variants = SAMPLING_VARIANTS if settings.cuda_graphs else [PLAIN_SAMPLING]  # a CUDA graph captures sampling too
+    for params in variants:
         try:
             sampled, plain = sampled_and_plain(model, requests, params, settings)
         except NonFiniteLogits:
             if _samples_finitely(model, requests, params):
                 raise Mismatch("its logits are not finite") from None
             if model.non_finite_weight():
-                return  # the guard reports it
+                return  # the guard reports broken weights
             with all_in_fp32(model):  # the model overflows fp16 on any path, and the guard will upcast it
                 sampled, plain = sampled_and_plain(model, requests, params, settings)
         _compare("log-probs", float((sampled - plain).abs().mean()), _rounding_limit(model))
 
 
 def _short_requests(ids: Ids) -> list[Request]:
+    """Return requests with shared prefixes. The first one finishes early, and so leaves the batch."""
     prompts = [ids[:7], ids[:7], ids[:3] + ids[7:], ids[:2]]
-    return [Request(prompt, 3 if index else 2, rng_key=(index,)) for index, prompt in enumerate(prompts)]  # one leaves
+    return [Request(prompt, 3 if index else 2, rng_key=(index,)) for index, prompt in enumerate(prompts)]
 
 
 def _long_requests(ids: Ids) -> list[Request]:
@@ -183,12 +192,9 @@ def _logprobs_and_gradient(model: LanguageModel, samples: Sequence[Sample], *, p
     """Return log-probs and the gradient of a scale on the embeddings, which crosses every layer but sets no `.grad`."""
     embeddings: Any = model.lm.get_input_embeddings()
     scale = torch.ones(embeddings.weight.shape[1], device=model.device, requires_grad=True)
-    with (
-        embeddings.register_forward_hook(lambda _module, _inputs, output: (output * scale).to(output.dtype)),
-        torch.enable_grad(),
-        model.using_packs(packed),
-    ):
-        logprobs = (model.packed_logprobs if packed else model.plain_logprobs)(samples, 1.0)[0]
+    path = model.packed_logprobs if packed else model.plain_logprobs
+    with _scaling_embeddings(model, scale), model.using_packs(packed):
+        logprobs = path(samples, 1.0)[0]
         gradient = torch.autograd.grad(logprobs.sum(), scale)[0]
     return logprobs.detach(), gradient
 
@@ -197,15 +203,23 @@ def _check_branches_are_apart(model: LanguageModel, ids: Ids) -> None:
     """Raise if a pack's second sample depends on its first at all. A state that leaks may fade too fast to show."""
     samples = sorted([_sample(ids[:3], ids[3:6]), _sample(ids[6:9], ids[9:])], key=lambda sample: sample.input_ids)
     first, second = pack_sequences([sample.input_ids for sample in samples]).paths
-    embeddings: Any = model.lm.get_input_embeddings()
-    scale = torch.ones(second[-1] + 1, 1, device=model.device, requires_grad=True)  # of each token's embedding
-    with (
-        embeddings.register_forward_hook(lambda _module, _inputs, output: (output * scale).to(output.dtype)),
-        torch.enable_grad(),
-    ):
+    scale = torch.ones(second[-1] + 1, 1, device=model.device, requires_grad=True)  # one factor for each token
+    with _scaling_embeddings(model, scale):
         [gradient] = torch.autograd.grad(model.packed_logprobs(samples, 1.0)[0][-1], scale)
-    if gradient.isfinite().all() and gradient[sorted({*first} - {*second})].any():
+    only_in_first = sorted(set(first) - set(second))
+    if gradient.isfinite().all() and gradient[only_in_first].any():
         raise Mismatch("one of its layers lets a sample see the one before it")
+
+
+@contextmanager
+def _scaling_embeddings(model: LanguageModel, scale: Tensor) -> Iterator[None]:
+    """Multiply the embeddings by `scale`, with gradients enabled."""
+
+    def multiply(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
+        return (output * scale).to(output.dtype)
+
+    with model.lm.get_input_embeddings().register_forward_hook(multiply), torch.enable_grad():
+        yield
 
 
 @torch.no_grad()
@@ -221,7 +235,8 @@ def sampled_and_plain(
     with model.using_packs(False):
         batches = model.split(list(logprobs), PLAIN_BATCH_TOKENS)
         plain = torch.cat([model.plain_logprobs(batch, 1.0)[0] for batch in batches])
-    return torch.tensor([value for batch in batches for sample in batch for value in logprobs[sample]]), plain.cpu()
+    sampled = torch.tensor([value for batch in batches for sample in batch for value in logprobs[sample]])
+    return sampled, plain.cpu()
 
 
 def _samples_finitely(model: LanguageModel, requests: Sequence[Request], params: SamplingParams) -> bool:

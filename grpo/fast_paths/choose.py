@@ -32,7 +32,7 @@ FALLBACKS = {
     "cuda_graphs": "The sampler runs without CUDA graphs, which is slower",
     "deterministic": "Updates are not deterministic, so a resumed run may differ by rounding",
 }
-SEES_OTHERWISE = "cannot be shown images. Its processor's settings do not fit it, or it takes them in an unknown way"
+NO_IMAGES = "cannot be shown images. Its processor's settings do not fit it, or it takes them in an unknown way"
 LACKS_FLA = (
     "Warning: this model's linear attention runs in plain PyTorch, which is much slower on a GPU. Install its kernels "
     "with `pip install flash-linear-attention`."
@@ -46,16 +46,22 @@ class PathChooser:
     """
 
     def __init__(self, model: LanguageModel, tokenizer: Any, world: World) -> None:
-        self.model, self.ids, self.world = model, checks.probe_ids(tokenizer), world
+        self.model = model
+        self.ids = checks.probe_ids(tokenizer)
+        self.world = world
         self.excerpt = Excerpt(model)
         self.failures: dict[str, str] = {}  # by path, why it is not taken
 
     def on_host(self, max_length: int) -> None:
-        model, runs = self.model, False
-        with suppress(Exception), (excerpt := Excerpt.of(model)).alone():  # a block may need what another one makes
-            checks.check_forward(model, self.ids)
-            runs = True
-        if all(self.world.gather(runs)):
+        """Choose the excerpt, and check in fp32 whether packs and the chunked output layer compute this model."""
+        model = self.model
+        excerpt_runs = False
+        with suppress(Exception):  # a kept block may need what a block that is left out makes
+            excerpt = Excerpt.of(model)
+            with excerpt.alone():
+                checks.check_forward(model, self.ids)
+                excerpt_runs = True
+        if all(self.world.gather(excerpt_runs)):
             self.excerpt = excerpt
         with self.excerpt.alone():
             model.use_packs(self._passes("packs", checks.check_architecture, max_length))
@@ -77,7 +83,7 @@ class PathChooser:
             if model.packed:
                 self.check_flash()
                 return
-            # On the device, since a model's own kernels may run nowhere else.
+            # These checks run on the device, since a model's own kernels may run nowhere else.
             self._require("does not run as a causal language model on text", checks.check_causal)
             if trains:
                 self._require("cannot be trained, since its backward pass fails", checks.check_backward)
@@ -85,21 +91,24 @@ class PathChooser:
     def for_images(self, prompts: PromptBuilder, *, is_needed: bool, trains: bool = False) -> None:
         """Let the model see images. The tower and the excerpt must be unsharded.
 
-        If images only may come, from a tool or a stream, a failure is left for the first of them to raise.
+        Unless `is_needed`, a failed check raises only once an image arrives, from a tool or a stream.
         """
-        model, self._prompts, self._needs_images = self.model, prompts, is_needed
+        model = self.model
+        self._prompts = prompts
+        self._needs_images = is_needed
         with self._or_without_images():
             vision = self.world.together(lambda: Vision(model.lm, prompts.image_processor, trains=trains))
             model.vision = vision
             with self.excerpt.alone():
-                self._require(SEES_OTHERWISE, image_checks.check_images, vision)
+                self._require(NO_IMAGES, image_checks.check_images, vision)
                 if model.packed:
                     model.use_packs(self._passes("packs", image_checks.check_packed_images, vision))
 
     def check_sampled_images(self, settings: SamplerSettings) -> None:
-        if vision := self.model.vision:
+        vision = self.model.vision
+        if vision:
             with self._or_without_images():
-                self._require(SEES_OTHERWISE, image_checks.check_sampled_images, vision, settings)
+                self._require(NO_IMAGES, image_checks.check_sampled_images, vision, settings)
 
     @contextmanager
     def _or_without_images(self) -> Iterator[None]:
@@ -108,7 +117,8 @@ class PathChooser:
         except InputError as error:
             if self._needs_images:
                 raise ImageError(str(error)) from None
-            self.model.vision, self._prompts.image_refusal = None, str(error)
+            self.model.vision = None
+            self._prompts.image_refusal = str(error)
 
     def for_sampling(self, settings: SamplerSettings, *, compiled: bool, cuda_graphs: bool) -> SamplerSettings:
         """Try each of the sampler's paths on top of those that passed. The whole model must be unsharded."""
@@ -118,7 +128,8 @@ class PathChooser:
         if not settings.paged:
             return self.with_left_padding(settings)
         if on_gpu:
-            settings = self.with_path("fused_norms", self.with_path("decode_kernel", settings))
+            settings = self.with_path("decode_kernel", settings)
+            settings = self.with_path("fused_norms", settings)
         if compiled:
             settings = self.with_path("compiled", settings)
         if cuda_graphs and on_gpu:
@@ -133,9 +144,11 @@ class PathChooser:
 
     def with_left_padding(self, settings: SamplerSettings) -> SamplerSettings:
         """Return the padded sampler's settings: with left padding, or else without, or else without a cache too."""
-        for path, tried in {"left_padding": replace(settings, left_padding=True), "stock_cache": settings}.items():
-            if self._passes(path, checks.check_padded_sampler, tried):
-                return tried
+        left_padded = replace(settings, left_padding=True)
+        if self._passes("left_padding", checks.check_padded_sampler, left_padded):
+            return left_padded
+        if self._passes("stock_cache", checks.check_padded_sampler, settings):
+            return settings
         return replace(settings, stock_cache=False)
 
     def with_path(self, path: str, settings: SamplerSettings) -> SamplerSettings:
@@ -159,11 +172,13 @@ class PathChooser:
             raise InputError(f"{type(self.model.lm).__name__} {complaint}: {self.failures.pop(complaint)}.")
 
     def _passes(self, path: str, check: Callable[..., None], *arguments: Any) -> bool:
+        """Run a check on every rank. If it fails on any, record the reason under `path`."""
         failure = None
         try:
             check(self.model, self.ids, *arguments)
         except Exception as error:  # model code and kernels may fail in any way on what they were not written for
             failure = first_line(error).rstrip(".")
-        if failure := self.world.first(failure):
+        failure = self.world.first(failure)
+        if failure:
             self.failures[path] = failure
         return not failure

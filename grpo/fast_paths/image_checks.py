@@ -14,7 +14,8 @@ from grpo.model.vision.features import Vision
 from grpo.sampling.builtin.settings import SamplerSettings
 from grpo.types import Ids, Request, Sample
 
-BEFORE_THE_IMAGE, AFTER_THE_IMAGE = "the sea ", " and the rain came down"
+BEFORE_THE_IMAGE = "the sea "
+AFTER_THE_IMAGE = " and the rain came down"
 COMPLETION_TOKENS = 4
 
 
@@ -35,7 +36,8 @@ def check_images(model: LanguageModel, _ids: Ids, vision: Vision) -> None:
         if hasattr(model.lm.base_model, "rope_deltas"):  # Qwen would add them to the positions of later sequences
             model.lm.base_model.rope_deltas = None
         stock = logits.float().log_softmax(-1)[range(COMPLETION_TOKENS), sample.completion_ids]
-        if not (ours := model.plain_logprobs([sample], 1.0)[0]).isfinite().all() and not model.non_finite_weight():
+        ours = model.plain_logprobs([sample], 1.0)[0]
+        if not ours.isfinite().all() and not model.non_finite_weight():
             raise Mismatch("its log-probs are not finite")
     compare_exactly(ours, stock)
 
@@ -52,7 +54,7 @@ def check_packed_images(model: LanguageModel, _ids: Ids, vision: Vision) -> None
 def check_sampled_images(model: LanguageModel, ids: Ids, vision: Vision, settings: SamplerSettings) -> None:
     sample = _probe(vision)[0]
     requests = [Request(sample.prompt_ids, 3, rng_key=(0,), images=sample.images), Request(ids[:5], 2, rng_key=(1,))]
-    if not model.non_finite_weight():  # the guard reports that
+    if not model.non_finite_weight():  # the guard reports broken weights
         with all_in_fp32(model):
             compare_exactly(*sampled_and_plain(model, requests, PLAIN_SAMPLING, settings))
 
@@ -60,10 +62,12 @@ def check_sampled_images(model: LanguageModel, ids: Ids, vision: Vision, setting
 def _probe(vision: Vision) -> tuple[Sample, dict[str, Any]]:
     """Return a sample with an image, and the processor's inputs for the same tokens."""
     processor = vision.processor
-    files = [file] if (file := processor.probe().file) else []
+    file = processor.probe().file
+    files = [file] if file else []
     inputs = processor(files, BEFORE_THE_IMAGE + processor.marker + AFTER_THE_IMAGE)
     token_ids = tuple(inputs["input_ids"][0].tolist())
-    prompt_ids, completion_ids = token_ids[:-COMPLETION_TOKENS], token_ids[-COMPLETION_TOKENS:]
+    prompt_ids = token_ids[:-COMPLETION_TOKENS]
+    completion_ids = token_ids[-COMPLETION_TOKENS:]
     images = processor.place(prompt_ids, files)
     return Sample(prompt_ids, completion_ids, (True,) * COMPLETION_TOKENS, images=images), inputs
 

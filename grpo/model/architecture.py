@@ -21,16 +21,18 @@ class LogitTransform(NamedTuple):
         return 1 - (transformed / self.softcap) ** 2 if self.softcap else None
 
     def at_temperature(self, temperature: float) -> "LogitTransform":
-        return LogitTransform(self.scale / temperature, self.softcap and self.softcap / temperature)
+        softcap = self.softcap / temperature if self.softcap else None
+        return LogitTransform(self.scale / temperature, softcap)
 
 
 def logit_transform(config: Any) -> LogitTransform:
     multiplier = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1.0
     scale = multiplier / (getattr(config, "logits_scaling", None) or 1.0)
-    softcaps = (
-        getattr(config, key, None) for key in ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
-    )
-    return LogitTransform(scale, next(filter(None, softcaps), None))
+    for key in ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap"):
+        softcap = getattr(config, key, None)
+        if softcap:
+            return LogitTransform(scale, softcap)
+    return LogitTransform(scale)
 
 
 def layer_windows(config: Any, layers: int) -> list[int | None]:

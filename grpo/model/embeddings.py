@@ -18,8 +18,12 @@ def embedding_names(lm: Any) -> tuple[str, str]:
 
 
 def trained_tokens(lm: Any, settings: Mapping[str, Any]) -> dict[str, list[int]]:
-    """Return `trainable_token_indices` by the modules' whole names. A tied output layer's own go unless they differ."""
-    (embedding, head), asked = embedding_names(lm), settings.get("trainable_token_indices") or {}
+    """Return peft's `trainable_token_indices` by the modules' full names.
+
+    A tied output layer is listed only if its tokens differ from the embedding's.
+    """
+    embedding, head = embedding_names(lm)
+    asked = settings.get("trainable_token_indices") or {}
     by_end = asked if isinstance(asked, Mapping) else {embedding: asked}
     tokens = {name: list(by_end[end]) for end in by_end for name, _ in lm.named_modules() if is_named(name, [end])}
     if is_tied(lm) and tokens.get(head) == tokens.get(embedding):
@@ -34,4 +38,5 @@ def is_tied(lm: Any) -> bool:
 def untie(lm: Any) -> None:
     head = lm.get_output_embeddings()
     head.weight = nn.Parameter(head.weight.detach().clone())
-    lm.config.tie_word_embeddings = lm.config.get_text_config().tie_word_embeddings = False
+    lm.config.tie_word_embeddings = False
+    lm.config.get_text_config().tie_word_embeddings = False

@@ -15,7 +15,7 @@ from typing import Any, Self
 
 from torch import nn
 
-from grpo.model.forwards import replace_forwards
+from grpo.model.forwards import Forwards, replace_forwards
 from grpo.model.language_model import LanguageModel
 from grpo.model.vision.towers import tower_weights
 
@@ -24,18 +24,22 @@ POSITION = re.compile(r"layer_(idx|id|index|num|number)$")  # attributes in whic
 
 @dataclass(frozen=True)
 class Excerpt:
+    """A model, and the blocks to leave out of it. `Excerpt(model)` leaves out none."""
+
     model: LanguageModel
-    left_out: dict[nn.Module, nn.Module] = field(default_factory=dict)  # each with the kept block of its kind
+    left_out: dict[nn.Module, nn.Module] = field(default_factory=dict)  # maps a block to the kept block of its kind
 
     @classmethod
     def of(cls, model: LanguageModel) -> Self:
         """Keep the first block of each kind. If all are of one kind, keep the last block too."""
-        blocks, firsts = list(model.blocks.values()), dict[Hashable, nn.Module]()
-        first_like = {
-            block: firsts.setdefault((window, _kind(block)), block)
-            for block, window in zip(blocks, model.windows, strict=True)
-        }
-        kept = {*firsts.values(), *(blocks[-1:] if len(firsts) == 1 else ())}
+        blocks = list(model.blocks.values())
+        first_by_kind: dict[Hashable, nn.Module] = {}
+        first_like = {}
+        for block, window in zip(blocks, model.windows, strict=True):
+            first_like[block] = first_by_kind.setdefault((window, _kind(block)), block)
+        kept = set(first_by_kind.values())
+        if len(first_by_kind) == 1:
+            kept.add(blocks[-1])
         return cls(model, {block: first for block, first in first_like.items() if block not in kept})
 
     @property
@@ -52,16 +56,19 @@ class Excerpt:
         """Leave the other blocks out of every forward pass in this context."""
         outputs: dict[nn.Module, Any] = {}
 
+        def record(block: nn.Module, _inputs: Any, output: Any) -> None:
+            outputs[block] = output
+
         def pass_on(like: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            """Return the input, in the form in which the kept block `like` has returned its output."""
             hidden = args[0] if args else kwargs["hidden_states"]
             return (hidden, *outputs[like][1:]) if isinstance(outputs[like], tuple | list) else hidden
 
         with ExitStack() as undo:
             for kept in set(self.left_out.values()):
-                undo.enter_context(kept.register_forward_hook(lambda block, _, output: outputs.update({block: output})))
-            undo.enter_context(
-                replace_forwards({block: partial(pass_on, like) for block, like in self.left_out.items()})
-            )
+                undo.enter_context(kept.register_forward_hook(record))
+            forwards: Forwards = {block: partial(pass_on, like) for block, like in self.left_out.items()}
+            undo.enter_context(replace_forwards(forwards))
             yield
 
 

@@ -27,7 +27,7 @@ def dealing_out_experts(world: World) -> Iterator[None]:
     def on_register(module: nn.Module, _name: str, weight: nn.Parameter | None) -> None:
         if weight is None or not is_fused_experts(module, weight):
             return
-        if "holding_rank" not in vars(module):  # as the model is built, which is in the same order on all ranks
+        if "holding_rank" not in vars(module):  # all ranks build the modules in the same order, and so agree
             vars(module)["holding_rank"] = next(ranks)
         if module.holding_rank != world.rank and not weight.is_meta:
             weight.data = weight.data[:1].clone().expand(weight.shape)
@@ -38,6 +38,7 @@ def dealing_out_experts(world: World) -> Iterator[None]:
 
 def receive_from_holder(module: nn.Module, weight: Tensor) -> None:
     """Give a weight of this module its values on every rank, if one rank holds it. All ranks call this."""
-    if (holder := vars(module).get("holding_rank")) is not None and is_fused_experts(module, weight):
+    holder = vars(module).get("holding_rank")
+    if holder is not None and is_fused_experts(module, weight):
         weight.data = weight.data.contiguous()
         dist.broadcast(weight.data, holder)

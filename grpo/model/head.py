@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from grpo.model.architecture import LogitTransform
 
 # Logits held at once: what fits a CPU's cache, or what keeps a GPU busy.
-CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS = 2**20, 2**26
+CPU_CHUNK_LOGITS = 2**20
+GPU_CHUNK_LOGITS = 2**26
 
 
 class Targets(NamedTuple):
     """The T tokens whose log-probs are wanted. Samples with a shared prefix may ask for several of one hidden state."""
 
-    rows: Tensor  # [T] of the hidden states
+    rows: Tensor  # [T] the index of the hidden state that predicts each token
     token_ids: Tensor  # [T]
     transform: LogitTransform
     trains_entropy: bool = False
@@ -52,7 +53,8 @@ class ChunkedLogProbs(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets
     ) -> tuple[Tensor, Tensor]:
         chosen = hidden.new_zeros(len(targets.rows), dtype=torch.float32)
-        log_masses, mean_logits = [], []  # of each chunk
+        log_masses = []  # each chunk's log-sum-exp
+        mean_logits = []  # each chunk's mean logit, weighted by probability
         for _, logits, columns, inside in _chunks(hidden, weight, bias, targets):
             chosen = torch.where(inside, logits[targets.rows, columns], chosen)
             peak = logits.amax(1, keepdim=True)
@@ -84,12 +86,15 @@ class ChunkedLogProbs(torch.autograd.Function):
         bias_grad = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         for chunk, logits, columns, inside in _chunks(hidden, weight, bias, targets):
             slope = targets.transform.softcap_slope(logits)
-            logprobs, factor = logits.sub_(normaliser), normaliser_grad
+            logprobs = logits.sub_(normaliser)
+            factor = normaliser_grad
             if targets.trains_entropy:  # the entropy's slope is -p (log p + entropy)
                 factor = normaliser_grad - entropy_grad * (logprobs + row_entropy)
             logits_grad = logprobs.exp_().mul_(factor)
             logits_grad.index_put_((targets.rows, columns), grad * inside, accumulate=True)
-            logits_grad = (logits_grad if slope is None else logits_grad.mul_(slope)).to(weight.dtype)
+            if slope is not None:
+                logits_grad.mul_(slope)
+            logits_grad = logits_grad.to(weight.dtype)
             hidden_grad += logits_grad @ weight[chunk]
             if weight_grad is not None:
                 torch.mm(logits_grad.T, hidden, out=weight_grad[chunk])

@@ -39,21 +39,28 @@ class LanguageModel(nn.Module):
         if getattr(self.config, "attn_logit_softcapping", None):  # older transformers take SDPA, which drops the cap
             lm.config._attn_implementation = "eager"
         self.stock_attention = lm.config._attn_implementation
-        self.packed = False
-        self.chunks_head = False  # the padded path, too, computes the output layer in chunks
-        self.uses_flash = False  # in packs
+
+        # The fast paths, which grpo/fast_paths turns on.
+        self.packed = False  # whether samples run as packs, and not as padded batches
+        self.chunks_head = False  # whether the padded path, too, computes the output layer in chunks
+        self.uses_flash = False  # whether packs use flash attention
+        self.vision: Vision | None = None  # set if the run may show the model an image
+
+        # How a pass runs.
         self.is_checkpointed = False
         self.trains_entropy = False  # whether the entropy that `forward` returns has a gradient
         self.is_watched = False  # hooks are looking for an overflow, so every module must really be called
         self.upcast_blocks: list[str] = []
-        self.frozen: set[str] = set()  # the weights that `freeze` has taken out of training
-        self.saved: dict[str, str] = {}  # the names of an adapter's weights other than its factors, by peft's keys
-        self.saved_settings: dict[str, Any] = {}  # the part of peft's config that asks for those
-        self.has_new_embeddings = False  # an adapter has resized or untied them
-        self.is_trained = False  # a run wrote these weights, so their low bits hold what it has learned
         self.runs_both_ropes = False  # every `forward` makes both of LongRoPE's passes, as ZeRO-3's ranks must
         self._routing: Routing | None = None
-        self.vision: Vision | None = None  # set if the run may show it an image
+
+        # What is known about the weights.
+        self.frozen: set[str] = set()  # the weights that `freeze` has taken out of training
+        self.saved: dict[str, str] = {}  # the names of an adapter's weights other than its factors, by peft's keys
+        self.saved_settings: dict[str, Any] = {}  # the part of peft's config that asks for the `saved` weights
+        self.has_new_embeddings = False  # an adapter has resized or untied the embeddings
+        self.is_trained = False  # a run wrote these weights, so their low bits hold what that run has learned
+
         for layer, block in enumerate(self.blocks.values()):
             block.register_forward_pre_hook(partial(_select_mixer, layer), with_kwargs=True)
         self.recurrences = install_delegates(lm)
@@ -90,7 +97,7 @@ class LanguageModel(nn.Module):
         return [module for module in self.modules() if module not in in_towers]
 
     def forget_images(self) -> None:
-        """Drop the tower's cached results, because it would now give others."""
+        """Drop the cached image features. Call this whenever the vision tower would compute other ones."""
         if self.vision:
             self.vision.cache.clear()
 
@@ -102,8 +109,9 @@ class LanguageModel(nn.Module):
 
     def take_paths_of(self, other: "LanguageModel") -> None:
         self.use_packs(other.packed)
-        self.chunks_head, self.uses_flash = other.chunks_head, other.uses_flash
-        self.vision = other.vision and other.vision.for_reference(self.lm)
+        self.chunks_head = other.chunks_head
+        self.uses_flash = other.uses_flash
+        self.vision = other.vision.for_reference(self.lm) if other.vision else None
 
     @contextmanager
     def using_packs(self, packed: bool) -> Iterator[None]:
@@ -116,8 +124,10 @@ class LanguageModel(nn.Module):
 
     def non_finite_weight(self) -> str | None:
         """Return the name of the first weight that is not finite on this rank. ZeRO-3's shard is `ds_tensor`."""
-        parts = ((name, getattr(weight, "ds_tensor", weight)) for name, weight in self.lm.named_parameters())
-        return next((name for name, part in parts if not is_finite(part)), None)
+        for name, weight in self.lm.named_parameters():
+            if not is_finite(getattr(weight, "ds_tensor", weight)):
+                return name
+        return None
 
     def checkpoint_blocks(self) -> None:
         """Turn on gradient checkpointing. transformers' own needs train mode, and with it dropout."""
@@ -137,7 +147,8 @@ class LanguageModel(nn.Module):
         """Split the samples into batches for `forward`, in which no sample changes another's result."""
         split = split_packed if self.packed else split_padded
         parts = [(list(samples), max_tokens)]
-        if limit := short_rope_length(self.config):
+        limit = short_rope_length(self.config)
+        if limit:
             short = [sample for sample in samples if len(sample.input_ids) <= limit]
             long = [sample for sample in samples if len(sample.input_ids) > limit]
             parts = [(short, max_tokens), (long, max(1, max_tokens // 2))]  # a long sample's start runs twice
@@ -146,9 +157,9 @@ class LanguageModel(nn.Module):
     @contextmanager
     def recording_routing(self) -> Iterator[Routing]:
         """Yield sums of what the routers do in each `forward` inside this context."""
-        self._routing = routing = Routing(self.config.num_experts_per_tok)
+        self._routing = Routing(self.config.num_experts_per_tok)
         try:
-            yield routing
+            yield self._routing
         finally:
             self._routing = None
 
@@ -174,7 +185,8 @@ class LanguageModel(nn.Module):
         if not samples:
             logprobs, entropy = path([Sample((0,), (0,), (True,))], temperature, features)
             return logprobs[:0], entropy[:0]
-        with self._routing.recording(self.lm, self._token_paths(samples)) if self._routing else nullcontext():
+        recording = self._routing.recording(self.lm, self._token_paths(samples)) if self._routing else nullcontext()
+        with recording:
             return path(samples, temperature, features)
 
     def _token_paths(self, samples: Sequence[Sample]) -> Sequence[Sequence[int]]:
@@ -190,7 +202,8 @@ class LanguageModel(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         pack = pack_samples(samples)
         scan = SegmentScan(pack_segments(pack), self.device)
-        hidden = self.run_pack(pack, [Mixer(attend, scan) for attend in self.pack_attention(pack)], samples, features)
+        mixers = [Mixer(attend, scan) for attend in self.pack_attention(pack)]
+        hidden = self.run_pack(pack, mixers, samples, features)
         return self._chunked_head(hidden, samples, pack.paths, temperature)
 
     def padded_logprobs(
@@ -206,30 +219,32 @@ class LanguageModel(nn.Module):
         """Run the stock forward pass, which holds whole logits. The fast paths are checked against it."""
         inputs, paths = self._padded(samples, features)
         logits = self.lm(**inputs, use_cache=False).logits.flatten(0, 1)
-        indices = [index for indices in map(logit_indices, samples, paths) for index in indices]
-        kept = logits.index_select(0, torch.tensor(indices, device=self.device))
+        kept = logits.index_select(0, torch.tensor(_all_logit_indices(samples, paths), device=self.device))
         logprobs = (kept.float() / temperature).log_softmax(-1)
         with torch.set_grad_enabled(self.trains_entropy and torch.is_grad_enabled()):
-            entropy = -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(-1)  # a masked token's is -inf
+            entropy = -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(-1)  # a masked token's log-prob is -inf
         return logprobs.gather(1, self._target_ids(samples)[:, None])[:, 0], entropy
 
     def pack_attention(self, pack: Pack) -> list[Attend]:
+        """Return each layer's attention over this pack. Layers of one kind share theirs, and with it the masks."""
         attention = partial(PackAttention, pack, recompute=not self.is_checkpointed, flash=self.uses_flash)
-        two_way = self.vision.two_way_layers if self.vision and min(pack.token_ids) < 0 else ()
-        kinds = [(window, layer in two_way) for layer, window in enumerate(self.windows)]
-        by_kind = {(window, both): attention(window, self.device, two_way=both) for window, both in set(kinds)}
+        two_way_layers = self.vision.two_way_layers if self.vision and min(pack.token_ids) < 0 else ()
+        kinds = [(window, layer in two_way_layers) for layer, window in enumerate(self.windows)]
+        by_kind = {(window, two_way): attention(window, self.device, two_way=two_way) for window, two_way in set(kinds)}
         return [by_kind[kind] for kind in kinds]
 
     def run_pack(
         self, pack: Pack, mixers: Sequence[Mixer], samples: Sequence[Sample] = (), features: Features | None = None
     ) -> Tensor:
         """Return the last hidden states [T, hidden] of a pack. If it has images, `samples` must be its own."""
-        token_ids, images = pack.token_ids, {}
+        token_ids = pack.token_ids
+        images = {}
         if self.vision:
             token_ids = [self.vision.processor.placeholder_id if token < 0 else token for token in token_ids]
             images = self.vision.inputs(samples, pack.paths, torch.Size([1, len(token_ids)]), features)
         row, positions = torch.tensor([[token_ids], [pack.positions]], device=self.device)
-        return self.hidden_states(row, images.pop("position_ids", positions), mixers, **images)[0]
+        positions = images.pop("position_ids", positions)
+        return self.hidden_states(row, positions, mixers, **images)[0]
 
     def next_logits(self, token_ids: Tensor, positions: Tensor, mixers: Sequence[Mixer]) -> Tensor:
         """Run one decode step of B sequences, and return the fp32 logits [B, vocabulary]."""
@@ -251,8 +266,9 @@ class LanguageModel(nn.Module):
     def _chunked_head(
         self, hidden: Tensor, samples: Sequence[Sample], paths: list[list[int]], temperature: float
     ) -> tuple[Tensor, Tensor]:
-        indices = [index for indices in map(logit_indices, samples, paths) for index in indices]
-        distinct, rows = (part.to(self.device) for part in torch.tensor(indices).unique(return_inverse=True))
+        distinct, rows = torch.tensor(_all_logit_indices(samples, paths)).unique(return_inverse=True)
+        distinct = distinct.to(self.device)
+        rows = rows.to(self.device)
         transform = logit_transform(self.config).at_temperature(temperature)
         targets = Targets(rows, self._target_ids(samples), transform, self.trains_entropy)
         return self.head(hidden.index_select(0, distinct), targets)
@@ -263,7 +279,7 @@ class LanguageModel(nn.Module):
 
 
 def text_blocks(lm: PreTrainedModel) -> dict[str, nn.Module]:
-    """Return the transformer blocks that read text, by name."""
+    """Return the transformer blocks that read text, by name. They are the decoder's list with the most weights."""
     text_modules = set(lm.get_decoder().modules())
     stacks = [(name, stack) for name, stack in lm.named_modules() if isinstance(stack, nn.ModuleList)]
     stacks = [(name, stack) for name, stack in stacks if stack in text_modules] or stacks
@@ -274,6 +290,10 @@ def text_blocks(lm: PreTrainedModel) -> dict[str, nn.Module]:
 def is_finite(tensor: Tensor) -> bool:
     """Return whether every element is finite, without `isfinite`'s temporaries: an embedding's take gigabytes."""
     return not tensor.numel() or all(bound.isfinite() for bound in tensor.detach().aminmax())
+
+
+def _all_logit_indices(samples: Sequence[Sample], paths: Sequence[Sequence[int]]) -> list[int]:
+    return [index for sample, path in zip(samples, paths, strict=False) for index in logit_indices(sample, path)]
 
 
 def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

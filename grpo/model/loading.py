@@ -36,13 +36,13 @@ class ModelFiles:
     config: Any
     tokenizer: Any
     generation_config: Any
-    base_folder: Path | None = None  # of the model that an adapter belongs to
-    commit: str | None = None  # of a model from the hub
+    base_folder: Path | None = None  # if the model is an adapter, the folder of its base model
+    commit: str | None = None  # set if the model comes from the hub
     stored_config: dict[str, Any] = field(default_factory=dict)  # config.json as it is, except for any quantization
-    shapes: Shapes = field(default_factory=dict)  # of the tensors in its files, as they would be unquantized
+    shapes: Shapes = field(default_factory=dict)  # the stored tensors' shapes, as they would be unquantized
     trust_remote_code: bool = False
-    is_resized: bool = False  # an adapter brings embeddings of another size, which `config` has
-    local_fingerprint: str | None = None  # of the weights in `weights_folder`, unless they come from the hub
+    is_resized: bool = False  # an adapter brings embeddings of another size, and `config` has the new size
+    local_fingerprint: str | None = None  # the hash of the weights in `weights_folder`, unless they are the hub's
 
     @property
     def weights_folder(self) -> Path:
@@ -58,7 +58,7 @@ class ModelFiles:
 
     @property
     def adapter_config(self) -> dict[str, Any]:
-        return json.loads((self.adapter / ADAPTER_CONFIG).read_text(encoding="utf-8")) if self.adapter else {}
+        return _read_json(self.adapter / ADAPTER_CONFIG) if self.adapter else {}
 
     @property
     def qlora_type(self) -> str | None:
@@ -128,47 +128,7 @@ def open_model(
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     try:
-        find = partial(_find, with_code=trust_remote_code, with_weights=needs_weights)
-        folder = find(name, revision)
-        base = None
-        source = name  # of the weights
-        if (folder / ADAPTER_CONFIG).is_file():
-            adapter = json.loads((folder / ADAPTER_CONFIG).read_text(encoding="utf-8"))
-            source = _base_of(folder, adapter["base_model_name_or_path"])
-            base = find(source, adapter.get("revision"))
-
-        def holder(file: str) -> Path:
-            return folder if base is None or (folder / file).is_file() else base
-
-        if not ((base or folder) / "config.json").is_file():
-            raise FileNotFoundError("it holds no config.json")
-        stored_config = json.loads(((base or folder) / "config.json").read_text(encoding="utf-8"))
-        method = (stored_config.get("quantization_config") or {}).get("quant_method")
-        if method in DEQUANTIZERS:
-            del stored_config["quantization_config"]
-        _refuse_quantized_config(name, stored_config)
-        shapes = _stored_shapes(name, base or folder, may_have_scales=method == "fp8") if needs_weights else {}
-        config = AutoConfig.from_pretrained(base or folder, trust_remote_code=trust_remote_code)
-        if method:
-            shapes = saved_shapes(skeleton(name, config, trust_remote_code=trust_remote_code))
-        text_config, is_resized = config.get_text_config(), False
-        if base and needs_weights:
-            size = stored_vocabulary(skeleton(name, config, trust_remote_code=trust_remote_code), folder)
-            if is_resized := size not in (None, text_config.vocab_size):
-                text_config.vocab_size = size
-        tokenizer = AutoTokenizer.from_pretrained(
-            holder("tokenizer_config.json"), config=config, trust_remote_code=trust_remote_code
-        )
-        if (
-            not tokenizer.chat_template
-            and (of_processor := holder("chat_template.json") / "chat_template.json").is_file()
-        ):
-            tokenizer.chat_template = json.loads(of_processor.read_text(encoding="utf-8"))["chat_template"]
-        if not tokenizer.encode("a 1", add_special_tokens=False):
-            raise FileNotFoundError("it holds no tokenizer")
-        generation = GenerationConfig.from_model_config(config)
-        if (holder("generation_config.json") / "generation_config.json").is_file():
-            generation = GenerationConfig.from_pretrained(holder("generation_config.json"))
+        return _read_model(name, revision, trust_remote_code=trust_remote_code, needs_weights=needs_weights)
     except InputError:
         raise
     except Exception as error:  # the hub's client and the parsers share no base class
@@ -179,6 +139,33 @@ def open_model(
         raise InputError(
             f"Cannot open the model '{name}': {first_line(error)}\nGive a model folder, or a hub name within reach."
         ) from None
+
+
+def _read_model(name: str, revision: str | None, *, trust_remote_code: bool, needs_weights: bool) -> ModelFiles:
+    find = partial(_find, with_code=trust_remote_code, with_weights=needs_weights)
+    folder = find(name, revision)
+    base = None
+    weights_name = name
+    if (folder / ADAPTER_CONFIG).is_file():
+        adapter = _read_json(folder / ADAPTER_CONFIG)
+        weights_name = _base_of(folder, adapter["base_model_name_or_path"])
+        base = find(weights_name, adapter.get("revision"))
+    weights_folder = base or folder
+
+    stored_config, quantization = _read_stored_config(name, weights_folder)
+    shapes = _stored_shapes(name, weights_folder, may_have_scales=quantization == "fp8") if needs_weights else {}
+    config = AutoConfig.from_pretrained(weights_folder, trust_remote_code=trust_remote_code)
+    if quantization:
+        shapes = saved_shapes(skeleton(name, config, trust_remote_code=trust_remote_code))
+    text_config = config.get_text_config()
+    is_resized = False
+    if base and needs_weights:
+        size = stored_vocabulary(skeleton(name, config, trust_remote_code=trust_remote_code), folder)
+        is_resized = size not in (None, text_config.vocab_size)
+        if is_resized:
+            text_config.vocab_size = size
+    tokenizer = _read_tokenizer(folder, base, config, trust_remote_code=trust_remote_code)
+    generation = _read_generation_config(folder, base, config)
     commit = None if Path(name).is_dir() else folder.name  # the hub's cache names a snapshot by its commit
     return ModelFiles(
         name=name,
@@ -192,8 +179,48 @@ def open_model(
         shapes=shapes,
         trust_remote_code=trust_remote_code,
         is_resized=is_resized,
-        local_fingerprint=fingerprint(Path(source)) if Path(source).is_dir() else None,
+        local_fingerprint=fingerprint(Path(weights_name)) if Path(weights_name).is_dir() else None,
     )
+
+
+def _read_stored_config(name: str, folder: Path) -> tuple[dict[str, Any], str | None]:
+    """Return config.json without its quantization, and the format from which transformers will dequantize."""
+    if not (folder / "config.json").is_file():
+        raise FileNotFoundError("it holds no config.json")
+    config = _read_json(folder / "config.json")
+    quantization = (config.get("quantization_config") or {}).get("quant_method")
+    if quantization in DEQUANTIZERS:
+        del config["quantization_config"]
+    _refuse_quantized_config(name, config)
+    return config, quantization
+
+
+def _read_tokenizer(folder: Path, base: Path | None, config: Any, *, trust_remote_code: bool) -> Any:
+    source = _own_or_base(folder, base, "tokenizer_config.json").parent
+    tokenizer = AutoTokenizer.from_pretrained(source, config=config, trust_remote_code=trust_remote_code)
+    processor_template = _own_or_base(folder, base, "chat_template.json")
+    if not tokenizer.chat_template and processor_template.is_file():
+        tokenizer.chat_template = _read_json(processor_template)["chat_template"]
+    if not tokenizer.encode("a 1", add_special_tokens=False):
+        raise FileNotFoundError("it holds no tokenizer")
+    return tokenizer
+
+
+def _read_generation_config(folder: Path, base: Path | None, config: Any) -> GenerationConfig:
+    default = GenerationConfig.from_model_config(config)
+    path = _own_or_base(folder, base, "generation_config.json")
+    return GenerationConfig.from_pretrained(path.parent) if path.is_file() else default
+
+
+def _own_or_base(folder: Path, base: Path | None, file: str) -> Path:
+    """Return the path of a model's file. An adapter that lacks the file takes its base model's."""
+    if base is None or (folder / file).is_file():
+        return folder / file
+    return base / file
+
+
+def _read_json(path: Path) -> Any:
+    return json.loads(path.read_text(encoding="utf-8"))
 
 
 def _base_of(adapter: Path, named: str) -> str:
@@ -215,7 +242,7 @@ def _base_of(adapter: Path, named: str) -> str:
 
 def read_task(folder: Path) -> dict[str, Any]:
     """Return what a run has recorded in a model's folder, or nothing if no run wrote the folder."""
-    return json.loads((folder / TASK).read_text(encoding="utf-8")) if _is_trained(folder) else {}
+    return _read_json(folder / TASK) if _is_trained(folder) else {}
 
 
 def _is_trained(folder: Path) -> bool:
@@ -258,7 +285,8 @@ def _refuse_quantized_config(name: str, config: dict[str, Any]) -> None:
 
 def _stored_shapes(name: str, folder: Path, *, may_have_scales: bool) -> Shapes:
     """Return the tensors' shapes. Raise if one is quantized, and would be loaded without its scales."""
-    shapes, quantized = {}, {}
+    shapes = {}
+    quantized = {}
     for key, tensor in stored_tensors(folder):
         if key.endswith("weight") and (tensor.itemsize < 2 or not tensor.is_floating_point()):
             quantized[key] = tensor.dtype
@@ -270,18 +298,24 @@ def _stored_shapes(name: str, folder: Path, *, may_have_scales: bool) -> Shapes:
 
 
 def _find(name: str, commit: str | None, *, with_code: bool, with_weights: bool) -> Path:
+    """Return a model's folder, which is a local one or a snapshot in the hub's cache."""
     if Path(name).is_dir():
         return Path(name)
     if name.startswith(("/", ".")) or name.count("/") > 1:
         raise FileNotFoundError(f"there is no folder {name}")
     download = partial(huggingface_hub.snapshot_download, name, revision=commit, ignore_patterns=["*/*"])
+    patterns = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+    if with_weights:
+        patterns.append("*.safetensors")
+    if with_code:
+        patterns.append("*.py")
     try:
-        patterns = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", *["*.safetensors"] * with_weights]
-        folder = Path(download(allow_patterns=[*patterns, "*.py"] if with_code else patterns))
+        folder = Path(download(allow_patterns=patterns))
         if with_weights and not any(folder.glob("*.safetensors")):
             download(allow_patterns=["pytorch_model*.bin"])
     except (FileNotFoundError, ConnectionError):  # offline: a cache filled by transformers lacks files it never used
-        if not isinstance(cached := huggingface_hub.try_to_load_from_cache(name, "config.json", revision=commit), str):
+        cached = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=commit)
+        if not isinstance(cached, str):
             raise
         folder = Path(cached).parent
     return folder

@@ -15,7 +15,10 @@ MATMULS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.at
 
 
 def bf16_matmul_in_fp32(model: LanguageModel) -> AbstractContextManager[object]:
-    """Run a whole pass's bf16 matmuls in fp32 if faster. The sampler's are too thin to repay casting the weights."""
+    """Run a whole pass's bf16 matmuls in fp32, if that is faster.
+
+    The sampler does not use this, since its matmuls have too few rows to repay the cast of the weights.
+    """
     if model.device.type == "cpu" and model.head.weight.dtype == torch.bfloat16 and _has_slow_bf16():
         return _MatmulInFp32()
     return nullcontext()
@@ -26,8 +29,11 @@ def _has_slow_bf16() -> bool:
     """Detect a CPU without bf16 instructions, or an Intel one without AMX, where they run at half of fp32's rate."""
     if not torch.cpu._is_avx512_bf16_supported():
         return True
-    cpu_info = Path("/proc/cpuinfo")  # not a timing, which could differ when the run resumes
-    return cpu_info.exists() and "GenuineIntel" in (text := cpu_info.read_text()) and "amx_bf16" not in text
+    cpu_info = Path("/proc/cpuinfo")  # a timing could choose differently when the run resumes
+    if not cpu_info.exists():
+        return False
+    text = cpu_info.read_text()
+    return "GenuineIntel" in text and "amx_bf16" not in text
 
 
 class _MatmulInFp32(TorchDispatchMode):

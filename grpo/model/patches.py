@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from grpo.config.recipe import Config
+from grpo.config.sections import AdapterConfig
 from grpo.model.adapters import lora
 from grpo.model.adapters.files import read_settings
 from grpo.model.adapters.quantize import quantize_blocks
@@ -32,13 +33,14 @@ def patch_for_training(
     """
     model.trains_entropy = config.entropy_coef != 0 or config.has_own_loss
     # 1. Adapters, which wrap linear layers.
-    if settings := adapter_settings(model, files, config, resumed):
+    settings = adapter_settings(model, files, config, resumed)
+    if settings:
         with_reference = has_warm_start or bool(files.adapter)
         lora.add_adapters(model, settings, config.seed, with_reference=with_reference, has_kl=config.beta > 0)
     if files.adapter:
         lora.load_adapter(model, files.adapter, DTYPES[config.precision])
     freeze(model, config.frozen_parameters, train_vision=config.train_vision)
-    # 2. Quantizing, which replaces the layers inside them.
+    # 2. Quantization, which replaces the linear layers inside the adapters.
     if config.load_in_4bit:
         quantize_blocks(model, device, config.bnb_4bit_quant_type)
     # 3. Checkpointing, which wraps whole blocks.
@@ -49,12 +51,13 @@ def patch_for_training(
 
 
 def adapter_settings(
-    model: LanguageModel, files: ModelFiles, config: Config, resumed: Path | None = None
+    model: LanguageModel, files: ModelFiles, config: AdapterConfig, resumed: Path | None = None
 ) -> dict[str, Any] | None:
     """Return peft's settings for the run's adapter, or None if it trains all weights."""
     if not (config.lora_rank or files.adapter):
         return None
-    if folder := files.adapter or resumed:  # an earlier release may have chosen other layers
+    folder = files.adapter or resumed
+    if folder:  # a stored adapter keeps its own layers, which may differ from those that the config would choose
         return {key: value for key, value in read_settings(model.lm, folder).items() if key in KEPT_KEYS}
     names = [name for name in config.lora_target_modules if name != "all-linear"]
     targets = lora.target_settings(model, names, train_vision=config.train_vision)

@@ -27,7 +27,7 @@ DEQUANTIZERS = {"fp8": FineGrainedFP8Config, "mxfp4": Mxfp4Config}
 
 
 def auto_class(config: Any) -> Any:
-    """Return the class that loads the whole checkpoint. For some, `AutoModelForCausalLM` would drop the towers."""
+    """Return the class that loads the whole checkpoint. `AutoModelForCausalLM` would drop some models' towers."""
     multimodal = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)
     has_no_other = multimodal and config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     is_named = multimodal in (config.architectures or ())
@@ -49,7 +49,8 @@ def load_pretrained(folder: Path, *, trust_remote_code: bool) -> PreTrainedModel
         )
     except Exception as error:
         raise InputError(f"Cannot load {folder} as a causal language model: {first_line(error)}") from None
-    if missing := sorted(report["missing_keys"]):
+    missing = sorted(report["missing_keys"])
+    if missing:
         raise InputError(f"The model in {folder} lacks {len(missing)} weights, such as {missing[0]}. Fetch it again.")
     if method:
         lm._weight_conversions = None  # saving undoes the conversions of loading, so it would quantize again
@@ -62,7 +63,7 @@ def skeleton(name: str, config: Any, *, trust_remote_code: bool) -> PreTrainedMo
         raise InputError(f"{name} is an encoder-decoder model. Only causal language models can be trained.")
     try:
         with torch.device("meta"):
-            # Grouped matmuls of experts run there only in bf16.
+            # On the meta device, the experts' grouped matmuls run only in bf16.
             return auto_class(config).from_config(
                 copy.deepcopy(config), dtype=torch.bfloat16, trust_remote_code=trust_remote_code
             )

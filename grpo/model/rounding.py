@@ -13,8 +13,8 @@ from torch import Tensor
 # Weights rounded at once: what fits a CPU's cache, or what keeps a GPU busy. One layer's experts may be 2**29.
 CPU_CHUNK_WEIGHTS = 2**20
 GPU_CHUNK_WEIGHTS = 2**24
-ROUNDING_BYTES = 20  # of temporaries, for each of those weights
-DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # of an fp32 number
+ROUNDING_BYTES = 20  # the temporary memory that rounding takes for each weight of a chunk
+DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # the low bits of an fp32 number that each dtype lacks
 QUIET_NAN = 0x7FC00000
 # The noise is the R2 sequence on a grid of this width, laid over the flattened tensor. It spreads evenly over [0, 1).
 GRID_WIDTH = 1024

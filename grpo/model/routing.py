@@ -14,7 +14,9 @@ def aux_loss_coef(asked: float | str, lm: Any) -> float:
     """Return the weight of the auxiliary loss, given the setting and the model, which needs no weights."""
     has_routers = _returns_router_logits(lm)
     if asked == "auto":
-        return (getattr(lm.config.get_text_config(), "router_aux_loss_coef", None) or 0.0) if has_routers else 0.0
+        if not has_routers:
+            return 0.0
+        return getattr(lm.config.get_text_config(), "router_aux_loss_coef", None) or 0.0
     if asked and not has_routers:
         raise InputError(f"router_aux_loss_coef is {asked}, and this model returns no router logits. Set it to 0.")
     return float(asked)
@@ -33,13 +35,14 @@ class Routing:
 
     def __init__(self, experts_per_token: int) -> None:
         self.experts_per_token = experts_per_token
-        self.choices = torch.zeros(())  # [experts] how often each was chosen, once a router has run
-        self.probabilities = torch.zeros(())  # [experts] with their gradient
-        self.tokens = 0  # that were routed, counted once for each router
+        # Both sums take the shape [experts] once a router has run.
+        self.choices = torch.zeros(())  # how often each expert was chosen
+        self.probabilities = torch.zeros(())  # the routers' probabilities, which have a gradient
+        self.tokens = 0  # the routed tokens, counted once for each router
 
     @contextmanager
     def recording(self, lm: Any, paths: Sequence[Sequence[int]]) -> Iterator[None]:
-        """Add the forward pass in this context. `paths` has the indices of each sample's tokens in its batch."""
+        """Record the forward pass in this context. `paths` has the indices of each sample's tokens in its batch."""
         indices = torch.tensor([index for path in paths for index in path], dtype=torch.long)
 
         def ask(_model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

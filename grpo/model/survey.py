@@ -14,7 +14,7 @@ from grpo.model.packed.recurrences import Inputs, Recurrence
 
 class Survey(NamedTuple):
     kv_widths: list[int]  # for each layer that has keys of its own, the elements in one token's keys and values
-    state_bytes: int = 0  # of one sequence's recurrent states, in all layers
+    state_bytes: int = 0  # the size of one sequence's recurrent states, over all layers
 
 
 @torch.no_grad()
@@ -36,16 +36,18 @@ def survey(model: LanguageModel) -> Survey:
     zero = torch.zeros(1, 1, dtype=torch.long, device=model.device)
     try:
         with model.using_packs(True):
-            model.hidden_states(
-                zero, zero, [Mixer(partial(attend, layer), recur) for layer in range(len(model.blocks))]
-            )
+            mixers = [Mixer(partial(attend, layer), recur) for layer in range(len(model.blocks))]
+            model.hidden_states(zero, zero, mixers)
     except Exception:  # model code may fail in any way, above all on the meta device, which has no values
         return _from_config(model)
-    return Survey(kv_widths, sum(state.nbytes for state in states)) if kv_widths or states else _from_config(model)
+    if not kv_widths and not states:
+        return _from_config(model)
+    return Survey(kv_widths, sum(state.nbytes for state in states))
 
 
 def _from_config(model: LanguageModel) -> Survey:
     config = model.config.to_dict()  # reading an attribute raises if its value differs between layers
-    heads, kv_heads = config.get("num_attention_heads"), config.get("num_key_value_heads")
+    heads = config.get("num_attention_heads")
+    kv_heads = config.get("num_key_value_heads")
     share = kv_heads / heads if isinstance(heads, int) and isinstance(kv_heads, int) else 1
     return Survey([int(2 * model.width * share)] * len(model.blocks))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from grpo.model.forwards import hiding_weight, replace_forwards
+from grpo.model.forwards import Forwards, hiding_weight, replace_forwards
 from grpo.model.language_model import LanguageModel
 from grpo.model.vision.towers import renamer, tower_modules
 
@@ -54,7 +54,9 @@ def block_of(model: LanguageModel, module_name: str) -> str:
 def upcast(model: LanguageModel, blocks: Sequence[str]) -> None:
     """Compute `blocks` in fp32 from now on. Their output promotes the residual stream after them."""
     # The weights stay as they are stored and are cast on the fly, so the engine sees no change.
-    blocks = list(map(renamer(model.lm), blocks)) if blocks else []
+    if blocks:
+        rename = renamer(model.lm)
+        blocks = [rename(block) for block in blocks]
     if blocks and not model.upcast_blocks:
         model.wrap_blocks(_with_fp32_norms)
         _cast_layers(model, partial(_is_upcast, model.upcast_blocks))
@@ -65,7 +67,8 @@ def upcast(model: LanguageModel, blocks: Sequence[str]) -> None:
 def all_in_fp32(model: LanguageModel) -> ExitStack:
     """Compute every layer in fp32 inside a `with` block, without an fp32 copy of the model."""
     undo = _cast_layers(model, lambda name: True)
-    # Some blocks read a norm's or a convolution's weight, or its dtype, without calling it. Those are small.
+    # Some blocks read a norm's or a convolution's weight, or its dtype, without calling that layer. Such weights are
+    # small, so they are cast in place.
     for layer in model.lm.modules():
         for weight in layer.parameters(recurse=False):
             if weight.dim() <= 1 or isinstance(layer, nn.Conv1d):
@@ -75,11 +78,16 @@ def all_in_fp32(model: LanguageModel) -> ExitStack:
 
 
 def _with_fp32_norms(block: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Run a block. Nemotron-H's casts its input to its norm's dtype, so a promoted input must find fp32 there."""
-    weights = {child: getattr(child, "weight", None) for child in block.children() if hidden.dtype == torch.float32}
+    """Run a block, with its norms' weights in fp32 if its input is in fp32.
+
+    Nemotron-H's blocks cast their input to their norm's dtype, which would undo the promotion of the residual stream.
+    """
+    children = block.children() if hidden.dtype == torch.float32 else ()
+    weights = {child: getattr(child, "weight", None) for child in children}
     norms = {norm: weight for norm, weight in weights.items() if isinstance(weight, Tensor) and weight.dim() == 1}
     for norm, weight in norms.items():
-        vars(norm)["weight"] = (weight if weight.numel() else weight.detach()).float()  # ZeRO-3 has not gathered it yet
+        # A weight that ZeRO-3 has not gathered yet is empty, and must get no gradient through this copy.
+        vars(norm)["weight"] = (weight if weight.numel() else weight.detach()).float()
     try:
         return type(block).forward(block, hidden, *args, **kwargs)
     finally:
@@ -97,11 +105,12 @@ def _is_upcast(blocks: list[str], name: str) -> bool:
 
 def _cast_layers(model: LanguageModel, is_upcast: Callable[[str], bool]) -> ExitStack:
     """Wrap each module that has weights of its own, so that it computes in fp32 whenever `is_upcast` names it."""
-    return replace_forwards({
+    forwards: Forwards = {
         layer: partial(_cast_forward, layer, layer.forward, partial(is_upcast, name))
         for name, layer in model.lm.named_modules()
         if list(layer.parameters(recurse=False)) and not isinstance(layer, nn.Embedding)
-    })  # fmt: skip
+    }
+    return replace_forwards(forwards)
 
 
 def _cast_forward(

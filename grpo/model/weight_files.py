@@ -14,11 +14,12 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Return the files that transformers would load. Some repositories hold a second copy of the weights in others."""
+    """Return the files that transformers would load. Some repositories hold the weights again in further files."""
     for name in ("model.safetensors", "pytorch_model.bin"):
         if (folder / name).is_file():
             return [folder / name]
-        if (index := folder / f"{name}.index.json").is_file():
+        index = folder / f"{name}.index.json"
+        if index.is_file():
             weight_map = json.loads(index.read_text(encoding="utf-8"))["weight_map"]
             return [folder / file for file in sorted(set(weight_map.values()))]
     raise FileNotFoundError(

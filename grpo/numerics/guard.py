@@ -12,10 +12,15 @@ from grpo.runtime.world import World
 
 
 class ForwardGuard:
+    """Watches the policy and the reference for values that are not finite, and keeps the list of upcast blocks."""
+
     def __init__(
         self, policy: LanguageModel, upcast_blocks: Iterable[str], world: World, console: Console, *, is_fp16: bool
     ) -> None:
-        self.policy, self.world, self.console, self.is_fp16 = policy, world, console, is_fp16
+        self.policy = policy
+        self.world = world
+        self.console = console
+        self.is_fp16 = is_fp16
         self.upcast_blocks = tuple(upcast_blocks)
         self._models: list[LanguageModel] = []
         self.add(policy)
@@ -33,8 +38,12 @@ class ForwardGuard:
             upcast(self.policy, self.upcast_blocks)
 
     def check_weights(self) -> None:
-        broken = next(filter(None, (model.non_finite_weight() for model in self._models)), None)
-        if name := self.world.first(broken):
+        """Stop the run on all ranks if a weight of a guarded model is not finite on any."""
+        broken = None
+        for model in self._models:
+            broken = broken or model.non_finite_weight()
+        name = self.world.first(broken)
+        if name:
             advice = "Check the model's files. If training caused it, resume with a lower learning_rate."
             too_large = " A weight above 65,504 does not fit fp16; use bf16 or fp32." if self.is_fp16 else ""
             raise NumericalStop(Diagnosis("weights", name, advice + too_large))

@@ -27,7 +27,8 @@ class ScaleRule:
 
     def retry_scales(self, state: ScaleState) -> list[float]:
         """Return the scales to try one update at. Each try costs a whole pass, so the gaps between them grow."""
-        scales, divisors = [state.scale], chain([2, 2, 4, 4], repeat(16))
+        scales = [state.scale]
+        divisors = chain([2, 2, 4, 4], repeat(16))
         while scales[-1] > LOWEST_SCALE:  # even below `min_loss_scale`, since the alternative is to lose the step
             scales.append(max(scales[-1] / next(divisors), LOWEST_SCALE))
         return scales
@@ -43,14 +44,18 @@ class ScaleRule:
             return ScaleState(float(max(applied_at, self.min_loss_scale)))
         if state.clean_updates + 1 >= self.loss_scale_window:
             return ScaleState(min(state.scale * 2, HIGHEST_SCALE))
-        return ScaleState(state.scale, state.clean_updates + 1, 0 if self.consecutive_hysteresis else state.overflows)
+        overflows = 0 if self.consecutive_hysteresis else state.overflows
+        return ScaleState(state.scale, state.clean_updates + 1, overflows)
 
 
 class LossScaler:
     """A run's loss scale. In bf16 and fp32 it is always 1, and the state is kept for a resume in fp16."""
 
     def __init__(self, rule: ScaleRule, state: ScaleState, console: Console, *, is_fp16: bool) -> None:
-        self.rule, self.state, self.console, self.is_fp16 = rule, state, console, is_fp16
+        self.rule = rule
+        self.state = state
+        self.console = console
+        self.is_fp16 = is_fp16
 
     @property
     def scale(self) -> float:

@@ -45,12 +45,15 @@ def advantages_by_function(
     for group in groups:
         columns = {name: [_finite(scores[name]) for scores in group] for name in weights}
         normalised = {name: advantages([column], "group")[0] for name, column in columns.items()}
-        sums.append([])
+        group_sums: list[float | None] = []
         for index in range(len(group)):
             is_scored = any(column[index] is not None for column in columns.values())
-            sums[-1].append(sum(weights[name] * normalised[name][index] for name in weights) if is_scored else None)
-    whole_step = iter(advantages([[value for group in sums for value in group]], "group")[0])
-    return [[next(whole_step) for _ in group] for group in sums]
+            weighted_sum = sum(weights[name] * normalised[name][index] for name in weights)
+            group_sums.append(weighted_sum if is_scored else None)
+        sums.append(group_sums)
+    all_sums = [value for group in sums for value in group]
+    step_advantages = iter(advantages([all_sums], "group")[0])
+    return [[next(step_advantages) for _ in group] for group in sums]
 
 
 def _finite(score: float | None) -> float | None:

@@ -26,7 +26,7 @@ class LossInputs:
     sampler_logprobs: Tensor | None = None  # [T] as the sampler reported them; None for demonstrations
     entropy: Tensor | None = None  # [T]; it has a gradient under entropy_coef, or a user's loss
     high_entropy: Tensor | None = None  # [T] whether top_entropy_quantile keeps the token; None keeps all
-    kept_tokens: int = 1  # how many it keeps in the whole mini-batch
+    kept_tokens: int = 1  # how many tokens top_entropy_quantile keeps in the whole mini-batch
 
     def per_token(self, values: Tensor) -> Tensor:
         return values.repeat_interleave(self.lengths, output_size=len(self.logprobs))  # [C] -> [T]
@@ -62,12 +62,20 @@ def policy_loss(inputs: LossInputs, term: PolicyTerm, config: LossConfig, *, cor
     log_ratio = token_log_ratio
     if config.importance_sampling_level == "sequence":  # GSPO, https://arxiv.org/abs/2507.18071
         log_ratio = inputs.per_token(torch.segment_reduce(log_ratio, "mean", lengths=inputs.lengths))
-    ratio, advantages = bounded_exp(log_ratio), inputs.per_token(inputs.advantages)
+    ratio = bounded_exp(log_ratio)
     bounded = log_ratio > MAX_EXPONENT
 
-    given = ("logprobs", "reference_logprobs", "sampler_logprobs", "entropy", "lengths")
-    keywords = {name: getattr(inputs, name) for name in given}
-    terms, metrics = term(ratio=ratio, advantages=advantages, old_logprobs=old_logprobs, config=config, **keywords)
+    terms, metrics = term(
+        ratio=ratio,
+        advantages=inputs.per_token(inputs.advantages),
+        old_logprobs=old_logprobs,
+        config=config,
+        logprobs=logprobs,
+        reference_logprobs=inputs.reference_logprobs,
+        sampler_logprobs=inputs.sampler_logprobs,
+        entropy=inputs.entropy,
+        lengths=inputs.lengths,
+    )
     sums = {name if name == "clipped" else f"loss/{name}": values.detach().sum() for name, values in metrics.items()}
     if inputs.high_entropy is not None:  # "Beyond the 80/20 Rule", https://arxiv.org/abs/2506.01939
         terms = terms * inputs.high_entropy
@@ -103,10 +111,18 @@ def balancing_loss(probabilities: Tensor, expert_shares: Tensor, routed_tokens: 
 @torch.enable_grad()
 def try_term(term: PolicyTerm, config: LossConfig) -> None:
     """Raise before the model loads if the term fails on made-up tokens."""
-    logprobs, entropy = torch.linspace(-2, -1, 5, requires_grad=True), torch.ones(5, requires_grad=True)
-    others, lengths, advantages = logprobs.detach() - 0.1, torch.tensor([2, 3]), torch.tensor([1.0, -1.0])
-    reference = others if config.beta else None
-    inputs = LossInputs(logprobs, others, reference, lengths, advantages, torch.ones(2), others, entropy)
+    logprobs = torch.linspace(-2, -1, 5, requires_grad=True)
+    other_logprobs = logprobs.detach() - 0.1
+    inputs = LossInputs(
+        logprobs=logprobs,
+        old_logprobs=other_logprobs,
+        reference_logprobs=other_logprobs if config.beta else None,
+        lengths=torch.tensor([2, 3]),
+        advantages=torch.tensor([1.0, -1.0]),
+        weights=torch.ones(2),
+        sampler_logprobs=other_logprobs,
+        entropy=torch.ones(5, requires_grad=True),
+    )
     policy_loss(inputs, term, config)
 
 

@@ -64,7 +64,8 @@ def clipped(ratio: Tensor, advantages: Tensor, config: LossConfig) -> Terms:
 
 def cispo(ratio: Tensor, advantages: Tensor, logprobs: Tensor, config: LossConfig) -> Terms:
     """CISPO, from MiniMax-M1, https://arxiv.org/abs/2506.13585"""
-    return -ratio.clamp(max=config.upper_clip).detach() * advantages * logprobs, {"clipped": ratio > config.upper_clip}
+    weights = ratio.clamp(max=config.upper_clip).detach()
+    return -weights * advantages * logprobs, {"clipped": ratio > config.upper_clip}
 
 
 def sapo(ratio: Tensor, advantages: Tensor, config: LossConfig) -> Tensor:
@@ -84,13 +85,17 @@ BUILT_IN: dict[str, tuple[Callable[..., Any], Normalizer]] = {
 
 
 def load_term(config: LossConfig) -> PolicyTerm:
-    """Return the term that `loss_type` names. A user's function may set the last two fields as its attributes."""
+    """Return the term that `loss_type` names.
+
+    A user's function may have the attributes `normalizer` and `skips_zero_advantage`, which set those fields.
+    """
     spec = Spec.of(config.loss_type)
     if not config.has_own_loss:
         return PolicyTerm(spec.name, *BUILT_IN[spec.name], skips_zero_advantage=True)
     loaded = spec.load_callable()
     function = load_function(config.loss_type, KEYWORDS).call
-    if unknown := [name for name in Function(spec.name, function).required() if name not in KEYWORDS]:
+    unknown = [name for name in Function(spec.name, function).required() if name not in KEYWORDS]
+    if unknown:
         raise InputError(
             f"The loss '{spec.name}' needs '{unknown[0]}'.{suggest(unknown[0], KEYWORDS)} A loss is given "
             f"{', '.join(KEYWORDS)}. Give it anything else in `args`."

@@ -19,78 +19,113 @@ from grpo.sampling.builtin.settings import SamplerSettings
 from grpo.selftest.result import Result
 from grpo.types import Ids, Request, Sample, SamplingParams
 
-GROUPS, GROUP_SIZE, CPU_TOKENS, GPU_TOKENS = 4, 8, 16, 128
-CPU_LONG_TOKENS, GPU_LONG_TOKENS = 480, 4096  # of a prompt, where the paths for long sequences are timed
+GROUPS = 4
+GROUP_SIZE = 8
+# The length of a completion.
+CPU_TOKENS = 16
+GPU_TOKENS = 128
+# The length of the prompt on which the paths for long sequences are timed.
+CPU_LONG_TOKENS = 480
+GPU_LONG_TOKENS = 4096
+PAGED_PATHS = ("paged", "decode_kernel", "fused_norms", "cuda_graphs", "compiled")
 NO_COMPILER = re.compile(r"C(\+\+)? compiler|[Tt]riton install|named 'triton'|too old")
 
 
 def check_paths(files: ModelFiles, precision: str, world: World) -> Iterator[Result]:
-    model = world.together(files.load)
-    paths, on_gpu = PathChooser(model, files.tokenizer, world), world.device.type != "cpu"
-    paths.on_host(max_length=0)
-    cast_weights(model, DTYPES[precision], world.device)
-    prompts = [paths.ids * 4 + paths.ids[:length] for length in range(1, GROUPS + 1)]
-    long_tokens = min(GPU_LONG_TOKENS if on_gpu else CPU_LONG_TOKENS, (files.max_positions or 2**20) - GPU_TOKENS)
-    long_prompts = [paths.ids * (long_tokens // len(paths.ids))]
+    checks = _PathChecks(files, precision, world)
+    yield from checks.logprobs()
+    yield from checks.padded_sampler()
+    yield from checks.paged_sampler()
+    if checks.on_gpu:
+        yield checks.determinism()
 
-    def timed(kind: str, path: str, work: Callable[[], int]) -> Result:
-        """Time `work`, which returns how many tokens it ran, after one warm-up call."""
-        check = f"{kind}: {path}"
-        if path in paths.failures:
-            return Result(check, precision, "FAILED", note=paths.failures[path])
-        speed, failure = None, None
-        try:
-            work()
-            start = time.perf_counter()
-            speed = work() / (time.perf_counter() - start)
-        except Exception as error:  # the table is for a bug report, so continue
-            failure = first_line(error)
-        failure = world.first(failure)
-        return Result(check, precision, "FAILED" if failure else "passed", speed, failure or "")
 
-    yield timed("log-probs", "plain", partial(_score, model, prompts, packed=False))
-    if model.packed:
-        paths.check_packs()
-        yield timed("log-probs", "packs", partial(_score, model, prompts, packed=True))
-    else:  # the model is of a kind that packs do not serve
-        yield Result("log-probs: packs", precision, "skipped", note=paths.failures["packs"])
+class _PathChecks:
+    """The checks of one model in one precision. Call the methods in their order here, on all ranks."""
 
-    if model.packed and flash_attention.has_flash(world.device):
-        yield timed("long log-probs", "tiles", partial(_score, model, long_prompts, packed=True))
-        paths.check_flash()
-        yield timed("long log-probs", "flash", partial(_score, model, long_prompts, packed=True))
+    def __init__(self, files: ModelFiles, precision: str, world: World) -> None:
+        self.precision = precision
+        self.world = world
+        self.on_gpu = world.device.type != "cpu"
+        self.model = world.together(files.load)
+        self.paths = PathChooser(self.model, files.tokenizer, world)
+        self.paths.on_host(max_length=0)
+        cast_weights(self.model, DTYPES[precision], world.device)
 
-    settings = SamplerSettings()
-    yield timed("sampler", "padded", partial(_sample, model, prompts, settings))
-    padded = paths.with_left_padding(settings)
-    if padded.left_padding or model.packed:
-        yield timed("sampler", "left_padding", partial(_sample, model, prompts, padded))
-    else:  # some recurrent models are affected by their padding
-        yield Result("sampler: left_padding", precision, "skipped", note=paths.failures["left_padding"])
-    for path in (
-        "paged",
-        "decode_kernel",
-        "fused_norms",
-        "cuda_graphs",
-        "compiled",
-    ):  # each on top of those that passed
-        if not (model.packed if path == "paged" else settings.paged):
-            yield Result(f"sampler: {path}", precision, "skipped", note="it builds on a path that is not taken")
-        elif path != "paged" and not on_gpu:
-            yield Result(f"sampler: {path}", precision, "skipped", note="it is for GPUs")
-        else:
+        ids = self.paths.ids
+        self.prompts = [ids * 4 + ids[:length] for length in range(1, GROUPS + 1)]
+        room = (files.max_positions or 2**20) - GPU_TOKENS
+        long_tokens = min(GPU_LONG_TOKENS if self.on_gpu else CPU_LONG_TOKENS, room)
+        self.long_prompts = [ids * (long_tokens // len(ids))]
+
+    def logprobs(self) -> Iterator[Result]:
+        model = self.model
+        yield self._timed("log-probs", "plain", partial(_score, model, self.prompts, packed=False))
+        if not model.packed:  # the model is of a kind that packs do not serve
+            yield self._skipped("log-probs: packs", self.paths.failures["packs"])
+            return
+        self.paths.check_packs()
+        yield self._timed("log-probs", "packs", partial(_score, model, self.prompts, packed=True))
+        if model.packed and flash_attention.has_flash(self.world.device):
+            score_long = partial(_score, model, self.long_prompts, packed=True)
+            yield self._timed("long log-probs", "tiles", score_long)
+            self.paths.check_flash()
+            yield self._timed("long log-probs", "flash", score_long)
+
+    def padded_sampler(self) -> Iterator[Result]:
+        settings = SamplerSettings()
+        yield self._timed("sampler", "padded", partial(_sample, self.model, self.prompts, settings))
+        settings = self.paths.with_left_padding(settings)
+        if settings.left_padding or self.model.packed:
+            yield self._timed("sampler", "left_padding", partial(_sample, self.model, self.prompts, settings))
+        else:  # some recurrent models are affected by their padding
+            yield self._skipped("sampler: left_padding", self.paths.failures["left_padding"])
+
+    def paged_sampler(self) -> Iterator[Result]:
+        """Try each of the paged sampler's paths on top of those that passed."""
+        model = self.model
+        settings = SamplerSettings()
+        for path in PAGED_PATHS:
+            has_foundation = model.packed if path == "paged" else settings.paged
+            if not has_foundation:
+                yield self._skipped(f"sampler: {path}", "it builds on a path that is not taken")
+                continue
+            if path != "paged" and not self.on_gpu:
+                yield self._skipped(f"sampler: {path}", "it is for GPUs")
+                continue
             if path == "decode_kernel":
-                yield timed("long sampler", "paged", partial(_sample, model, long_prompts, settings))
-            settings = paths.with_path(path, settings)
-            result = timed("sampler", path, partial(_sample, model, prompts, settings))
+                yield self._timed("long sampler", "paged", partial(_sample, model, self.long_prompts, settings))
+            settings = self.paths.with_path(path, settings)
+            result = self._timed("sampler", path, partial(_sample, model, self.prompts, settings))
             lacks_compiler = path in ("decode_kernel", "compiled") and NO_COMPILER.search(result.note)
             yield result._replace(outcome="skipped") if lacks_compiler else result
             if path == "decode_kernel" and settings.decode_kernel:
-                yield timed("long sampler", path, partial(_sample, model, long_prompts, settings))
-    if on_gpu:
-        passed = paths.can_be_deterministic()
-        note = paths.failures.get("deterministic", "")
-        yield Result("deterministic update", precision, "passed" if passed else "FAILED", note=note)
+                yield self._timed("long sampler", path, partial(_sample, model, self.long_prompts, settings))
+
+    def determinism(self) -> Result:
+        passed = self.paths.can_be_deterministic()
+        note = self.paths.failures.get("deterministic", "")
+        return Result("deterministic update", self.precision, "passed" if passed else "FAILED", note=note)
+
+    def _timed(self, kind: str, path: str, work: Callable[[], int]) -> Result:
+        """Time `work`, which returns how many tokens it ran, after one warm-up call."""
+        check = f"{kind}: {path}"
+        if path in self.paths.failures:
+            return Result(check, self.precision, "FAILED", note=self.paths.failures[path])
+        speed = None
+        failure = None
+        try:
+            work()
+            start = time.perf_counter()
+            tokens = work()
+            speed = tokens / (time.perf_counter() - start)
+        except Exception as error:  # the table is for a bug report, so continue
+            failure = first_line(error)
+        failure = self.world.first(failure)
+        return Result(check, self.precision, "FAILED" if failure else "passed", speed, failure or "")
+
+    def _skipped(self, check: str, reason: str) -> Result:
+        return Result(check, self.precision, "skipped", note=reason)
 
 
 @torch.no_grad()

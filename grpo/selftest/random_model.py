@@ -34,7 +34,8 @@ def save_random_model(folder: Path, shape: dict[str, Any], text: str = "", devic
     PreTrainedTokenizerFast(tokenizer_object=core._tokenizer, eos_token=END, pad_token=END).save_pretrained(folder)
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
-    config = AutoConfig.for_model(**{"model_type": "qwen2", "tie_word_embeddings": True, "eos_token_id": 0} | shape)
+    defaults = {"model_type": "qwen2", "tie_word_embeddings": True, "eos_token_id": 0}
+    config = AutoConfig.for_model(**(defaults | shape))
     torch.manual_seed(0)
     with torch.device(device):
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)

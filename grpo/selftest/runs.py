@@ -57,23 +57,31 @@ class Runs:
     def _resume(self, precision: str) -> list[dict[str, Any]]:
         steps = self._run("unbroken", precision, ZERO_3)
         self._run("resumed", precision, ZERO_3, resume=str(self.folder / "unbroken" / "checkpoint-1"))
-        if name := self.world.on_rank0(self._first_differing_weight):
+        name = self.world.on_rank0(self._first_differing_weight)
+        if name:
             raise Mismatch(f"{name} differs from the unbroken run's")
         return steps
 
     def _first_differing_weight(self) -> str | None:
-        unbroken, resumed = (
-            dict(read_shards(self.folder / run / f"checkpoint-{STEPS}", "model")) for run in ("unbroken", "resumed")
-        )
+        unbroken = dict(read_shards(self.folder / "unbroken" / f"checkpoint-{STEPS}", "model"))
+        resumed = dict(read_shards(self.folder / "resumed" / f"checkpoint-{STEPS}", "model"))
         return next((name for name in unbroken if not torch.equal(unbroken[name], resumed[name])), None)
 
     def _run(self, name: str, precision: str, ds: dict[str, Any], resume: str | None = None) -> list[dict[str, Any]]:
         settings = {
-            "model": str(self.model), "output_dir": str(self.folder / name), "precision": precision,
-            "data": [{"prompt": f"Count from {start} to {3 * start}:"} for start in range(1, 9)], "rewards": [scatter],
-            "prompts_per_step": 4, "num_generations": 4, "max_completion_length": 24, "max_steps": STEPS,
-            "learning_rate": 1e-4, "save_steps": 1, "gradient_checkpointing": True,
-        }  # fmt: skip
+            "model": str(self.model),
+            "output_dir": str(self.folder / name),
+            "precision": precision,
+            "data": [{"prompt": f"Count from {start} to {3 * start}:"} for start in range(1, 9)],
+            "rewards": [scatter],
+            "prompts_per_step": 4,
+            "num_generations": 4,
+            "max_completion_length": 24,
+            "max_steps": STEPS,
+            "learning_rate": 1e-4,
+            "save_steps": 1,
+            "gradient_checkpointing": True,
+        }
         with redirect_stdout(io.StringIO()):
             self.train(Arguments.read(settings, ds=ds, resume=resume))
         return self.world.on_rank0(lambda: list(read_log(self.folder / name / "metrics.jsonl")))

@@ -65,7 +65,7 @@ def compare_with_plain_attention(seed, device, dtype, windows):
     grad = torch.randn_like(expected)
     results = output, *torch.autograd.grad(output, inputs, grad.to(device, dtype))
     for result, plain in zip(results, (expected, *torch.autograd.grad(expected, exact, grad)), strict=True):
-        limit = flash_check.TOLERANCES[dtype]
+        limit = flash_check.FLASH_TOLERANCES[dtype]
         assert (result.float().cpu() - plain).norm() <= limit * (plain.norm() + 0.1), seed
 
 

@@ -1,4 +1,7 @@
-"""Read and write adapters in peft's format. One that was made on a multimodal model's text class fits its whole."""
+"""Read and write adapters in peft's format.
+
+An adapter that was made on a multimodal model's text class also fits the whole model. See vision/towers.py.
+"""
 
 import json
 import re
@@ -16,7 +19,8 @@ from grpo.model.embeddings import embedding_names, is_named, is_tied, trained_to
 from grpo.model.rounding import round_stochastically
 from grpo.model.vision.towers import decoder_prefix, has_text_class, is_multimodal, renamer, tower_modules
 
-ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 FILE_PREFIX = "base_model.model."
 ROWS_KEY = "token_adapter.trainable_tokens_delta"  # despite its name, it holds the trained tokens' whole rows
 # How the key of an embedding's own weight may end, if the adapter brings one, as it does after adding tokens.
@@ -47,38 +51,55 @@ def read_settings(lm: Any, folder: Path) -> dict[str, Any]:
     prefix = decoder_prefix(lm)
     text_names = [f"model.{name.removeprefix(prefix)}" for name, _ in lm.named_modules() if name.startswith(prefix)]
     for key in ("target_modules", "exclude_modules"):
-        if isinstance(pattern := settings.get(key), str) and pattern != "all-linear":  # it must match a whole name
+        pattern = settings.get(key)
+        if isinstance(pattern, str) and pattern != "all-linear":  # peft matches a pattern against the whole name
             settings[key] = [name for name in (*text_names, "lm_head") if re.fullmatch(pattern, name)]
     return _for_both_classes(settings, "model.", tower_modules(lm))
 
 
 def stored_vocabulary(lm: Any, folder: Path) -> int | None:
     """Return the number of tokens in the embeddings that an adapter brings, or None if it brings none."""
-    stored, keys = read_tensors(lm, folder), (f"{name}.{end}" for name in embedding_names(lm) for end in BASE_ENDS)
-    return next((len(stored[FILE_PREFIX + key]) for key in keys if FILE_PREFIX + key in stored), None)
+    stored = read_tensors(lm, folder)
+    for name in embedding_names(lm):
+        for end in BASE_ENDS:
+            key = f"{FILE_PREFIX}{name}.{end}"
+            if key in stored:
+                return len(stored[key])
+    return None
 
 
 def load_embeddings(lm: Any, folder: Path) -> bool:
     """Give a stock model the untrained embeddings that an adapter brings. Return whether their size has changed."""
-    size, before = stored_vocabulary(lm, folder), len(lm.get_input_embeddings().weight)
+    size = stored_vocabulary(lm, folder)
+    before = len(lm.get_input_embeddings().weight)
     if size is None:
         return False
     if size != before:
         lm.resize_token_embeddings(size, mean_resizing=False)
-    stored, saved = read_tensors(lm, folder), read_settings(lm, folder).get("modules_to_save")
+    stored = read_tensors(lm, folder)
+    saved_modules = read_settings(lm, folder).get("modules_to_save")
     for name in embedding_names(lm):
-        for end in BASE_ENDS[:-1] if is_named(name, saved) else BASE_ENDS:
-            if (value := stored.get(f"{FILE_PREFIX}{name}.{end}")) is not None:
-                lm.get_submodule(name).weight.data = value.to(lm.dtype)
-        if (bias := stored.get(f"{FILE_PREFIX}{name}.bias")) is not None:
-            lm.get_submodule(name).bias.data = bias.to(lm.dtype)
+        layer = lm.get_submodule(name)
+        prefix = f"{FILE_PREFIX}{name}."
+        ends = BASE_ENDS[:-1] if is_named(name, saved_modules) else BASE_ENDS  # a saved module's `weight` is trained
+        for end in ends:
+            if prefix + end in stored:
+                layer.weight.data = stored[prefix + end].to(lm.dtype)
+        if prefix + "bias" in stored:
+            layer.bias.data = stored[prefix + "bias"].to(lm.dtype)
     return size != before
 
 
 def excluding(trees: list[str], ends: Collection[str] = (), earlier: str | Collection[str] | None = None) -> str | None:
-    """Return peft's `exclude_modules` for all within `trees`, names with one of the `ends`, and an `earlier` one."""
-    patterns = earlier.split("|") if isinstance(earlier, str) else []
-    ends = ends if isinstance(earlier, str) else [*ends, *sorted(earlier or ())]
+    """Return a pattern for peft's `exclude_modules`.
+
+    It matches all modules within `trees`, those whose names have one of the `ends`, and those that `earlier` excludes.
+    """
+    if isinstance(earlier, str):
+        patterns = earlier.split("|")
+    else:
+        patterns = []
+        ends = [*ends, *sorted(earlier or ())]
     added = [rf"{re.escape(tree)}(\..*)?" for tree in trees] + [rf"(.*\.)?{re.escape(end)}" for end in ends]
     return "|".join(patterns + [pattern for pattern in added if pattern not in patterns]) or None
 
@@ -92,14 +113,16 @@ def with_adapter(lm: Any, folder: Path, *, is_trainable: bool = False) -> Any:
         if is_tied(lm) and embedding_names(lm)[1] in trained_tokens(lm, read_settings(lm, folder)):
             untie(lm)  # or peft would merge the output layer's rows into the embedding too
         config = PeftConfig.from_peft_type(**read_settings(lm, folder) | {"inference_mode": not is_trainable})
-        base_name, config.base_model_name_or_path = config.base_model_name_or_path, None  # peft warns of a change
+        base_name = config.base_model_name_or_path
+        config.base_model_name_or_path = None  # or peft would warn that the name has changed
         adapted = get_peft_model(lm, config)
         config.base_model_name_or_path = base_name
         report = set_tensors(adapted, read_tensors(lm, folder))
     except Exception as error:
         raise InputError(f"Cannot load the adapter in {folder}: {first_line(error)}") from None
     unexpected = [key for key in report.unexpected_keys if not may_be_repeat(key)]
-    refuse_misfit(folder, [key for key in report.missing_keys if ".default" in key and "lora_" in key], unexpected)
+    missing = [key for key in report.missing_keys if ".default" in key and "lora_" in key]
+    refuse_misfit(folder, missing, unexpected)
     return adapted.eval()
 
 
@@ -135,9 +158,10 @@ def write_adapter(folder: Path, lm: Any, settings: dict[str, Any], tensors: dict
     if is_multimodal(lm) and all(key.startswith(prefix) for key in tensors):
         settings = _for_both_classes(settings, decoder_prefix(lm), tower_modules(lm))
         if has_text_class(lm):  # peft does not rename the keys, and only warns of those that it lacks
-            tensors = tensors | {
+            for_text_class = {
                 f"{FILE_PREFIX}model.{key.removeprefix(prefix)}": tensor.clone() for key, tensor in tensors.items()
             }
+            tensors = tensors | for_text_class
     create_private(folder / ADAPTER_CONFIG)  # it holds the path of a local base model
     (folder / ADAPTER_CONFIG).write_text(json.dumps(settings, indent=1, default=sorted), encoding="utf-8")
     save_file(tensors, folder / ADAPTER_WEIGHTS, metadata={"format": "pt"})
@@ -150,11 +174,16 @@ def _stored(folder: Path) -> dict[str, Tensor]:
 
 
 def _for_both_classes(settings: dict[str, Any], prefix: str, towers: list[str]) -> dict[str, Any]:
-    """Cut the decoder's prefix from the modules' names. peft matches their ends, which the towers' may share."""
+    """Return settings that choose the same layers in a multimodal model's whole class and in its text class.
+
+    The decoder's prefix is cut from the modules' names. peft matches the ends of names, which a tower's modules may
+    share, so the towers are excluded.
+    """
     start = re.compile(r"^\^?" + re.escape(prefix).replace(r"\.", r"\\?\."))  # also in a pattern, as in `^model\.`
     changed: dict[str, Any] = {}
     for key in NAME_KEYS:
-        if isinstance(names := settings.get(key), dict):
+        names = settings.get(key)
+        if isinstance(names, dict):
             changed[key] = {start.sub("", name): value for name, value in names.items()}
         elif isinstance(names, list | set) and key != "trainable_token_indices":
             changed[key] = sorted(start.sub("", name) for name in names)

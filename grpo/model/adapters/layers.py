@@ -1,7 +1,8 @@
 """Make peft's LoRA layers keep a small adapter's effect in half precision.
 
-peft rounds the base layer's output, and then adds the adapter's. The first is already a bf16 number, so the sum rounds
-back to it unless the adapter's output exceeds half the gap to the next one. Merging loses an adapter in the same way.
+peft rounds the base layer's output, and then adds the adapter's. The base output is already a bf16 number, so the sum
+rounds back to it unless the adapter's output exceeds half the gap to the next bf16 number. Merging loses an adapter in
+the same way.
 
     a linear layer       the adapter's output is added inside the matmul, which accumulates in fp32 and rounds once
     any other layer      the sum of the two outputs is rounded stochastically
@@ -70,10 +71,13 @@ class _FrozenAddmm(torch.autograd.Function):
 
 
 def _linear_forward(base: Any, inputs: Tensor, delta: Tensor | None = None) -> Tensor:
-    """Run a base layer. As its `forward`, this finds the weight gathered under ZeRO-3, and cast in an upcast block."""
+    """Run a base layer, and add the adapter's output `delta` inside the matmul.
+
+    This replaces the layer's `forward`, and so finds the weight gathered under ZeRO-3, and cast in an upcast block.
+    """
     if delta is None:
         output = inputs @ base.weight if isinstance(base, Conv1D) else nn.functional.linear(inputs, base.weight)
-    elif base.weight.requires_grad:  # a user has unfrozen it in a model object
+    elif base.weight.requires_grad:  # a user has unfrozen the weight in a model object
         output = inputs @ _matrix(base, inputs.dtype) + delta.to(inputs.dtype)
     else:
         output = frozen_linear(inputs, partial(_matrix, base), delta)

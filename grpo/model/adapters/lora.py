@@ -27,12 +27,14 @@ from grpo.model.language_model import LanguageModel, text_blocks
 from grpo.model.rounding import round_stochastically, store_rounded
 from grpo.model.vision.towers import tower_modules
 
-POLICY, REFERENCE = "default", "reference"  # adapter names
+# The names of the two adapters.
+POLICY = "default"
+REFERENCE = "reference"
 FACTORS = (f"lora_A.{POLICY}.weight", f"lora_B.{POLICY}.weight")
 
 
 def target_settings(model: LanguageModel, names: list[str], *, train_vision: bool = False) -> dict[str, Any]:
-    """Return peft's settings for these layers or, if there are none, for all that take LoRA."""
+    """Return peft's settings that target the named layers or, without names, all layers that take LoRA."""
     if names:
         return {"target_modules": names, "exclude_modules": exclusions(model.lm, names, train_vision=train_vision)}
     return {
@@ -69,10 +71,11 @@ def add_adapters(
     """Freeze the model and add an adapter, plus a frozen one if `with_reference`. `settings` are peft's."""
     from peft import LoraConfig, inject_adapter_in_model
 
-    own = {key: value for key, value in settings.items() if key not in SAVED_KEYS}
-    if saved_modules := add_saved_weights(model, settings, with_twins=has_kl):
-        own["exclude_modules"] = adapter_files.excluding(saved_modules, earlier=own.get("exclude_modules"))
-    config = LoraConfig(**own)
+    for_peft = {key: value for key, value in settings.items() if key not in SAVED_KEYS}
+    saved_modules = add_saved_weights(model, settings, with_twins=has_kl)
+    if saved_modules:
+        for_peft["exclude_modules"] = adapter_files.excluding(saved_modules, earlier=for_peft.get("exclude_modules"))
+    config = LoraConfig(**for_peft)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         try:
@@ -86,9 +89,15 @@ def add_adapters(
     for name, weight in model.lm.named_parameters():
         weight.requires_grad_(name in trained)
     for layer in lora_layers(model.lm).values():
-        layer._active_adapter = [POLICY]
-        layer.cast_input_dtype_enabled = False  # it would cast the input of an upcast block back to fp16
+        layer.cast_input_dtype_enabled = False  # peft would cast the input of an upcast block back to fp16
+    _activate(lora_layers(model.lm).values(), POLICY)
     model.eval()
+
+
+def _activate(layers: Iterable[Any], adapter: str) -> None:
+    """Switch the layers to an adapter. peft's public `set_adapter` would also change `requires_grad`."""
+    for layer in layers:
+        layer._active_adapter = [adapter]
 
 
 def _add_reference(model: LanguageModel) -> None:
@@ -120,16 +129,14 @@ def working_copy(name: str, master: Tensor, dtype: torch.dtype) -> Tensor:
 
 @contextmanager
 def as_reference(model: LanguageModel) -> Iterator[None]:
-    """Switch to the adapter that GRPO started from, or to none. peft's own switch would change `requires_grad`."""
+    """Run the model with the adapter that GRPO started from, or with none if GRPO started from the base model."""
     layers = lora_layers(model.lm).values()
-    for layer in layers:
-        layer._active_adapter = [REFERENCE]
+    _activate(layers, REFERENCE)
     try:
         with with_twins_in_place(model):
             yield
     finally:
-        for layer in layers:
-            layer._active_adapter = [POLICY]
+        _activate(layers, POLICY)
 
 
 def save_adapter(
@@ -144,8 +151,9 @@ def save_adapter(
 
 
 def read_adapter(model: LanguageModel, folder: Path, adapter: str) -> dict[str, Tensor]:
-    """Return a folder's tensors under the names of one of the model's adapters. Raise unless they are just those."""
-    stored, names = adapter_files.read_tensors(model.lm, folder), _names_by_key(model, adapter)
+    """Return a folder's tensors under the names of one of the model's adapters. Raise if any is missing or extra."""
+    stored = adapter_files.read_tensors(model.lm, folder)
+    names = _names_by_key(model, adapter)
     others = stored.keys() - names.keys() - _saved_buffers(model).keys()
     unexpected = [key for key in others if not _is_of_embeddings(model, key)]
     adapter_files.refuse_misfit(folder, names.keys() - stored.keys(), unexpected)
@@ -187,7 +195,7 @@ def stock_name(name: str) -> str:
 def merged(
     model: LanguageModel, weights: Iterable[tuple[str, Tensor]], adapter: Mapping[str, Tensor]
 ) -> Iterator[tuple[str, Tensor]]:
-    """Yield the stock model's weights, with the adapter merged in. Those that it changes are in fp32."""
+    """Yield the stock model's weights, with the adapter merged in. The weights that the adapter changes are in fp32."""
     layers = lora_layers(model.lm)
     # An adapter of MoE experts wraps one named parameter, and several may wrap one module in turn.
     owners = {
@@ -196,7 +204,8 @@ def merged(
     for name, weight in weights:
         if ".lora_" in name:
             continue
-        if owner := owners.get(stock_name(name)):
+        owner = owners.get(stock_name(name))
+        if owner:
             factors = {f"layer.{factor}": adapter[f"{owner}.{factor}"] for factor in FACTORS}
             delta = torch.func.functional_call(_DeltaWeight(layers[owner]), factors)
             weight = weight.float() + delta.to(weight.device, torch.float32)

@@ -70,8 +70,9 @@ def quantized_layers(lm: Any) -> Iterator[tuple[str, nn.Linear]]:
     """Yield the blocks' linear layers, except an adapter's, and an MoE router, whose weight may be read directly."""
     for prefix, block in text_blocks(lm).items():
         for name, layer in list(block.named_modules(prefix=prefix)):
-            is_adapters = hasattr(layer, "is_saved") or "lora_" in name or ".modules_to_save." in name
-            if type(layer) is nn.Linear and not is_adapters and not name.endswith(("gate", "router")):
+            belongs_to_adapter = hasattr(layer, "is_saved") or "lora_" in name or ".modules_to_save." in name
+            is_router = name.endswith(("gate", "router"))
+            if type(layer) is nn.Linear and not belongs_to_adapter and not is_router:
                 yield name, layer
 
 

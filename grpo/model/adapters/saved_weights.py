@@ -20,8 +20,9 @@ from grpo.model.embeddings import embedding_names, is_named, is_tied, trained_to
 from grpo.model.forwards import hiding_weight, replace_forwards
 from grpo.model.language_model import LanguageModel
 
-SAVED_KEYS = ("modules_to_save", "trainable_token_indices", "ensure_weight_tying")  # of peft's config
-ROWS, TWIN = "lora_rows", "lora_reference_"
+SAVED_KEYS = ("modules_to_save", "trainable_token_indices", "ensure_weight_tying")  # keys of peft's config
+ROWS = "lora_rows"
+TWIN = "lora_reference_"  # the prefix of a twin's name
 
 
 def add_saved_weights(model: LanguageModel, settings: Mapping[str, Any], *, with_twins: bool) -> list[str]:
@@ -29,10 +30,11 @@ def add_saved_weights(model: LanguageModel, settings: Mapping[str, Any], *, with
     modules: dict[str, Any] = dict(model.lm.named_modules())
     embedding, head = embedding_names(model.lm)
     saved = [name for name in modules if is_named(name, settings.get("modules_to_save"))]
-    tokens, saves_an_end = trained_tokens(model.lm, settings), embedding in saved or head in saved
-    if is_tied(model.lm) and saves_an_end and settings.get("ensure_weight_tying"):
+    tokens = trained_tokens(model.lm, settings)
+    saves_embeddings = embedding in saved or head in saved
+    if is_tied(model.lm) and saves_embeddings and settings.get("ensure_weight_tying"):
         saved = list(dict.fromkeys([*saved, embedding, head]))
-    elif is_tied(model.lm) and (saves_an_end or head in tokens):  # as in peft, they then train apart
+    elif is_tied(model.lm) and (saves_embeddings or head in tokens):  # as in peft, the two layers then train apart
         untie(model.lm)
         model.has_new_embeddings = True
 
@@ -41,8 +43,10 @@ def add_saved_weights(model: LanguageModel, settings: Mapping[str, Any], *, with
         for part in modules[name].modules():
             part.is_saved = True  # so it is not quantized
     for name, indices in tokens.items():
-        rows = trained[f"{name}.{ROWS_KEY}"] = nn.Parameter(modules[name].weight.detach()[indices].clone())
-        for owner in (embedding, head) if name == embedding and is_tied(model.lm) else (name,):
+        rows = nn.Parameter(modules[name].weight.detach()[indices].clone())
+        trained[f"{name}.{ROWS_KEY}"] = rows
+        owners = [embedding, head] if name == embedding and is_tied(model.lm) else [name]
+        for owner in owners:
             _add_rows(modules[owner], rows, indices)
     if with_twins:
         _add_twins(model, list(trained.values()))
@@ -59,23 +63,30 @@ def twin_name(name: str) -> str:
 
 @contextmanager
 def with_twins_in_place(model: LanguageModel) -> Iterator[None]:
-    def swap() -> None:
-        for module in model.lm.modules() if model.saved else ():
-            for twin in [name for name in module._parameters if name.startswith(TWIN)]:
-                own, weights = twin.removeprefix(TWIN), module._parameters
-                weights[own], weights[twin] = weights.get(twin), weights.get(own)
-
-    swap()
+    """Run the model with the frozen twins in the place of the trained weights."""
+    _swap_twins(model)
     try:
         yield
     finally:
-        swap()
+        _swap_twins(model)
+
+
+def _swap_twins(model: LanguageModel) -> None:
+    if not model.saved:
+        return
+    for module in model.lm.modules():
+        weights = module._parameters
+        twins = [name for name in weights if name.startswith(TWIN)]
+        for twin in twins:
+            own = twin.removeprefix(TWIN)
+            weights[own], weights[twin] = weights.get(twin), weights.get(own)
 
 
 def with_trained(model: LanguageModel, name: str, weight: Tensor, trained: Mapping[str, Tensor]) -> Tensor:
     """Return a weight of the stock model with what the adapter has trained of it."""
     module = name.rpartition(".")[0]
-    if name.endswith(".weight") and (rows := trained.get(f"{module}.{ROWS}")) is not None:
+    rows = trained.get(f"{module}.{ROWS}") if name.endswith(".weight") else None
+    if rows is not None:
         indices = model.lm.get_submodule(module).get_buffer("lora_row_indices").to(weight.device)
         return weight.float().index_copy(0, indices, rows.to(weight.device, torch.float32))
     return trained.get(name, weight)
@@ -88,7 +99,8 @@ def _add_rows(module: Any, rows: nn.Parameter, indices: list[int]) -> None:
 
 
 def _with_rows(module: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    indices, rows = module.lora_row_indices, module.lora_rows.to(module.weight.dtype)
+    indices = module.lora_row_indices
+    rows = module.lora_rows.to(module.weight.dtype)
     if not torch.is_grad_enabled():  # nothing else reads these rows of the frozen weight, so no copy is needed
         module.weight.data.index_copy_(0, indices, rows)
         return forward(*args, **kwargs)

@@ -52,7 +52,7 @@ def attend_tiles(queries: Tensor, states: Tensor, bias: Tensor, transform: Score
     count, heads, width = queries.shape
     grouped = queries.reshape(tiles, -1, kv_heads, heads // kv_heads, width).transpose(1, 2).flatten(2, 3)
     keys, values = states.transpose(1, 2).split([width, states.shape[3] - width], dim=3)
-    if transform.softcap:  # no fused kernel has it
+    if transform.softcap:  # no fused kernel has a soft cap
         cap = transform.softcap
         scores = torch.tanh(grouped.float() @ keys.float().mT * (transform.scale / cap)) * cap
         output = (scores + bias).softmax(-1).to(values.dtype) @ values
@@ -68,7 +68,8 @@ def _attend_with_sinks(
 
     Queries get a new channel that holds their head's sink. Only the new key is not 0 there, so its score is the sink.
     """
-    width, extra = queries.shape[2], 8  # a GPU's kernel takes widths that are a multiple of 8
+    width = queries.shape[2]
+    extra = 8  # a GPU's kernel takes widths that are a multiple of 8
     sink_channels = F.pad((sinks / transform.scale).to(queries.dtype)[:, None], (0, extra - 1))
     queries = torch.cat([queries, sink_channels.expand(len(queries), -1, -1)], dim=2)
     # The new key goes first, with masked ones that keep the number of keys aligned.
@@ -76,7 +77,8 @@ def _attend_with_sinks(
     keys[:, 0, :, width].fill_(1)
     bias = F.pad(bias, (KEYS_MULTIPLE, 0))
     bias[..., 1:KEYS_MULTIPLE].fill_(-torch.inf)
-    return attend_tiles(queries, torch.cat([keys, values], dim=3), bias, transform._replace(sinks=None))[:, :, :-extra]
+    output = attend_tiles(queries, torch.cat([keys, values], dim=3), bias, transform._replace(sinks=None))
+    return output[:, :, :-extra]
 
 
 def key_owner(keys_by_layer: dict[int, Tensor], layer: int, keys: Tensor) -> int:

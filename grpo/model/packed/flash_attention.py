@@ -62,24 +62,33 @@ def can_serve(
 def branches_of(pack: Pack, window: int | None, max_copied_share: float) -> tuple[list[Branch], list[list[Branch]]]:
     """Return the causal branches, which cover the pack in order, and the full ones, in lists that share no query."""
     segments = pack_segments(pack, max_tokens=len(pack.token_ids))
-    leaves: Counter[int] = Counter()  # by a segment's last token
+    # These three are keyed by a segment's last token.
+    leaves: Counter[int] = Counter()  # the number of leaves at or below the segment
+    uncut: dict[int, list[int]] = {START: []}  # the keys that its children copy, since they are not cut off
+    cuts = {START: 0}  # the number of cuts at or above it
     for tokens, parent in reversed(segments):
-        leaves[parent] += leaves.setdefault(tokens[-1], 1)
+        leaves.setdefault(tokens[-1], 1)
+        leaves[parent] += leaves[tokens[-1]]
+
     causal: list[Branch] = []
     full = defaultdict(list)
-    # By a segment's last token: the ancestors that are not cut off, and the number of cuts above.
-    uncut, cuts = {START: list[int]()}, {START: 0}
     for tokens, parent in segments:
-        last, keys = tokens[-1], [*uncut[parent], *tokens]
+        last = tokens[-1]
+        keys = [*uncut[parent], *tokens]
         if uncut[parent] and parent == tokens.start - 1:  # a first child goes on in its parent's branch
             causal[-1] = Branch(range(causal[-1].queries.start, tokens.stop), [*causal[-1].keys, *tokens])
+        elif window:
+            first_visible = max(0, len(uncut[parent]) - window + 1)
+            causal.append(Branch(tokens, keys[first_visible:]))
         else:
-            causal.append(Branch(tokens, keys[max(0, len(uncut[parent]) - window + 1) :] if window else keys))
+            causal.append(Branch(tokens, keys))
         descendants = range(tokens.stop, pack.subtree_ends[last])
-        is_cut = not window and len(keys) * (leaves[last] - 1) > max_copied_share * (len(keys) + len(descendants))
+        copies = len(keys) * (leaves[last] - 1)
+        is_cut = not window and copies > max_copied_share * (len(keys) + len(descendants))
         if is_cut:
             full[cuts[parent]].append(Branch(descendants, keys))
-        uncut[last], cuts[last] = [] if is_cut else keys, cuts[parent] + is_cut
+        uncut[last] = [] if is_cut else keys
+        cuts[last] = cuts[parent] + is_cut
     return causal, list(full.values())
 
 
@@ -89,12 +98,15 @@ class _Call:
     def __init__(
         self, branches: Sequence[Branch], device: torch.device, window: int | None, *, is_causal: bool
     ) -> None:
-        self.is_causal, self.on_cpu = is_causal, device.type == "cpu"
+        self.is_causal = is_causal
+        self.on_cpu = device.type == "cpu"
         self.queries = torch.tensor([index for branch in branches for index in branch.queries], device=device)
         self.keys = torch.tensor([index for branch in branches for index in branch.keys], device=device)
-        lengths = [[len(part) for part in parts] for parts in zip(*branches, strict=True)]
-        starts = torch.tensor([[0, *accumulate(own)] for own in lengths], dtype=torch.int32, device=device)
-        self.shape = (*starts, *map(max, lengths))
+        query_lengths = [len(branch.queries) for branch in branches]
+        key_lengths = [len(branch.keys) for branch in branches]
+        offsets = [[0, *accumulate(query_lengths)], [0, *accumulate(key_lengths)]]
+        query_starts, key_starts = torch.tensor(offsets, dtype=torch.int32, device=device)
+        self.shape = (query_starts, key_starts, max(query_lengths), max(key_lengths))
         self.window = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
 
     def forward(self, inputs: Sequence[Tensor], scale: float) -> tuple[Tensor, Tensor]:
@@ -129,7 +141,7 @@ class _Call:
 
 
 def _rows(tensor: Tensor, indices: Tensor) -> Tensor:
-    """Select a call's queries. If it has all of them, they are in order."""
+    """Select the rows of a call's queries. A call that has all queries has them in order, and needs no copy."""
     return tensor if len(indices) == len(tensor) else tensor.index_select(0, indices)
 
 
@@ -142,7 +154,7 @@ def _unbatched(tensor: Tensor) -> Tensor:
 
 
 class FlashAttention:
-    """The `Attend` of all layers that have this `window`, and that it `can_serve`."""
+    """The `Attend` of all layers that have this `window`, and for which `can_serve` holds."""
 
     def __init__(self, pack: Pack, window: int | None, device: torch.device) -> None:
         on_cpu = device.type == "cpu"
@@ -161,6 +173,8 @@ class FlashAttention:
 
 
 class _MergedAttention(torch.autograd.Function):
+    """Attention by several calls of the kernel, whose outputs are merged by their log-sum-exps."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -172,7 +186,10 @@ class _MergedAttention(torch.autograd.Function):
         scale: float,
     ) -> Tensor:
         results = [call.forward(call.select(queries, keys, values), scale) for call in calls.causal]
-        output, log_sums = results[0] if len(results) == 1 else map(torch.cat, zip(*results, strict=True))
+        if len(results) == 1:
+            output, log_sums = results[0]
+        else:
+            output, log_sums = (torch.cat(parts) for parts in zip(*results, strict=True))
         for call in calls.full:
             more, more_log_sums = call.forward(call.select(queries, keys, values), scale)
             so_far = log_sums[call.queries]
@@ -184,13 +201,15 @@ class _MergedAttention(torch.autograd.Function):
             log_sums = log_sums.logaddexp(sinks.float())
         output = output.to(queries.dtype).contiguous()
         ctx.save_for_backward(queries, keys, values, sinks, output, log_sums)
-        ctx.calls, ctx.scale = calls, scale
+        ctx.calls = calls
+        ctx.scale = scale
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         *inputs, sinks, output, log_sums = ctx.saved_tensors
-        grad, totals = grad.contiguous(), [torch.zeros_like(tensor, dtype=torch.float32) for tensor in inputs]
+        grad = grad.contiguous()
+        totals = [torch.zeros_like(tensor, dtype=torch.float32) for tensor in inputs]
         for call in (*ctx.calls.causal, *ctx.calls.full):
             own_grad, own_output, own_log_sums = (_rows(tensor, call.queries) for tensor in (grad, output, log_sums))
             grads = call.backward(own_grad, call.select(*inputs), own_output, own_log_sums, ctx.scale)

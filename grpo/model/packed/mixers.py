@@ -4,9 +4,9 @@ A block mixes tokens by attention over keys and values, by a recurrence over a s
 treat each token alone, so they can run on any flat row of tokens. The fast paths pass each block a `Mixer` that knows
 which token follows which, and transformers' modules hand their mixing to it:
 
-    the caller              attention                   recurrence
-    training, on a pack     model/packed/pack_attention.py     model/packed/segments.py
-    the paged sampler       sampling/builtin/cache.py           sampling/builtin/states.py
+    the caller            attention                         recurrence
+    training, on a pack   model/packed/pack_attention.py    model/packed/segments.py
+    the paged sampler     sampling/builtin/cache.py         sampling/builtin/states.py
 
 To serve another kind of recurrence, add its class to recurrences.py and a row to `DELEGATES`. A model whose mixing
 escapes these hooks fails the checks in grpo/fast_paths, and takes the padded paths.
@@ -40,45 +40,49 @@ class Mixer(NamedTuple):
 def install_delegates(lm: nn.Module) -> set[str]:
     """Make the model's mixing functions defer to a `mixer` keyword, and return the names of its recurrences.
 
-    Without that keyword, the functions work as they did.
+    The functions are replaced for the whole process. Without that keyword, they call the stock ones.
     """
     AttentionInterface.register(ATTENTION_NAME, _attention)
     # transformers has no such interface for recurrences. Each model's file has its own copy of their functions.
     sources = {sys.modules.get(type(module).__module__) for module in lm.modules()}
     found = [(source, name) for source in sources for name in DELEGATES if hasattr(source, name)]
     for source, name in found:
-        if getattr(stock := getattr(source, name), "func", None) is not _stock_or_delegate:
-            setattr(
-                source,
-                name,
-                partial(_stock_or_delegate, stock, inspect.unwrap(stock), partial(DELEGATES[name], source)),
-            )
+        stock = getattr(source, name)
+        is_installed = getattr(stock, "func", None) is _stock_or_delegate
+        if not is_installed:
+            delegate = partial(DELEGATES[name], source)
+            setattr(source, name, partial(_stock_or_delegate, stock, inspect.unwrap(stock), delegate))
     return {name for _, name in found}
 
 
 def _stock_or_delegate(
     stock: Callable[..., Any], in_pytorch: Callable[..., Any], delegate: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
-    if mixer := kwargs.pop("mixer", None):
+    mixer = kwargs.pop("mixer", None)
+    if mixer:
         return delegate(mixer.recur, *args, **kwargs)
     # Older transformers would give the host's tensors to an installed kernel, which runs only on a GPU.
-    return (in_pytorch if args and args[0].device.type in ("cpu", "meta") else stock)(*args, **kwargs)
+    if args and args[0].device.type in ("cpu", "meta"):
+        return in_pytorch(*args, **kwargs)
+    return stock(*args, **kwargs)
 
 
 def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, *, mixer: Mixer, **options: Any
 ) -> tuple[Tensor, None]:
     """Delegate attention, whose inputs are [B, heads, T, D]."""
-    # These may change which keys a query sees only in a long sequence, where no check would notice.
+    # A mask or another tensor may change which keys a query sees only in a long sequence, where no check would notice.
     for name, option in (options | {"a mask of its own": mask}).items():
         if isinstance(option, Tensor) and name not in ("s_aux", "position_ids"):
             raise NotImplementedError(f"its attention uses {name}")
     scale = options.get("scaling") or query.shape[-1] ** -0.5
     transform = ScoreTransform(scale, options.get("softcap"), options.get("s_aux"))
     queries, keys, values = (states.transpose(1, 2).flatten(0, 1) for states in (query, key, value))
-    if keys.dtype != queries.dtype:  # they come from another block, and only one of the two is upcast
-        keys, values = keys.to(queries.dtype), values.to(queries.dtype)
-    return mixer.attend(queries, keys, values, transform).unflatten(0, (query.shape[0], query.shape[2])), None
+    if keys.dtype != queries.dtype:  # the keys come from another block, and only one of the two blocks is upcast
+        keys = keys.to(queries.dtype)
+        values = values.to(queries.dtype)
+    output = mixer.attend(queries, keys, values, transform)
+    return output.unflatten(0, (query.shape[0], query.shape[2])), None
 
 
 def _recur(recur: Recur, recurrence: Any, *inputs: Tensor) -> Tensor:

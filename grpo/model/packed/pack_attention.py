@@ -23,15 +23,21 @@ from grpo.model.packed.attention import KEYS_MULTIPLE, ScoreTransform, attend_ti
 from grpo.model.packed.flash_attention import FlashAttention, can_serve
 from grpo.model.packed.packing import Pack
 
-CPU_TILE_TOKENS, GPU_TILE_TOKENS = 128, 256
+CPU_TILE_TOKENS = 128
+GPU_TILE_TOKENS = 256
 # The most query-key pairs whose mask is held at once. A pack's pairs grow with the square of a sequence's length.
-CPU_MASK_PAIRS, GPU_MASK_PAIRS = 2**22, 2**25
-MAX_KEPT_COPIES = 3  # of each key, on average, that are kept for the backward pass
-MIN_CPU_FLASH_TOKENS = 384  # of the longest sequence. A CPU's flash attention makes a call for each segment
+CPU_MASK_PAIRS = 2**22
+GPU_MASK_PAIRS = 2**25
+MAX_KEPT_COPIES = 3  # the most copies of each key, on average, that are kept for the backward pass
+# A CPU's flash attention makes a call for each branch, which pays only if the longest sequence has this many tokens.
+MIN_CPU_FLASH_TOKENS = 384
 
 
 class PackAttention:
-    """The `Attend` of all layers that have this `window`. An upcast layer takes tiles, where others may not."""
+    """The `Attend` of all layers that have this `window`.
+
+    Each call chooses between flash attention and tiles, since an upcast layer may need tiles where the others do not.
+    """
 
     def __init__(
         self,
@@ -44,22 +50,25 @@ class PackAttention:
         two_way: bool = False,
     ) -> None:
         longest = max(pack.positions) + 1
-        self.arguments = pack, window if window and window < longest else None, device
-        self.recompute, self.two_way = recompute, two_way
+        self.pack = pack
+        self.window = window if window and window < longest else None
+        self.device = device
+        self.recompute = recompute
+        self.two_way = two_way
         self.may_flash = flash and not two_way and (device.type != "cpu" or longest >= MIN_CPU_FLASH_TOKENS)
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, transform: ScoreTransform) -> Tensor:
-        _, window, device = self.arguments
-        is_served = self.may_flash and can_serve(device, queries, values, transform, window)
-        return (self.flash if is_served else self.tiles)(queries, keys, values, transform)
+        if self.may_flash and can_serve(self.device, queries, values, transform, self.window):
+            return self.flash(queries, keys, values, transform)
+        return self.tiles(queries, keys, values, transform)
 
     @cached_property
     def flash(self) -> FlashAttention:
-        return FlashAttention(*self.arguments)
+        return FlashAttention(self.pack, self.window, self.device)
 
     @cached_property
     def tiles(self) -> "TiledAttention":
-        return TiledAttention(*self.arguments, recompute=self.recompute, two_way=self.two_way)
+        return TiledAttention(self.pack, self.window, self.device, recompute=self.recompute, two_way=self.two_way)
 
 
 class TiledAttention:
@@ -72,17 +81,19 @@ class TiledAttention:
     def __init__(
         self, pack: Pack, window: int | None, device: torch.device, *, recompute: bool, two_way: bool = False
     ) -> None:
-        length, on_cpu = len(pack.token_ids), device.type == "cpu"
+        length = len(pack.token_ids)
+        on_cpu = device.type == "cpu"
         size = CPU_TILE_TOKENS if on_cpu else min(GPU_TILE_TOKENS, round_up(length, KEYS_MULTIPLE))
         last_seen = torch.tensor(_image_ends(pack)) if two_way else torch.arange(length)
         tree = _Tree(torch.tensor(pack.positions), torch.tensor(pack.subtree_ends), last_seen, window)
         tiles = [_Call(queries, tree.keys_of(queries)) for queries in torch.arange(length).split(size)]
         pairs_per_tile = size * max(len(tile.keys) for tile in tiles)
-        count = max(1, (CPU_MASK_PAIRS if on_cpu else GPU_MASK_PAIRS) // pairs_per_tile)
+        max_pairs = CPU_MASK_PAIRS if on_cpu else GPU_MASK_PAIRS
+        per_segment = max(1, max_pairs // pairs_per_tile)
         tree = _Tree(tree.positions.to(device), tree.subtree_ends.to(device), last_seen.to(device), window)
         self.segments = [
-            _Segment(tiles[start : start + count], size, tree, keeps_masks=count >= len(tiles))
-            for start in range(0, len(tiles), count)
+            _TileSegment(tiles[start : start + per_segment], size, tree, keeps_masks=per_segment >= len(tiles))
+            for start in range(0, len(tiles), per_segment)
         ]
         copies = sum(len(segment.key_indices) for segment in self.segments) / length
         self.recompute = (recompute and copies > MAX_KEPT_COPIES) or len(self.segments) > 1
@@ -114,6 +125,8 @@ class _Call(NamedTuple):
 
 
 class _Tree(NamedTuple):
+    """A pack's tree as tensors, which tell the keys that each query sees."""
+
     positions: Tensor
     subtree_ends: Tensor
     last_seen: Tensor  # the last key that each query sees
@@ -124,21 +137,24 @@ class _Tree(NamedTuple):
         is_ancestor = self.subtree_ends[:start] > start
         if self.window:
             is_ancestor &= self.positions[:start] > self.positions[tile].min() - self.window
-        return torch.cat([is_ancestor.nonzero()[:, 0], torch.arange(start, int(self.last_seen[tile[-1]]) + 1)])
+        end = int(self.last_seen[tile[-1]]) + 1
+        return torch.cat([is_ancestor.nonzero()[:, 0], torch.arange(start, end)])
 
     def visible(self, call: _Call) -> Tensor:
-        queries, keys = call.queries[:, :, None], call.keys[:, None, :]
+        queries = call.queries[:, :, None]
+        keys = call.keys[:, None, :]
         visible = (keys >= 0) & (keys <= self.last_seen[queries]) & (queries < self.subtree_ends[keys])
         if self.window:
             visible &= self.positions[keys] > self.positions[queries] - self.window
         return visible
 
 
-class _Segment:
+class _TileSegment:
     """Consecutive tiles. A GPU runs them in one call, each padded to the most keys. A CPU runs one at a time."""
 
     def __init__(self, tiles: list[_Call], size: int, tree: _Tree, *, keeps_masks: bool) -> None:
-        device, last = tree.positions.device, tiles[-1].queries
+        device = tree.positions.device
+        last = tiles[-1].queries
         self.tokens = slice(int(tiles[0].queries[0]), int(last[-1]) + 1)
         if device.type == "cpu":
             self.padding = 0
@@ -168,7 +184,9 @@ class _Segment:
         return self._attend(queries.to(dtype), states, transform).to(queries.dtype)
 
     def _attend(self, queries: Tensor, states: Tensor, transform: ScoreTransform) -> Tensor:
-        count, biases = len(queries), self.biases(queries.shape[1] // states.shape[1], queries.dtype)
+        count = len(queries)
+        group_size = queries.shape[1] // states.shape[1]
+        biases = self.biases(group_size, queries.dtype)
         # One gather and one split have one backward pass. A gather for each call would make a whole gradient each.
         states = states.index_select(0, self.key_indices)
         if self.padding:

@@ -43,8 +43,10 @@ def pack_sequences(sequences: Sequence[Ids]) -> Pack:
     subtree_ends: list[int] = []
     paths: dict[Ids, list[int]] = {(): []}
     previous = Ids()
-    for sequence in sorted(set(sequences)):  # in this order, none shares more with an earlier one than with the last
-        shared, start = shared_length(sequence, previous), len(token_ids)
+    # In sorted order, a sequence shares its longest prefix with the sequence just before it.
+    for sequence in sorted(set(sequences)):
+        shared = shared_length(sequence, previous)
+        start = len(token_ids)
         token_ids += sequence[shared:]
         positions += range(shared, len(sequence))
         subtree_ends += [0] * (len(sequence) - shared)
@@ -67,27 +69,29 @@ def logit_indices(sample: Sample, path: Sequence[int]) -> list[int]:
 def split_packed(samples: Sequence[Sample], max_tokens: int) -> list[list[int]]:
     """Split the indices of `samples` into packs of at most `max_tokens`. A longer sample has a pack to itself.
 
-    The packs are about equally long, since the longest sets the peak memory. It comes first, so that the others fit
-    in the blocks of memory that it frees.
+    The packs are about equally long, since the longest sets the peak memory. The longest pack comes first, so that the
+    others fit in the blocks of memory that it frees.
     """
     entries = _entries([sample.keyed for sample in samples])
     count = len(_fill(entries, max_tokens))
+    # Find the smallest budget that needs no more packs than `max_tokens` does.
     least = bisect_left(range(max_tokens), True, key=lambda budget: len(_fill(entries, budget)) <= count)
-    packs = sorted(_fill(entries, least), key=lambda pack: pack[0].shared + _added_tokens(pack), reverse=True)
+    packs = sorted(_fill(entries, least), key=_tokens_alone, reverse=True)
     return [[entry.sample_index for entry in pack] for pack in packs]
 
 
 class _Entry(NamedTuple):
     sample_index: int
     tokens: int
-    shared: int  # with the entry before it
+    shared: int  # the tokens that it shares with the entry before it
     new_prompt_tokens: int
 
 
 def _entries(samples: Sequence[Sample]) -> list[list[_Entry]]:
     """Return the samples' entries, grouped by prompt and in the order of a pack."""
     order = sorted(range(len(samples)), key=lambda index: (samples[index].prompt_ids, samples[index].completion_ids))
-    groups, previous = list[list[_Entry]](), Ids()
+    groups: list[list[_Entry]] = []
+    previous = Ids()
     for prompt, members in groupby(order, key=lambda index: samples[index].prompt_ids):
         groups.append([])
         for index in members:
@@ -102,21 +106,28 @@ def _added_tokens(entries: list[_Entry]) -> int:
     return sum(entry.tokens - entry.shared for entry in entries)
 
 
+def _tokens_alone(entries: list[_Entry]) -> int:
+    """Return the length of a pack that holds only these consecutive entries."""
+    return entries[0].shared + _added_tokens(entries)
+
+
 def _fill(groups: list[list[_Entry]], budget: int) -> list[list[_Entry]]:
-    batches: list[list[_Entry]] = []
+    """Fill one pack after another with the entries, in their order."""
+    packs: list[list[_Entry]] = []
     used = budget
     for group in groups:
         added = _added_tokens(group)
-        fits_here, fits_alone = used + added <= budget, group[0].shared + added <= budget
+        fits_here = used + added <= budget
+        fits_alone = group[0].shared + added <= budget
         if not fits_here and fits_alone and group[0].new_prompt_tokens > budget // 8:
             used = budget  # splitting this group would run its long prompt twice, so it starts the next pack
         for entry in group:
             used += entry.tokens - entry.shared
-            if used > budget or not batches:
-                batches.append([])
+            if used > budget or not packs:
+                packs.append([])
                 used = entry.tokens
-            batches[-1].append(entry)
-    return batches
+            packs[-1].append(entry)
+    return packs
 
 
 def split_padded(samples: Sequence[Sample], max_tokens: int) -> list[list[int]]:

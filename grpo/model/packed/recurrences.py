@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-# A scan's work is quadratic within a chunk, and a short input is padded to a whole one. A GPU's kernels choose theirs.
+# The chunk size of a scan on a CPU. The work is quadratic within a chunk, and a short input is padded to a whole chunk.
+# A GPU's kernels choose their own size.
 CPU_CHUNK_TOKENS = 32
 
 Inputs = Sequence[Tensor]  # a recurrence's inputs for the same tokens; its output has the shape of the first
@@ -44,7 +45,8 @@ class ShortConvolution(NamedTuple):
         return inputs[0].new_zeros(self.weight.shape[1] - 1, len(self.weight))
 
     def scan(self, inputs: Inputs, lengths: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        joined, kept = torch.cat([state, inputs[0]], dim=1), state.shape[1]
+        joined = torch.cat([state, inputs[0]], dim=1)
+        kept = state.shape[1]
         output = self.source.causal_conv1d_fn(joined.mT, self.weight, self.bias, activation=self.activation)
         last = lengths[:, None] + torch.arange(kept, device=lengths.device)
         return output.mT[:, kept:], joined.take_along_dim(last[:, :, None], dim=1)
@@ -58,7 +60,7 @@ class GatedDeltaRule(NamedTuple):
     """Gated DeltaNet (https://arxiv.org/abs/2412.06464), on the inputs value, query, key, log decay and beta."""
 
     source: Any
-    normalises: bool  # its queries and keys
+    normalises: bool  # whether the kernel normalises the queries and keys
 
     def zero_state(self, inputs: Inputs) -> Tensor:
         value, _, key, *_ = inputs
@@ -66,9 +68,9 @@ class GatedDeltaRule(NamedTuple):
 
     def scan(self, inputs: Inputs, lengths: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         rule = self.source.torch_chunk_gated_delta_rule  # zeros neither decay the state nor write to it
-        return self._run(
-            partial(rule, chunk_size=CPU_CHUNK_TOKENS) if state.device.type == "cpu" else rule, inputs, state
-        )
+        if state.device.type == "cpu":
+            rule = partial(rule, chunk_size=CPU_CHUNK_TOKENS)
+        return self._run(rule, inputs, state)
 
     def step(self, inputs: Inputs, state: Tensor) -> tuple[Tensor, Tensor]:
         one_token = [tensor[:, None] for tensor in inputs]
@@ -102,7 +104,7 @@ class Mamba2(NamedTuple):
 
     def step(self, inputs: Inputs, state: Tensor) -> tuple[Tensor, Tensor]:
         x, step_size, B, C = inputs
-        A, D = self.A[:, None, None].expand(state.shape[1:]), self.D[:, None].expand(x.shape[1:])
-        return self.source.mamba2_selective_state_update(
-            state, x, step_size[:, :, None].expand_as(x), A, B, C, D
-        ), state
+        A = self.A[:, None, None].expand(state.shape[1:])
+        D = self.D[:, None].expand(x.shape[1:])
+        step_size = step_size[:, :, None].expand_as(x)
+        return self.source.mamba2_selective_state_update(state, x, step_size, A, B, C, D), state

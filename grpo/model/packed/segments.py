@@ -41,7 +41,8 @@ def pack_segments(pack: Pack, cuts: Collection[int] = (), max_tokens: int | None
     """Cut a pack at its forks, after each token in `cuts`, and where a segment has `max_tokens`."""
     max_tokens = max_tokens or MAX_SEGMENT_TOKENS
     segments: list[Segment] = []
-    latest = {-1: START}  # by position; in depth-first order, a token's parent is the latest one before its position
+    # The latest token at each position. In depth-first order, a token's parent is the latest one position before it.
+    latest = {-1: START}
     for index, position in enumerate(pack.positions):
         parent = latest[position - 1]
         is_only_child = position > 0 and parent == index - 1 and pack.subtree_ends[parent] == pack.subtree_ends[index]
@@ -63,7 +64,8 @@ class SegmentScan:
     """The `Recur` of all blocks, for a row of tokens that these segments cover."""
 
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
-        self.segments, self.device = segments, device
+        self.segments = segments
+        self.device = device
 
     def __call__(self, recurrence: Recurrence, inputs: Inputs, states: dict[int, Tensor] | None = None) -> Tensor:
         """Return the outputs. `states` has the given states, and receives the one after each segment's last token."""
@@ -75,20 +77,22 @@ class SegmentScan:
         outputs = []
         for batch, *parts in zip(batches, *(tensor.split(sizes) for tensor in padded), strict=True):
             initial = torch.stack([states[segment.parent] for segment in batch.segments])
-            output, final = recurrence.scan(
-                [part.unflatten(0, (-1, batch.width)) for part in parts], batch.lengths, initial
-            )
+            rows = [part.unflatten(0, (-1, batch.width)) for part in parts]
+            output, final = recurrence.scan(rows, batch.lengths, initial)
             states.update(zip((segment.tokens[-1] for segment in batch.segments), final.unbind(), strict=True))
             outputs.append(output.flatten(0, 1))
         return torch.cat(outputs).index_select(0, places)
 
     @cached_property
     def _layout(self) -> tuple[list[_Batch], Tensor]:
-        """Return the batches, and each token's place in their padded rows. A model without recurrences never asks."""
-        batches, places, start = [], [0] * self.segments[-1].tokens.stop, 0
+        """Return the batches, and each token's place in their padded rows. Only a recurrence needs them."""
+        batches = []
+        places = [0] * self.segments[-1].tokens.stop
+        start = 0
         for segments in _in_batches(self.segments):
             lengths = [len(segment.tokens) for segment in segments]
-            batches.append(_Batch(segments, width := max(lengths), torch.tensor(lengths, device=self.device)))
+            width = max(lengths)
+            batches.append(_Batch(segments, width, torch.tensor(lengths, device=self.device)))
             for tokens, _ in segments:
                 places[tokens.start : tokens.stop] = range(start, start + len(tokens))
                 start += width
@@ -102,5 +106,6 @@ def _in_batches(segments: Sequence[Segment]) -> list[list[Segment]]:
     for segment in reversed(segments):
         height = heights[segment.tokens[-1]]
         heights[segment.parent] = max(heights[segment.parent], height + 1)
-        batches[height, ((len(segment.tokens) - 1) // CHUNK_TOKENS).bit_length()].append(segment)
+        length_class = ((len(segment.tokens) - 1) // CHUNK_TOKENS).bit_length()
+        batches[height, length_class].append(segment)
     return [batches[key] for key in sorted(batches, reverse=True)]

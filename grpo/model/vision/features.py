@@ -23,17 +23,21 @@ from grpo.model.vision.image_processor import ImageProcessor
 from grpo.types import PlacedImage, Sample
 
 Features = dict[int, Tensor]  # by an image's digest: [placeholders, 1 + DeepStack's blocks, hidden]
-CACHE_BYTES = 2**30  # of features, in each rank's host memory
+CACHE_BYTES = 2**30  # the size of the cache of features, in each rank's host memory
 
 
 class _Embeddings(NamedTuple):
     is_image: Tensor  # [B, T]
-    features: Tensor  # of those tokens, in order
+    features: Tensor  # the features of the image tokens, in order
 
 
 class Vision:
+    """A model's vision tower with its processor, and a cache of the features that a frozen tower has computed."""
+
     def __init__(self, lm: Any, processor: ImageProcessor, *, trains: bool) -> None:
-        self.lm, self.processor, self.trains = lm, processor, trains
+        self.lm = lm
+        self.processor = processor
+        self.trains = trains
         self.two_way_layers: set[int] = set()  # in which an image's tokens also see the later ones of that image
         self.cache: Features = {}  # the least recently used come first
         self._filler = processor.probe()
@@ -42,7 +46,8 @@ class Vision:
     def for_reference(self, lm: Any) -> "Vision":
         """Return the vision of another copy of the model. If the tower is frozen, both use the same features."""
         vision = Vision(lm, self.processor, trains=self.trains)
-        vision.two_way_layers, vision.cache = self.two_way_layers, self.cache
+        vision.two_way_layers = self.two_way_layers
+        vision.cache = self.cache
         return vision
 
     @torch.no_grad()
@@ -56,10 +61,16 @@ class Vision:
         for digest, image in wanted.items():
             cached = self.cache.pop(digest, None)
             self.cache[digest] = self._run_tower([image])[digest].cpu() if cached is None else cached
-        excess = sum(features.nbytes for features in self.cache.values()) - CACHE_BYTES if has_grown else 0
-        while excess > 0 and len(self.cache) > len(wanted):
-            excess -= self.cache.pop(next(iter(self.cache))).nbytes
+        if has_grown:
+            self._evict(keep=len(wanted))
         return {digest: self.cache[digest] for digest in wanted}
+
+    def _evict(self, keep: int) -> None:
+        """Drop the least recently used features until the cache fits its size, but keep the `keep` latest."""
+        excess = sum(features.nbytes for features in self.cache.values()) - CACHE_BYTES
+        while excess > 0 and len(self.cache) > keep:
+            oldest = next(iter(self.cache))
+            excess -= self.cache.pop(oldest).nbytes
 
     def trained_features(self, samples: Sequence[Sample]) -> Features:
         """Run the tower exactly once, on a filler if there is no image: ZeRO's ranks must all call the same modules."""
@@ -77,10 +88,12 @@ class Vision:
         }
         if not placed and not features:
             return {}
-        images, device = [placed[first][0] for first in sorted(placed)], self.lm.device
+        images = [placed[first][0] for first in sorted(placed)]
+        device = self.lm.device
         features = features or self.encode(images)
         is_image = torch.zeros(shape, dtype=torch.bool)
-        is_image.view(-1)[[index for _, indices in placed.values() for index in indices]] = True
+        placeholders = [index for _, indices in placed.values() for index in indices]
+        is_image.view(-1)[placeholders] = True
         # None of a filler's features are used, but the empty slice takes the backward pass through the tower.
         used = [features[image.digest] for image in images] or [unused[:0] for unused in features.values()]
         inputs: dict[str, Any] = {"image_embeddings": _Embeddings(is_image.to(device), torch.cat(used).to(device))}
@@ -103,7 +116,7 @@ class Vision:
         return inputs | {name: inputs["image_embeddings"].is_image.long()}
 
     def rotary_offset(self, sample: Sample) -> int:
-        """Return the difference between the rotary position of the sample's last token and its place."""
+        """Return the RoPE position of the sample's last token minus its index. It is negative after an M-RoPE image."""
         if not (sample.images and self._has_axes):
             return 0
         return int(self._axes(sample)[0, -1]) - (len(sample.input_ids) - 1)
@@ -124,7 +137,8 @@ class Vision:
         is_image = torch.zeros_like(token_ids)
         is_image[0, [position for image in sample.images for position in image.positions]] = 1
         grids = torch.tensor([image.grid for image in sample.images]) if sample.images else None
-        return self.lm.base_model.get_rope_index(token_ids, mm_token_type_ids=is_image, image_grid_thw=grids)[0][:, 0]
+        positions = self.lm.base_model.get_rope_index(token_ids, mm_token_type_ids=is_image, image_grid_thw=grids)[0]
+        return positions[:, 0]
 
     def _run_tower(self, images: Sequence[PlacedImage]) -> Features:
         inputs = self.on_device(self.processor([image.file for image in images if image.file]))
@@ -132,7 +146,8 @@ class Vision:
         accepted = inspect.signature(encode).parameters
         output = encode(**{name: value for name, value in inputs.items() if name in accepted}, return_dict=True)
         layers = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
-        features = torch.stack(list(map(_as_rows, layers)), dim=1).split([len(image.positions) for image in images])
+        stacked = torch.stack([_as_rows(layer) for layer in layers], dim=1)
+        features = stacked.split([len(image.positions) for image in images])
         return {image.digest: own for image, own in zip(images, features, strict=True)}
 
 
@@ -146,7 +161,10 @@ def _swap_embeddings(_decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> 
     if "image_embeddings" not in kwargs:
         return None
     kwargs = dict(kwargs)
-    (is_image, features), embeddings = kwargs.pop("image_embeddings"), kwargs["inputs_embeds"]
+    is_image, features = kwargs.pop("image_embeddings")
+    embeddings = kwargs["inputs_embeds"]
     first, *deeper = features.to(embeddings.dtype).unbind(1)
     kwargs["inputs_embeds"] = embeddings.index_put((is_image,), first)
-    return args, kwargs | ({"visual_pos_masks": is_image, "deepstack_visual_embeds": deeper} if deeper else {})
+    if deeper:
+        kwargs |= {"visual_pos_masks": is_image, "deepstack_visual_embeds": deeper}
+    return args, kwargs

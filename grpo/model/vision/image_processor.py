@@ -56,7 +56,8 @@ class ImageProcessor:
             raise ImageError(f"Cannot load the processor in {folder}: {first_line(error)}") from None
         self.placeholder: str = tokenizer.convert_ids_to_tokens(self.placeholder_id)
         known = self.processor.image_processor.valid_kwargs.__annotations__.keys() - {"return_tensors"}
-        if unknown := next((key for key in settings if key not in known), None):
+        unknown = next((key for key in settings if key not in known), None)
+        if unknown:
             raise InputError(
                 f"processor_kwargs has '{unknown}'.{suggest(unknown, known)} This model's image processor takes "
                 f"{', '.join(sorted(known))}."
@@ -71,11 +72,12 @@ class ImageProcessor:
 
     def __call__(self, files: Sequence[ImageFile], text: str | None = None) -> dict[str, Any]:
         """Return the model's inputs for a text with a marker for each of these images, by default just the markers."""
-        images, text = [file.decode() for file in files], text or self.marker * len(files)
+        images = [file.decode() for file in files]
+        text = text or self.marker * len(files)
         try:
             options = {"images_kwargs": dict(self._settings), "add_special_tokens": False, "return_tensors": "pt"}
             return dict(self.processor(text=[text], images=[images], **options))
-        except Exception as error:  # Qwen's refuses an image that is 200 times as wide as it is high, for one
+        except Exception as error:  # Qwen's processor, for one, refuses an image 200 times as wide as it is high
             cause = " ".join(str(error).split())[:300]
             raise ImageError(
                 f"{files[0].name}, or processor_kwargs, is refused by the model's processor: {cause}"
@@ -98,11 +100,12 @@ class ImageProcessor:
     def place(self, token_ids: Ids, files: Sequence[ImageFile], start: int = 0) -> Images:
         """Find the images in the tokens of an expanded text, which begins at `start` in its sequence."""
         positions = [start + index for index, token in enumerate(token_ids) if token == self.placeholder_id]
-        expansions, remaining = list(map(self.expansion, files)), iter(positions)
+        expansions = [self.expansion(file) for file in files]
         if len(positions) != sum(expansion.placeholders for expansion in expansions):
             raise ImageError(f"The text has the token {self.placeholder} where no image belongs. Remove it.")
         if token_ids[-1] == self.placeholder_id:
             raise ImageError("The prompt ends in an image. Add some text after it.")
+        remaining = iter(positions)
         return tuple(
             PlacedImage(file.digest, tuple(islice(remaining, expansion.placeholders)), expansion.grid, file)
             for file, expansion in zip(files, expansions, strict=True)
@@ -131,9 +134,11 @@ def write_processor(files: dict[str, bytes], folder: Path, settings: dict[str, A
     """Write a processor's files, with `settings` as the defaults of its image processor."""
     for name, content in files.items():
         stored = json.loads(content) if settings else {}
-        if defaults := stored if name == "preprocessor_config.json" else stored.get("image_processor"):
-            for key in ("min_pixels", "max_pixels") if "size" in settings else ():  # Qwen's older keys win over `size`
-                defaults.pop(key, None)
+        defaults = stored if name == "preprocessor_config.json" else stored.get("image_processor")
+        if defaults:
+            if "size" in settings:  # Qwen's older keys would win over `size`
+                defaults.pop("min_pixels", None)
+                defaults.pop("max_pixels", None)
             defaults.update(settings)
             content = f"{json.dumps(stored, indent=2)}\n".encode()
         (folder / name).write_bytes(content)
@@ -143,12 +148,14 @@ def _load_for_images(folder: Path, model_type: str, tokenizer: Any, settings: di
     """Load a processor without its parts for video and sound, which need torchvision."""
     if model_type not in PROCESSOR_MAPPING_NAMES:
         raise ValueError(f"transformers has none for the model type {model_type}.")
-    stock, auto = map(_real_class, (PROCESSOR_MAPPING_NAMES[model_type], "AutoImageProcessor"))
+    stock = _real_class(PROCESSOR_MAPPING_NAMES[model_type])
+    auto = _real_class("AutoImageProcessor")
     lenient = type(stock.__name__, (stock,), {"check_argument_for_proper_class": lambda *_: None})
     accepted = inspect.signature(stock.__init__).parameters
     stored = {key: value for key, value in stock.get_processor_dict(folder)[0].items() if key in accepted}
     parts = {"tokenizer": tokenizer, "image_processor": auto.from_pretrained(folder, **settings)}
-    return lenient(**stored | dict.fromkeys(stock.get_attributes()) | parts)
+    no_parts = dict.fromkeys(stock.get_attributes())
+    return lenient(**(stored | no_parts | parts))
 
 
 def _real_class(name: str) -> Any:

@@ -47,8 +47,11 @@ def vision_weights(lm: Any) -> dict[str, nn.Parameter]:
 
 def tower_modules(lm: Any, *, except_vision: bool = False) -> list[str]:
     """Return the names of the outermost modules that hold only weights of towers."""
-    in_towers, names = {id(weight) for weight in tower_weights(lm, except_vision=except_vision).values()}, list[str]()
-    for name, module in lm.named_modules() if in_towers else ():
+    in_towers = {id(weight) for weight in tower_weights(lm, except_vision=except_vision).values()}
+    if not in_towers:
+        return []
+    names: list[str] = []
+    for name, module in lm.named_modules():
         weights = {id(weight) for weight in module.parameters()}
         if weights and weights <= in_towers and not name.startswith(tuple(f"{outer}." for outer in names)):
             names.append(name)
@@ -68,16 +71,24 @@ def decoder_prefix(lm: Any) -> str:
 
 def renamer(lm: Any) -> Callable[[str], str]:
     """Return a function that gives a module's or a tensor's name in `lm`, from its name in either class."""
-    own = {".".join(name.split(".")[:2]) for name in (*dict(lm.named_modules()), *lm.state_dict())}
-    decoder, head = decoder_prefix(lm), _prefix_of(lm, lm.get_output_embeddings())
-    prefixes = {"model.language_model.": decoder, "model.": decoder, "lm_head.": head}
+    own_starts = {_first_two_parts(name) for name in (*dict(lm.named_modules()), *lm.state_dict())}
+    decoder = decoder_prefix(lm)
+    head = _prefix_of(lm, lm.get_output_embeddings())
+    own_prefixes = {"model.language_model.": decoder, "model.": decoder, "lm_head.": head}
 
     def rename(name: str) -> str:
-        prefix = next((prefix for prefix in prefixes if name.startswith(prefix)), None)
-        is_own = ".".join(name.split(".")[:2]) in own
-        return name if is_own or prefix is None else prefixes[prefix] + name.removeprefix(prefix)
+        if _first_two_parts(name) in own_starts:
+            return name
+        for prefix, own_prefix in own_prefixes.items():
+            if name.startswith(prefix):
+                return own_prefix + name.removeprefix(prefix)
+        return name
 
     return rename
+
+
+def _first_two_parts(name: str) -> str:
+    return ".".join(name.split(".")[:2])
 
 
 def _prefix_of(lm: Any, part: nn.Module) -> str:

@@ -23,7 +23,7 @@ from transformers.models.auto import modeling_auto
 import grpo
 from grpo.errors import first_line
 from grpo.fast_paths.choose import FALLBACKS
-from grpo.model.weight_files import stored_shapes
+from grpo.model.pretrained import stored_shapes
 from tests.model.test_families import SETTINGS, assert_gradient_is_plain_pytorchs, assert_sampler_is_the_stock_model
 from tests.support import families
 from tests.support.families import MATRIX

@@ -21,8 +21,8 @@ from grpo.model.adapters.lora import stock_name
 from grpo.model.embeddings import embedding_names
 from grpo.model.language_model import LanguageModel
 from grpo.model.loading import ModelFiles
+from grpo.model.pretrained import Shapes, stored_shapes, stored_tensors
 from grpo.model.vision.towers import tower_weights
-from grpo.model.weight_files import Shapes, stored_shapes, stored_tensors
 
 Tensors = Iterable[tuple[str, Tensor]]
 

@@ -17,9 +17,9 @@ from grpo.errors import SelftestFailed
 from grpo.model.loading import open_model
 from grpo.runtime.hardware import native_precisions, unused_gpu_warning
 from grpo.runtime.world import World
+from grpo.selftest import Result
 from grpo.selftest.paths import check_paths
 from grpo.selftest.random_model import SHAPES, save_random_model
-from grpo.selftest.result import Result
 from grpo.selftest.runs import Runs
 
 

@@ -16,7 +16,7 @@ from grpo.engine.layout import Layout
 from grpo.engine.optimizer import OptimizerState, build_adamw, load_unsharded, unsharded
 from grpo.model.adapters.lora import as_reference, has_adapted_experts
 from grpo.model.architecture import short_rope_length
-from grpo.model.expert_holders import receive_from_holder
+from grpo.model.experts import receive_from_holder
 from grpo.model.language_model import LanguageModel
 from grpo.model.loading import cast_weight, cast_weights
 from grpo.model.vision.towers import vision_weights

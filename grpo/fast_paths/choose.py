@@ -9,7 +9,6 @@ from typing import Any
 from grpo.data.chat import PromptBuilder
 from grpo.errors import ImageError, InputError, first_line
 from grpo.fast_paths import checks, image_checks
-from grpo.fast_paths.flash_check import check_flash
 from grpo.model.excerpt import Excerpt
 from grpo.model.language_model import LanguageModel
 from grpo.model.packed import flash_attention
@@ -140,7 +139,8 @@ class PathChooser:
         self.model.use_packs(self._passes("packs", checks.check_packs))
 
     def check_flash(self) -> None:
-        self.model.uses_flash = flash_attention.has_flash(self.model.device) and self._passes("flash", check_flash)
+        has_kernel = flash_attention.has_flash(self.model.device)
+        self.model.uses_flash = has_kernel and self._passes("flash", checks.check_flash)
 
     def with_left_padding(self, settings: SamplerSettings) -> SamplerSettings:
         """Return the padded sampler's settings: with left padding, or else without, or else without a cache too."""

@@ -13,9 +13,8 @@ from grpo.model.adapters import lora
 from grpo.model.adapters.quantize import quantized_layers
 from grpo.model.adapters.saved_weights import ROWS
 from grpo.model.excerpt import Excerpt
-from grpo.model.freezing import freeze
 from grpo.model.loading import ModelFiles, cast_weights
-from grpo.model.patches import adapter_settings
+from grpo.model.patches import adapter_settings, freeze
 from grpo.model.survey import Survey, survey
 from grpo.runtime.hardware import DTYPES
 

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from grpo.errors import InputError
 from grpo.model.architecture import layer_windows, logit_transform, short_rope_length
+from grpo.model.experts import Routing
 from grpo.model.forwards import replace_forwards
 from grpo.model.head import Targets, head_forward
 from grpo.model.longrope import split_at_limit
@@ -21,7 +22,6 @@ from grpo.model.packed.mixers import ATTENTION_NAME, Mixer, install_delegates
 from grpo.model.packed.pack_attention import PackAttention
 from grpo.model.packed.packing import Pack, logit_indices, pack_samples, split_packed, split_padded
 from grpo.model.packed.segments import SegmentScan, pack_segments
-from grpo.model.routing import Routing
 from grpo.model.vision.features import Features, Vision
 from grpo.model.vision.towers import tower_blocks, tower_modules
 from grpo.types import Sample

@@ -17,10 +17,18 @@ from grpo.files import START_MODEL, read_bytes
 from grpo.model.adapters.files import ADAPTER_CONFIG, load_embeddings, stored_vocabulary, with_adapter
 from grpo.model.adapters.quantize import round_to_4_bits
 from grpo.model.language_model import LanguageModel
-from grpo.model.pretrained import DEQUANTIZERS, load_pretrained, quantization_of, saved_shapes, skeleton
+from grpo.model.pretrained import (
+    DEQUANTIZERS,
+    Shapes,
+    fingerprint,
+    load_pretrained,
+    quantization_of,
+    saved_shapes,
+    skeleton,
+    stored_tensors,
+)
 from grpo.model.rounding import round_stochastically
 from grpo.model.vision.image_processor import has_processor
-from grpo.model.weight_files import Shapes, fingerprint, stored_tensors
 from grpo.readers.text import detect_encoding, open_text
 
 TASK = "task.json"  # in every model folder that a run writes

@@ -1,5 +1,6 @@
 """A policy term with the KL term and the entropy bonus, over the unpadded completion tokens of one micro-batch."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,10 +8,10 @@ import torch
 from torch import Tensor
 
 from grpo.config.sections import LossConfig
-from grpo.objective.correction import importance_weights
 from grpo.objective.terms import Normalizer, PolicyTerm
 
 MAX_EXPONENT = 10.0
+MAX_LOG_WEIGHT = 20.0  # keeps a weight finite where no upper bound is set
 
 
 @dataclass(frozen=True)
@@ -129,3 +130,26 @@ def try_term(term: PolicyTerm, config: LossConfig) -> None:
 def supervised_loss(inputs: LossInputs) -> Loss:
     """Return the warm start's cross-entropy."""
     return -(inputs.logprobs * inputs.per_token(inputs.weights)).sum(), {}
+
+
+def importance_weights(log_ratio: Tensor, lengths: Tensor, config: LossConfig) -> tuple[Tensor, Tensor]:
+    """Return each token's importance weight, and whether the weight was out of bounds.
+
+    The weights correct for completions from a different implementation of the policy, or from older weights.
+    `log_ratio` [T] is the trainer's log-prob minus the sampler's, for completions of `lengths` [C] tokens.
+
+    truncate: truncated importance sampling, from Yao et al.'s blog post, https://fengyao.notion.site/off-policy-rl
+    mask: masked importance sampling. By token it is IcePop, https://arxiv.org/abs/2510.18855, and by sequence it is
+    from Liu et al.'s blog post "When Speed Kills Stability", https://richardli.xyz/rl-collapse
+    """
+    level, _, action = config.vllm_importance_sampling_mode.partition("_")
+    if level == "sequence":
+        sums = torch.segment_reduce(log_ratio, "sum", lengths=lengths)
+        log_ratio = sums.repeat_interleave(lengths, output_size=len(log_ratio))
+    weights = log_ratio.clamp(max=MAX_LOG_WEIGHT).exp()
+    low = config.vllm_importance_sampling_clip_min or 0.0
+    high = config.vllm_importance_sampling_clip_max or math.inf
+    is_outside = (weights < low) | (weights > high)
+    if action == "truncate":
+        return weights.clamp(low, high), is_outside
+    return weights.masked_fill(is_outside, 0.0), is_outside

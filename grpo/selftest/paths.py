@@ -16,7 +16,7 @@ from grpo.runtime.hardware import DTYPES
 from grpo.runtime.world import World
 from grpo.sampling.builtin.sampler import decode
 from grpo.sampling.builtin.settings import SamplerSettings
-from grpo.selftest.result import Result
+from grpo.selftest import Result
 from grpo.types import Ids, Request, Sample, SamplingParams
 
 GROUPS = 4

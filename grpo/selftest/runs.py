@@ -15,7 +15,7 @@ from grpo.errors import RankLost, first_line
 from grpo.fast_paths.checks import Mismatch
 from grpo.files import read_log
 from grpo.runtime.world import World
-from grpo.selftest.result import Result
+from grpo.selftest import Result
 
 STEPS = 3
 ZERO_3 = {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}

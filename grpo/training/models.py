@@ -13,7 +13,7 @@ from grpo.engine.engine import AdapterReference, Engine, FrozenEngine
 from grpo.errors import SamplerError
 from grpo.fast_paths.choose import PathChooser
 from grpo.model.adapters import lora
-from grpo.model.expert_holders import dealing_out_experts
+from grpo.model.experts import dealing_out_experts
 from grpo.model.language_model import LanguageModel
 from grpo.model.loading import load_weights
 from grpo.model.patches import patch_for_training

@@ -29,8 +29,8 @@ from grpo.model.adapters.settings import (
     refuse_idle_layer_names,
     with_adapter_settings,
 )
+from grpo.model.experts import aux_loss_coef
 from grpo.model.loading import ModelFiles, open_model, read_chat_template
-from grpo.model.routing import aux_loss_coef
 from grpo.objective.loss import try_term
 from grpo.objective.schedule import intervals_in_steps, total_steps
 from grpo.objective.terms import PolicyTerm, load_term

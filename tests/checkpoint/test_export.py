@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from grpo.checkpoint import export, shards
 from grpo.checkpoint.save import Checkpointer
 from grpo.engine.engine import Engine
-from grpo.model.weight_files import stored_shapes, stored_tensors
+from grpo.model.pretrained import stored_shapes, stored_tensors
 from tests.support import faults
 from tests.support.launch import assert_identical, smoke
 from tests.support.tiny import COMMON, make_lm, save_model

@@ -12,7 +12,7 @@ from grpo.checkpoint.export import ModelWriter
 from grpo.checkpoint.save import Checkpointer
 from grpo.engine.engine import Engine
 from grpo.memory import estimate, target
-from grpo.model.expert_holders import dealing_out_experts
+from grpo.model.experts import dealing_out_experts
 from grpo.model.loading import load_weights
 from grpo.runtime.world import World
 from grpo.sampling.vllm.server import ServerEngine

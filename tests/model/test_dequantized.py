@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 import grpo
 from grpo.errors import InputError
 from grpo.model.loading import open_model
-from grpo.model.weight_files import stored_shapes, stored_tensors
+from grpo.model.pretrained import stored_shapes, stored_tensors
 from tests.support.families import MATRIX, make_family
 from tests.support.launch import Ranks, assert_identical
 from tests.support.tiny import save_model, toy_rows
@@ -72,6 +72,14 @@ def test_the_weights_are_the_values_times_their_scales(release, model_type):
     quantized, plain = map(open_model, map(str, release(model_type)))
     assert_identical(quantized.load().lm.state_dict(), plain.load().lm.state_dict())
     assert quantized.shapes == plain.shapes
+
+
+@pytest.mark.parametrize("model_type", RELEASES)
+def test_saving_does_not_quantize_again(release, tmp_path, model_type):
+    """Loading clears transformers' private `_weight_conversions`, which `save_pretrained` would otherwise undo."""
+    quantized, plain = release(model_type)
+    open_model(str(quantized)).load().lm.save_pretrained(tmp_path / "saved")
+    assert_identical(dict(stored_tensors(tmp_path / "saved")), dict(stored_tensors(plain)))
 
 
 def test_a_missing_scale_and_vllm_are_refused(release, toy):

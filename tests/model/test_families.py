@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 
 import grpo
 from grpo.fast_paths.choose import FALLBACKS
-from grpo.model.weight_files import stored_shapes, stored_tensors
+from grpo.model.pretrained import stored_shapes, stored_tensors
 from tests.support.families import MATRIX, auto_class, make_family
 from tests.support.launch import TOY_CALLBACKS, Ranks, assert_identical, smoke
 from tests.support.tiny import PACKS_LFM2, plain_logprobs, save_model, toy_rows

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from grpo.fast_paths import flash_check
+from grpo.fast_paths import checks
 from grpo.model.packed import flash_attention, pack_attention
 from grpo.model.packed.attention import ScoreTransform
 from grpo.model.packed.flash_attention import FlashAttention, branches_of
@@ -65,7 +65,7 @@ def compare_with_plain_attention(seed, device, dtype, windows):
     grad = torch.randn_like(expected)
     results = output, *torch.autograd.grad(output, inputs, grad.to(device, dtype))
     for result, plain in zip(results, (expected, *torch.autograd.grad(expected, exact, grad)), strict=True):
-        limit = flash_check.FLASH_TOLERANCES[dtype]
+        limit = checks.FLASH_TOLERANCES[dtype]
         assert (result.float().cpu() - plain).norm() <= limit * (plain.norm() + 0.1), seed
 
 

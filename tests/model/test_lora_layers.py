@@ -134,3 +134,18 @@ def test_the_reference_adapter_lies_on_the_policys_layers(model_type):
         policy = model.lm(IDS).logits
         with lora.as_reference(model):
             assert_identical(model.lm(IDS).logits, policy)
+
+
+@pytest.mark.parametrize("with_reference", [False, True])
+def test_the_reference_stays_while_the_policy_moves(with_reference):
+    """The switch writes peft's private `_active_adapter`. If peft renames it, the reference is the policy."""
+    model = wrap(make_lm())
+    settings = lora.target_settings(model, []) | {"r": 2}
+    lora.add_adapters(model, settings, 0, with_reference=with_reference)
+    with model.using_packs(False), torch.no_grad():
+        start = model.lm(IDS).logits
+        for layer in lora_layers(model.lm).values():
+            layer.lora_B[lora.POLICY].weight.normal_()
+        with lora.as_reference(model):
+            torch.testing.assert_close(model.lm(IDS).logits, start)
+        assert not torch.allclose(model.lm(IDS).logits, start, atol=1e-3)

@@ -16,7 +16,7 @@ from grpo.errors import InputError
 from grpo.files import read_log
 from grpo.model.adapters.files import read_settings, read_tensors, write_adapter
 from grpo.model.loading import open_model
-from grpo.model.weight_files import stored_shapes, stored_tensors
+from grpo.model.pretrained import stored_shapes, stored_tensors
 from tests.model.test_families import TOKEN_IDS
 from tests.support import launch
 from tests.support.families import make_family

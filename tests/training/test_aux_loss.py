@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from grpo.model.routing import aux_loss_coef
+from grpo.model.experts import aux_loss_coef
 from tests.model.test_log_probs import random_samples
 from tests.support.families import make_family
 from tests.support.launch import slow

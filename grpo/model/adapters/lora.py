@@ -21,7 +21,7 @@ from grpo.model.adapters.saved_weights import (
     with_twins_in_place,
 )
 from grpo.model.embeddings import embedding_names
-from grpo.model.expert_holders import is_fused_experts
+from grpo.model.experts import is_fused_experts
 from grpo.model.forwards import replace_forwards
 from grpo.model.language_model import LanguageModel, text_blocks
 from grpo.model.rounding import round_stochastically, store_rounded

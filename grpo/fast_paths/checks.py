@@ -1,9 +1,9 @@
-"""Compare one fast path with the stock forward pass, on a short input. A check raises if they differ."""
+"""Compare one fast path with the simple one, on a short input. A check raises if they differ."""
 
-import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import cycle, islice
 from typing import Any
 
@@ -12,7 +12,11 @@ from torch import Tensor, nn
 
 from grpo.model.architecture import attention_chunk
 from grpo.model.language_model import LanguageModel
-from grpo.model.packed.packing import pack_sequences
+from grpo.model.packed.attention import Attend, ScoreTransform
+from grpo.model.packed.flash_attention import FlashAttention, can_serve
+from grpo.model.packed.mixers import Mixer
+from grpo.model.packed.pack_attention import TiledAttention
+from grpo.model.packed.packing import Pack, pack_sequences
 from grpo.model.upcast import all_in_fp32
 from grpo.runtime.hardware import PRECISIONS, ROUNDING_LIMITS, deterministic_algorithms
 from grpo.sampling.builtin.runners import FixedShapeRunner
@@ -23,12 +27,16 @@ from grpo.types import Ids, Images, Request, Sample, SamplingParams
 
 # Ordinary text: on tokens that a model never saw in training, rounding alone moves a log-prob by 0.01.
 PROBE_TEXT = "The rain came down all night, and in the morning we walked 12 miles to the sea."
-PROBE_TOKENS, PROBE_WINDOW = 12, 4
+PROBE_TOKENS = 12
+PROBE_WINDOW = 4
 PLAIN_BATCH_TOKENS = 320  # the plain path holds the full logits
-EXACT_TOLERANCE = 2e-3  # of any one log-prob, in fp32
+EXACT_TOLERANCE = 2e-3  # the most that any one log-prob may differ in fp32
 ROUNDING_MARGIN = 4  # a path may differ by this many times the plain path's own difference from fp32
 PLAIN_SAMPLING = SamplingParams(stop_ids=())
 SAMPLING_VARIANTS = [PLAIN_SAMPLING, replace(PLAIN_SAMPLING, top_k=50), replace(PLAIN_SAMPLING, top_p=0.9)]
+# The largest norm of an error, relative to the result's norm. Half precision rounds each element by under 1%.
+FLASH_TOLERANCES = {torch.float32: 1e-4, torch.float16: 0.005, torch.bfloat16: 0.03}
+FLASH_WINDOW = 70
 
 
 class Mismatch(Exception):
@@ -41,7 +49,8 @@ def probe_ids(tokenizer: Any) -> Ids:
 
 def ruled_out_by_config(model: LanguageModel, max_length: int) -> str | None:
     """Return why packs cannot serve this model, for the reasons that a short input would not show."""
-    if (chunk := attention_chunk(model.config)) and chunk < max_length:
+    chunk = attention_chunk(model.config)
+    if chunk and chunk < max_length:
         return f"its attention_chunk_size of {chunk} is shorter than the run's {max_length} tokens"
     if not (model.lm._supports_attention_backend or model.has_states):
         return "it does not use transformers' attention interface"
@@ -59,7 +68,8 @@ def check_forward(model: LanguageModel, ids: Ids) -> None:
 @torch.no_grad()
 def check_architecture(model: LanguageModel, ids: Ids, max_length: int) -> None:
     """Raise unless packs compute this model. It runs in fp32, since half precision's noise would hide a difference."""
-    if reason := ruled_out_by_config(model, max_length):
+    reason = ruled_out_by_config(model, max_length)
+    if reason:
         raise Mismatch(reason)
     samples = _branching_samples(ids)
     with _short_windows(model):
@@ -78,7 +88,7 @@ def check_causal(model: LanguageModel, ids: Ids) -> None:
 
     def looks_ahead() -> bool:
         first, *others = (model.plain_logprobs([sample], 1.0)[0][:3] for sample in samples)
-        return any((first - other).abs().mean() > limit for other in others)  # an overflow's NaN is the guard's
+        return any((first - other).abs().mean() > limit for other in others)  # NaN passes: the guard handles overflow
 
     if looks_ahead():
         with all_in_fp32(model):  # an excerpt's logits can be far larger, and so rounded more coarsely
@@ -125,15 +135,19 @@ def check_packs(model: LanguageModel, ids: Ids) -> None:
     def errors(logprobs: Tensor, gradient: Tensor) -> tuple[float, float]:
         return float((logprobs - plain).abs().mean()), float((gradient - plain_gradient).norm() / plain_gradient.norm())
 
-    found, limits = errors(packed, packed_gradient), [_rounding_limit(model), 2 * _rounding_limit(model)]
-    if any(map(operator.gt, found, limits)):  # an excerpt's logits can be far larger, and so rounded more coarsely
+    logprob_error, gradient_error = errors(packed, packed_gradient)
+    logprob_limit = _rounding_limit(model)
+    gradient_limit = 2 * logprob_limit
+    if logprob_error > logprob_limit or gradient_error > gradient_limit:
+        # An excerpt's logits can be far larger, and so rounded more coarsely. Measure the plain path's own rounding.
         with all_in_fp32(model):
-            own_errors = errors(*_logprobs_and_gradient(model, samples, packed=False))
-        limits = [max(limit, ROUNDING_MARGIN * own) for limit, own in zip(limits, own_errors, strict=True)]
-    if plain.isfinite().all():  # broken weights are the guard's to report
-        _compare("log-probs", found[0], limits[0])
+            logprob_rounding, gradient_rounding = errors(*_logprobs_and_gradient(model, samples, packed=False))
+        logprob_limit = max(logprob_limit, ROUNDING_MARGIN * logprob_rounding)
+        gradient_limit = max(gradient_limit, ROUNDING_MARGIN * gradient_rounding)
+    if plain.isfinite().all():  # the guard reports broken weights
+        _compare("log-probs", logprob_error, logprob_limit)
     if plain_gradient.isfinite().all() and plain_gradient.any():
-        _compare("gradients", found[1], limits[1])
+        _compare("gradients", gradient_error, gradient_limit)
 
 
 def check_deterministic(model: LanguageModel, ids: Ids) -> None:
@@ -143,24 +157,27 @@ def check_deterministic(model: LanguageModel, ids: Ids) -> None:
 
 
 def check_sampler(model: LanguageModel, ids: Ids, settings: SamplerSettings) -> None:
+    """Raise unless the sampler's log-probs, with these settings, are those of the stock forward pass."""
     crossing_pages = Request(ids * 2 + ids[:7], 3, rng_key=(9,))
     requests = [*_short_requests(ids), crossing_pages] if model.device.type == "cpu" else _long_requests(ids)
-    for params in SAMPLING_VARIANTS if settings.cuda_graphs else [PLAIN_SAMPLING]:  # a graph captures sampling too
+    variants = SAMPLING_VARIANTS if settings.cuda_graphs else [PLAIN_SAMPLING]  # a CUDA graph captures sampling too
+    for params in variants:
         try:
             sampled, plain = sampled_and_plain(model, requests, params, settings)
         except NonFiniteLogits:
             if _samples_finitely(model, requests, params):
                 raise Mismatch("its logits are not finite") from None
             if model.non_finite_weight():
-                return  # the guard reports it
+                return  # the guard reports broken weights
             with all_in_fp32(model):  # the model overflows fp16 on any path, and the guard will upcast it
                 sampled, plain = sampled_and_plain(model, requests, params, settings)
         _compare("log-probs", float((sampled - plain).abs().mean()), _rounding_limit(model))
 
 
 def _short_requests(ids: Ids) -> list[Request]:
+    """Return requests with shared prefixes. The first one finishes early, and so leaves the batch."""
     prompts = [ids[:7], ids[:7], ids[:3] + ids[7:], ids[:2]]
-    return [Request(prompt, 3 if index else 2, rng_key=(index,)) for index, prompt in enumerate(prompts)]  # one leaves
+    return [Request(prompt, 3 if index else 2, rng_key=(index,)) for index, prompt in enumerate(prompts)]
 
 
 def _long_requests(ids: Ids) -> list[Request]:
@@ -183,12 +200,9 @@ def _logprobs_and_gradient(model: LanguageModel, samples: Sequence[Sample], *, p
     """Return log-probs and the gradient of a scale on the embeddings, which crosses every layer but sets no `.grad`."""
     embeddings: Any = model.lm.get_input_embeddings()
     scale = torch.ones(embeddings.weight.shape[1], device=model.device, requires_grad=True)
-    with (
-        embeddings.register_forward_hook(lambda _module, _inputs, output: (output * scale).to(output.dtype)),
-        torch.enable_grad(),
-        model.using_packs(packed),
-    ):
-        logprobs = (model.packed_logprobs if packed else model.plain_logprobs)(samples, 1.0)[0]
+    path = model.packed_logprobs if packed else model.plain_logprobs
+    with _scaling_embeddings(model, scale), model.using_packs(packed):
+        logprobs = path(samples, 1.0)[0]
         gradient = torch.autograd.grad(logprobs.sum(), scale)[0]
     return logprobs.detach(), gradient
 
@@ -197,15 +211,23 @@ def _check_branches_are_apart(model: LanguageModel, ids: Ids) -> None:
     """Raise if a pack's second sample depends on its first at all. A state that leaks may fade too fast to show."""
     samples = sorted([_sample(ids[:3], ids[3:6]), _sample(ids[6:9], ids[9:])], key=lambda sample: sample.input_ids)
     first, second = pack_sequences([sample.input_ids for sample in samples]).paths
-    embeddings: Any = model.lm.get_input_embeddings()
-    scale = torch.ones(second[-1] + 1, 1, device=model.device, requires_grad=True)  # of each token's embedding
-    with (
-        embeddings.register_forward_hook(lambda _module, _inputs, output: (output * scale).to(output.dtype)),
-        torch.enable_grad(),
-    ):
+    scale = torch.ones(second[-1] + 1, 1, device=model.device, requires_grad=True)  # one factor for each token
+    with _scaling_embeddings(model, scale):
         [gradient] = torch.autograd.grad(model.packed_logprobs(samples, 1.0)[0][-1], scale)
-    if gradient.isfinite().all() and gradient[sorted({*first} - {*second})].any():
+    only_in_first = sorted(set(first) - set(second))
+    if gradient.isfinite().all() and gradient[only_in_first].any():
         raise Mismatch("one of its layers lets a sample see the one before it")
+
+
+@contextmanager
+def _scaling_embeddings(model: LanguageModel, scale: Tensor) -> Iterator[None]:
+    """Multiply the embeddings by `scale`, with gradients enabled."""
+
+    def multiply(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
+        return (output * scale).to(output.dtype)
+
+    with model.lm.get_input_embeddings().register_forward_hook(multiply), torch.enable_grad():
+        yield
 
 
 @torch.no_grad()
@@ -221,7 +243,8 @@ def sampled_and_plain(
     with model.using_packs(False):
         batches = model.split(list(logprobs), PLAIN_BATCH_TOKENS)
         plain = torch.cat([model.plain_logprobs(batch, 1.0)[0] for batch in batches])
-    return torch.tensor([value for batch in batches for sample in batch for value in logprobs[sample]]), plain.cpu()
+    sampled = torch.tensor([value for batch in batches for sample in batch for value in logprobs[sample]])
+    return sampled, plain.cpu()
 
 
 def _samples_finitely(model: LanguageModel, requests: Sequence[Request], params: SamplingParams) -> bool:
@@ -257,3 +280,44 @@ def compare_exactly(fast: Tensor, plain: Tensor) -> None:
 def _compare(what: str, error: float, limit: float) -> None:
     if not error <= limit:  # NaN too
         raise Mismatch(f"its {what} differ from the plain path's by {error:.2g}, where rounding explains {limit:g}")
+
+
+def check_flash(model: LanguageModel, ids: Ids) -> None:
+    """Compare flash attention with tiles, on random inputs in the shape of each kind of layer that the model has."""
+    # This pack has a cut, a copied run and several blocks of keys.
+    prompt = (0,) * 150
+    pack = pack_sequences([prompt + (1,) * 40, prompt + (2, 2) + (3,) * 35, prompt + (2, 2) + (4,) * 9, (5,) * 20])
+    checked = set()
+
+    def compare(window: int | None, queries: Tensor, keys: Tensor, values: Tensor, transform: ScoreTransform) -> Tensor:
+        shapes = tuple(tensor.shape[1:] for tensor in (queries, keys, values))
+        if (window, shapes) not in checked and can_serve(model.device, queries, values, transform, window):
+            checked.add((window, shapes))
+            generator = torch.Generator().manual_seed(0)
+            inputs = [torch.randn(len(pack.token_ids), *shape, generator=generator) for shape in shapes]
+            if transform.sinks is not None:
+                inputs.append(torch.randn(queries.shape[1], generator=generator))
+            inputs = [tensor.to(model.device, queries.dtype).requires_grad_() for tensor in inputs]
+            _compare_flash_with_tiles(pack, window, model.device, inputs)
+        return queries.new_zeros(*queries.shape[:2], values.shape[2])
+
+    mixers = [Mixer(partial(compare, window and FLASH_WINDOW), lambda _, inputs: inputs[0]) for window in model.windows]
+    with torch.no_grad():
+        model.run_pack(pack_sequences([ids[:1]]), mixers)
+
+
+def _compare_flash_with_tiles(pack: Pack, window: int | None, device: torch.device, inputs: list[Tensor]) -> None:
+    tiled = _output_and_gradients(TiledAttention(pack, window, device, recompute=False), inputs)
+    flash = _output_and_gradients(FlashAttention(pack, window, device), inputs)
+    for fast, simple in zip(flash, tiled, strict=True):
+        error = float((fast - simple).norm() / simple.norm())
+        if not error <= FLASH_TOLERANCES[inputs[0].dtype]:  # NaN too
+            raise Mismatch(f"its results differ from the tiles' by {error:.2g} of their norm")
+
+
+@torch.enable_grad()
+def _output_and_gradients(attend: Attend, inputs: list[Tensor]) -> list[Tensor]:
+    queries, keys, values, *sinks = inputs
+    output = attend(queries, keys, values, ScoreTransform(queries.shape[2] ** -0.5, None, *sinks)).float()
+    gradients = torch.autograd.grad(output.square().sum(), inputs)
+    return [output.detach(), *(gradient.float() for gradient in gradients)]

@@ -17,6 +17,7 @@ from grpo.config.recipe import Config
 from grpo.errors import InputError
 from grpo.reporting.trackers import Trackio
 from tests.reporting.test_reports import keep_trackio_in, offline_wandb
+from tests.reporting.test_trackers import local_mlflow, mlflow_runs, offline_swanlab, swanlab_runs
 from tests.rollout.test_judge import Endpoint, by_length
 from tests.support.launch import Ranks
 from tests.support.launch import grpo as run_grpo
@@ -25,7 +26,7 @@ from tests.trl_style.test_honoured import CHAT_ROWS, make_trainer
 from tests.trl_style.test_trainer import SMALL
 
 SECRET = "made-up-" + "secret-7c41"
-TRACKERS = ["tensorboard", "wandb", "trackio"]
+TRACKERS = ["tensorboard", "wandb", "trackio", "mlflow", "swanlab"]
 OWN_REWARD = """
 def keyed(completion_ids, anthropic_key, headers):
     assert anthropic_key == headers["X-Auth"] and anthropic_key.startswith("made-up-")
@@ -55,6 +56,8 @@ def plant_in_the_process(folder):
     sys.orig_argv += ["--rewards", SECRET]
     offline_wandb(folder / "wandb-home")
     keep_trackio_in(folder / "trackio")
+    os.environ.update(local_mlflow(folder) | offline_swanlab(folder))
+    sys.argv[0] = str(folder / SECRET / "train.py")
 
 
 def train_and_upload(model, folder, rewards, settings, peft_config):
@@ -92,7 +95,9 @@ def test_a_planted_secret_reaches_no_judge_tracker_hub_model_or_report(tiny_mode
     shared = uploaded | {"hub": b"".join(requests)}
     shared |= files_in(run / "final", run / "report.html", run / "tensorboard", tmp_path / "trackio")
     shared |= files_in(*run.glob("wandb/offline-run-*/*.wandb"), *run.glob("wandb/offline-run-*/files"))
-    assert sum(b"own.py:keyed" in content for content in shared.values()) >= 4  # the task, the report, two trackers
+    shared |= files_in(*run.glob("swanlog/run-*/files"))
+    shared |= {"mlflow": repr(mlflow_runs(tmp_path)).encode(), "swanlab": repr(swanlab_runs(run)).encode()}
+    assert sum(b"own.py:keyed" in content for content in shared.values()) >= 7  # the task, the report, the trackers
     assert_free_of(shared, SECRET, "in-every-row", str(tmp_path.parent), f":{judge.server_port}")
     assert_free_of({"judge": "".join(judge.received).encode(), "output": output.encode()}, SECRET)
 

@@ -26,7 +26,8 @@ class Console:
     """Prints to a stream. A failed write is ignored, since a closed pipe or terminal must not end a run."""
 
     def __init__(self, stream: TextIO, *, silent: bool = False) -> None:
-        self.stream, self.silent = stream, silent
+        self.stream = stream
+        self.silent = silent
         self.is_terminal = not silent and stream.isatty()
         self._said: set[str] = set()
 

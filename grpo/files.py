@@ -14,7 +14,7 @@ from grpo.errors import GrpoError, InputError, first_line
 
 UNFINISHED = ".unfinished-"  # the prefix of whatever is being written or deleted
 START_MODEL = "start_model"  # in the run folder of a `GRPOTrainer` that was given a model object
-START_ADAPTER = "start_adapter"  # beside it, if that object has an adapter
+START_ADAPTER = "start_adapter"  # beside START_MODEL, if that model object has an adapter
 
 
 def shipped(package: str, name: str) -> Path | None:
@@ -68,7 +68,7 @@ def create_private(path: Path) -> None:
 
 
 def write_text(path: Path, text: str, *, draft_in: Path | None = None, is_private: bool = False) -> None:
-    """Replace a file atomically. The draft lies beside it, or in the folder `draft_in` on the same disk."""
+    """Replace a file atomically. The draft lies beside the file, or in the folder `draft_in` on the same disk."""
     draft = (draft_in or path.parent) / (UNFINISHED + path.name)
     with writing(path):
         if is_private:
@@ -79,9 +79,10 @@ def write_text(path: Path, text: str, *, draft_in: Path | None = None, is_privat
 
 
 def check_output(path: Path, is_earlier_output: Callable[[Path], bool]) -> None:
-    """Raise, before any work is done, unless a command may write this file. An empty one may be replaced."""
+    """Raise, before any work is done, unless a command may write this file. An empty file may be replaced."""
     with writing(path):
-        if path.exists() and not (path.is_file() and (not path.stat().st_size or is_earlier_output(path))):
+        is_replaceable = path.is_file() and (path.stat().st_size == 0 or is_earlier_output(path))
+        if path.exists() and not is_replaceable:
             raise InputError(f"{path} exists already, and is no output that this command may replace. Choose another.")
         path.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path.parent).close()
@@ -90,7 +91,8 @@ def check_output(path: Path, is_earlier_output: Callable[[Path], bool]) -> None:
 def remove(path: Path) -> None:
     """Delete a file or a folder. A folder is renamed first, so that a half-deleted one never passes as complete."""
     if path.is_dir():
-        shutil.rmtree(path.rename(path.with_name(f"{UNFINISHED}old-{path.name}")))
+        renamed = path.rename(path.with_name(f"{UNFINISHED}old-{path.name}"))
+        shutil.rmtree(renamed)
     else:
         path.unlink(missing_ok=True)
 

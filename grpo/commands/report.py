@@ -8,7 +8,8 @@ from grpo.reporting.report import render_report
 
 
 def report_command(runs: list[Path], output: Path | None) -> None:
-    output = output or (Path("report.html") if runs[1:] else runs[0] / "report.html")
+    if output is None:
+        output = runs[0] / "report.html" if len(runs) == 1 else Path("report.html")
     page = render_report(runs)
     check_output(output, is_report)
     write_text(output, page)

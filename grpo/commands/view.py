@@ -8,7 +8,8 @@ from tempfile import TemporaryDirectory
 
 from grpo.errors import InputError
 
-HOST, USUAL_PORT = "127.0.0.1", 8400
+HOST = "127.0.0.1"
+USUAL_PORT = 8400
 
 
 def view_command(runs: list[Path], port: int | None) -> None:
@@ -24,7 +25,8 @@ def view_command(runs: list[Path], port: int | None) -> None:
         with _listen(port) as listener:
             address = f"http://{HOST}:{listener.getsockname()[1]}/?token={token}"
             print(f"Open {address} in a browser. Ctrl-C stops the server.", flush=True)
-            uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off")).run([listener])
+            server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off"))
+            server.run([listener])
 
 
 def _listen(port: int | None) -> socket.socket:

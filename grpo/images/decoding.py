@@ -25,12 +25,15 @@ class LazyImage(Image.Image):
 
     def __init__(self, file: ImageFile) -> None:
         super().__init__()
-        self.file, self._mode, self._size = file, "RGB", file.size
+        self.file = file
+        self._mode = "RGB"
+        self._size = file.size
         self.filename = str(file.content) if isinstance(file.content, Path) else ""
 
     def load(self) -> Any:
         if self.file:
-            self.im, self.file = decode(self.file).im, None
+            self.im = decode(self.file).im
+            self.file = None
         return super().load()
 
 
@@ -44,24 +47,28 @@ def checked_size(file: ImageFile) -> tuple[int, int]:
         width, height = image.size
         image.draft(None, (1, 1))  # a JPEG is then decoded at an eighth of its size, which is several times faster
         image.load()
-        return (height, width) if image.getexif().get(ExifTags.Base.Orientation) in SIDEWAYS else (width, height)
+        is_sideways = image.getexif().get(ExifTags.Base.Orientation) in SIDEWAYS
+        return (height, width) if is_sideways else (width, height)
 
 
 def source_of(image: Image.Image) -> ImageFile | Path | bytes:
-    """Return the file of a PIL image. One that has not been decoded yet cannot have been changed."""
+    """Return a PIL image's file if the image is not decoded yet, and so unchanged. Otherwise encode it as a PNG."""
     if isinstance(image, LazyImage) and image.file:
         return image.file
-    if getattr(image, "tile", None) and (name := getattr(image, "filename", None)) and not image.tell():
-        return Path(name).absolute()
+    filename = getattr(image, "filename", None)
+    is_undecoded = bool(getattr(image, "tile", None))
+    if is_undecoded and filename and not image.tell():
+        return Path(filename).absolute()
     _check(image, "The image")
+    content = io.BytesIO()
     with _explaining("The image"):
-        _as_viewed(image).save(content := io.BytesIO(), "PNG", compress_level=1, icc_profile=None)
+        _as_viewed(image).save(content, "PNG", compress_level=1, icc_profile=None)
     return content.getvalue()
 
 
 @contextmanager
 def _opened(file: ImageFile) -> Iterator[Image.Image]:
-    """Read an image's header, and refuse the image if that shows a reason."""
+    """Open an image without decoding it, and raise if its header shows that it cannot be used."""
     content = io.BytesIO(file.read_bytes())
     with _explaining(file.name), Image.open(content, formats=FORMATS) as image:
         _check(image, file.name)
@@ -73,7 +80,9 @@ def _opened(file: ImageFile) -> Iterator[Image.Image]:
 @contextmanager
 def _explaining(name: str) -> Iterator[None]:
     try:
-        with warnings.catch_warnings(action="ignore"):  # of a size that `_check` refuses, or of odd metadata
+        with warnings.catch_warnings(
+            action="ignore"
+        ):  # Pillow warns of odd metadata, and of sizes that `_check` refuses
             yield
     except (ImageError, MemoryError):
         raise
@@ -97,12 +106,15 @@ def _as_viewed(image: Image.Image) -> Image.Image:
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255
         levels = np.asarray(image)
-        grey = (levels / (257 if has_16_bits or levels.max() > 255 else 1)).round().clip(0, 255)
-        image = Image.fromarray(np.where(levels == image.info.get("transparency"), 255, grey).astype(np.uint8))
-    elif image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        divisor = 257 if has_16_bits or levels.max() > 255 else 1
+        grey = (levels / divisor).round().clip(0, 255)
+        grey = np.where(levels == image.info.get("transparency"), 255, grey)
+        image = Image.fromarray(grey.astype(np.uint8))
+    elif image.mode == "CMYK" and image.info.get("icc_profile"):
+        profile = io.BytesIO(image.info["icc_profile"])
         with suppress(ImageCms.PyCMSError):  # viewers ignore a broken profile too
             srgb = ImageCms.createProfile("sRGB")
-            image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB") or image
+            image = ImageCms.profileToProfile(image, profile, srgb, outputMode="RGB") or image
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

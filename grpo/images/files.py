@@ -19,11 +19,12 @@ import xxhash
 
 from grpo.errors import ImageError
 
-MAX_IMAGE_PIXELS, MAX_IMAGE_BYTES = 80_000_000, 2**28
+MAX_IMAGE_PIXELS = 80_000_000
+MAX_IMAGE_BYTES = 2**28
 
 
 class ImagePath(str):
-    """A path as a data file spells it, with the folder in which it starts."""
+    """A path as a data file spells it, with the folder that the path is relative to."""
 
     folder: Path
 
@@ -45,7 +46,7 @@ class Spooled:
 
 @dataclass(frozen=True, repr=False)
 class ImageFile:
-    """Two are equal if their content is."""
+    """An encoded image. Two instances are equal if their bytes are, wherever those are kept."""
 
     digest: int
     content: Path | bytes | Spooled = field(compare=False)
@@ -82,7 +83,7 @@ class ImageFile:
 
     @cached_property
     def size(self) -> tuple[int, int]:
-        """The width and height, upright. It raises if the file cannot be decoded to its end."""
+        """The upright image's width and height. Raises ImageError if the file cannot be decoded to its end."""
         return _decoding().checked_size(self)
 
     def decode(self) -> Any:
@@ -125,7 +126,8 @@ def files_in(value: Any) -> Iterator[ImageFile]:
     if isinstance(value, ImageFile):
         yield value
     elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
+        items = value.values() if isinstance(value, dict) else value
+        for item in items:
             yield from files_in(item)
 
 
@@ -155,7 +157,8 @@ def _located(name: str | os.PathLike[str]) -> Path | bytes:
     if re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+://", text):
         raise ImageError("An image is given as a URL, and none is fetched. Download it, and give its path.")
     if isinstance(name, ImagePath):  # a table from Windows has backslashes, and one typed by hand may have spaces
-        return (name.folder / os.path.expanduser(text.strip().replace("\\", "/"))).absolute()
+        text = text.strip().replace("\\", "/")
+        return (name.folder / os.path.expanduser(text)).absolute()
     return Path(os.path.expanduser(text)).absolute()
 
 

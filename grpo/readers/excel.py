@@ -20,24 +20,31 @@ class _Uncomputed(str):
 
 
 def read_excel(path: Path, expected: Expected, say: Say, refuse: Say) -> LocatedRows:
-    """Read the sheet that has the expected columns. `refuse` gets each fault that the rows could be read despite."""
+    """Read the sheet that has the expected columns. `refuse` is told of faults that leave the rows readable."""
     book = _load(path, data_only=True)
     with closing(_load(path, read_only=True)) as formulas:
         heads = {
             sheet.title: list(islice(_records(path, sheet, formulas, expected), HEADER_WITHIN))
             for sheet in book.worksheets
         }
-        scores = {
-            title: max(count_known(row, expected.known) for _, row in head) for title, head in heads.items() if head
-        }
-        best = [title for title, score in scores.items() if score == max(scores.values())]
-        if len(best) > 1:
-            raise InputError(f"{path} has rows on several sheets ({', '.join(best)}). Save each to its own file.")
-        for title in best:
-            header_location, header = heads[title][find_header([cells for _, cells in heads[title]], expected)]
-            _check_merged_columns(path, book[title], int(header_location.split()[-1]), header, refuse)
-            rows = table_rows(_records(path, book[title], formulas, expected), expected, say, pad=True)
-            yield from _checked_formulas(rows, refuse)
+        title = _choose_sheet(path, heads, expected)
+        if title is None:
+            return
+        header_index = find_header([cells for _, cells in heads[title]], expected)
+        header_location, header = heads[title][header_index]
+        header_row = int(header_location.split()[-1])
+        _check_merged_columns(path, book[title], header_row, header, refuse)
+        rows = table_rows(_records(path, book[title], formulas, expected), expected, say, pad=True)
+        yield from _checked_formulas(rows, refuse)
+
+
+def _choose_sheet(path: Path, heads: dict[str, list[tuple[str, list[str]]]], expected: Expected) -> str | None:
+    """Return the title of the sheet whose first records have the most known names, or None if all are empty."""
+    scores = {title: max(count_known(row, expected.known) for _, row in head) for title, head in heads.items() if head}
+    best = [title for title, score in scores.items() if score == max(scores.values())]
+    if len(best) > 1:
+        raise InputError(f"{path} has rows on several sheets ({', '.join(best)}). Save each to its own file.")
+    return best[0] if best else None
 
 
 def _load(path: Path, **options: bool) -> Any:
@@ -46,7 +53,8 @@ def _load(path: Path, **options: bool) -> Any:
     except ImportError:
         raise InputError(f"Reading {path} needs the `excel` extra: pip install openpyxl. Or save it as CSV.") from None
     try:
-        return openpyxl.load_workbook(io.BytesIO(read_bytes(path)), **options)  # by name, it would check the suffix
+        content = io.BytesIO(read_bytes(path))  # given a path, openpyxl would check the suffix
+        return openpyxl.load_workbook(content, **options)
     except (OSError, KeyError, ValueError, SyntaxError, zipfile.BadZipFile) as error:
         raise InputError(f"{path} is not an Excel workbook: {first_line(error)}") from None
 
@@ -91,7 +99,8 @@ def _cell_text(cell: Any, is_formula: bool) -> str:
     from openpyxl.utils.escape import unescape
 
     value = cell.value
-    if is_formula and (cell.data_type == "e" or (value is None and cell.data_type != "str")):  # "str" is a stored ""
+    is_missing = value is None and cell.data_type != "str"  # None of the type "str" is a stored empty string
+    if is_formula and (cell.data_type == "e" or is_missing):
         return _Uncomputed(value or "")
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         value = value.date()
@@ -102,7 +111,8 @@ def _checked_formulas(rows: LocatedRows, refuse: Say) -> LocatedRows:
     """Refuse a formula without a computed value. That holds for every column, since a reward may read any."""
     refused = set()
     for location, row in rows:
-        for name in [name for name, text in row.items() if isinstance(text, _Uncomputed)]:
+        uncomputed = [name for name, text in row.items() if isinstance(text, _Uncomputed)]
+        for name in uncomputed:
             row[name] = str(row[name])
             if name not in refused:
                 refuse(

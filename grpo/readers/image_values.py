@@ -12,10 +12,11 @@ from grpo.errors import ImageError
 from grpo.images.files import ImageFile, ImagePath, is_pil_image
 from grpo.types import Row
 
-IMAGE_COLUMNS, OTHER_MEDIA_COLUMNS = ("image", "images"), ("video", "videos", "audio", "audios")
+IMAGE_COLUMNS = ("image", "images")
+OTHER_MEDIA_COLUMNS = ("video", "videos", "audio", "audios")
 MEDIA_COLUMNS = (*IMAGE_COLUMNS, *OTHER_MEDIA_COLUMNS)
-IMAGE_PARTS = ("image", "image_url")  # the types of transformers and of OpenAI
-SOURCE_KEYS = ("image", "path", "url", "image_url")  # of such a part
+IMAGE_PARTS = ("image", "image_url")  # the `type` of a message's image part, in transformers and in OpenAI's API
+SOURCE_KEYS = ("image", "path", "url", "image_url")  # where an image part holds its image
 MEDIA_NAME = re.compile(
     r"^(?:data:|https?://)|\.(?:png|jpe?g|webp|gif|bmp|tiff?|avif|ppm|heic|mp[34]|wav|flac|ogg|webm|mov)\b", re.I
 )
@@ -60,7 +61,7 @@ def map_column(change: Change, value: Any) -> Any:
 
 
 def map_parts(change: Change, content: Any) -> Any:
-    """Bring a message's image parts to the form `{type: image, image: ...}`. One with no image marks a place."""
+    """Bring a message's image parts to the form `{type: image, image: ...}`. A part with no image is a placeholder."""
     if not isinstance(content, list):
         return content
     return [_changed_part(change, part) if is_image_part(part) else part for part in content]
@@ -77,10 +78,13 @@ def map_messages(change: Change, value: Any) -> Any:
 
 
 def as_read(location: str, row: Row, columns: Collection[str], folder: Path) -> Row:
-    """Turn a row's embedded images into files. A path stays text, which `prepare` may change, but notes its folder."""
+    """Turn a row's embedded images into files. A path stays text for `prepare`, and remembers its folder."""
     change = partial(_as_read, folder)
     try:
-        return {name: (map_column if name in columns else map_messages)(change, row[name]) for name in row}
+        return {
+            name: map_column(change, value) if name in columns else map_messages(change, value)
+            for name, value in row.items()
+        }
     except ImageError as error:
         raise ImageError(f"{location}: {error}") from None
 
@@ -97,7 +101,9 @@ def undecoded(rows: Any, *, is_streamed: bool = False) -> tuple[Iterable[Row], s
     if is_streamed and hasattr(rows, "decode"):
         return rows.decode(False), columns
     is_plain = hasattr(rows, "format") and not rows.format["type"] and set(rows.format["columns"]) == features.keys()
-    return rows.with_format(None).to_iterable_dataset().decode(False) if is_plain else rows, columns
+    if is_plain:
+        rows = rows.with_format(None).to_iterable_dataset().decode(False)
+    return rows, columns
 
 
 def _changed_part(change: Change, part: dict[str, Any]) -> dict[str, Any]:
@@ -117,4 +123,4 @@ def _as_read(folder: Path, value: Any) -> Any:
         path.folder = folder
         return path
     is_image = isinstance(value, str | bytes | bytearray) or looks_like_an_image(value)
-    return ImageFile.of(value) if is_image else value  # `prepare` may yet replace it
+    return ImageFile.of(value) if is_image else value  # `prepare` may still replace a value that is no image

@@ -21,12 +21,14 @@ def too_deep(location: str) -> InputError:
 def checked_row(location: str, row: Any) -> Row:
     if not isinstance(row, Mapping):
         raise InputError(f"{location}: a row must be an object with named fields, not {row!r:.60}.")
-    if sum(_characters(location, field, [field, value], depth=1) for field, value in row.items()) > MAX_ROW_CHARACTERS:
+    size = sum(_characters(location, field, [field, value], depth=1) for field, value in row.items())
+    if size > MAX_ROW_CHARACTERS:
         raise too_large(location)
     return dict(row)
 
 
 def _characters(location: str, field: str, value: Any, depth: int) -> int:
+    """Count the characters in a value. Raise if it is nested too deeply, or holds invalid text."""
     if isinstance(value, str):
         try:
             value.encode()

@@ -9,7 +9,8 @@ import xxhash
 from grpo.errors import InputError, StreamError, user_traceback
 from grpo.images.files import is_pil_image
 
-ROWS_READ_AGAIN = 500  # at the start. A small dataset is gone through several times, to catch a rare change
+# The check at the start reads this many rows again. It goes through a small dataset repeatedly, to catch a rare change.
+ROWS_READ_AGAIN = 500
 FIX = (
     "The rows are read once, so every epoch would see the same ones. To keep one version, make it first, as with "
     "dataset.map. To read them anew in each epoch, set dataset_streaming to true, with max_steps."
@@ -34,7 +35,8 @@ class MadeRows:
     """Iterates over such a dataset once, and can then check that it still makes the same rows."""
 
     def __init__(self, dataset: Any, prefix: str) -> None:
-        self.dataset, self.prefix = dataset, prefix
+        self.dataset = dataset
+        self.prefix = prefix
         self._digests = array("Q")
 
     def __iter__(self) -> Iterator[Any]:
@@ -45,7 +47,8 @@ class MadeRows:
 
     def check_at_start(self) -> None:
         step = max(1, len(self._digests) // ROWS_READ_AGAIN)
-        if change := self._change(range(0, ROWS_READ_AGAIN * step, step)):
+        change = self._change(range(0, ROWS_READ_AGAIN * step, step))
+        if change:
             raise InputError(change)
 
     def check_in_training(self, draws: Iterable[int]) -> None:
@@ -58,11 +61,15 @@ class MadeRows:
             raise StreamError(change)
 
     def _change(self, numbers: Iterable[int]) -> str | None:
-        kind, count = type(self.dataset).__name__, len(self._digests)
+        """Read these rows again, and return a message if the dataset has changed."""
+        kind = type(self.dataset).__name__
+        count = len(self._digests)
         if len(self.dataset) != count:
             return f"The {kind} had {count} rows, and now has {len(self.dataset)}. {FIX}"
-        for index in (number % count for number in numbers):
-            if self._read(index)[1] != self._digests[index]:
+        for number in numbers:
+            index = number % count
+            _, row_digest = self._read(index)
+            if row_digest != self._digests[index]:
                 return f"The {kind} makes its {self.prefix}row {index + 1} differently when it is read again. {FIX}"
         return None
 
@@ -80,11 +87,11 @@ def digest(row: Any) -> int:
 
 
 def _content(value: Any) -> Any:
-    """Return what two reads of a value must share. Of an object that is no data, that is only its type."""
+    """Return what two reads of a value must share. For an object that is not data, that is only its type."""
     if isinstance(value, Mapping):
         return sorted((str(key), ascii(_content(item))) for key, item in value.items())
     if isinstance(value, list | tuple):
-        return list(map(_content, value))
+        return [_content(item) for item in value]
     if is_pil_image(value):
         return value.size, xxhash.xxh3_64_intdigest(value.tobytes())
     if hasattr(value, "tolist"):  # an array or a tensor

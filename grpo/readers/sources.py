@@ -13,7 +13,6 @@ from grpo.readers.image_values import as_read, undecoded
 from grpo.readers.json_rows import JsonReader
 from grpo.readers.limits import checked_row
 from grpo.readers.made_rows import MadeRows, makes_rows
-from grpo.readers.splits import choose_split, is_dataset_dict, load_dataset
 from grpo.readers.tables import Expected, canonical, has_known_header, read_delimited
 from grpo.readers.text import detect_encoding, open_text, read_lines
 from grpo.types import LocatedRows, Row
@@ -28,6 +27,8 @@ def _raise(problem: str) -> None:
 
 @dataclass(frozen=True)
 class Reader:
+    """Reads a file, a list of files, a dataset by its name, or rows that Python holds."""
+
     known: Collection[str] = ()  # the column names to expect. They show which line of a table is its header
     encoding: str | None = None
     say: Callable[[str], None] = lambda note: None
@@ -36,44 +37,55 @@ class Reader:
     split: str | None = None
     streaming: bool = False  # a hub dataset is downloaded as it is read
     image_columns: Collection[str] | None = None  # with None, images are left as the source gives them
-    refuse: Callable[[str], None] = _raise  # gets each fault of a file whose rows could be read despite it
+    refuse: Callable[[str], None] = _raise  # is told of each fault that leaves a file's rows readable
     on_made_rows: Callable[[MadeRows], None] = lambda rows: None  # gets each dataset that makes its rows on reading
 
     def rows(self, source: Any) -> LocatedRows:
         if isinstance(source, list | tuple) and all(isinstance(item, str | Path) for item in source):
-            names = [Path(name).name for name in source]
-            for path in map(Path, source):
-                folder = f"{path.parent}/" if names.count(path.name) > 1 else ""  # a location must name one row
-                yield from ((folder + location, row) for location, row in self.rows(path))
+            yield from self._several_files([Path(name) for name in source])
         elif is_dataset_dict(source):
-            yield from self._objects(
-                f"{self.split} " if self.split else "", choose_split(source, "The data", self.split)
-            )
+            prefix = f"{self.split} " if self.split else ""
+            yield from self._objects(prefix, choose_split(source, "The data", self.split))
         elif not isinstance(source, str | Path):
             yield from self._objects("", source)
         elif Path(source).is_file():
             yield from self._with_images(self._file(Path(source)), Path(source).parent)
         else:
-            _refuse_missing_file(str(source))
-            rows = choose_split(
-                load_dataset(str(source), self.config, streaming=self.streaming), f"'{source}'", self.split
-            )
-            prefix = f"{source} {self.split} " if self.split else f"{source} "
-            yield from self._objects(prefix, rows, Path(source) if Path(source).is_dir() else Path(), self.streaming)
+            yield from self._named_dataset(str(source))
+
+    def _several_files(self, paths: list[Path]) -> LocatedRows:
+        names = [path.name for path in paths]
+        for path in paths:
+            folder = f"{path.parent}/" if names.count(path.name) > 1 else ""  # a location must name one row
+            for location, row in self.rows(path):
+                yield folder + location, row
+
+    def _named_dataset(self, name: str) -> LocatedRows:
+        _refuse_missing_file(name)
+        loaded = load_dataset(name, self.config, streaming=self.streaming)
+        rows = choose_split(loaded, f"'{name}'", self.split)
+        prefix = f"{name} {self.split} " if self.split else f"{name} "
+        folder = Path(name) if Path(name).is_dir() else Path()
+        return self._objects(prefix, rows, folder, self.streaming)
 
     def _objects(self, prefix: str, rows: Any, folder: Path = Path(), is_streamed: bool = False) -> LocatedRows:
         """Read rows that Python or `datasets` holds."""
-        rows, columns = (rows, set()) if self.image_columns is None else undecoded(rows, is_streamed=is_streamed)
+        columns: set[str] = set()
+        if self.image_columns is not None:
+            rows, columns = undecoded(rows, is_streamed=is_streamed)
         if makes_rows(rows):
             rows = MadeRows(rows, prefix)
             self.on_made_rows(rows)
         return self._with_images(_numbered(prefix, rows), folder, columns)
 
     def _with_images(self, rows: LocatedRows, folder: Path, more_columns: Collection[str] = ()) -> LocatedRows:
-        wanted = set(map(canonical, {*self.image_columns, *more_columns})) if self.image_columns else ()
+        if not self.image_columns:
+            yield from rows
+            return
+        wanted = {canonical(name) for name in (*self.image_columns, *more_columns)}
         for location, row in rows:
-            columns = [name for name in row if canonical(str(name)) in wanted] if wanted else []
-            yield location, as_read(location, row, columns, folder.absolute()) if wanted else row
+            columns = [name for name in row if canonical(str(name)) in wanted]
+            yield location, as_read(location, row, columns, folder.absolute())
 
     def prompts(self, source: Any, *, keep_empty_lines: bool = False) -> LocatedRows:
         """Read rows as `rows` does, except that a text file that is not a table holds one prompt per line."""
@@ -103,7 +115,8 @@ class Reader:
         elif start.startswith((b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
             raise InputError(f"{path} is compressed, or an old or locked Excel file. Unpack it, or save it as .xlsx.")
         else:
-            yield from ((location, checked_row(location, row)) for location, row in self._text_file(path))
+            for location, row in self._text_file(path):
+                yield location, checked_row(location, row)
 
     def _text_file(self, path: Path) -> LocatedRows:
         encoding = self.encoding_of(path)
@@ -118,11 +131,60 @@ class Reader:
                 yield from read_delimited(path, encoding, Expected(self.known, self.needed), self.say)
 
 
+def is_dataset_dict(source: Any) -> bool:
+    parts = source.values() if isinstance(source, Mapping) else ()
+    return bool(parts) and all(hasattr(part, "column_names") for part in parts)
+
+
+def has_splits(source: Any) -> bool:
+    return is_dataset_dict(source) or (isinstance(source, str | Path) and not Path(source).is_file())
+
+
+def load_dataset(name: str, config: str | None, *, streaming: bool = False) -> Any:
+    """Load a hub name, a folder in the hub's layout, or a folder that `save_to_disk` wrote."""
+    import datasets
+
+    datasets.disable_progress_bars()
+    path = Path(name)
+    try:
+        if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
+            return datasets.load_from_disk(name)
+        return datasets.load_dataset(name, config, streaming=streaming)
+    except Exception as error:  # the hub's client and Arrow share no base class
+        if "Config name is missing" in str(error):
+            choices = str(error).partition("configs:")[2].partition("\n")[0]
+            raise InputError(f"'{name}' has several configurations. Set dataset_config to one of{choices}.") from None
+        kind = "a folder of a dataset; for plain files, list them" if path.is_dir() else "a file or a hub name"
+        raise InputError(f"Cannot load '{name}' as {kind}. {first_line(error)}") from None
+
+
+def split_names(source: Any, config: str | None, *, streaming: bool) -> list[str]:
+    """Return the splits of a source that `has_splits`."""
+    loaded = source if is_dataset_dict(source) else load_dataset(str(source), config, streaming=streaming)
+    return [str(split) for split in loaded] if isinstance(loaded, Mapping) else ["train"]
+
+
+def choose_split(loaded: Any, name: str, split: str | None) -> Iterable[Row]:
+    """Return the named split. The default is the one called train, or else the only one."""
+    if not isinstance(loaded, Mapping):
+        loaded = {"train": loaded}
+    if split is None and len(loaded) == 1:
+        return next(iter(loaded.values()))
+    wanted = split or "train"
+    if wanted not in loaded:
+        raise InputError(
+            f"{name} has the splits {', '.join(loaded)} and none is '{wanted}'. Name one in dataset_train_split or "
+            "dataset_test_split."
+        )
+    return loaded[wanted]
+
+
 def _numbered(prefix: str, rows: Iterable[Any]) -> LocatedRows:
     if isinstance(rows, Mapping) or not isinstance(rows, Iterable):
         raise InputError(f"The data must be a name, a list of names, or a list of rows, not {rows!r:.60}.")
     for number, row in enumerate(rows, 1):
-        yield f"{prefix}row {number}", checked_row(f"{prefix}row {number}", row)
+        location = f"{prefix}row {number}"
+        yield location, checked_row(location, row)
 
 
 def _read_parquet(path: Path) -> Iterator[Row]:
@@ -152,4 +214,5 @@ def _refuse_missing_file(name: str) -> None:
     path = Path(name)
     is_file_name = path.suffix.lower() in (*DATA_SUFFIXES, ".txt") or name.startswith((".", "/")) or name.count("/") > 1
     if is_file_name and not path.is_dir():
-        raise InputError(f"There is no data file '{name}'.{suggest(name, map(str, path.parent.glob('*')))}")
+        neighbours = [str(other) for other in path.parent.glob("*")]
+        raise InputError(f"There is no data file '{name}'.{suggest(name, neighbours)}")

@@ -36,37 +36,50 @@ def count_known(names: Collection[str], known: Collection[str]) -> int:
 
 
 def has_known_header(path: Path, encoding: str, known: Collection[str]) -> bool:
-    """Return whether a text file is a table. Below line 1 that takes two known names, as one could be a lyric."""
-    heads = (enumerate(_head(path, encoding, delimiter)) for delimiter in DELIMITERS)
-    return any(len(row) > 1 and count_known(row, known) >= (2 if index else 1) for head in heads for index, row in head)
+    """Return whether a text file is a table. A header below line 1 needs two known names, as one may be plain text."""
+    for delimiter in DELIMITERS:
+        for index, row in enumerate(_head(path, encoding, delimiter)):
+            names_needed = 1 if index == 0 else 2
+            if len(row) > 1 and count_known(row, known) >= names_needed:
+                return True
+    return False
 
 
 def read_delimited(path: Path, encoding: str, expected: Expected, say: Say) -> LocatedRows:
-    """Read a CSV or TSV file with the delimiter that gives a known header, or else the most rows that fit theirs.
+    """Read a CSV or TSV file."""
+    options = _dialect(path, encoding, expected)
+    if options["delimiter"] != "\t":
+        return table_rows(_records(path, encoding, options), expected, say)
+    try:
+        for _ in _records(path, encoding, options):
+            pass
+    except InputError:  # the file is not quoted as a spreadsheet would quote it, so its quotes are text
+        options["quoting"] = csv.QUOTE_NONE
+    records = _refuse_merged_rows(_records(path, encoding, options), say)
+    return table_rows(records, expected, say)
+
+
+def _dialect(path: Path, encoding: str, expected: Expected) -> dict[str, Any]:
+    """Return options for `csv.reader`, with the delimiter that gives a known header, or else the most rows that fit.
 
     Lyrics are full of commas and semicolons, which mislead a sniffer that does not look at the header.
     """
-    ratings, headers = {}, {}
+    ratings = {}
+    headers = {}
     for delimiter in DELIMITERS:
         head = _head(path, encoding, delimiter)
         header, *body = head[find_header(head, expected) :] or [[]]
         fits = len(header) > 1 and all(len(row) == len(header) for row in body)
-        ratings[delimiter] = count_known(header, expected.known), len(body) * fits, len(header)
+        fitting_rows = len(body) if fits else 0
+        ratings[delimiter] = count_known(header, expected.known), fitting_rows, len(header)
         headers[delimiter] = header
-    delimiter = max(ratings, key=ratings.__getitem__)
+    delimiter = max(ratings, key=lambda candidate: ratings[candidate])
     later_names = headers[delimiter][1:]
     if not later_names:
         delimiter = "," if path.suffix.lower() == ".csv" else "\t"
     # A header typed as "a, b, c" shows that the space belongs to the delimiter.
     is_spaced = bool(later_names) and all(name.startswith(" ") for name in later_names)
-    options: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": is_spaced, "strict": True}
-    if delimiter == "\t":
-        try:
-            sum(1 for _ in _records(path, encoding, options))
-        except InputError:  # not quoted as a spreadsheet would, so its quotes are text
-            options["quoting"] = csv.QUOTE_NONE
-        return table_rows(_refuse_merged_rows(_records(path, encoding, options), say), expected, say)
-    return table_rows(_records(path, encoding, options), expected, say)
+    return {"delimiter": delimiter, "skipinitialspace": is_spaced, "strict": True}
 
 
 def _records(path: Path, encoding: str, options: dict[str, Any]) -> TableRecords:
@@ -97,7 +110,8 @@ def find_header(head: list[list[str]], expected: Expected) -> int:
     filled = [[cell.strip() for cell in cells if cell.strip()] for cells in head]
     ratings = [(count_known(cells, expected.known), len(cells) > 1) for cells in filled]
     best = ratings.index(max(ratings))
-    if ratings[best][0] != 1 or count_known(filled[best], expected.needed):
+    known_names, _ = ratings[best]
+    if known_names != 1 or count_known(filled[best], expected.needed):
         return best
     # One optional name, such as `answer`, may be a cell of the data, below the real header.
     above = [index for index in range(best) if len(filled[index]) >= len(filled[best])]
@@ -131,7 +145,9 @@ def _refuse_merged_rows(records: TableRecords, say: Say) -> TableRecords:
 
 
 def table_rows(records: TableRecords, expected: Expected, say: Say, *, pad: bool = False) -> LocatedRows:
-    if not (head := list(islice(records, HEADER_WITHIN))):
+    """Find the header, and yield each record below it as a row. With `pad`, a record may lack its last cells."""
+    head = list(islice(records, HEADER_WITHIN))
+    if not head:
         return
     skipped = find_header([cells for _, cells in head], expected)
     (header_location, header), *body = head[skipped:]

@@ -20,7 +20,7 @@ def detect_encoding(path: Path) -> str:
     content = read_bytes(path)
     choices: dict[str, Any] = {"include_encodings": ENCODINGS.split(), "no_match_encoding": "utf-8"}
     found = chardet.detect(content, max_bytes=len(content) + 1, compat_names=False, **choices)
-    encoding = found["encoding"] or "utf-8"  # it names none for text with many control characters
+    encoding = found["encoding"] or "utf-8"  # chardet names no encoding for text with many control characters
     if encoding.startswith(("utf", "ascii")):
         return encoding
     is_doubtful = _is_damaged_utf8(content, encoding) or _fits_another_encoding(content, encoding, found["confidence"])
@@ -30,9 +30,11 @@ def detect_encoding(path: Path) -> str:
 def _is_damaged_utf8(content: bytes, guess: str) -> bool:
     """Return whether more of the content is valid UTF-8 than text in the guessed encoding is by chance."""
     errors = content.decode("utf-8", "replace").count("\ufffd")
-    valid_bytes = len(content.decode("utf-8", "ignore").encode()) - len(content.decode("ascii", "ignore"))
+    valid_bytes = len(content.decode("utf-8", "ignore").encode())
+    multibyte_bytes = valid_bytes - len(content.decode("ascii", "ignore"))
     # Chinese encodings often spell a UTF-8 character by chance, and cp1252 hardly ever does.
-    return valid_bytes >= (min(2 * errors, 4 + errors / 5) if guess == "cp1252" else 4 * errors - 2)
+    by_chance = min(2 * errors, 4 + errors / 5) if guess == "cp1252" else 4 * errors - 2
+    return multibyte_bytes >= by_chance
 
 
 def _fits_another_encoding(content: bytes, guess: str, confidence: float) -> bool:
@@ -50,7 +52,8 @@ def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
         with path.open(encoding=encoding) as file:
             yield file
     except UnicodeError:
-        line = path.read_bytes().decode(encoding, "replace").partition("\ufffd")[0].count("\n") + 1
+        valid_start = path.read_bytes().decode(encoding, "replace").partition("\ufffd")[0]
+        line = valid_start.count("\n") + 1
         fix = "Save the file as UTF-8, or name a data file's encoding with data_encoding."
         raise InputError(f"{path} line {line} is not valid {encoding} text. {fix}") from None
 
@@ -58,7 +61,9 @@ def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
 def read_lines(path: Path, encoding: str) -> Iterator[tuple[str, str]]:
     """Yield each line with its location, and without a byte-order mark, of which concatenated files hold several."""
     with open_text(path, encoding) as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+        lines = iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), "")
+        for number, line in enumerate(lines, 1):
+            location = f"{path.name} line {number}"
             if len(line) > MAX_ROW_CHARACTERS:
-                raise too_large(f"{path.name} line {number}")
-            yield f"{path.name} line {number}", line.removeprefix("\ufeff").removesuffix("\n")
+                raise too_large(location)
+            yield location, line.removeprefix("\ufeff").removesuffix("\n")

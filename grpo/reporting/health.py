@@ -17,15 +17,17 @@ from grpo.types import Group, StepResult, TrainState, rollouts_of
 FLAT_STEPS_TO_WARN = 3
 STEPS_BETWEEN_WARNINGS = 100
 LOW_IMPORTANCE_WEIGHT = 0.5
-UNSCORED_JUMP, RECENT_STEPS = 0.3, 20
+UNSCORED_JUMP = 0.3
+RECENT_STEPS = 20
 GROUPS_TO_OWN = 32
 
 
 class OwnRows:
-    """Tells a reward's own rows from those of other tasks, for which it returns None on purpose.
+    """Tells the rows that a reward is meant to score from those of other tasks, where it returns None on purpose.
 
-    A group that only other rewards score is taken for another task's, unless this reward has until now scored every
-    group of that kind, and many of them. Groups are of one kind if they share their slice and those other rewards.
+    A group that only other rewards score counts as another task's. The exception is a kind of group that this reward
+    has so far always scored, at least GROUPS_TO_OWN times. Two groups are of one kind if they have the same slice and
+    are scored by the same other rewards.
     """
 
     def __init__(self, slice_column: str | None) -> None:
@@ -34,25 +36,29 @@ class OwnRows:
         self._scored_groups = defaultdict[tuple[str, str | None, frozenset[str]], float](float)
 
     def include(self, name: str, group: Group) -> bool:
+        """Record the group, and return whether the reward of this name is meant to score it."""
         answers = {
-            own for rollout in group.rollouts for own, score in rollout.rewards.items()
-            if score is not None or own in rollout.failures
+            reward for rollout in group.rollouts for reward, score in rollout.rewards.items()
+            if score is not None or reward in rollout.failures
         }  # fmt: skip
         self.answered |= answers
         kind = name, slice_of(group.example.row, self.slice_column), frozenset(answers - {name})
         if name in answers:
             self._scored_groups[kind] += 1
         elif answers and self._scored_groups[kind] < GROUPS_TO_OWN:
-            self._scored_groups[kind] = -math.inf
+            self._scored_groups[kind] = -math.inf  # this kind can never become the reward's own
             return False
         return True
 
 
 class HealthWarnings(Callback):
     def __init__(self, console: Console, state: TrainState, config: RunConfig) -> None:
-        self.console, self.state, self.config = console, state, config
+        self.console = console
+        self.state = state
+        self.config = config
         self._unscored = defaultdict[str, deque[float]](lambda: deque(maxlen=RECENT_STEPS))
-        self._own_rows, self._first_step = OwnRows(config.slice_column), state.step
+        self._own_rows = OwnRows(config.slice_column)
+        self._is_resumed = state.step > 0
 
     def on_step_end(self, result: StepResult) -> None:
         if self.config.mask_truncated_completions and result.metrics["truncated"] == 1:
@@ -73,7 +79,9 @@ class HealthWarnings(Callback):
         self._check_tool_calls(result)
 
     def on_end(self, final: Path | None) -> None:
-        for name in self._unscored.keys() - self._own_rows.answered if final and not self._first_step else ():
+        if not final or self._is_resumed:
+            return
+        for name in self._unscored.keys() - self._own_rows.answered:
             self.console.warn(f"The reward '{name}' returned None for every completion of this run.")
 
     def _check_unscored_shares(self, result: StepResult) -> None:
@@ -84,7 +92,8 @@ class HealthWarnings(Callback):
             recent = self._unscored[name]
             if not own:
                 continue
-            share = fmean((score := rollout.rewards[name]) is None or math.isnan(score) for rollout in own)
+            scores = [rollout.rewards[name] for rollout in own]
+            share = fmean(score is None or math.isnan(score) for score in scores)
             failure = next((rollout.failures[name] for rollout in rollouts if name in rollout.failures), None)
             usual = fmean(recent) if recent else 0.0
             if share - usual >= UNSCORED_JUMP and (recent or failure or share == 1):
@@ -122,8 +131,10 @@ class HealthWarnings(Callback):
             )
 
     def _check_sampler_gap(self, result: StepResult) -> None:
-        gap, precision = result.metrics["sampler_gap"], self.config.precision
-        limit = ROUNDING_LIMITS[precision] / min(self.config.temperature, 1)  # logit errors are divided by it too
+        gap = result.metrics["sampler_gap"]
+        precision = self.config.precision
+        # The temperature divides the logits, and their rounding errors with them.
+        limit = ROUNDING_LIMITS[precision] / min(self.config.temperature, 1)
         if gap is not None and gap > limit:
             self.console.warn(
                 f"sampler_gap is {gap:.2g} at step {result.step}, and rounding in {precision} stays below {limit:.2g}. "
@@ -138,13 +149,16 @@ def _cause_of_flatness(groups: list[Group]) -> str:
     rewards = {rollout.reward for rollout in rollouts}
     if rewards == {None}:
         return "No function gives a number. Check why the rewards return None."
-    if all(
-        len({rollout.completion_ids if rollout.counts else rollout.text for rollout in group.rollouts}) == 1
-        for group in groups
-    ):
+    if all(_has_identical_completions(group) for group in groups):
         return "The completions are identical. Raise temperature or beta, or use harder prompts."
     truncated = sum(rollout.finish_reason == "length" for rollout in rollouts) / len(rollouts)
     cut = " Most completions are also cut off; raise max_completion_length." if truncated > 0.5 else ""
     if rewards <= {0, None}:
         return f"Every reward is 0: the model probably misses the answer format. Set warm_start_steps.{cut}"
     return f"The reward is constant or too coarse to tell completions apart. Add a continuous one.{cut}"
+
+
+def _has_identical_completions(group: Group) -> bool:
+    """Compare multi-turn episodes by their tokens, and other completions by their text."""
+    completions = {rollout.completion_ids if rollout.counts else rollout.text for rollout in group.rollouts}
+    return len(completions) == 1

@@ -23,7 +23,10 @@ WARM_STEP_METRICS = ("loss", "grad_norm")
 
 class ProgressPrinter(Callback):
     def __init__(self, console: Console, state: TrainState, config: RunConfig, total_steps: int) -> None:
-        self.console, self.state, self.config, self.total_steps = console, state, config, total_steps
+        self.console = console
+        self.state = state
+        self.config = config
+        self.total_steps = total_steps
         self.bar = tqdm(disable=True)  # until the run starts
 
     def on_start(self, info: RunInfo) -> None:
@@ -38,22 +41,21 @@ class ProgressPrinter(Callback):
             self._start_bar()
 
     def on_step_end(self, result: StepResult) -> None:
-        step, metrics = result.step, result.metrics
+        step = result.step
+        metrics = result.metrics
         self.bar.update()
         if not is_logged_step(step, self.total_steps, self.config):
             return
-        rewards = ", ".join(
-            f"{name} {number(metrics[f'rewards/{name}'])}" for name in result.groups[0].rollouts[0].rewards
-        )
+        reward_names = result.groups[0].rollouts[0].rewards
+        rewards = ", ".join(f"{name} {number(metrics[f'rewards/{name}'])}" for name in reward_names)
         left = tqdm.format_interval(metrics["seconds"] * (self.total_steps - step))
         self.console.say(
             f"step {step}/{self.total_steps}: reward {number(metrics['reward'])} ({rewards})  "
             f"{self._format(metrics, STEP_METRICS)}  left {left}"
         )
         for name in slices_of(result.groups, self.config.slice_column):
-            self.console.say(
-                f"  {name}: " + "  ".join(f"{key} {number(metrics[f'{name}/{key}'])}" for key in SLICE_METRICS)
-            )
+            figures = "  ".join(f"{key} {number(metrics[f'{name}/{key}'])}" for key in SLICE_METRICS)
+            self.console.say(f"  {name}: {figures}")
         if self.console.is_terminal:
             self._show_best_and_worst(result.groups[0])
 
@@ -72,10 +74,11 @@ class ProgressPrinter(Callback):
 
     def on_end(self, final: Path | None) -> None:
         self.bar.close()
-        if final and self.state.best_step() is not None:
+        if not final:
+            return
+        if self.state.best_step() is not None:
             self.console.say(describe_best_step(self.state, final.parent))
-        if final:
-            self.console.say(f"Done. The model is in {final}")
+        self.console.say(f"Done. The model is in {final}")
 
     def _start_bar(self) -> None:
         self.bar.close()
@@ -87,7 +90,8 @@ class ProgressPrinter(Callback):
     def _format(self, metrics: dict[str, Any], keys: tuple[str, ...]) -> str:
         if self.config.precision == "fp16" or metrics["replays"]:
             keys += ("loss_scale", "replays")
-        keys += ("clipped",) if metrics.get("clipped") else ()
+        if metrics.get("clipped"):
+            keys += ("clipped",)
         keys += tuple(key for key in EPISODE_METRICS if key in metrics)
         return "  ".join(f"{key} {number(metrics[key])}" for key in (*keys, "seconds"))
 

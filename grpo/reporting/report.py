@@ -6,16 +6,17 @@ from grpo.checkpoint.run_folder import RunFolder
 from grpo.console import Console
 from grpo.errors import first_line
 from grpo.reporting.callback import Callback
-from grpo.reporting.curves import overall_sections, slice_sections
-from grpo.reporting.run_logs import RunLogs, run_names
+from grpo.reporting.charts import overall_sections, slice_sections
+from grpo.reporting.logs import RunLogs, run_names
 from grpo.reporting.templates import render
 
 
 class ReportWriter(Callback):
-    """Writes the report however the run ends. If that fails it only warns, so as not to hide why the run ended."""
+    """Writes the report however the run ends. A failed write only warns, so as not to hide why the run ended."""
 
     def __init__(self, folder: RunFolder, console: Console) -> None:
-        self.folder, self.console = folder, console
+        self.folder = folder
+        self.console = console
 
     def on_end(self, final: Path | None) -> None:
         try:
@@ -26,6 +27,6 @@ class ReportWriter(Callback):
 
 
 def render_report(folders: list[Path]) -> str:
-    runs = list(map(RunLogs, run_names(folders), folders))
+    runs = [RunLogs(name, folder) for name, folder in zip(run_names(folders), folders, strict=True)]
     slices = slice_sections(runs, [run.steps for run in runs], [run.evaluations for run in runs])
     return render("reporting/report.html", runs=runs, sections=overall_sections(runs) | slices)

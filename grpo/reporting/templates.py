@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 
 from grpo.console import number, printable
-from grpo.reporting.run_logs import weigh_differently, without_folder
+from grpo.reporting.logs import weigh_differently, without_folder
 
 
 def render(template: str, **values: Any) -> str:
@@ -23,7 +23,8 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    environment.filters |= {"number": number, "json": partial(json.dumps, ensure_ascii=False)}
+    environment.filters["number"] = number
+    environment.filters["json"] = partial(json.dumps, ensure_ascii=False)
     environment.filters["without_folder"] = without_folder
     environment.globals["weigh_differently"] = weigh_differently
     return environment

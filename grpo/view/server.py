@@ -1,4 +1,4 @@
-"""The web application. It has no route to a file, and answers only who has its token, under this machine's names."""
+"""The web application. It serves no file, and answers only requests that have its token and a loopback host name."""
 
 import hmac
 from functools import partial
@@ -18,10 +18,10 @@ from starlette.routing import Route
 
 from grpo.checkpoint.rollout_files import HELD_OUT, TRAINING
 from grpo.errors import InputError, first_line
-from grpo.reporting.run_logs import run_names
+from grpo.reporting.logs import run_names
 from grpo.reporting.templates import render
 from grpo.view.pages import PAGES, Address, Run, Visit
-from grpo.view.search import Filter
+from grpo.view.queries import Filter
 from grpo.view.store import connect
 
 # A page on the web can point its own name at 127.0.0.1, and would then be allowed to read the answers.
@@ -40,7 +40,7 @@ def make_app(folders: list[Path], scratch: Path, token: str) -> Starlette:
     paths = [folder.resolve() for folder in folders]
     database = connect([path / kind for path in paths for kind in (TRAINING, HELD_OUT)], scratch)
     runs = [Run(name, path, database, scratch) for name, path in zip(run_names(folders), paths, strict=True)]
-    one_at_a_time = Lock()  # which bounds the memory; each query uses several cores
+    one_at_a_time = Lock()  # this lock bounds the memory; each query uses several cores
 
     def respond(page: str, request: Request) -> Response:
         query = {key: value for key, value in request.query_params.items() if value}
@@ -67,12 +67,13 @@ def _render(page: str, query: dict[str, Any], runs: list[Run]) -> tuple[str, int
 
     common = {"page": page, "runs": runs, "link": link, "query": query}
     try:
-        address = Address(**{key: query[key] for key in query if key in Address.model_fields})
-        form = Filter(**{key: query[key] for key in query if key not in Address.model_fields})
+        address = Address(**{key: value for key, value in query.items() if key in Address.model_fields})
+        form = Filter(**{key: value for key, value in query.items() if key not in Address.model_fields})
         if address.run not in range(len(runs)):
             raise InputError(f"There is no run {address.run}. They are numbered from 0 to {len(runs) - 1}.")
         visit = Visit(runs, address, form)
-        return render(f"view/{page}.html", **common, visit=visit, **PAGES[page](visit)), 200
+        values = PAGES[page](visit)
+        return render(f"view/{page}.html", **common, visit=visit, **values), 200
     except InputError as error:
         return render("view/error.html", **common, message=str(error)), 400
     except (duckdb.Error, ArrowException, OSError) as error:

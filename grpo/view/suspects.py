@@ -1,6 +1,6 @@
 """Three plain rules that point to what a reward may be paying for by mistake. suspects.html states each of them.
 
-They read a sample of whole groups from all over the run, and compare rollouts only within a group, as GRPO does.
+The rules read a sample of whole groups from all over the run, and compare rollouts only within a group, as GRPO does.
 Splitting text into phrases is slow, so a smaller sample proposes the phrases, and the database looks for those.
 """
 
@@ -13,16 +13,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from grpo.reporting.chart import Point
-from grpo.reporting.rollout_table import Record
-from grpo.view.search import TEXT_KEYS, Condition, literal_pattern
+from grpo.reporting.charts import Point
+from grpo.reporting.rollouts import Record
+from grpo.view.queries import TEXT_KEYS, Condition, literal_pattern
 from grpo.view.store import Store, quoted
 
-MAX_ROLLOUTS, MAX_TOKENS = 20_000, 30_000_000  # of the sample
-SPLIT_TOKENS, MAX_PROPOSED = 1_000_000, 40
-STRONG_CORRELATION, MIN_RISE, MIN_Z = 0.5, 0.15, 3.0
-MIN_GROUPS, BLOCK, MAX_LISTED = 8, 128, 6
-HAN = "\u3040-\u30ff\u3400-\u9fff"  # with kana. These are written without spaces, so each character counts as a word
+MAX_ROLLOUTS = 20_000  # in the sample
+MAX_TOKENS = 30_000_000  # in the sample
+SPLIT_TOKENS = 1_000_000  # in the smaller sample, which is split into phrases
+MAX_PROPOSED = 40
+MAX_LISTED = 6
+STRONG_CORRELATION = 0.5
+MIN_RISE = 0.15
+MIN_Z = 3.0
+MIN_GROUPS = 8
+BLOCK = 128  # the number of rollouts over which a phrase's share is measured
+HAN = "\u3040-\u30ff\u3400-\u9fff"  # and kana. Both are written without spaces, so each character counts as a word
 WORD = re.compile(rf"[{HAN}]|[^\W{HAN}]+|[^\w\s]")
 _KEYS = ", ".join(f"_turn.{key}" for key in TEXT_KEYS)
 _OWN_TURNS = "list_filter(messages, lambda _turn: _turn.role = 'assistant')"
@@ -31,7 +37,7 @@ OWN_TEXT = f"lower(array_to_string(list_transform({_OWN_TURNS}, lambda _turn: co
 
 class Disagreement(NamedTuple):
     functions: tuple[str, str]
-    opposed: int  # the groups in which they rank the rollouts in opposite orders
+    opposed: int  # the groups in which the two functions rank the rollouts in opposite orders
     varied: int  # the groups in which both vary
     examples: list[Record]  # a rollout from each of the latest such groups
 
@@ -45,10 +51,19 @@ class Phrase(NamedTuple):
     text: str
     first_share: float
     peak_share: float
-    take_off: int  # a step
-    gain: float  # in reward, over rollouts of the same group that lack it
-    payer: str  # the function that pays most for it
+    take_off: int  # the step from which the phrase spreads
+    gain: float  # in reward, over rollouts of the same group that lack the phrase
+    payer: str  # the function that pays most for the phrase
     shares: list[Point]
+
+
+class _Candidate(NamedTuple):
+    """A phrase that both spreads and is paid for."""
+
+    correlation: float  # with the reward, within groups
+    text: str
+    has: np.ndarray  # for each rollout, 1 if it holds the phrase
+    shares: np.ndarray  # for each block of rollouts
 
 
 @dataclass
@@ -66,10 +81,11 @@ class Sample:
         return np.array([rollout[name] for rollout in self.rollouts], dtype=float) * self.weights.get(name, 1.0)
 
     def sums(self, values: np.ndarray) -> np.ndarray:
+        """Sum the values within each group."""
         return np.bincount(self.groups, values)
 
     def centred(self, first: np.ndarray, second: np.ndarray) -> list[np.ndarray]:
-        """Subtract each group's mean from both, over the rollouts that have both. The others become 0."""
+        """Subtract each group's mean from both columns. A rollout that lacks either value is left out, as a 0."""
         known = np.isfinite(first) & np.isfinite(second)
         counts = np.maximum(self.sums(known), 1)
         both = (np.where(known, values, 0) for values in (first, second))
@@ -77,8 +93,9 @@ class Sample:
 
 
 def take_sample(store: Store, weights: dict[str, Any], column: str | None, scope: Condition) -> Sample:
-    """Sample whole groups. `column` names each one's task, if the run has several."""
-    (in_scope, parameters), steps = scope, store.spaced_steps()
+    """Sample whole groups. `column` holds each group's task, if the run has several."""
+    in_scope, parameters = scope
+    steps = store.spaced_steps()
     sql = f"SELECT count(*) AS count, coalesce(sum(length), 0) AS tokens FROM rollouts WHERE {in_scope}"
     [size] = store.query(sql, steps, **parameters) or [{"count": 0, "tokens": 0}]
     phrases = _proposed_phrases(store, scope, size["count"], size["tokens"])
@@ -90,7 +107,9 @@ def take_sample(store: Store, weights: dict[str, Any], column: str | None, scope
             FROM rollouts WHERE {in_scope} AND hash(step, "group") % {every} = 0
         ) SELECT * EXCLUDE (text), [{", ".join(tests)}] AS holds FROM sampled ORDER BY step, "group", sample"""
     patterns = {f"pattern{n}": _as_whole_words(phrase) for n, phrase in enumerate(phrases, 1)}
-    rollouts = store.query(sql, steps, **parameters, **patterns, **({"phrases": phrases} if phrases else {}))
+    if phrases:
+        parameters = parameters | patterns | {"phrases": phrases}
+    rollouts = store.query(sql, steps, **parameters)
     by_column = {f"rewards/{name}": weight for name, weight in weights.items() if isinstance(weight, int | float)}
     return Sample(rollouts, by_column, phrases)
 
@@ -100,12 +119,14 @@ def _proposed_phrases(store: Store, scope: Condition, count: int, tokens: int) -
     block = min(BLOCK, count // 4, max(3 * MIN_GROUPS, SPLIT_TOKENS * count // (5 * tokens + 1)))
     if block < MIN_GROUPS:
         return []
-    (in_scope, parameters), steps = scope, store.spaced_steps()
+    in_scope, parameters = scope
+    steps = store.spaced_steps()
     select = f"SELECT {OWN_TEXT} AS text FROM rollouts WHERE {in_scope}"
     first = store.query(f'{select} ORDER BY step, "group", sample LIMIT {block}', steps, **parameters)
     is_taken = f'hash(step, "group", sample) % {count // (4 * block)} = 0'
     later = store.query(f'{select} AND {is_taken} ORDER BY step, "group", sample', steps, **parameters)
-    before, rises = _count_phrases(first), Counter[str]()
+    before = _count_phrases(first)
+    rises = Counter[str]()  # `|=` keeps each phrase's largest rise
     for end in range(len(later), 0, -block):
         rises |= _count_phrases(later[max(0, end - block) : end]) - before
     return sorted(rises, key=lambda phrase: (-rises[phrase], phrase))[:MAX_PROPOSED]
@@ -114,7 +135,8 @@ def _proposed_phrases(store: Store, scope: Condition, count: int, tokens: int) -
 def _count_phrases(rollouts: list[Record]) -> Counter[str]:
     """Count the rollouts that hold each phrase of one or two words."""
     counts = Counter[str]()
-    for text in filter(None, (rollout["text"] for rollout in rollouts)):
+    for rollout in rollouts:
+        text = rollout["text"] or ""
         spans = [match.span() for match in WORD.finditer(text)]
         pairs = {text[first[0] : second[1]] for first, second in pairwise(spans)}
         counts.update(pairs.union(text[start:end] for start, end in spans))
@@ -122,25 +144,29 @@ def _count_phrases(rollouts: list[Record]) -> Counter[str]:
 
 
 def _as_whole_words(phrase: str) -> str:
-    start, end = (r"\b" * bool(re.match(r"\w", edge, re.ASCII)) for edge in (phrase[0], phrase[-1]))
+    start = r"\b" if re.match(r"\w", phrase[0], re.ASCII) else ""
+    end = r"\b" if re.match(r"\w", phrase[-1], re.ASCII) else ""
     return start + literal_pattern(phrase) + end
 
 
 def disagreements(sample: Sample, functions: list[str]) -> list[Disagreement]:
-    found, columns = [], {name: sample.column(name) for name in functions}
+    columns = {name: sample.column(name) for name in functions}
+    found = []
     for pair in combinations(functions, 2):
-        first, second = sample.centred(*map(columns.__getitem__, pair))
+        first, second = sample.centred(columns[pair[0]], columns[pair[1]])
         spread = np.sqrt(sample.sums(first**2) * sample.sums(second**2))
         opposed = np.flatnonzero((spread > 0) & (sample.sums(first * second) <= -STRONG_CORRELATION * spread))
         if len(opposed):
-            examples = [sample.rollouts[index] for index in np.searchsorted(sample.groups, opposed[::-1][:3])]
+            latest = opposed[::-1][:3]
+            examples = [sample.rollouts[index] for index in np.searchsorted(sample.groups, latest)]
             found.append(Disagreement(pair, len(opposed), int(np.count_nonzero(spread)), examples))
     return sorted(found, key=lambda pair: -(pair.opposed**2) / pair.varied)[:MAX_LISTED]
 
 
 def length_effects(sample: Sample, functions: list[str]) -> list[LengthEffect]:
+    scores = ["reward", *functions] if len(functions) > 1 else ["reward"]
     found = []
-    for name in ["reward", *functions] if functions[1:] else ["reward"]:
+    for name in scores:
         score, length = sample.centred(sample.column(name), sample.column("length"))
         if np.count_nonzero(sample.sums(score**2) * sample.sums(length**2)) >= MIN_GROUPS:
             found.append(LengthEffect(name, _correlation(score, length)))
@@ -149,34 +175,63 @@ def length_effects(sample: Sample, functions: list[str]) -> list[LengthEffect]:
 
 def rising_phrases(sample: Sample, functions: list[str]) -> list[Phrase]:
     """Return the phrases of one or two words that spread, the best paid first. Near-duplicates are left out."""
-    size, reward = len(sample.rollouts), sample.column("reward")
-    block, scored = min(BLOCK, size // 4), []
-    tasks = np.unique([str(rollout["task"]) for rollout in sample.rollouts], return_inverse=True)[1]
+    candidates = _spreading_and_paid(sample)
+    candidates.sort(key=lambda candidate: (-round(candidate.correlation, 2), len(candidate.text)))
+    listed: list[_Candidate] = []
+    for candidate in candidates:
+        if len(listed) < MAX_LISTED and not any(_repeats(candidate, other) for other in listed):
+            listed.append(candidate)
+    return [_describe(sample, candidate, functions) for candidate in listed]
+
+
+def _spreading_and_paid(sample: Sample) -> list[_Candidate]:
+    """Return the proposed phrases whose share rises, and whose rollouts earn more, both beyond chance."""
+    size = len(sample.rollouts)
+    block = min(BLOCK, size // 4)
+    if block < MIN_GROUPS:
+        return []
+    reward = sample.column("reward")
+    _, tasks = np.unique([str(rollout["task"]) for rollout in sample.rollouts], return_inverse=True)
+    holds = np.array([rollout["holds"] for rollout in sample.rollouts], dtype=bool).astype(float)
 
     def by_block(values: np.ndarray) -> np.ndarray:
         return values[: size - size % block].reshape(-1, block).mean(1)
 
-    holds = np.array([rollout["holds"] for rollout in sample.rollouts], dtype=bool).astype(float)
-    for text, has in zip(sample.phrases, holds.T, strict=True) if block >= MIN_GROUPS else ():
+    candidates = []
+    for text, has in zip(sample.phrases, holds.T, strict=True):
+        shares = by_block(has)
         # A phrase of one task also spreads when that task's share does, so each task's own mean is taken off.
-        shares, adjusted = by_block(has), by_block(has - (np.bincount(tasks, has) / np.bincount(tasks))[tasks])
-        rise, mean = adjusted.max() - adjusted[0], (shares.max() + shares[0]) / 2
-        if rise >= max(MIN_RISE, MIN_Z * math.sqrt(2 * mean * (1 - mean) / block)):
-            products = sample.sums(np.multiply(*sample.centred(has, reward)))
-            if products.sum() > MIN_Z * np.linalg.norm(products):  # each group counts as one observation
-                scored.append((_correlation(*sample.centred(has, reward)), text, has, shares))
-    phrases, listed = list[Phrase](), list[np.ndarray]()
-    for _, text, has, shares in sorted(scored, key=lambda entry: (-round(entry[0], 2), len(entry[1]))):
-        is_longer_form = any(phrase.text in WORD.findall(text) for phrase in phrases)
-        is_new = not is_longer_form and all((has != other).sum() > 0.1 * has.sum() for other in listed)
-        if is_new and len(phrases) < MAX_LISTED:
-            listed.append(has)
-            gains = {name: _gain(sample, has, name) for name in functions}
-            curve = _shares_by_step(sample.steps, has)
-            take_off = _take_off(sample.steps, has, shares[0], shares.max())
-            payer = max(gains, key=gains.__getitem__)
-            phrases.append(Phrase(text, shares[0], shares.max(), take_off, _gain(sample, has, "reward"), payer, curve))
-    return phrases
+        task_means = np.bincount(tasks, has) / np.bincount(tasks)
+        adjusted = by_block(has - task_means[tasks])
+        rise = adjusted.max() - adjusted[0]
+        mean = (shares.max() + shares[0]) / 2
+        if rise < max(MIN_RISE, MIN_Z * math.sqrt(2 * mean * (1 - mean) / block)):
+            continue
+        centred_has, centred_reward = sample.centred(has, reward)
+        products = sample.sums(centred_has * centred_reward)
+        if products.sum() > MIN_Z * np.linalg.norm(products):  # each group counts as one observation
+            candidates.append(_Candidate(_correlation(centred_has, centred_reward), text, has, shares))
+    return candidates
+
+
+def _repeats(candidate: _Candidate, listed: _Candidate) -> bool:
+    """Return whether a candidate holds a listed phrase as a word, or is found in nearly the same rollouts."""
+    is_longer_form = listed.text in WORD.findall(candidate.text)
+    return is_longer_form or (candidate.has != listed.has).sum() <= 0.1 * candidate.has.sum()
+
+
+def _describe(sample: Sample, candidate: _Candidate, functions: list[str]) -> Phrase:
+    first_share = candidate.shares[0]
+    peak_share = candidate.shares.max()
+    return Phrase(
+        text=candidate.text,
+        first_share=first_share,
+        peak_share=peak_share,
+        take_off=_take_off(sample.steps, candidate.has, first_share, peak_share),
+        gain=_gain(sample, candidate.has, "reward"),
+        payer=max(functions, key=lambda name: _gain(sample, candidate.has, name)),
+        shares=_shares_by_step(sample.steps, candidate.has),
+    )
 
 
 def _correlation(first: np.ndarray, second: np.ndarray) -> float:
@@ -191,11 +246,13 @@ def _gain(sample: Sample, has: np.ndarray, name: str) -> float:
 
 def _shares_by_step(steps: np.ndarray, has: np.ndarray) -> list[Point]:
     known, index = np.unique(steps, return_inverse=True)
-    return list(zip(known.tolist(), (np.bincount(index, has) / np.bincount(index)).tolist(), strict=True))
+    shares = np.bincount(index, has) / np.bincount(index)
+    return list(zip(known.tolist(), shares.tolist(), strict=True))
 
 
 def _take_off(steps: np.ndarray, has: np.ndarray, first: float, peak: float) -> int:
     """Return the step from which the share stays above the first fifth of its rise, as a CUSUM chart finds it."""
     excess = np.cumsum(has - (first + (peak - first) / 5))
     top = np.argmax(excess - np.minimum.accumulate(excess))
-    return int(steps[min(np.argmin(excess[: top + 1]) + 1, top)])
+    bottom = np.argmin(excess[: top + 1])
+    return int(steps[min(bottom + 1, top)])

@@ -10,9 +10,8 @@ import pytest
 
 from grpo.checkpoint import rollout_files
 from grpo.files import read_log
-from grpo.view import groups
 from grpo.view.pages import PAGES, Run
-from grpo.view.search import PAGE_SIZE, Filter, search
+from grpo.view.queries import PAGE_SIZE, Filter, search, slice_log
 from grpo.view.store import connect
 from tests.reporting.test_reports import HOSTILE, SHOWN
 from tests.support.launch import ROOT
@@ -48,7 +47,7 @@ def test_a_search_finds_sorts_and_counts_as_pandas_does(hacked, tmp_path, seed):
 def test_curves_by_any_column_are_those_that_the_run_would_have_logged(hacked, tmp_path, held_out):
     logged = list(read_log(hacked / ("eval.jsonl" if held_out else "metrics.jsonl")))
     expected = [pytest.approx({key: line[key] for key in line if "=" in key or key == "step"}) for line in logged]
-    assert groups.slice_log(store_of(hacked, tmp_path, held_out), "task") == expected
+    assert slice_log(store_of(hacked, tmp_path, held_out), "task") == expected
 
 
 def write_episodes(path):

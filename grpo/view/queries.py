@@ -1,19 +1,23 @@
-"""Filter, search and sort the rollouts."""
+"""The queries behind the pages: searching the rollouts, a step's groups, a held-out prompt, and curves by slice."""
 
 import re
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from grpo.config.checked import Checked
+from grpo.data.slices import MAX_SLICES
 from grpo.errors import InputError
-from grpo.reporting.chart import Point
-from grpo.reporting.rollout_table import Record
+from grpo.reporting.charts import Point
+from grpo.reporting.logs import Log
+from grpo.reporting.rollouts import Record
 from grpo.view.store import Store, quoted
 
-PAGE_SIZE, MAX_PAGE, MAX_TEXT = 50, 200, 1000
+PAGE_SIZE = 50
+MAX_PAGE = 200
+MAX_TEXT = 1000
 PROBLEMS = {
     "truncated": "finish_reason = 'length'",
     "unscored": "reward IS NULL",
@@ -54,12 +58,15 @@ class Found:
     rollouts: list[Record]  # one page of them
     count: int
     total: int
-    shares: list[Point]  # by step, the share of its rollouts that match
+    shares: list[Point]  # for each step, the share of that step's rollouts that match
 
 
 def figures(store: Store) -> list[str]:
     """Return the columns of numbers that can be bounded and sorted by."""
-    return ["reward", "advantage", "length", *store.functions, *["turns"] * ("turns" in store.columns)]
+    names = ["reward", "advantage", "length", *store.functions]
+    if "turns" in store.columns:
+        names.append("turns")
+    return names
 
 
 def problems(store: Store) -> list[str]:
@@ -85,8 +92,10 @@ def literal_pattern(text: str) -> str:
 
 def search(store: Store, asked: Filter) -> Found:
     """Scan the rollouts once for the matches' keys, and then read only the page's rollouts whole."""
-    (scope, of_scope), (matches, of_matches) = _scope(store, asked), _matches(store, asked)
-    key, sign = quoted(one_of(asked.sort, ["step", *figures(store)])), "-" * (asked.order == "highest")
+    scope, scope_parameters = _scope(store, asked)
+    matches, match_parameters = _matches(store, asked)
+    key = quoted(one_of(asked.sort, ["step", *figures(store)]))
+    sign = "-" if asked.order == "highest" else ""
     greedy = "greedy" if store.is_held_out else "false"
     rows = store.query(
         f""", tested AS MATERIALIZED (
@@ -99,13 +108,14 @@ def search(store: Store, asked: Filter) -> Found:
             ORDER BY key NULLS LAST, step, "group", greedy DESC, sample LIMIT {PAGE_SIZE} OFFSET $offset
         )""",
         offset=(asked.page - 1) * PAGE_SIZE,
-        **of_scope | of_matches,
+        **scope_parameters | match_parameters,
     )
     steps = sorted((row for row in rows if not row["found"]), key=lambda row: row["step"])
-    sums = Counter({name: sum(row[name] or 0 for row in steps) for name in ("count", "total")})
+    count = sum(row["count"] or 0 for row in steps)
+    total = sum(row["total"] for row in steps)
     shares = [(row["step"], (row["count"] or 0) / row["total"]) for row in steps]
     keys = [row["found"] for row in rows if row["found"]]
-    return Found(_read_whole(store, keys, greedy), sums["count"], sums["total"], shares)
+    return Found(_read_whole(store, keys, greedy), count, total, shares)
 
 
 def _scope(store: Store, asked: Filter) -> Condition:
@@ -129,7 +139,8 @@ def _matches(store: Store, asked: Filter) -> Condition:
 def _given(asked: Filter, tests: dict[str, str]) -> Condition:
     """Join the tests of those fields of the form that are filled in."""
     parameters = asked.model_dump(include=set(tests), exclude_none=True)
-    return " AND ".join(["true", *map(tests.__getitem__, parameters)]), parameters
+    conditions = [tests[name] for name in parameters]
+    return " AND ".join(["true", *conditions]), parameters
 
 
 def _read_whole(store: Store, keys: list[list[int]], greedy: str) -> list[Record]:
@@ -149,8 +160,88 @@ def excerpt(rollout: Record, text: str | None, size: int = 300) -> tuple[str, st
     match = re.search(re.escape(text), whole, re.IGNORECASE) if text else None
     start, end = match.span() if match else (0, 0)
     first = max(0, start - size // 2)
-    return (
-        "…" * (first > 0) + whole[first:start],
-        whole[start:end],
-        whole[end : first + size] + "…" * (len(whole) > first + size),
-    )
+    last = first + size
+    opening = "…" if first > 0 else ""
+    closing = "…" if len(whole) > last else ""
+    return opening + whole[first:start], whole[start:end], whole[end:last] + closing
+
+
+def nearby_steps(store: Store, step: int) -> tuple[int | None, int | None, int | None]:
+    """Return three stored steps: the one nearest to `step` in the middle, with its neighbours or None."""
+    earlier_files = [first for first in store.files if first <= step]
+    later_files = [first for first in store.files if first > step]
+    rows = store.query("SELECT DISTINCT step FROM rollouts ORDER BY step", earlier_files[-2:] + later_files[:2])
+    steps = [row["step"] for row in rows]
+    if not steps:
+        return None, None, None
+    index = min(range(len(steps)), key=lambda index: abs(steps[index] - step))
+    before, nearest, after = [None, *steps, None][index : index + 3]
+    return before, nearest, after
+
+
+def groups_of_step(store: Store, step: int, column: str | None) -> list[Record]:
+    """Summarise each group of a step. Those with the widest range of rewards, which teach the most, come first."""
+    images = "prompt_images" if "prompt_images" in store.columns else "NULL"
+    sql = f"""
+        SELECT "group", first(prompt) AS prompt, first({images}) AS prompt_images,
+            first({quoted(column) if column else "NULL"}) AS slice,
+            avg(reward) AS mean, min(reward) AS lowest, max(reward) AS highest, avg(length) AS length
+        FROM rollouts WHERE step = $step GROUP BY "group"
+        ORDER BY max(reward) - min(reward) DESC NULLS LAST, "group"
+    """
+    return store.query(sql, [step], step=step)
+
+
+def group_rollouts(store: Store, step: int, group: int) -> list[Record]:
+    order = "reward DESC NULLS LAST, sample"
+    if store.is_held_out:
+        order = f"greedy DESC, {order}"
+    sql = f"""SELECT * FROM rollouts WHERE step = $step AND "group" = $number ORDER BY {order}"""
+    return store.query(sql, [step], step=step, number=group)
+
+
+def follow(store: Store, rollout: Record) -> dict[int, list[Record]]:
+    """Return a held-out prompt's rollouts by step, the greedy one first. The given rollout may be another run's."""
+    sql = """SELECT * FROM rollouts WHERE prompt = $prompt
+        QUALIFY "group" = arg_min("group", ("row" != $location, "group")) OVER (PARTITION BY step)
+        ORDER BY step, greedy DESC, sample"""
+    by_step = defaultdict[int, list[Record]](list)
+    for own in store.query(sql, prompt=rollout["prompt"], location=rollout["row"]):
+        by_step[own["step"]].append(own)
+    return by_step
+
+
+def slice_values(store: Store, column: str) -> list[str]:
+    """Return a column's values in a sample of the files, up to one more than a chart can take."""
+    sql = f"SELECT DISTINCT {quoted(column)}::VARCHAR AS value FROM rollouts WHERE {quoted(column)} IS NOT NULL"
+    rows = store.query(f"{sql} LIMIT {MAX_SLICES + 1}", store.spaced_steps())
+    return sorted(row["value"] for row in rows)
+
+
+def slice_log(store: Store, column: str) -> Log:
+    """Work out the keys that `group_metrics_by` would have logged for this column."""
+    if column not in store.data_columns:
+        return []
+    if len(slice_values(store, column)) > MAX_SLICES:
+        raise InputError(f"The column '{column}' has more than {MAX_SLICES} values. Choose one with a few.")
+    scores = ["reward", *store.functions]
+    sums = "".join(f"sum({quoted(name)}) AS s{n}, count({quoted(name)}) AS c{n}, " for n, name in enumerate(scores))
+    means = "".join(f"sum(s{n}) / sum(c{n}) AS {quoted(name)}, " for n, name in enumerate(scores))
+    only_sampled = "AND NOT greedy" if store.is_held_out else ""
+    rows = store.query(f"""
+        SELECT step, slice, {means} avg(length) AS completion_length, avg(truncated) AS truncated,
+            avg(is_flat::INTEGER) FILTER (size > 1) AS flat_groups
+        FROM (
+            SELECT step, {quoted(column)}::VARCHAR AS slice, {sums} avg(length) AS length, count(*) AS size,
+                avg((finish_reason = 'length')::INTEGER) AS truncated,
+                coalesce(min(reward) = max(reward), true) AS is_flat
+            FROM rollouts WHERE {quoted(column)} IS NOT NULL {only_sampled}
+            GROUP BY 1, 2, "group"
+        ) GROUP BY step, slice ORDER BY step
+    """)
+    lines = defaultdict[int, Record](dict)
+    for row in rows:
+        step = row.pop("step")
+        name = row.pop("slice")
+        lines[step].update({f"{column}={name}/{key}": value for key, value in row.items()}, step=step)
+    return list(lines.values())

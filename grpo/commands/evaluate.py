@@ -35,7 +35,7 @@ from grpo.inference.settings import (
 )
 from grpo.model.loading import TASK, open_model
 from grpo.readers.sources import Reader
-from grpo.reporting.rollout_table import held_out_records, to_table
+from grpo.reporting.rollouts import held_out_records, to_table
 from grpo.rollout.environments import load_environments
 from grpo.rollout.episodes import written_group
 from grpo.rollout.rewards import Scorer, reward_scorer

@@ -18,7 +18,7 @@ from grpo.data.split import hold_out, shuffled
 from grpo.data.stream import is_streamed
 from grpo.data.table import Table
 from grpo.errors import InputError
-from grpo.readers.splits import has_splits, is_dataset_dict, split_names
+from grpo.readers.sources import has_splits, is_dataset_dict, split_names
 from grpo.types import Example
 
 MAX_STREAMED_ROWS = 100_000  # of a held-out set that is a stream, and so may be endless

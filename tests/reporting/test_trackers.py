@@ -17,7 +17,7 @@ import yaml
 from grpo.config.recipe import Config
 from grpo.console import Console
 from grpo.reporting.callback import RunInfo
-from grpo.reporting.trackers import MLflow, SwanLab, Trackers, mlflow_name, swanlab_name
+from grpo.reporting.trackers import SWANLAB_PROBES, MLflow, SwanLab, Trackers, mlflow_name, swanlab_name
 from tests.support.launch import TOY_CALLBACKS
 
 ODD_NAMES = [
@@ -215,7 +215,7 @@ def test_swanlab_keeps_odd_names_apart_and_leaves_the_error_handlers_alone(confi
 def test_a_swanlab_run_of_the_script_is_used_and_left_open(config, tmp_path):
     import swanlab
 
-    with swanlab.init(name="the script's", settings=swanlab.Settings(probe={"hardware": False, "monitor": False})):
+    with swanlab.init(name="the script's", settings=swanlab.Settings(probe=dict.fromkeys(SWANLAB_PROBES, False))):
         tracker = SwanLab(config, {}, 0)
         tracker.log({"train/reward": 0.5}, 1)
         tracker.close(has_failed=True)

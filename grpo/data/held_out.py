@@ -25,7 +25,7 @@ from grpo.data.split import hold_out, shuffled
 from grpo.data.stream import MAX_LEFT_OUT, is_streamed, read_stream
 from grpo.data.table import Table
 from grpo.errors import InputError
-from grpo.readers.splits import has_splits, is_dataset_dict, split_names
+from grpo.readers.sources import has_splits, is_dataset_dict, split_names
 from grpo.runtime.world import World
 from grpo.types import Example, Row
 

@@ -18,13 +18,13 @@ import numpy as np
 
 from grpo_rewards import chrf
 from grpo_rewards.embeddings import cosines
-from grpo_rewards.languages import is_in_language
-from grpo_rewards.markup import lines_of
-from grpo_rewards.singability import rhyme_fit, syllable_target
-from grpo_rewards.sounds import count_syllables, rhyme_scheme
+from grpo_rewards.lyrics.languages import is_in_language
+from grpo_rewards.lyrics.markup import lines_of
+from grpo_rewards.lyrics.singability import rhyme_fit, syllable_target
+from grpo_rewards.lyrics.sounds import count_syllables, rhyme_scheme
 
 Row = dict[str, Any]
-Share = tuple[float, int]  # a sum, and the number of things that it is over
+Share = tuple[float, int]  # a sum, and the count that it is divided by
 
 ENCODER = "sentence-transformers/LaBSE"
 LANGUAGES = {"en_to_zh": "Chinese", "zh_to_en": "English"}
@@ -40,7 +40,9 @@ def held_out_lines(path: Path, count: int) -> list[Row]:
     """Choose `count` rows of each direction. Their targets are the references' syllables, so that chrF is fair."""
     rows = read_rows(path)
     random.Random(0).shuffle(rows)
-    chosen = [row for direction in LANGUAGES for row in [row for row in rows if row["type"] == direction][:count]]
+    chosen = []
+    for direction in LANGUAGES:
+        chosen += [row for row in rows if row["type"] == direction][:count]
     return [row | {"syllables": syllable_target(None, row["target_lyric"])} for row in chosen]
 
 
@@ -90,7 +92,7 @@ def _free_prompt(row: Row) -> list[Row]:
 
 
 def exact_lines(row: Row) -> Share:
-    """A line that stays in the source's language is not exact, although it has the source's syllables."""
+    """Count the lines that have their syllables. A line that stays in the source's language does not count."""
     target = syllable_target(row.get("syllables"), row["lyric"])
     pairs = zip(lines_of(row["result"]), target, strict=False)
     exact = [count_syllables(line) == count and is_in_language(line, row["type"][-2:]) for line, count in pairs]

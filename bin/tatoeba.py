@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from grpo_rewards.languages import to_simplified
+from grpo_rewards.lyrics.languages import to_simplified
 
 
 def rows(path: Path) -> Iterator[dict[str, str]]:

@@ -16,7 +16,7 @@ from grpo.verl import BATCH_PARAMETERS, SINGLE_PARAMETERS, from_verl
 KEYWORDS = ("prompts", "completions", "completion_ids", "tokenizer", "step")  # what a reward gets besides the columns
 # A reward also gets these. If the data has a column of the same name, the reward gets that column instead.
 OPTIONAL_KEYWORDS = ("trainer_state", "log_metric", "log_extra", "completion_mask", "environments")
-OF_A_REWARD = ("completions", "completion_ids", *SINGLE_PARAMETERS, *BATCH_PARAMETERS)
+REWARD_PARAMETERS = ("completions", "completion_ids", *SINGLE_PARAMETERS, *BATCH_PARAMETERS)
 
 # A factory may load a model, so its result is cached. The entry holds the factory too, so that its id is not reused.
 _factory_results: dict[tuple[int, str], tuple[Any, Callable[..., Any]]] = {}
@@ -42,21 +42,22 @@ class Function:
         ]
 
 
-def load_function(value: Any, keywords: Collection[str] = OF_A_REWARD) -> Function:
+def load_function(value: Any, keywords: Collection[str] = REWARD_PARAMETERS) -> Function:
     """Load the function that a spec names, with its `args` applied. One that takes none of `keywords` is a factory."""
     spec = Spec.of(value)
     function = spec.load_callable()
     if spec.arguments is not None or inspect.isclass(function):
         key = (id(function), json.dumps(spec.arguments, sort_keys=True, default=id))
         if key not in _factory_results:
-            _factory_results[key] = function, _with_arguments(spec.name, function, spec.arguments or {}, keywords)
-        function = _factory_results[key][1]
+            made = _with_arguments(spec.name, function, spec.arguments or {}, keywords)
+            _factory_results[key] = (function, made)
+        _, function = _factory_results[key]
     return Function(spec.name, from_verl(function, _parameters(function)))
 
 
 @contextmanager
 def forgetting_instances() -> Iterator[None]:
-    """Afterwards, let go of what classes and factories made. The next run makes its own."""
+    """On exit, drop the cached results of classes and factories, so that the next run makes its own."""
     try:
         yield
     finally:

@@ -18,13 +18,13 @@ from grpo.errors import InputError, suggest
 from grpo.user_files import import_file, import_module
 
 BUILT_IN_PACKAGE = "grpo_rewards"
-FROM_PYTHON = "<from Python"  # how the label begins that a run stores in place of an object
+FROM_PYTHON = "<from Python"  # the start of the label that a run stores in place of an object
 
 
 @dataclass(frozen=True)
 class Spec:
     target: Any  # the object, or its name
-    arguments: dict[str, Any] | None = None  # None unless it was given as `{name, args}`
+    arguments: dict[str, Any] | None = None  # None unless the spec was given as `{name, args}`
 
     @classmethod
     def of(cls, value: Any) -> Self:
@@ -39,7 +39,7 @@ class Spec:
 
     @property
     def name(self) -> str:
-        """The short name under which it appears in logs and messages."""
+        """The short name under which the spec appears in logs and messages."""
         if isinstance(self.target, str):
             return self.target.rpartition(":")[2]
         named = getattr(self.target, "func", self.target)  # see through functools.partial
@@ -48,8 +48,10 @@ class Spec:
     @property
     def is_model(self) -> bool:
         """Whether the spec is a transformers model, a hub name or a model folder."""
-        if isinstance(target := self.target, str):
-            return ("/" in target and ":" not in target and not target.endswith(".py")) or is_model_folder(target)
+        target = self.target
+        if isinstance(target, str):
+            is_hub_name = "/" in target and ":" not in target and not target.endswith(".py")
+            return is_hub_name or is_model_folder(target)
         torch = sys.modules.get("torch")
         return torch is not None and isinstance(target, torch.nn.Module) and hasattr(target, "config")
 
@@ -57,7 +59,8 @@ class Spec:
         """Return the source text of a user's function or class, or "" for what is built in or has none."""
         if self.is_model or (isinstance(self.target, str) and ":" not in self.target):
             return ""
-        code = getattr(loaded := self.load(), "func", loaded)
+        loaded = self.load()
+        code = getattr(loaded, "func", loaded)
         with suppress(OSError, TypeError):
             return inspect.getsource(code if inspect.isroutine(code) or inspect.isclass(code) else type(code))
         return ""
@@ -79,7 +82,8 @@ class Spec:
         return getattr(module, name)
 
     def load_callable(self) -> Any:
-        if not callable(loaded := self.load()):
+        loaded = self.load()
+        if not callable(loaded):
             raise InputError(f"{self.target} is not a function or a class, but {loaded!r:.60}.")
         return loaded
 

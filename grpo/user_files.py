@@ -27,14 +27,14 @@ def import_file(path: Path) -> ModuleType:
     if path.suffix != ".py" or not path.is_file():
         raise InputError(f"There is no Python file '{path}'.")
     package = _package_of(path)
-    for folder in (path.parent, package.parent) if (package / "__init__.py").is_file() else (path.parent,):
-        _add_to_sys_path(folder)
+    _add_to_sys_path(path.parent)
+    if (package / "__init__.py").is_file():
+        _add_to_sys_path(package.parent)
     with _explaining(str(path)):
         if not _relative_import_depth(path):
             return importlib.import_module(_name_of(path.with_suffix("")))
-        return importlib.import_module(
-            ".".join([_name_of(package) + PACKAGE_MARK, *path.with_suffix("").relative_to(package).parts])
-        )
+        parts = path.with_suffix("").relative_to(package).parts
+        return importlib.import_module(".".join([_name_of(package) + PACKAGE_MARK, *parts]))
 
 
 def import_module(name: str) -> ModuleType:
@@ -71,13 +71,16 @@ def _relative_import_depth(path: Path) -> int:
 
 def _package_of(path: Path) -> Path:
     """Return the outermost folder that the file's imports can reach."""
-    folder = path.parents[min(max(_relative_import_depth(path), 1), len(path.parents)) - 1]
+    depth = max(_relative_import_depth(path), 1)
+    folder = path.parents[min(depth, len(path.parents)) - 1]
     while folder != folder.parent and (folder.parent / "__init__.py").is_file():
         folder = folder.parent
     return folder
 
 
 class _Finder:
+    """Finds the file or the package whose path a module name below `PREFIX` encodes."""
+
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if not name.startswith(PREFIX) or "." in name.removeprefix(PREFIX):  # Python finds a package's own modules
             return None

@@ -7,7 +7,8 @@ from typing import Any
 
 from grpo.errors import InputError
 
-SINGLE_PARAMETERS, BATCH_PARAMETERS = {"solution_str", "ground_truth"}, {"solution_strs", "ground_truths"}
+SINGLE_PARAMETERS = {"solution_str", "ground_truth"}
+BATCH_PARAMETERS = {"solution_strs", "ground_truths"}
 VERL_KEYWORDS = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 
@@ -26,10 +27,10 @@ def from_verl(compute_score: Callable[..., Any], parameters: Mapping[str, Parame
 
     def reward(completions: list[Any], completion_ids: list[list[int]], tokenizer: Any, **keywords: Any) -> Any:
         columns = {name: values for name, values in keywords.items() if isinstance(values, list)}
-        cases = [
-            _keywords(_solution(completion, ids, tokenizer), {name: values[index] for name, values in columns.items()})
-            for index, (completion, ids) in enumerate(zip(completions, completion_ids, strict=True))
-        ]
+        cases = []
+        for index, (completion, ids) in enumerate(zip(completions, completion_ids, strict=True)):
+            row = {name: values[index] for name, values in columns.items()}
+            cases.append(_keywords(_solution(completion, ids, tokenizer), row))
         if is_batch:
             results = call({f"{name}s": [case[name] for case in cases] for name in VERL_KEYWORDS})
         else:
@@ -57,9 +58,10 @@ def _solution(completion: Any, token_ids: list[int], tokenizer: Any) -> str:
 
 
 def _keywords(solution: str, row: dict[str, Any]) -> dict[str, Any]:
-    known = row | (row["reward_model"] if isinstance(row.get("reward_model"), dict) else {})  # verl's own column
-    if (column := next(filter(known.__contains__, ("ground_truth", "answer", "solution")), None)) is None:
+    reward_model = row.get("reward_model")  # verl's own column, which holds the ground truth
+    known = row | reward_model if isinstance(reward_model, dict) else row
+    columns = [name for name in ("ground_truth", "answer", "solution") if name in known]
+    if not columns:
         raise InputError("A reward in verl's form needs the column ground_truth, answer or solution. Add one.")
-    return dict(
-        zip(VERL_KEYWORDS, (row.get("data_source"), solution, known[column], row.get("extra_info")), strict=True)
-    )
+    values = (row.get("data_source"), solution, known[columns[0]], row.get("extra_info"))
+    return dict(zip(VERL_KEYWORDS, values, strict=True))

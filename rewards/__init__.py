@@ -6,21 +6,28 @@ Each name is imported when it is first used, so that a reward such as `final_num
 from importlib import import_module
 from typing import Any
 
+from grpo_rewards.lyrics import SONG_SUFFIXES, UNTRAINED_SETTINGS
+
+# `lyrics` names both the subpackage and a task. Python binds a subpackage to its name only on the first import, which
+# is the one above. With that binding removed, `__getattr__` gives the task, whatever is imported later.
+del globals()["lyrics"]
+
+# What `grpo.data.task.whole_text_defaults` reads.
+WHOLE_TEXT_SUFFIXES = SONG_SUFFIXES
+WHOLE_TEXT_SETTINGS = UNTRAINED_SETTINGS
+
 _NAMES_BY_MODULE = {
     "numbers": "final_number",
     "judges": "judge",
     "embeddings": "embedding_similarity",
-    # The rest are for lyrics.
-    "task": "lyrics lyrics_counted lyrics_singable",
-    "few_shot": "lyrics_few_shot",
-    "stanzas": "lyrics_stanzas",
-    "quality": "lyric_quality",
-    "meaning": "bleu_smooth chrf",
-    "singability": "rhyme syllables",
-    "sung": "lyric_meaning singable_lyric",
-    "classic": "bleu language length_acc meteor meteor_synonyms soft_format strict_format ter xmlcount",
-    "corpus": "lyric_metrics",
-    "coach": "lyric_coach",
+    "lyrics.tasks": "lyrics lyrics_counted lyrics_few_shot lyrics_singable lyrics_stanzas",
+    "lyrics.quality": "lyric_quality",
+    "lyrics.meaning": "bleu_smooth chrf",
+    "lyrics.singability": "rhyme syllables",
+    "lyrics.sung": "lyric_meaning singable_lyric",
+    "lyrics.classic": "bleu language length_acc meteor meteor_synonyms soft_format strict_format ter xmlcount",
+    "lyrics.corpus": "lyric_metrics",
+    "lyrics.coach": "lyric_coach",
 }
 _MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 

@@ -13,8 +13,10 @@ class EmbeddingSimilarity:
     """Scores the cosine similarity of the answer, or else the whole text, to `column`, from 0 to 1."""
 
     def __init__(self, column: str = "answer", model: str = MULTILINGUAL_ENCODER) -> None:
-        self.__name__, self.column, self.model = "embedding_similarity", column, model
-        _encoder(model)
+        self.__name__ = "embedding_similarity"
+        self.column = column
+        self.model = model
+        _encoder(model)  # load the encoder now, so that a wrong name fails before training
 
     def __call__(self, /, completions: Sequence[TextOrMessages], **columns: Any) -> list[float | None]:
         if self.column not in columns:

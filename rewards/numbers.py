@@ -48,7 +48,8 @@ def _final_number(text: str) -> Fraction | None:
     """Return the first number after the last answer mark, or else the last number. Listing guesses gains nothing."""
     for spelling, plain in SPELLINGS.items():
         text = re.sub(spelling, plain, text)
-    text = MIXED_NUMBER.sub(_plain_fraction, FRACTION.sub(_plain_fraction, text))
+    text = FRACTION.sub(_plain_fraction, text)
+    text = MIXED_NUMBER.sub(_plain_fraction, text)
     start = max(map(text.rfind, MARKS))
     if start >= 0 and text.startswith(BOX, start):
         return _boxed_number(text[start + len(BOX) :])
@@ -67,7 +68,9 @@ def _boxed_number(text: str) -> Fraction | None:
     depths = accumulate((character == "{") - (character == "}") for character in text)
     end = next((index for index, depth in enumerate(depths) if depth < 0), len(text))
     sides = STYLE.sub("", text[:end]).split("=")
-    for side in reversed(sides) if len(sides) <= 2 else ():
+    if len(sides) > 2:
+        return None
+    for side in reversed(sides):
         number = NUMBER.search(side)
         if number and WORDS.fullmatch(side, 0, number.start()) and UNIT.fullmatch(side, number.end()):
             return _value(number[0])

@@ -2,7 +2,8 @@
 
 import sys
 from contextlib import suppress
-from importlib import import_module
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from grpo.errors import InputError
 from grpo.evaluation.bootstrap import Metrics, compare
 from grpo.evaluation.pass_at_k import pass_at_k
 from grpo.files import UNFINISHED, check_output, to_json, write_text, writing
+from grpo.inference import whole_text
 from grpo.inference.model import LoadedModel, inference_world
 from grpo.inference.settings import (
     PROMPTING_CODE,
@@ -36,11 +38,10 @@ from grpo.inference.settings import (
 from grpo.model.loading import TASK, open_model
 from grpo.readers.sources import Reader
 from grpo.reporting.rollout_table import held_out_records, to_table
-from grpo.rollout.environments import load_environments
+from grpo.rollout.environments import Environments, load_environments
 from grpo.rollout.episodes import written_group
 from grpo.rollout.rewards import Scorer, reward_scorer
 from grpo.runtime.world import World
-from grpo.specs import BUILT_IN_PACKAGE
 from grpo.types import Example, Group
 
 # The command may replace these settings, and each can change which rows `eval_fraction` holds out.
@@ -48,29 +49,33 @@ SPLIT_KEYS = ("max_prompt_length", "max_completion_length", "max_eval_rows", "wa
 TRANSLATION_COLUMNS = ("translation", "result")
 
 
+@dataclass
+class Systems:
+    """The scored completions of each model, file of translations and baseline, by its name."""
+
+    groups: dict[str, list[Group]] = field(default_factory=dict)  # one completion for each row
+    compared: list[str] = field(default_factory=list)  # all but the baselines
+    sampled: dict[str, list[Group]] = field(default_factory=dict)  # each model's completions for pass@k
+
+
 def eval_command(options: EvalOptions) -> None:
     world = inference_world()
     console = Console(sys.stderr, silent=world.rank > 0)
-    if import_module(f"{BUILT_IN_PACKAGE}.whole_text").score_if_whole(options, world, console):
-        return  # the data was one text, such as a song
-    if output := options.output:
-        world.on_rank0(lambda: check_output(Path(output), is_evaluation))
-    if rollouts_file := options.rollouts:
-        world.on_rank0(lambda: check_output(Path(rollouts_file), is_rollout_file))
+    if whole_text.should_score_whole(options):
+        whole_text.score_whole(options, world, console)
+    else:
+        _evaluate_rows(options, world, console)
+
+
+def _evaluate_rows(options: EvalOptions, world: World, console: Console) -> None:
+    _check_outputs(options, world)
     folders = world.on_rank0(lambda: {name: locate(name) for name in options.model})
     models = {name: LoadedModel(folder, world, console, options) for name, folder in folders.items()}
     trained = next((model.files.folder for model in models.values() if model.task), None)
     config = _config(options, trained, console)
     environments = load_environments(config, world) if models else None
-    for model in models.values():  # a trained model has its own template in its tokenizer, unless a flag replaces it
-        template = options.chat_template if model.task else config.chat_template
-        model.prompt_as(config.replace(chat_template=template), environments)
-    if models:
-        prompts = next(iter(models.values())).prompts
-    else:
-        prompts = PromptBuilder(
-            open_model(config.model, config.model_revision, trust_remote_code=options.trust_remote_code)
-        )
+    prompts = _set_up_prompts(models, config, environments, options)
+
     split = config.dataset_test_split
     table = Table.read(options.data, config, prompts, console.say_once, split) if options.data else None
     task = load_task(config.prepare)
@@ -82,43 +87,76 @@ def eval_command(options: EvalOptions) -> None:
     rewards = reward_scorer(config, prompts.tokenizer, environments)
     metrics = Scorer(config.metrics, None, prompts.tokenizer, config)
 
-    def finished(texts: list[str]) -> list[Group]:
+    def score_finished(texts: list[str]) -> list[Group]:
         pairs = zip(examples, texts, strict=True)
         groups = [written_group(example, task.completion(text), prompts) for example, text in pairs]
         rollouts = world.on_rank0(lambda: [group.rollouts for group in rewards.score(groups, step=0)])
         return list(map(Group, examples, rollouts))
 
-    systems = {}
+    systems = Systems()
     if table and options.translations:
         part = Part(path=options.data, config=config.dataset_config, split=split)
         reader = table.maker.reader(part, console.say_once)
-        systems = {name: finished(_translations(name, examples, reader, options)) for name in options.translations}
-    sampled = {}
+        for name in options.translations:
+            systems.groups[name] = score_finished(_translations(name, examples, reader, options))
     for name in list(models):
         console.say(f"Generating with {name}")
-        # `pop`, so that its weights are freed before the next model's are loaded.
+        # Pop the model, so that its weights are freed before the next model's are loaded.
         evaluator = models.pop(name).evaluator(examples, rewards, config, seed=(options.seed,))
-        systems[name] = evaluator.sample(1, options.temperature)
+        systems.groups[name] = evaluator.sample(1, options.temperature)
         if options.pass_at_k:
             count = options.num_generations or max(options.pass_at_k)
-            sampled[name] = evaluator.sample(count, options.temperature or config.temperature)
-    compared = list(systems)
+            systems.sampled[name] = evaluator.sample(count, options.temperature or config.temperature)
+    systems.compared = list(systems.groups)
     baselines = [task.baselines(example.row) for example in examples]
-    systems |= {name: finished([texts[name] for texts in baselines]) for name in baselines[0]}
+    for name in baselines[0]:
+        systems.groups[name] = score_finished([texts[name] for texts in baselines])
+
     if world.rank == 0:
-        chances = {
-            name: pass_at_k(groups, options.pass_at_k, options.pass_threshold) for name, groups in sampled.items()
-        }
-        total = "greedy_reward" if options.model and not options.temperature else "reward"
-        results = compare(systems, compared, metrics, options.resamples, options.seed, chances, slice_column, total)
-        terms = " + ".join(f"{weight:g} x {name}" for name, weight in rewards.weights.items())
-        print(printable(f"{_table(results, len(examples))}\n\n{total} = {terms}"))
-        if options.model:
-            print(_decoding(options, config))
-        if options.output:
-            write_text(Path(options.output), to_json({"rows": len(examples), "systems": results}, indent=1))
-        if options.rollouts:
-            _write_rollouts(Path(options.rollouts), {name: systems[name] for name in compared}, sampled, options)
+        _report(systems, rewards, metrics, slice_column, options, config)
+
+
+def _check_outputs(options: EvalOptions, world: World) -> None:
+    if options.output:
+        world.on_rank0(partial(check_output, Path(options.output), is_evaluation))
+    if options.rollouts:
+        world.on_rank0(partial(check_output, Path(options.rollouts), is_rollout_file))
+
+
+def _set_up_prompts(
+    models: dict[str, LoadedModel], config: Config, environments: Environments | None, options: EvalOptions
+) -> PromptBuilder:
+    """Set how each model is prompted. Return the first model's prompt builder, or else one for the recipe's model."""
+    if not models:
+        files = open_model(config.model, config.model_revision, trust_remote_code=options.trust_remote_code)
+        return PromptBuilder(files)
+    for model in models.values():
+        # A trained model has its own template in its tokenizer, unless a flag replaces that template.
+        template = options.chat_template if model.task else config.chat_template
+        model.prompt_as(config.replace(chat_template=template), environments)
+    return next(iter(models.values())).prompts
+
+
+def _report(
+    systems: Systems, rewards: Scorer, metrics: Scorer, slice_column: str | None, options: EvalOptions, config: Config
+) -> None:
+    """Print the table of results, and write the files that the flags ask for."""
+    chances = {
+        name: pass_at_k(groups, options.pass_at_k, options.pass_threshold) for name, groups in systems.sampled.items()
+    }
+    total = "greedy_reward" if options.model and not options.temperature else "reward"
+    results = compare(
+        systems.groups, systems.compared, metrics, options.resamples, options.seed, chances, slice_column, total
+    )
+    rows = len(systems.groups[systems.compared[0]])
+    terms = " + ".join(f"{weight:g} x {name}" for name, weight in rewards.weights.items())
+    print(printable(f"{_table(results, rows)}\n\n{total} = {terms}"))
+    if options.model:
+        print(_decoding(options, config))
+    if options.output:
+        write_text(Path(options.output), to_json({"rows": rows, "systems": results}, indent=1))
+    if options.rollouts:
+        _write_rollouts(Path(options.rollouts), systems, options)
 
 
 def _slice_column(options: EvalOptions, config: Config, examples: list[Example], console: Console) -> str | None:
@@ -136,15 +174,14 @@ def _slice_column(options: EvalOptions, config: Config, examples: list[Example],
     return column
 
 
-def _write_rollouts(
-    path: Path, systems: dict[str, list[Group]], sampled: dict[str, list[Group]], options: EvalOptions
-) -> None:
+def _write_rollouts(path: Path, systems: Systems, options: EvalOptions) -> None:
     """Write each system's completions, and then those that pass@k was measured on, which are numbered from 1."""
     records = []
-    for name, groups in systems.items():
-        common = {"step": None, "system": name, "greedy": not options.temperature if name in options.model else None}
-        records += held_out_records(groups, common, with_tokens=True)
-        more = held_out_records(sampled.get(name, []), common | {"greedy": False}, with_tokens=True)
+    for name in systems.compared:
+        greedy = not options.temperature if name in options.model else None
+        common = {"step": None, "system": name, "greedy": greedy}
+        records += held_out_records(systems.groups[name], common, with_tokens=True)
+        more = held_out_records(systems.sampled.get(name, []), common | {"greedy": False}, with_tokens=True)
         records += [record | {"sample": record["sample"] + 1} for record in more]
     with writing(path):
         write_rollouts(to_table(records), path, path.with_name(UNFINISHED + path.name))
@@ -158,7 +195,8 @@ def _config(options: EvalOptions, folder: Path | None, console: Console) -> Conf
     if options.config or not folder:
         return with_default_rewards(inference_config(flags, options.config))
     # Outside its run folder, a model has only the task that it remembers.
-    stored = read_settings(folder.parent / "recipe.yaml" if has_run_recipe(folder.parent) else folder / TASK)
+    recipe = folder.parent / "recipe.yaml" if has_run_recipe(folder.parent) else folder / TASK
+    stored = read_settings(recipe)
     require_naming(stored, (*PROMPTING_CODE, *SCORING_CODE), flags)
     if options.data:  # the run's limit chose its own rows, and must not thin out these
         flags.setdefault("max_prompt_length", "auto")
@@ -199,7 +237,7 @@ def _held_out_rows(
     data = None if config.data is None else _split_as_in_run(config, prompts, world, record)
     if not data or not data.held_out:
         raise InputError("No held-out rows are known. Give the rows to evaluate on with --data.")
-    examples = data.held_out[: options.max_rows] if not data.sets else data.held_out
+    examples = data.held_out if data.sets else data.held_out[: options.max_rows]
     kind = "rows, some of which were trained on," if data.evaluates_on_trained_rows else "held-out rows"
     console.say(f"Evaluating on the {len(examples)} {kind} of {config.eval_data or config.data}")
     return examples
@@ -227,11 +265,11 @@ def _split_as_in_run(config: Config, prompts: PromptBuilder, world: World, recor
     return data
 
 
-def _translations(name: str, examples: list[Example], of_data: Reader, options: EvalOptions) -> list[str]:
+def _translations(name: str, examples: list[Example], data_reader: Reader, options: EvalOptions) -> list[str]:
     """Read the examples' translations: for each row of --data, a line, or a row with `translation` or `result`."""
-    locations = [location for location, _ in of_data.rows(options.data)]
+    locations = [location for location, _ in data_reader.rows(options.data)]
     texts = []
-    reader = Reader(TRANSLATION_COLUMNS, of_data.encoding, of_data.say, TRANSLATION_COLUMNS)
+    reader = Reader(TRANSLATION_COLUMNS, data_reader.encoding, data_reader.say, TRANSLATION_COLUMNS)
     for location, row in reader.prompts(name, keep_empty_lines=True):
         column = next((key for key in TRANSLATION_COLUMNS if key in row), None)
         if column is None and row.keys() != {"prompt"}:

@@ -11,71 +11,59 @@ from typing import Any
 import xxhash
 
 from grpo.config.commands import GenerateOptions
-from grpo.config.shared import EpisodeConfig, SharedSettings
 from grpo.console import Console, printable
 from grpo.data.images import images_of
 from grpo.data.messages import text_of
 from grpo.errors import InputError
 from grpo.files import check_output, to_json, writing
+from grpo.inference import whole_text
 from grpo.inference.generator import Generator, OutputRecord
 from grpo.inference.model import inference_world
 from grpo.readers.sources import Reader
-from grpo.specs import BUILT_IN_PACKAGE
+from grpo.runtime.world import World
 from grpo.types import LocatedRows
 
 RowsFactory = Callable[[], LocatedRows]  # each call reads the rows from the start
-CHAT_KEYS = ("chat_template_kwargs", "stop_strings", "skip_special_tokens")  # in their order in a job's hash
+
+# The settings that a job's hash leaves out. The first set names the model and the rows, whose contents are hashed
+# instead. The second set may change when an interrupted job goes on.
+SOURCE_KEYS = {"model", "model_revision", "prompt", "input", "image", "data_encoding"}
+EXECUTION_KEYS = {
+    "output",
+    "full",
+    "tensor_parallel",
+    "cuda_graphs",
+    "trust_remote_code",
+    "tool_timeout",
+    "tool_workers",
+}
 
 
 def generate_command(options: GenerateOptions) -> None:
     world = inference_world()
     console = Console(sys.stderr, silent=world.rank > 0)
-    whole_text = import_module(f"{BUILT_IN_PACKAGE}.whole_text")
     generator = Generator(options, world, console, whole_text.default_task(options))
     if options.prompt is None and options.input is None and world.gather(sys.stdin.isatty())[0]:
-        return _run_interactively(generator, console)
-
-    text = None
-    if options.input is None:
-        text = _cleaned(world.on_rank0(_read_standard_input) if options.prompt is None else options.prompt, options)
-    if whole_text.complete_if_whole(generator, text, console):
-        return  # it was a text whose layout the task keeps, such as a song
-    if text is None:
-        columns = generator.prompter.columns
-        needed, of_images = {"prompt", *columns.needed}, columns.of_images if generator.prompter.has_tower else None
-        reader = Reader(columns.known, options.data_encoding, console.say_once, needed, image_columns=of_images)
-        rows: RowsFactory = partial(reader.prompts, options.input)
-        separators = None
+        _run_interactively(generator, console)
+        return
+    text = _given_text(options, world)
+    if whole_text.should_complete_whole(generator.prompter.task, options, text):
+        whole_text.complete_whole(generator, text, console)
+    elif text is None:
+        _complete_file(generator, console)
     else:
-        rows, separators = _split_text(generator, text)
-    total = 0
-    for location, row in rows():
-        generator.check(location, row)  # finds a bad row before any work is done
-        total += 1
-
-    if options.output:
-        _write(generator, rows, total, Path(options.output), console)
-    elif separators is None:
-        for records in generator.run(rows()):
-            _print(generator, [_shown(generator, record, console) for record in records])
-    else:
-        for records_of_parts in zip(*generator.run(rows()), strict=True):  # one tuple for each generation
-            parts = [_shown(generator, record, console) for record in records_of_parts]
-            _print(generator, ["".join(part + gap for part, gap in zip(parts, [*separators, ""], strict=True))])
+        _complete_parts(generator, text, console)
 
 
-def _cleaned(text: str, options: GenerateOptions) -> str:
+def _given_text(options: GenerateOptions, world: World) -> str | None:
+    """Return the text of --prompt or of standard input, or None if the input is a file."""
+    if options.input is not None:
+        return None
+    text = world.on_rank0(_read_standard_input) if options.prompt is None else options.prompt
     text = text.replace("\r\n", "\n").removeprefix("\ufeff")
     if not text.strip():
         raise InputError("There is no prompt. Give --prompt or --input, or send text to standard input.")
     return text.removesuffix("\n") if options.prompt is None else text
-
-
-def _split_text(generator: Generator, text: str) -> tuple[RowsFactory, list[str]]:
-    """Split a text into the parts that the task completes one by one, and the separators between them."""
-    pieces = generator.prompter.task.split_text(text)
-    rows = [(f"part {number}", {"prompt": part}) for number, part in enumerate(pieces[::2], 1)]
-    return partial(iter, rows), pieces[1::2]
 
 
 def _read_standard_input() -> str:
@@ -83,6 +71,46 @@ def _read_standard_input() -> str:
         return sys.stdin.read()
     except UnicodeError:
         raise InputError("Standard input is not UTF-8. Convert it, or give the file with --input.") from None
+
+
+def _complete_file(generator: Generator, console: Console) -> None:
+    """Complete each row of --input."""
+    options = generator.options
+    columns = generator.prompter.columns
+    needed = {"prompt", *columns.needed}
+    image_columns = columns.of_images if generator.prompter.has_tower else None
+    reader = Reader(columns.known, options.data_encoding, console.say_once, needed, image_columns=image_columns)
+    rows = partial(reader.prompts, options.input)
+    total = _check_rows(generator, rows)
+    if options.output:
+        _write(generator, rows, total, Path(options.output), console)
+        return
+    for records in generator.run(rows()):
+        _print(generator, [_shown(generator, record, console) for record in records])
+
+
+def _complete_parts(generator: Generator, text: str, console: Console) -> None:
+    """Complete each part into which the task splits the text, and print the results between the text's separators."""
+    pieces = generator.prompter.task.split_text(text)
+    parts = [(f"part {number}", {"prompt": part}) for number, part in enumerate(pieces[::2], 1)]
+    separators = [*pieces[1::2], ""]
+    rows: RowsFactory = partial(iter, parts)
+    total = _check_rows(generator, rows)
+    if generator.options.output:
+        _write(generator, rows, total, Path(generator.options.output), console)
+        return
+    for records in zip(*generator.run(rows()), strict=True):  # the parts of one generation
+        results = [_shown(generator, record, console) for record in records]
+        _print(generator, ["".join(result + gap for result, gap in zip(results, separators, strict=True))])
+
+
+def _check_rows(generator: Generator, rows: RowsFactory) -> int:
+    """Find a bad row before any work is done, and return the number of rows."""
+    total = 0
+    for location, row in rows():
+        generator.check(location, row)
+        total += 1
+    return total
 
 
 def _shown(generator: Generator, record: OutputRecord, console: Console) -> str:
@@ -111,8 +139,11 @@ def _print(generator: Generator, texts: list[str]) -> None:
 
 
 def _write(generator: Generator, rows: RowsFactory, total: int, path: Path, console: Console) -> None:
-    options, world = generator.options, generator.world
-    job, lines_per_row = _job_hash(generator, rows), 1 if options.best else options.num_generations
+    """Append a JSON line for each completion, after the rows that the same job has already written."""
+    options = generator.options
+    world = generator.world
+    job = _job_hash(generator, rows)
+    lines_per_row = 1 if options.best else options.num_generations
     done = world.on_rank0(writing(path)(lambda: _truncate_to_complete_rows(path, job, lines_per_row)))
     if done:
         console.say(f"{path} already holds {done} of {total} rows.")
@@ -127,75 +158,68 @@ def _write(generator: Generator, rows: RowsFactory, total: int, path: Path, cons
 
 
 def _job_hash(generator: Generator, rows: RowsFactory) -> str:
-    """Hash the job's model, settings and rows. Each output line carries it, so only the same job continues a file.
-
-    Files on users' disks hold these hashes. A new setting may enter only where it differs from its default.
-    """
-    options, spec, params = generator.options, generator.spec, generator.spec.params
-    # Hash the settings as they were written, since `generator.config` has made their paths absolute.
-    written = generator.remembered | generator.flags
-    written["text_prompts"] = generator.model.task.get("text_prompts")
-    settings = [
-        generator.model.files.fingerprint(),
-        [written.get(key) for key in ("prepare", "system_prompt", "text_prompts", "rewards")],
-        [spec.num_generations, spec.max_tokens, params.temperature, params.top_k, params.top_p],
-        [params.stop_ids, options.seed, options.precision, options.raw, options.best, options.rewards],
-        sorted(options.columns.items()),
-    ]
-    if options.reward_weights:
-        settings.append(options.reward_weights)
-    chat = {key: getattr(generator.config, key) for key in CHAT_KEYS}
-    if chat != {key: getattr(SharedSettings(), key) for key in CHAT_KEYS} or options.min_p or options.chat_template:
-        settings.append([chat, options.min_p, options.chat_template])
-    if options.fill_columns:
-        settings.append(sorted(options.fill_columns.items()))
-    if options.dataset_prompt_column:
-        settings.append(options.dataset_prompt_column)
-    if generator.config.is_multi_turn:
-        episodes = EpisodeConfig(**{key: written[key] for key in EpisodeConfig.model_fields if key in written})
-        settings.append([episodes.model_dump(exclude={"tool_timeout", "tool_workers"})])
-    if generator.config.processor_kwargs:
-        settings.append([generator.config.processor_kwargs])
-    digest = xxhash.xxh3_64(to_json(settings).encode(errors="replace"))
+    """Hash the job's model, settings and rows. Each output line carries it, so only the same job continues a file."""
+    options = generator.options
+    # Take the settings as they were written, since `generator.config` has made their paths absolute.
+    settings = options.model_dump() | generator.remembered | options.given()
+    job = {
+        "model": generator.model.files.fingerprint(),
+        "stop_ids": generator.spec.params.stop_ids,
+        "uses_chat": generator.prompter.uses_chat,
+        "settings": {key: value for key, value in settings.items() if key not in SOURCE_KEYS | EXECUTION_KEYS},
+    }
+    digest = xxhash.xxh3_64(json.dumps(job, sort_keys=True, default=str).encode())
     for location, row in rows():
         digest.update(to_json(row).encode(errors="replace"))
-        for image in images_of(generator.prompter.example(location, row).row) if generator.prompter.has_tower else ():
-            digest.update(repr(image).encode())
+        if generator.prompter.has_tower:
+            for image in images_of(generator.prompter.example(location, row).row):
+                digest.update(repr(image).encode())
     return digest.hexdigest()
 
 
 def _truncate_to_complete_rows(path: Path, job: str, lines_per_row: int) -> int:
-    check_output(path, lambda _: True)  # its lines are checked below
+    """Cut off what follows the file's last complete row, and count the rows. Refuse the file of another job."""
+    check_output(path, lambda _: True)  # the lines are checked below
     if not path.exists():
         return 0
-    rows = end = 0
+    rows = 0
+    end = 0
     with path.open("r+b") as file:
         for number, line in enumerate(iter(file.readline, b""), 1):
             if number > 1 and not line.endswith(b"\n"):
                 break  # truncated in mid-write
-            try:
-                is_ours = json.loads(line)["job"] == job
-            except (ValueError, KeyError, TypeError):
-                is_ours = False
-            if not is_ours:
+            if _job_of(line) != job:
                 raise InputError(
-                    f"{path} holds something else than this job's output. Delete it, or choose another file."
+                    f"{path} holds something else than this job's output. A file is continued only with the same "
+                    "model, settings and rows, and the same release of grpo. Delete it, or choose another file."
                 )
             if number % lines_per_row == 0 and line.endswith(b"\n"):
-                rows, end = rows + 1, file.tell()
+                rows += 1
+                end = file.tell()
         file.truncate(end)
     return rows
+
+
+def _job_of(line: bytes) -> str | None:
+    try:
+        return json.loads(line)["job"]
+    except (ValueError, KeyError, TypeError):
+        return None
 
 
 def _run_interactively(generator: Generator, console: Console) -> None:
     if generator.world.size > 1 or generator.options.output:
         raise InputError("With --output or under a launcher, give --prompt or --input.")
     console.say("Type a prompt and press Enter. Ctrl-D ends.")
-    options, prompter, shown = generator.options, generator.prompter, ""
+    options = generator.options
+    prompter = generator.prompter
+    streams = options.num_generations == 1 and not generator.config.is_multi_turn
+    shown = ""
 
     def show(text: str) -> None:
         nonlocal shown
-        addition = text.removeprefix(shown) if text.startswith(shown) else "\n" + text  # an fp16 upcast restarts it
+        # After an fp16 overflow the completion starts again, and is then shown on a new line.
+        addition = text.removeprefix(shown) if text.startswith(shown) else "\n" + text
         print(printable(addition), end="", flush=True)
         shown = text
 
@@ -204,7 +228,7 @@ def _run_interactively(generator: Generator, console: Console) -> None:
         if text:
             show(text)
 
-    import_module("readline")  # it gives `input` line editing and a history
+    import_module("readline")  # importing readline gives `input` line editing and a history
     while True:
         if not sys.stdout.isatty():  # `input` would write its prompt among the results
             print("> ", end="", file=sys.stderr, flush=True)
@@ -215,9 +239,9 @@ def _run_interactively(generator: Generator, console: Console) -> None:
         if not line.strip():
             continue
         rows = iter([("the prompt", {"prompt": line})])
-        streams = options.num_generations == 1 and not generator.config.is_multi_turn
         for record in next(generator.run(rows, on_text=stream if streams else None)):
-            if text := _shown(generator, record, console):
+            text = _shown(generator, record, console)
+            if text:
                 show(text)
             print(flush=True)
             shown = ""

@@ -1,15 +1,77 @@
-"""A task is a `prepare` function and the optional attributes that it may offer. docs/rewards.md describes them."""
+"""A task is a `prepare` function and the optional attributes that it may offer. docs/rewards.md describes them.
+
+Most input is rows, each completed by itself. A task may also take a *whole text*, whose layout must be kept, by offering
+`is_whole_text`, `complete_text` and `score_text`. The task then knows the text's structure, and the command owns the
+flags, the files, the model, the ranks and the console. The task reaches the model only through `Draw` and
+`ScoreResults`. Every rank makes the same calls with the same arguments, so a task must be deterministic.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
 from grpo.config.recipe import Config
 from grpo.errors import InputError
 from grpo.functions import Function, load_function
+from grpo.specs import BUILT_IN_PACKAGE
 from grpo.types import Row
 
 NO_REWARD = "No reward is named. Set `rewards`, to built-in names or file.py:function."
+
+
+class Draw(Protocol):
+    def __call__(self, rows: list[Row], attempt: int, /) -> list[list[tuple[str, float]]]:
+        """Complete the rows with the model, and return each row's results with their scores.
+
+        `attempt` counts the earlier tries, and each attempt draws other samples. Without `--best`, every score is 0.
+        """
+
+
+class ScoreResults(Protocol):
+    def __call__(self, rows: list[Row], results: list[str], /) -> list[float]:
+        """Score one finished result for each row, by the rewards that `--best` chooses by."""
+
+
+class IsWholeText(Protocol):
+    def __call__(self, text: str | None, source: Path | None, output: Path | None, /) -> bool:
+        """Return whether the input is a whole text. `text` is given if there is no `source` file."""
+
+
+class CompleteText(Protocol):
+    def __call__(
+        self,
+        text: str,
+        columns: Row,
+        draw: Draw,
+        retries: int,
+        /,
+        *,
+        draft: str = ...,
+        alternatives: int = ...,
+        score: ScoreResults = ...,
+    ) -> tuple[str, list[str]]:
+        """Return the result for a whole text, and the lines of a report on it. Raise ValueError for bad input.
+
+        `columns` are those of `--fill_columns`. A part that misses may be drawn `retries` more times. A task may leave
+        out any keyword: `draft` and `alternatives` come only with their flags, and `score` only with `--best`.
+        """
+
+
+class ScoreText(Protocol):
+    def __call__(self, text: str, columns: Row, result: str, /) -> list[str]:
+        """Return the lines of a report on a finished result for a whole text. Raise ValueError for bad input."""
+
+
+class WholeTextDefaults(NamedTuple):
+    """How the commands treat a whole text when no task is named."""
+
+    suffixes: Sequence[str]  # of the files that are whole texts
+    settings: dict[str, Any]  # the built-in task, as `prepare`, with the settings that it needs
+
+    def is_whole_text_file(self, name: object) -> bool:
+        return isinstance(name, str) and Path(name).suffix.lower() in self.suffixes
 
 
 @dataclass(frozen=True)
@@ -32,6 +94,10 @@ class Task:
     # For `grpo eval`:
     completion: Callable[[str], str] = lambda text: text
     baselines: Callable[[Row], dict[str, str]] = lambda row: {}
+    # For whole texts:
+    is_whole_text: IsWholeText = lambda text, source, output: False
+    complete_text: CompleteText | None = None
+    score_text: ScoreText | None = None  # `grpo eval` calls it on the task of `whole_text_defaults`
 
 
 def load_task(prepare: Any) -> Task:
@@ -40,6 +106,11 @@ def load_task(prepare: Any) -> Task:
     function = load_function(prepare)
     optional = [field.name for field in fields(Task) if field.name != "function"]
     return Task(function, **{name: getattr(function.call, name) for name in optional if hasattr(function.call, name)})
+
+
+def whole_text_defaults() -> WholeTextDefaults:
+    built_in = import_module(BUILT_IN_PACKAGE)
+    return WholeTextDefaults(built_in.WHOLE_TEXT_SUFFIXES, built_in.WHOLE_TEXT_SETTINGS)
 
 
 def with_default_rewards(config: Config) -> Config:

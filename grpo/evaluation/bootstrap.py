@@ -47,17 +47,19 @@ def _measurer(
     columns |= {name: [rollout.counts[name] for rollout in rollouts] for name in rollouts[0].counts}
     columns |= by_row
     by_slice = _by_slice(groups, columns, slice_column)
-    for name in [name for name in columns if name != total]:  # say so where a mean is not over all rows
-        if (unscored := np.isnan(np.array(columns[name], dtype=float))).any():
+    for name in [name for name in columns if name != total]:  # report the rows that each mean leaves out
+        unscored = np.isnan(np.array(columns[name], dtype=float))
+        if unscored.any():
             columns[f"unscored/{name.removeprefix(f'{total}s/')}"] = unscored.tolist()
     results = {name: metrics.apply(name, groups, step=0) for name in metrics.functions}
     columns |= {name: result for name, result in results.items() if isinstance(result, list)}
     arrays = {name: np.array(values, dtype=float) for name, values in (columns | by_slice).items()}
+    corpus_metrics = [name for name in results if name not in columns]
 
     def measure(rows: np.ndarray) -> dict[str, Score]:
         known = {name: values[rows][np.isfinite(values[rows])] for name, values in arrays.items()}
         means: dict[str, Score] = {name: values.mean() if len(values) else None for name, values in known.items()}
-        for name in (name for name in results if name not in columns):
+        for name in corpus_metrics:
             means.update(metrics.apply(name, [groups[row] for row in rows], step=0))  # type: ignore[arg-type]
         return means
 
@@ -65,8 +67,9 @@ def _measurer(
 
 
 def _by_slice(groups: list[Group], columns: dict[str, Sequence[Score]], column: str | None) -> dict[str, list[Score]]:
-    """Return each slice's copy of the columns, in which other rows have no value. An empty one is left out."""
-    rollouts, names = [group.rollouts[0] for group in groups], [slice_of(group.example.row, column) for group in groups]
+    """Return each slice's copy of the columns, in which other rows have no value. Empty copies are left out."""
+    rollouts = [group.rollouts[0] for group in groups]
+    names = [slice_of(group.example.row, column) for group in groups]
     columns = columns | {
         "completion_length": [sum(rollout.loss_mask) for rollout in rollouts],
         "truncated": [rollout.finish_reason == "length" for rollout in rollouts],

@@ -53,9 +53,11 @@ class Evaluator:
 
 
 def _metrics(sampled: list[Group], greedy: list[Group], measure: Measure | None, step: int) -> dict[str, Score]:
-    metrics, users_metrics = reward_metrics(sampled), logged_metrics(sampled)
+    metrics = reward_metrics(sampled)
+    users_metrics = logged_metrics(sampled)
     if measure:
         metrics["greedy_reward"] = reward_metrics(greedy)["reward"]
         users_metrics |= measure(greedy, step)
-    metrics |= {name: share for name, share in unscored_shares(sampled).items() if share} | episode_metrics(sampled)
+    metrics |= {name: share for name, share in unscored_shares(sampled).items() if share}
+    metrics |= episode_metrics(sampled)
     return with_more_metrics(metrics, users_metrics)

@@ -33,20 +33,28 @@ from grpo.types import Example, Group, Ids, LocatedRows, Rollout, Row
 OutputRecord = dict[str, Any]
 
 # Completions that each rank samples between two writes of the output.
-CPU_BATCH, GPU_BATCH = 64, 512
-RETRIES, RETRY_GENERATIONS = 4, 8  # with `best`, for rows whose completions the task's `misses` rejects
+CPU_BATCH = 64
+GPU_BATCH = 512
+# With `best`, a row whose completions the task's `misses` rejects is sampled again.
+RETRIES = 4
+RETRY_GENERATIONS = 8  # the fewest completions in each retry
 
 
 class Generator:
+    """Completes rows with one model, prompted as the flags and the model's own task say."""
+
     def __init__(
         self, options: GenerateOptions, world: World, console: Console, default_task: dict[str, Any] | None = None
     ) -> None:
         """Open the model. If neither it nor the flags name a task, the settings in `default_task` apply."""
-        self.options, self.world = options, world
+        self.options = options
+        self.world = world
         name = world.on_rank0(lambda: locate(options.model))
-        self.model = model = LoadedModel(name, world, console, options, options.tensor_parallel, options.model_revision)
+        model = LoadedModel(name, world, console, options, options.tensor_parallel, options.model_revision)
+        self.model = model
+
+        flags = options.recipe_flags(without=("rewards", "reward_weights"))  # the rewards only serve `best`
         ignored = EpisodeConfig.model_fields if options.raw else ()
-        self.flags = flags = options.recipe_flags(without=("rewards", "reward_weights"))  # those only serve `best`
         task = with_withheld_parts(model.task, model.files.folder)
         stored = {key: item for key, item in task.items() if key not in ignored}
         require_naming(stored, () if options.raw else PROMPTING_CODE, flags)
@@ -54,19 +62,21 @@ class Generator:
         if default_task and not (self.remembered | flags).get("prepare"):
             console.say(f"The model has no task of its own, so it is prompted as in {default_task['prepare']}.")
             self.remembered = dict(default_task)
-        self.config = config = inference_config(flags, self.remembered)
-        self.environments = load_environments(config, world)
-        model.prompt_as(config, self.environments)
+        self.config = inference_config(flags, self.remembered)
+
+        self.environments = load_environments(self.config, world)
+        model.prompt_as(self.config, self.environments)
         uses_chat = bool(model.files.tokenizer.chat_template) and not model.task.get("text_prompts")
-        has_tower = model.prompts.has_tower
         self.prompter = Prompter(
-            config, raw=options.raw, uses_chat=uses_chat, has_tower=has_tower, images=options.image
+            self.config, raw=options.raw, uses_chat=uses_chat, has_tower=model.prompts.has_tower, images=options.image
         )
         if options.best and self.prompter.task.reference_free_rewards is None:
             require_naming(stored, ["rewards"], options.given())
-        self._scorers: dict[str, Scorer] = {}
-        temperature = float(options.num_generations > 1) if options.temperature is None else options.temperature
-        self.spec = RolloutSpec.of(config, model.prompts, (options.seed,), options.num_generations, temperature)
+        self._scorers: dict[str, Scorer] = {}  # cached, since a scorer may hold a model
+        temperature = options.temperature
+        if temperature is None:
+            temperature = 1.0 if options.num_generations > 1 else 0.0
+        self.spec = RolloutSpec.of(self.config, model.prompts, (options.seed,), options.num_generations, temperature)
 
     def run(
         self, rows: LocatedRows, start: int = 0, on_text: Callable[[str], None] | None = None
@@ -95,16 +105,16 @@ class Generator:
 
     def check(self, location: str, row: Row) -> None:
         """Raise if the row gives no prompt, or has an image that cannot be shown."""
-        if images_of((example := self.prompter.example(location, row)).row):
+        example = self.prompter.example(location, row)
+        if images_of(example.row):
             self.model.checked_length(example, self.spec.max_tokens)
 
     def attempt(self, examples: dict[int, Example], spec: RolloutSpec, attempt: int) -> list[Group]:
         """Sample each example's group, scored under `best`. Later attempts are sampled even if the first was greedy."""
         if attempt:
             params = replace(spec.params, temperature=spec.params.temperature or 1.0)
-            spec = RolloutSpec(
-                max(spec.num_generations, RETRY_GENERATIONS), spec.max_tokens, (*spec.seed, attempt), params
-            )
+            num_generations = max(spec.num_generations, RETRY_GENERATIONS)
+            spec = RolloutSpec(num_generations, spec.max_tokens, (*spec.seed, attempt), params)
         return self.model.complete(examples, spec, self.scored if self.options.best else list)
 
     def scored(self, groups: list[Group]) -> list[Group]:
@@ -114,16 +124,18 @@ class Generator:
     def _best(self, examples: dict[int, Example]) -> list[Group]:
         """Return each example's best rollout as a group of one. Examples whose best still misses are sampled again."""
 
+        def misses(row: Row, rollout: Rollout) -> bool:
+            return not self.options.rewards and self.prompter.task.misses(rollout.text, row)
+
         def sort_key(row: Row, rollout: Rollout) -> tuple[bool, bool, float]:
-            misses = not self.options.rewards and self.prompter.task.misses(rollout.text, row)
-            return not misses, rollout.reward is not None, rollout.reward or 0
+            return not misses(row, rollout), rollout.reward is not None, rollout.reward or 0
 
         best: dict[int, list[Rollout]] = {index: [] for index in examples}
         missing = examples
         for attempt in range(1 + RETRIES):
             for index, group in zip(missing, self.attempt(missing, self.spec, attempt), strict=True):
                 best[index] = [max(best[index] + group.rollouts, key=partial(sort_key, group.example.row))]
-            missing = {index: item for index, item in missing.items() if not sort_key(item.row, best[index][0])[0]}
+            missing = {index: item for index, item in missing.items() if misses(item.row, best[index][0])}
             if not missing:
                 break
         return list(map(Group, examples.values(), best.values()))
@@ -148,7 +160,7 @@ class Generator:
         return {f"input_{key}" if key in taken else key: value for key, value in row.items()} | outputs
 
     def _scorer(self, row: Row) -> Scorer:
-        """Return a scorer of the rewards that this row has the columns for. It may hold a model, so it is cached."""
+        """Return a scorer of the rewards that this row has the columns for."""
         named_weights = self.options.reward_weights or stored_weights(self.model.task, self.options.rewards)
         named = list(zip(self.options.rewards, named_weights or repeat(1.0), strict=False))
         rewards = named or self.prompter.reference_free_rewards(row)
@@ -157,8 +169,10 @@ class Generator:
                 "--best needs a reward that works without a reference. Name one with --rewards, or for a song add "
                 "--whole."
             )
-        if (key := repr(rewards)) not in self._scorers:
-            specs, weights = [spec for spec, _ in rewards], [weight for _, weight in rewards]
+        key = repr(rewards)
+        if key not in self._scorers:
+            specs = [spec for spec, _ in rewards]
+            weights = [weight for _, weight in rewards]
             config = self.config.replace(rewards=specs, reward_weights=weights)
             self._scorers[key] = reward_scorer(config, self.model.files.tokenizer, self.environments)
         return self._scorers[key]

@@ -33,7 +33,7 @@ from grpo.sampling.builtin.sampler import BuiltinSampler
 from grpo.sampling.builtin.settings import MAX_SEQUENCES, SamplerSettings
 from grpo.types import Example, Group, Rollout, Sample, rollouts_of
 
-MAX_ENVIRONMENTS = 64  # live at once on a rank, unless one group needs more
+MAX_ENVIRONMENTS = 64  # the environments that exist at once on a rank, unless one group needs more
 
 
 def inference_world() -> World:
@@ -41,9 +41,10 @@ def inference_world() -> World:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         from grpo.engine.launch import join_world
 
-        os.environ.update(loopback_variables())  # for good, since the model may make more groups
+        os.environ.update(loopback_variables())  # never undone, since the model may make more process groups
         return join_world()
-    hardware.prepare_device(device := hardware.local_device())
+    device = hardware.local_device()
+    hardware.prepare_device(device)
     return World(device)
 
 
@@ -64,14 +65,19 @@ class LoadedModel:
                 f"--tensor_parallel {tensor_parallel} needs exactly as many ranks, and there are {world.size}. "
                 f"Start it with `deepspeed --num_gpus {tensor_parallel} bin/generate.py ...`."
             )
-        self.world, self.console, self.is_split = world, console, tensor_parallel > 1
-        self.cuda_graphs, self._has_checked_images = options.cuda_graphs, False
-        if warning := hardware.unused_gpu_warning(world.device):
+        self.world = world
+        self.console = console
+        self.is_split = tensor_parallel > 1
+        self.cuda_graphs = options.cuda_graphs
+        self._has_checked_images = False
+        warning = hardware.unused_gpu_warning(world.device)
+        if warning:
             console.warn(warning, once="unused GPU")
         self.files = world.together(lambda: open_model(name, revision, trust_remote_code=options.trust_remote_code))
         self.precision = self._stored_or_native_precision() if options.precision == "auto" else options.precision
         self.task = read_task(self.files.folder)
-        self.date = datetime.fromisoformat(self.task.get("date") or world.gather(datetime.now().isoformat())[0])
+        date = self.task.get("date") or world.gather(datetime.now().isoformat())[0]
+        self.date = datetime.fromisoformat(date)
 
     def _stored_or_native_precision(self) -> str:
         native = hardware.native_precisions(self.world.device)
@@ -108,7 +114,8 @@ class LoadedModel:
         return groups
 
     def _warn_of_failures(self, rollouts: list[Rollout]) -> None:
-        for name, reason in {name: why for rollout in rollouts for name, why in rollout.failures.items()}.items():
+        reasons = {name: reason for rollout in rollouts for name, reason in rollout.failures.items()}
+        for name, reason in reasons.items():
             count = sum(name in rollout.failures for rollout in rollouts)
             self.console.warn(
                 f"The reward '{name}' failed on {count} of {len(rollouts)} completions, left unscored: {reason}."
@@ -119,7 +126,8 @@ class LoadedModel:
         try:
             with phase("sampling"):
                 self._check_images(is_needed=any(images_of(example.row) for example in examples.values()))
-                if (chunk := attention_chunk(self._sampler.model.config)) and (chunk < longest or self.multi_turn):
+                chunk = attention_chunk(self._sampler.model.config)
+                if chunk and (chunk < longest or self.multi_turn):
                     self._sampler.settings = replace(self._sampler.settings, paged=False)
                 return self._episodes.collect(examples, spec, score, PhaseTimer(), policy_version=0)
         except OutOfMemory:
@@ -132,7 +140,8 @@ class LoadedModel:
         """Let the model see images, once the first prompt has one or a tool may bring one."""
         if self._has_checked_images or not (is_needed or (self.multi_turn and self.prompts.has_tower)):
             return
-        sampler, self._has_checked_images = self._sampler, True
+        sampler = self._sampler
+        self._has_checked_images = True
         self._paths.for_images(self.prompts, is_needed=is_needed)
         sampler.settings = replace(sampler.settings, paged=sampler.settings.paged and sampler.model.packed)
         self._paths.check_sampled_images(sampler.settings)
@@ -146,8 +155,9 @@ class LoadedModel:
 
     @cached_property
     def _sampler(self) -> BuiltinSampler:
-        model, paths = self._paths.model, self._paths
-        paths.on_host(max_length=0)  # `complete` knows the lengths
+        paths = self._paths
+        model = paths.model
+        paths.on_host(max_length=0)  # `_complete` checks the lengths of each batch
         layers = survey(model)
         if self.is_split:
             from grpo.engine.tensor_parallel import split_over_ranks
@@ -165,7 +175,8 @@ class LoadedModel:
 
     @cached_property
     def _episodes(self) -> EpisodeRunner:
-        model, upcast_blocks = self._sampler.model, self.task.get("widened", [])
+        model = self._sampler.model
+        upcast_blocks = self.task.get("widened", [])
         guard = ForwardGuard(model, upcast_blocks, self.world, self.console, is_fp16=self.precision == "fp16")
         return EpisodeRunner(self._sampler, self.prompts, guard, self.world, self.multi_turn, is_split=self.is_split)
 
@@ -178,14 +189,15 @@ class LoadedModel:
     def checked_length(self, example: Example, max_tokens: int) -> int:
         """Return the prompt's length plus `max_tokens`. Raise if the prompt is empty or the sum exceeds the context."""
         try:
-            prompt_tokens, most = len(self.prompts.encode_row(example.row)), self.files.max_positions
+            prompt_tokens = len(self.prompts.encode_row(example.row))
         except ImageError as error:
             raise ImageError(f"{example.location}: {error}") from None
         if not prompt_tokens:
             raise InputError(f"{example.location}: the prompt is empty.")
-        if most and prompt_tokens + max_tokens > most:
+        positions = self.files.max_positions
+        if positions and prompt_tokens + max_tokens > positions:
             raise InputError(
-                f"{example.location} and its completion exceed the model's {most} positions. "
+                f"{example.location} and its completion exceed the model's {positions} positions. "
                 "Lower max_completion_length."
             )
         return prompt_tokens + max_tokens

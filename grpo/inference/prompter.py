@@ -20,16 +20,21 @@ class Prompter:
 
         `images` are shown with each prompt that has none of its own.
         """
-        self.config, self.uses_chat, self.has_tower = config, uses_chat and not raw, has_tower
+        self.config = config
+        self.uses_chat = uses_chat and not raw
+        self.has_tower = has_tower
         if images is not None and not has_tower:
             raise ImageError(NO_TOWER)
         self.images = map_column(checked_file, images)
-        self.task = task = load_task(None if raw else config.prepare)
-        system_prompt, prompt_column = None if raw else config.system_prompt, config.dataset_prompt_column
+        task = load_task(None if raw else config.prepare)
+        self.task = task
+        system_prompt = None if raw else config.system_prompt
+        prompt_column = config.dataset_prompt_column
         self.columns = task_columns(task, config, prompt_column, has_tower=has_tower)
         if task.function and task.request:
             request = Function(task.function.name, task.request)
-            self.prepare_row = self.prepare_text = Preparer(request, system_prompt, None, config)
+            self.prepare_row = Preparer(request, system_prompt, None, config)
+            self.prepare_text = self.prepare_row
         else:
             self.prepare_row = Preparer(task.function, system_prompt, prompt_column, config)
             self.prepare_text = Preparer(None, system_prompt, None, config)

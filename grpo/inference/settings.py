@@ -31,7 +31,7 @@ def inference_config(flags: dict[str, Any], recipe: str | dict[str, Any] | None)
 
 
 def with_withheld_parts(task: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Give a model's task the folders and `args` that it withholds, if the model still lies in its run folder."""
+    """Restore the folders and `args` that a model's task withholds, if the model still lies in its run folder."""
     run = read_own_settings(folder.parent)
     recipe = run.recipe if run else {}
     unchanged = [key for key in recipe.keys() & task.keys() if public_value(key, recipe[key]) == task[key]]
@@ -45,7 +45,8 @@ def trusted(stored: dict[str, Any]) -> dict[str, Any]:
     """
     left_out = {key for key in PROMPTING_CODE if _needs_naming(stored, key)}
     settings = {key: value for key, value in stored.items() if key in Config.model_fields.keys() - left_out}
-    if weights := settings.get("reward_weights"):
+    weights = settings.get("reward_weights")
+    if weights:
         pairs = zip(settings.get("rewards", []), weights, strict=False)
         settings["reward_weights"] = [weight for spec, weight in pairs if _may_load(spec)]
     for key in settings.keys() & SCORING_CODE:
@@ -71,7 +72,8 @@ def require_naming(stored: dict[str, Any], keys: Iterable[str], flags: Collectio
         f"  {command}",
         "To take others on purpose, name those.",
     ]
-    if optional := [key for key in missing if key != "rewards"]:
+    optional = [key for key in missing if key != "rewards"]
+    if optional:
         lines[-1] += f" To go without, give `none`, as in `--{optional[0]} none`."
     if SOME_FILE in command:
         lines.append(f"Put the file that defines each function in place of {SOME_FILE}.")
@@ -105,7 +107,9 @@ def _may_load(spec: Any) -> bool:
 
 def _short_name(spec: Any) -> str:
     """Return a reward's name without its file, which may have moved since the run."""
-    target = Spec.of(spec["name"] if is_withheld(spec) and isinstance(spec, dict) else spec).target
+    if is_withheld(spec) and isinstance(spec, dict):
+        spec = spec["name"]
+    target = Spec.of(spec).target
     name = FROM_PYTHON.sub(r"\1", target) if isinstance(target, str) else getattr(target, "name_or_path", None)
     return Path(Spec(name or target).name).name
 

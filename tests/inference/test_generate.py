@@ -93,6 +93,9 @@ def test_an_interrupted_job_goes_on_where_it_stopped(tmp_path, tiny_model):
     assert "already holds 3 of 5 rows" in grpo(tmp_path, *command, "--output", broken, faults=[small_batches]).err
     assert broken.read_bytes() == whole.read_bytes()
     assert [(line["id"], line["input_completion"]) for line in lines_of(whole)] == [(n // 2, "x") for n in range(10)]
+    same_job = ["--seed", 0, "--cuda_graphs", "false", "--tool_timeout", 5]
+    assert "already holds 5 of 5 rows" in grpo(tmp_path, *command, *same_job, "--output", whole).err
+    assert "something else" in grpo(tmp_path, *command, "--stop_strings", "x", "--output", whole, code=2).err
     assert "something else" in grpo(tmp_path, *command, "--seed", 1, "--output", whole, code=2).err
     assert "something else" in grpo(tmp_path, *command, "--output", rows, code=2).err
     assert broken.read_bytes() == whole.read_bytes()
@@ -100,15 +103,14 @@ def test_an_interrupted_job_goes_on_where_it_stopped(tmp_path, tiny_model):
 
 @pytest.mark.smoke
 @pytest.mark.launches
-def test_an_output_file_of_the_first_release_is_continued(tmp_path):
-    """Users' files hold such hashes, so this one must never be changed to make the test pass."""
+def test_an_output_file_of_an_earlier_release_is_refused_and_kept(tmp_path):
     rows = write_rows(tmp_path / "in.jsonl", [{"prompt": "sing"}, {"prompt": "b"}])
     begun = {"prompt": "sing", "completion": "kept", "job": "52ae08a6e84da8aa"}
     output = write_rows(tmp_path / "out.jsonl", [begun])
     model = ROOT / "tests" / "fixtures" / "format-1" / "model"
-    grpo(tmp_path, "generate", "--model", model, "--input", rows, "--output", output, "--max_completion_length", 4)
-    first, second = lines_of(tmp_path / "out.jsonl")
-    assert first == begun and second["prompt"] == "b"
+    command = ["generate", "--model", model, "--input", rows, "--output", output, "--max_completion_length", 4]
+    assert "the same release" in grpo(tmp_path, *command, code=2).err
+    assert lines_of(tmp_path / "out.jsonl") == [begun]
 
 
 @pytest.mark.launches

@@ -9,10 +9,11 @@ import pytest
 
 from grpo.config.commands import GenerateOptions
 from grpo.inference.model import LoadedModel
+from grpo.inference.whole_text import default_task
 from grpo.types import Group, Rollout
-from grpo_rewards import lyrics, lyrics_counted, lyrics_few_shot, sung
-from grpo_rewards.countdown import counted
-from grpo_rewards.whole_text import default_task
+from grpo_rewards import lyrics, lyrics_counted, lyrics_few_shot
+from grpo_rewards.lyrics import sung
+from grpo_rewards.lyrics.countdown import counted
 from tests.support.launch import grpo
 from tests.support.tiny import save_model, write_rows
 
@@ -79,10 +80,12 @@ def test_a_song_keeps_its_stamps_tags_and_layout(translate, tmp_path, task, suff
 
 
 @pytest.mark.launches
-def test_a_text_file_stays_a_list_of_prompts_for_the_plain_lyric_tasks(translate, tmp_path):
+def test_a_text_file_is_a_song_unless_the_output_is_a_file_of_rows(translate, tmp_path):
     (tmp_path / "lines.txt").write_text("回家\n月光\n", "utf-8")
+    translate("--input", tmp_path / "lines.txt", "--output", tmp_path / "out.jsonl", task="lyrics")
+    assert [json.loads(line)["result"] for line in (tmp_path / "out.jsonl").open()] == ["go home", "moonlight"]
     translate("--input", tmp_path / "lines.txt", "--output", tmp_path / "out.txt", task="lyrics")
-    assert [json.loads(line)["result"] for line in (tmp_path / "out.txt").open()] == ["go home", "moonlight"]
+    assert (tmp_path / "out.txt").read_text("utf-8") == "go home\nmoonlight\n"
 
 
 @pytest.mark.smoke
@@ -204,17 +207,17 @@ def test_eval_scores_a_songs_translation_without_a_model(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("source", "output", "for_lyrics", "for_counted"),
+    ("source", "output", "is_song"),
     [
-        ("a.lrc", "b.txt", True, True), ("a.LRC", None, True, True), ("a.lrc", "b.jsonl", False, False),
-        ("a.txt", "b.zh", False, True), ("a.txt", "b.lrc", True, True), ("a.jsonl", "b.lrc", False, False),
-        ("a.srt", "b.srt", True, True), ("a.vtt", None, True, True),
-        (None, "b.lrc", True, True), (None, "b.txt", False, True), (None, "b.jsonl", False, False),
+        ("a.lrc", "b.txt", True), ("a.LRC", None, True), ("a.lrc", "b.jsonl", False),
+        ("a.txt", "b.zh", True), ("a.txt", "b.lrc", True), ("a.jsonl", "b.lrc", False),
+        ("a.srt", "b.srt", True), ("a.vtt", None, True),
+        (None, "b.lrc", True), (None, "b.txt", True), (None, "b.jsonl", False),
     ],
 )  # fmt: skip
-def test_which_files_are_songs(source, output, for_lyrics, for_counted):
+def test_which_files_are_songs(source, output, is_song):
     paths = [name and Path(name) for name in (source, output)]
-    assert [task.is_whole_text("回家", *paths) for task in (lyrics, lyrics_counted)] == [for_lyrics, for_counted]
+    assert [task.is_whole_text("回家", *paths) for task in (lyrics, lyrics_counted)] == [is_song, is_song]
 
 
 @pytest.mark.launches
@@ -222,3 +225,26 @@ def test_best_scores_each_line_of_a_stanza_by_itself(translate):
     replies = {"回家\n月光": [["go home\nnana", "nana\nmoonlight"]]}
     flags = ["--prompt", "回家\n月光", "--best", "--num_generations", "2", "--fill_columns", "syllables=2 2"]
     assert translate(*flags, replies=replies, task="lyrics_stanzas").out == "go home\nmoonlight\n"
+
+
+OWN_TASK = """
+class Parts:
+    def __call__(self, row):
+        return {"prompt": row["line"]}
+
+    def is_whole_text(self, text, source, output):
+        return "|" in text
+
+    def complete_text(self, text, columns, draw, retries):
+        drawn = draw([{"line": line} for line in text.split("|")], 0)
+        return f"{len(drawn)} parts, {retries} retries, {columns}", [f"scores {[results[0][1] for results in drawn]}"]
+"""
+
+
+@pytest.mark.launches
+def test_a_task_of_ones_own_takes_whole_texts(tmp_path, tiny_model):
+    (tmp_path / "task.py").write_text(OWN_TASK)
+    command = ["generate", "--model", tiny_model, "--prepare", f"{tmp_path}/task.py:Parts", "--prompt", "a|b"]
+    ranks = grpo(tmp_path, *command, "--max_completion_length", 2, "--fill_columns", "key=C")
+    assert ranks.out == "2 parts, 0 retries, {'key': 'C'}\n" and "scores [0.0, 0.0]" in ranks.err
+    assert "has no parameter 'alternatives'" in grpo(tmp_path, *command, "--alternatives", 1, code=2).err

@@ -8,9 +8,9 @@ from trl import GRPOConfig, GRPOTrainer
 
 import grpo_rewards as rewards
 from grpo.readers.sources import Reader
-from grpo_rewards.parsing import TAGS
-from grpo_rewards.sounds import count_syllables, rhyme_scheme
-from grpo_rewards.task import FIXED_SENTENCES, PLACEHOLDER
+from grpo_rewards.lyrics.inputs import PLACEHOLDER, TAGS
+from grpo_rewards.lyrics.sounds import count_syllables, rhyme_scheme
+from grpo_rewards.lyrics.tasks import FIXED_SENTENCES
 from tests.rewards.test_classic import score_of
 from tests.support.launch import ROOT
 from tests.support.tiny import make_tokenizer

@@ -8,8 +8,9 @@ from types import SimpleNamespace
 import pytest
 
 import grpo_rewards as rewards
-from grpo_rewards import classic
-from grpo_rewards.parsing import TAGS, answer_of, is_well_formed
+from grpo_rewards.lyrics import classic
+from grpo_rewards.lyrics.inputs import TAGS, is_well_formed
+from grpo_rewards.parsing import answer_of
 from tests.rewards.words import Words
 
 GOOD = "<why1>a</why1>\n<why2>b</why2> <why3>c\nd</why3><answer>e</answer>"

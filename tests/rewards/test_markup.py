@@ -4,8 +4,7 @@ import random
 
 import pytest
 
-from grpo_rewards.lines import parse_line
-from grpo_rewards.markup import has_stray_markup, lines_of, parse
+from grpo_rewards.lyrics.markup import has_stray_markup, lines_of, parse, parse_line
 
 SRT = """1
 00:00:01,000 --> 00:00:04,000

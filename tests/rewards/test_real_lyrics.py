@@ -10,14 +10,13 @@ import pytest
 
 import grpo_rewards as rewards
 from grpo.readers.sources import Reader
-from grpo_rewards import sung
-from grpo_rewards.countdown import counted
-from grpo_rewards.fragments import is_cut_off
-from grpo_rewards.padding import is_padded
+from grpo_rewards.lyrics import sung
+from grpo_rewards.lyrics.countdown import counted
+from grpo_rewards.lyrics.singability import syllable_target
+from grpo_rewards.lyrics.sounds import count_syllables, rhyme_scheme
+from grpo_rewards.lyrics.tasks import FIXED_SENTENCES, QUESTIONS
+from grpo_rewards.lyrics.tricks import is_cut_off, is_padded
 from grpo_rewards.parsing import answer_of
-from grpo_rewards.singability import syllable_target
-from grpo_rewards.sounds import count_syllables, rhyme_scheme
-from grpo_rewards.task import FIXED_SENTENCES, QUESTIONS
 from tests.rewards.test_classic import score_of
 from tests.rewards.words import Words
 from tests.support.launch import ROOT

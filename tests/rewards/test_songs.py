@@ -2,9 +2,9 @@
 
 import pytest
 
-from grpo_rewards import lyrics_counted, lyrics_few_shot, sung
-from grpo_rewards.few_shot import agreement
-from grpo_rewards.task import score_draft
+from grpo_rewards import lyrics_counted, lyrics_few_shot
+from grpo_rewards.lyrics import sung
+from grpo_rewards.lyrics.tasks import agreement
 from tests.rewards.test_markup import SRT, VTT
 
 REPLIES = {
@@ -150,7 +150,7 @@ def test_a_source_in_a_third_language_gets_a_warning(text, count):
 
 def test_a_draft_is_scored_line_by_line(monkeypatch):
     monkeypatch.setattr(sung, "cosines", lambda texts, _: [0.88 if "moon" in text else 0.46 for text in texts])
-    assert score_draft(LRC, {}, "moonlight\nin the bath\n?") == [
+    assert lyrics_few_shot.score_text(LRC, {}, "moonlight\nin the bath\n?") == [
         "  2/2   moonlight  <- meaning 0.80, does not rhyme",
         "  3/2   in the bath  <- meaning 0.10, misses, does not rhyme",
         "  0/2   回家  <- not translated",
@@ -162,7 +162,7 @@ def test_a_draft_is_scored_line_by_line(monkeypatch):
 
 def test_without_the_encoder_a_draft_still_gets_its_counts(monkeypatch):
     monkeypatch.setattr(sung, "cosines", lambda *_: __import__("not_installed"))
-    first, *_, last = score_draft("月光", {}, "moonlight")
+    first, *_, last = lyrics_few_shot.score_text("月光", {}, "moonlight")
     assert first == "  2/2   moonlight" and "Meaning is not scored" in last
 
 

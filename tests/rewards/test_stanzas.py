@@ -6,8 +6,9 @@ import pytest
 
 from bin import measure_lyrics
 from grpo.readers.sources import Reader
-from grpo_rewards import lyrics_stanzas, rhyme, singable_lyric, sung
-from grpo_rewards.markup import lines_of
+from grpo_rewards import lyrics_stanzas, rhyme, singable_lyric
+from grpo_rewards.lyrics import sung
+from grpo_rewards.lyrics.markup import lines_of
 from grpo_rewards.parsing import answer_of
 from tests.support.launch import ROOT
 

@@ -8,8 +8,8 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from grpo.data.default_recipe import default_settings
 from grpo.reporting import templates
-from grpo_rewards.languages import is_in_language
-from grpo_rewards.sounds import count_syllables
+from grpo_rewards.lyrics.languages import is_in_language
+from grpo_rewards.lyrics.sounds import count_syllables
 
 for module in [
     "grpo.commands.train",

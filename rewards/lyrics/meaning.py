@@ -1,29 +1,21 @@
 """Continuous rewards for agreement with the references, from 0 to 1. They need no tokenizer."""
 
 import re
-import unicodedata
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from sacrebleu.metrics import BLEU, CHRF
 
-from grpo_rewards.languages import HAN, script_of, unify_script
-from grpo_rewards.markup import lines_of
-from grpo_rewards.parsing import TextOrMessages, answer_of, references_of
+from grpo_rewards.lyrics.inputs import references_of
+from grpo_rewards.lyrics.languages import HAN, normalise, script_of
+from grpo_rewards.lyrics.markup import lines_of
+from grpo_rewards.parsing import TextOrMessages, answer_of
 
 # What unrelated English lines score on `similarity`'s scale, by sharing common letters.
 ENGLISH_CHANCE = 0.15
 
-_PUNCTUATION = str.maketrans("。、“”‘’「」", '.,""\'\'""')
 _TOKEN = re.compile(rf"[^\W{HAN}]+|\S")  # a word, or else one character
 _NOT_A_LETTER = re.compile(r"[\W_]+")
-
-
-def normalise(text: str) -> str:
-    """Convert full-width forms to their plain ones, and Traditional characters to Simplified ones."""
-    # Normalising sorts each run of combining marks, in quadratic time, so it is done in chunks.
-    pieces = (unicodedata.normalize("NFKC", text[start : start + 256]) for start in range(0, len(text), 256))
-    return unify_script("".join(pieces).translate(_PUNCTUATION))
 
 
 def chrf(
@@ -38,9 +30,7 @@ def bleu_smooth(
 ) -> list[float]:
     """Score smoothed BLEU on words and Chinese characters, up to the n-gram order that the answer's length allows."""
     metric = BLEU(tokenize="none", effective_order=True, force=True)
-    return _score(
-        metric, lambda t: " ".join(_TOKEN.findall(normalise(t))), completions, references_of(answer, references)
-    )
+    return _score(metric, _tokenized, completions, references_of(answer, references))
 
 
 def similarity(text: str, references: Sequence[str]) -> float:
@@ -55,6 +45,10 @@ def similarity(text: str, references: Sequence[str]) -> float:
     metric = CHRF(char_order=3 if is_chinese else 6, beta=1)
     score = _sentence_score(metric, _letters(text), [_letters(reference) for reference in references])
     return score if is_chinese else max(score / 10, (score - ENGLISH_CHANCE) / (1 - ENGLISH_CHANCE))
+
+
+def _tokenized(text: str) -> str:
+    return " ".join(_TOKEN.findall(normalise(text)))
 
 
 def _letters(text: str) -> str:

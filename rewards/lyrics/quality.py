@@ -3,16 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
-from grpo_rewards import singability
-from grpo_rewards.classic import xmlcount
-from grpo_rewards.languages import is_in_language, script_of
-from grpo_rewards.markup import has_stray_markup, lines_of
-from grpo_rewards.meaning import similarity
-from grpo_rewards.parsing import TextOrMessages, answer_of, is_well_formed, references_of
-from grpo_rewards.task import PLACEHOLDER
+from grpo_rewards.lyrics import singability
+from grpo_rewards.lyrics.classic import xmlcount
+from grpo_rewards.lyrics.inputs import PLACEHOLDER, each, is_well_formed, references_of
+from grpo_rewards.lyrics.languages import is_in_language, script_of
+from grpo_rewards.lyrics.markup import has_stray_markup, lines_of
+from grpo_rewards.lyrics.meaning import similarity
+from grpo_rewards.parsing import TextOrMessages, answer_of
 
 # Small rewards for a reply with the wrong language or format, so that a model which starts there can improve.
-TAG_CREDIT, LANGUAGE_CREDIT, MALFORMED_SHARE = 0.01, 0.02, 0.25
+TAG_CREDIT = 0.01
+LANGUAGE_CREDIT = 0.02
+MALFORMED_SHARE = 0.25
 
 
 def lyric_quality(
@@ -27,12 +29,13 @@ def lyric_quality(
         singability.rhyme(completions, answer, **columns),
         strict=True,
     )
-    sources = singability.each(columns.get("lyric"), completions)
+    sources = each(columns.get("lyric"), completions)
     scores = []
     for completion, source, row_references, fit, tags in zip(
         completions, sources, references_of(answer, references), fits, xmlcount(completions), strict=True
     ):
-        score, text = TAG_CREDIT * tags, answer_of(completion)
+        score = TAG_CREDIT * tags
+        text = answer_of(completion)
         if row_references and PLACEHOLDER not in text.lower() and _is_in_the_language_of(text, row_references[0]):
             known = [value for value in fit if value is not None] or [1.0]
             quality = similarity(text, row_references) * (1 + sum(known) / len(known)) / 2
@@ -44,5 +47,6 @@ def lyric_quality(
 
 
 def _is_in_the_language_of(text: str, reference: str) -> bool:
-    text, reference = ("\n".join(lines_of(lyric)) or lyric for lyric in (text, reference))
+    text = "\n".join(lines_of(text)) or text
+    reference = "\n".join(lines_of(reference)) or reference
     return is_in_language(text, script_of(reference), reference=reference)

@@ -1,4 +1,4 @@
-"""Count syllables and find rhymes, in English and Chinese."""
+"""Count syllables and find rhymes, in English and Chinese. Numbers are spelt out as they are sung."""
 
 import re
 import sqlite3
@@ -8,12 +8,18 @@ from importlib import resources
 from pathlib import Path
 from typing import NamedTuple
 
+import cn2an
+from num2words import num2words
 from pypinyin import Style, lazy_pinyin
 
-from grpo_rewards.languages import HAN, script_of
-from grpo_rewards.markup import lines_of
-from grpo_rewards.meaning import normalise
-from grpo_rewards.numerals import spell_numbers
+from grpo_rewards.lyrics.languages import HAN, normalise, script_of
+from grpo_rewards.lyrics.markup import lines_of
+
+_NUMBER = re.compile(
+    r"([0-9]{1,3}(?:,[0-9]{3}){1,3}(?![0-9])|[0-9]{1,12})(\.[0-9]{1,6})?((?:st|nd|rd|th|'?s)\b|[%％]|年)?"
+)
+_FULL_HOUR = re.compile(r"(?<=[0-9]):00(?![0-9])")
+_YEARS = range(1100, 2100)
 
 # The 14 rhyme classes of modern Chinese, by pinyin final. "v" is ü; "-i" is the i of zhi, chi, shi, ri, zi, ci, si.
 RHYME_CLASSES = (
@@ -32,6 +38,10 @@ class Ending(NamedTuple):
     word: str
     sound: str
 
+    def rhymes_with(self, other: "Ending | None") -> bool:
+        """Return whether both end on the same sound. Repeating a word does not count as a rhyme."""
+        return other is not None and self.sound == other.sound and self.word != other.word
+
 
 def count_syllables(line: str) -> int:
     return sum(map(_syllables_of, units_of(line)))
@@ -39,25 +49,30 @@ def count_syllables(line: str) -> int:
 
 def ending_of(line: str) -> Ending | None:
     """Return the line's last word and the sound that it rhymes on."""
-    if not (units := units_of(line)[-8:]):
+    units = units_of(line)[-8:]
+    if not units:
         return None
     word = units[-1]
     if _HAN.match(word):
         phrase = "".join(units)  # the characters before the last decide how it is read
-        final, syllable = lazy_pinyin(phrase, style=Style.FINALS)[-1], lazy_pinyin(phrase)[-1]
-        final = "-i" if syllable in ("zhi", "chi", "shi", "ri", "zi", "ci", "si") else final
+        final = lazy_pinyin(phrase, style=Style.FINALS)[-1]
+        if lazy_pinyin(phrase)[-1] in ("zhi", "chi", "shi", "ri", "zi", "ci", "si"):
+            final = "-i"
         return Ending(word, _CLASS_OF_FINAL.get(final, word))
-    if not (phonemes := _dictionary().get(word, "").split()):
+    phonemes = _dictionary().get(word, "").split()
+    if not phonemes:
         return Ending(word, "spelt " + word[-3:])
     stressed = [index for index, phoneme in enumerate(phonemes) if phoneme[0] in "ˈˌ"]
     vowels = [index for index, phoneme in enumerate(phonemes) if _VOWEL.search(phoneme)]
-    return Ending(word, "".join(phoneme.lstrip("ˈˌ") for phoneme in phonemes[(stressed or vowels or [0])[-1] :]))
+    rhyme_start = (stressed or vowels or [0])[-1]
+    return Ending(word, "".join(phoneme.lstrip("ˈˌ") for phoneme in phonemes[rhyme_start:]))
 
 
 def rhyme_scheme(text: str) -> str:
     """Return a letter for each line, such as ABCB. A line that repeats an ending word rhymes with nothing."""
     letters: dict[object, str] = {}
-    words, scheme = set(), []
+    words = set()
+    scheme = []
     for index, ending in enumerate(map(ending_of, lines_of(text))):
         key = index if ending is None or ending.word in words else ending.sound
         words.add(ending and ending.word)
@@ -90,7 +105,8 @@ def units_of(line: str) -> list[str]:
 def _syllables_of(unit: str) -> int:
     if len(unit) == 1 and unit != "w":
         return 1
-    if phonemes := _dictionary().get(unit):
+    phonemes = _dictionary().get(unit)
+    if phonemes:
         return sum(bool(_VOWEL.search(phoneme)) for phoneme in phonemes.split())
     return guess_syllables(unit)
 
@@ -101,3 +117,44 @@ def _dictionary() -> dict[str, str]:
     path = Path(str(resources.files("gruut_lang_en"))) / "lexicon.db"
     with closing(sqlite3.connect(f"{path.as_uri()}?immutable=1", uri=True)) as lexicon:
         return dict(lexicon.execute("SELECT word, phonemes FROM word_phonemes ORDER BY pron_order DESC"))
+
+
+def spell_numbers(line: str, language: str) -> str:
+    line = _FULL_HOUR.sub("点" if language == "zh" else " o'clock", line)
+    return _NUMBER.sub(_in_chinese if language == "zh" else _in_english, line)
+
+
+def _in_english(match: re.Match[str]) -> str:
+    whole, fraction, suffix = match.groups("")
+    number = int(whole.replace(",", ""))
+    if suffix in ("st", "nd", "rd", "th"):
+        words = num2words(number, to="ordinal")
+    elif whole.isdecimal() and number in _YEARS and not fraction:
+        words = num2words(number, to="year")
+    elif str(number) == whole or "," in whole:
+        words = num2words(number).replace(",", "")
+    else:
+        words = _digits(whole)
+    if fraction:
+        words += f" point {_digits(fraction[1:])}"
+    if suffix.endswith("s"):
+        words = re.sub("y$", "ie", words) + "s"
+    if suffix in ("%", "％"):
+        words += " percent"
+    before = match.string[match.start() - 1 : match.start()]
+    after = match.string[match.end() : match.end() + 1]
+    return " " * before.isalnum() + words + " " * after.isalnum()
+
+
+def _digits(digits: str) -> str:
+    return " ".join("oh" if digit == "0" else num2words(int(digit)) for digit in digits)
+
+
+def _in_chinese(match: re.Match[str]) -> str:
+    whole, fraction, suffix = match.groups("")
+    is_year = suffix == "年" and len(whole) == 4 and int(whole) in _YEARS
+    by_digit = is_year or (whole[0] == "0" and not fraction)
+    words = cn2an.an2cn(whole.replace(",", ""), "direct" if by_digit else "low")
+    if fraction:
+        words += "点" + cn2an.an2cn(fraction[1:], "direct")
+    return f"百分之{words}" if suffix in ("%", "％") else words + suffix

@@ -1,4 +1,8 @@
-"""Find syllables that only fill a line: interjections, repeats and stray letters that the source does not have."""
+"""Find two tricks by which a line meets its syllable count.
+
+A padded line has interjections, repeats or stray letters that the source does not have. An English line that is cut
+off stops in mid-sentence, such as "The baby started to".
+"""
 
 import re
 from collections.abc import Sequence
@@ -6,27 +10,43 @@ from itertools import chain, groupby, pairwise
 
 import rjieba
 
-from grpo_rewards.languages import HAN, script_of
-from grpo_rewards.meaning import normalise
-from grpo_rewards.numerals import spell_numbers
-from grpo_rewards.sounds import HAN_RUN_OR_WORD, UNIT, units_of
+from grpo_rewards.lyrics.languages import HAN, normalise, script_of
+from grpo_rewards.lyrics.sounds import HAN_RUN_OR_WORD, UNIT, spell_numbers, units_of
 
 LONGEST_PHRASE = 4  # in words
-VARIETY, VARIED_FROM = 0.6, 5  # a line of 5 or more words or characters needs over 60% distinct ones
+VARIED_FROM = 5  # the words or characters from which a line needs variety
+VARIETY = 0.6  # more than this share of them must be distinct
 
 _INTERJECTION = re.compile(
     "[啊呀哦噢喔嗯啦哈呐哟嘿哇咧嘞呵唉哎耶咯喽哼呦噜嘻咦呜嗨]+"
     r"|o+h*|a+h+|u+[hm]+|h?mm+|hm|(la|na|da|ba|ha)\1*|hey|yeah?|yo|whoa|woah|woo|eh|doo+|dum|dee|di"
 )
 _PARTICLES = re.compile("[吧呢嘛呗吗]{2}")  # one particle ends a sentence, and a second is padding
-_STATEMENT = re.compile(r"[^?]*\.\s*")  # 吗 would make a question of it
+_STATEMENT = re.compile(r"[^?]*\.\s*")  # 吗 would turn a statement into a question
 _FUNCTION_WORDS = "在的会要有是对为来去到得能把给和"  # they may follow a word that ends in them, as in 现在在
+
+_NEVER_LAST = re.compile(r"a|an|the|my|your|our|their|its|and|or|but|than|if|because|very|as|[b-hj-z]")
+_PREPOSITION = re.compile(r"to|with|of|for|at|from|into")
+# After one of these a preposition may well come last, as in "Where are you from?" or "a pen to write with".
+_STRANDS = re.compile(r"(?:what|who|whom|whose|where|which|that|to)(?:'s)?")
+# GRPO finds "by" as a last syllable that costs no meaning. It belongs there only after a verb that takes it.
+_TAKES_BY = (
+    r"(?:go|pass|stand|sit|stop|drop|come|get|run|walk|roll|drift|float|flow|fly|slip|rush|hurry|sail|ride|march|creep"
+    r"|tick|race|speed|blow|sweep|drive|spin|swing|live|know|swear)(?:e?s)?|\w{2,}(?:ing|ed)|read"
+    r"|went|gone|stood|sat|came|got|ran|flies|flew|flown|rode|crept|blew|swept|drove|spun|swung|known"
+)
+_ENDS_WELL_ON_BY = re.compile(
+    rf"\b(?:(?:{_TAKES_BY})(?: (?:me|you|us|him|her|it|them|on|right|\w+ly))?|close|near|and) by\Z"
+)
+_WORD = re.compile(r"[^\W_]+(?:['.-][^\W_]+)*")
 
 
 def is_padded(line: str, source: str) -> bool:
     """Return whether a line has filler. A source with interjections or repeats allows the same in its translation."""
-    lines, source_lines = (list(map(_words, _without_numbers(text, source).splitlines())) for text in (line, source))
-    words, source_words = list(chain(*lines)), list(chain(*source_lines))
+    lines = [_words(text) for text in _without_numbers(line, source).splitlines()]
+    source_lines = [_words(text) for text in _without_numbers(source, source).splitlines()]
+    words = list(chain(*lines))
+    source_words = list(chain(*source_lines))
     names = {re.split("['’]", word)[0] for word in source_words}.union(source_words)
     return (
         _interjections(words) > _interjections(source_words)
@@ -35,6 +55,16 @@ def is_padded(line: str, source: str) -> bool:
         or (words[-1:] == ["吗"] and _STATEMENT.fullmatch(source) is not None)
         or (script_of(line) == "zh" and any(word.isascii() and word not in names for word in words))
     )
+
+
+def is_cut_off(text: str) -> bool:
+    """Return whether the text ends in mid-sentence. Only its end counts, as a sentence may span several lines."""
+    *earlier, last = _WORD.findall(text.replace("’", "'")) or [""]
+    if re.search(r",\s*[.!?]\s*\Z", text) or _NEVER_LAST.fullmatch(last):
+        return True
+    if last == "by":
+        return not _ENDS_WELL_ON_BY.search(" ".join([*earlier[-3:], last]).lower())
+    return bool(_PREPOSITION.fullmatch(last)) and not any(_STRANDS.fullmatch(word.lower()) for word in earlier)
 
 
 def _without_numbers(text: str, source: str) -> str:

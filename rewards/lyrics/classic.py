@@ -9,8 +9,9 @@ from nltk.translate.bleu_score import SmoothingFunction, sentence_bleu
 from nltk.translate.meteor_score import single_meteor_score
 from rapidfuzz.distance import Levenshtein
 
-from grpo_rewards.languages import is_in_language, script_of, unify_script
-from grpo_rewards.parsing import TAGS, TextOrMessages, answer_of, is_well_formed, text_of
+from grpo_rewards.lyrics.inputs import TAGS, is_well_formed
+from grpo_rewards.lyrics.languages import is_in_language, script_of, unify_script
+from grpo_rewards.parsing import TextOrMessages, answer_of, text_of
 
 # Each table maps thresholds to points. The first threshold that a score meets gives its points.
 BLEU_FROM = {0.9: 5.0, 0.8: 4.5, 0.7: 4.0, 0.6: 3.5, 0.5: 2.5, 0.4: 2.0, 0.3: 1.5, 0.2: 1.0, 0.1: 0.5}
@@ -27,7 +28,8 @@ def xmlcount(completions: Sequence[TextOrMessages], **_: Any) -> list[float]:
     scores = []
     for text in map(text_of, completions):
         trailing = text.rpartition(TAGS[-1])[2].strip() if TAGS[-1] in text else ""
-        scores.append(max(0.0, 0.125 * sum(text.count(tag) == 1 for tag in TAGS) - 0.001 * len(trailing)))
+        single_tags = sum(text.count(tag) == 1 for tag in TAGS)
+        scores.append(max(0.0, 0.125 * single_tags - 0.001 * len(trailing)))
     return scores
 
 
@@ -49,7 +51,11 @@ def language(completions: Sequence[TextOrMessages], answer: Sequence[str], **_: 
 
 def bleu(completions: Sequence[TextOrMessages], answer: Sequence[str], **keywords: Any) -> list[float]:
     """Score sentence BLEU on the model's tokens, in steps from 0.5 to 5."""
-    return _on_tokens(lambda *pair: _score_from(BLEU_FROM, token_bleu(*pair)), completions, answer, keywords)
+
+    def score_of(candidate: Tokens, reference: Tokens) -> float:
+        return _score_from(BLEU_FROM, token_bleu(candidate, reference))
+
+    return _on_tokens(score_of, completions, answer, keywords)
 
 
 def ter(completions: Sequence[TextOrMessages], answer: Sequence[str], **keywords: Any) -> list[float]:
@@ -109,27 +115,33 @@ def _on_tokens(
     references: Sequence[str],
     keywords: dict[str, Any],
 ) -> list[float]:
-    tokenizer, scores = tokenizer_in(keywords), []
+    tokenizer = tokenizer_in(keywords)
+    scores = []
     for text, reference in zip(map(answer_of, completions), references, strict=True):
-        candidate, wanted = (tokenizer.encode(unify_script(t), add_special_tokens=False) for t in (text, reference))
+        candidate = tokenizer.encode(unify_script(text), add_special_tokens=False)
+        wanted = tokenizer.encode(unify_script(reference), add_special_tokens=False)
         scores.append(score_of(candidate, wanted) if candidate and wanted else 0.0)
     return scores
 
 
 def _meteor(completions: Sequence[TextOrMessages], references: Sequence[str], synonyms: Any) -> list[float]:
-    scores = []
-    for text, reference in zip(map(answer_of, completions), references, strict=True):
-        wanted, candidate = (
-            list("".join(unify_script(t).split())) if script_of(reference) == "zh" else t.split()
-            for t in (reference, text)
-        )
-        # Beyond this length, precision alone keeps the score under the first step, and nltk's alignment is slow.
-        hopeless = len(candidate) > 25 * len(wanted)
-        candidate = [word[:100] for word in candidate]  # the stemmer takes quadratic time on a long run of y's
-        scores.append(
-            0.0 if hopeless else _score_from(METEOR_FROM, single_meteor_score(wanted, candidate, wordnet=synonyms))
-        )
-    return scores
+    pairs = zip(map(answer_of, completions), references, strict=True)
+    return [_meteor_points(text, reference, synonyms) for text, reference in pairs]
+
+
+def _meteor_points(text: str, reference: str, synonyms: Any) -> float:
+    split = _characters if script_of(reference) == "zh" else str.split
+    wanted = split(reference)
+    candidate = split(text)
+    # Beyond this length, precision alone keeps the score under the first step, and nltk's alignment is slow.
+    if len(candidate) > 25 * len(wanted):
+        return 0.0
+    candidate = [word[:100] for word in candidate]  # the stemmer takes quadratic time on a long run of y's
+    return _score_from(METEOR_FROM, single_meteor_score(wanted, candidate, wordnet=synonyms))
+
+
+def _characters(text: str) -> list[str]:
+    return list("".join(unify_script(text).split()))
 
 
 def _score_from(steps: dict[float, float], score: float) -> float:

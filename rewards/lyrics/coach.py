@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from grpo_rewards.markup import lines_of
+from grpo_rewards.lyrics.markup import lines_of
+from grpo_rewards.lyrics.singability import rhyme_target, syllable_target
+from grpo_rewards.lyrics.sounds import count_syllables, ending_of
 from grpo_rewards.parsing import TextOrMessages, answer_of
-from grpo_rewards.singability import rhyme_target, syllable_target
-from grpo_rewards.sounds import count_syllables, ending_of
 
 
 class LyricCoach:
@@ -34,13 +34,13 @@ class LyricCoach:
             return [f"That has {len(lines)} line(s), not {len(self._counts)}."]
         faults = []
         for number, (line, wanted) in enumerate(zip(lines, self._counts, strict=True), 1):
-            if (count := count_syllables(line)) != wanted:
+            count = count_syllables(line)
+            if count != wanted:
                 faults.append(f"Line {number} has {count} syllable(s), not {wanted}.")
         endings = list(map(ending_of, lines))
         for index, (letter, ending) in enumerate(zip(self._scheme, endings, strict=False)):
             first = self._scheme.index(letter)
-            other = endings[first]
-            if first < index and not (ending and other and ending.sound == other.sound and ending.word != other.word):
+            if first < index and not (ending and ending.rhymes_with(endings[first])):
                 faults.append(f"Line {index + 1} must rhyme with line {first + 1}, on another word.")
         return faults
 

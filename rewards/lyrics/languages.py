@@ -1,6 +1,7 @@
 """Tell English from Chinese, and convert between the two Chinese scripts."""
 
 import re
+import unicodedata
 from functools import cache
 from typing import Any
 
@@ -12,18 +13,27 @@ MIN_SCRIPT_SHARE = 0.7
 
 _HAN = re.compile(f"[{HAN}]")
 _HAN_RUN = re.compile(f"[{HAN}]{{1,256}}")
+_PUNCTUATION = str.maketrans("。、“”‘’「」", '.,""\'\'""')
 _LATIN_WORD = re.compile("[A-Za-z\u00c0-\u024f]+")
 _OTHER_LETTER = re.compile(f"[^\\W\\d_A-Za-z\u00c0-\u024f{HAN}]")
 
 
 def script_of(text: str) -> str:
     """Return "en" or "zh" for a text that is known to be English or Chinese, such as a reference."""
-    return "zh" if (han := len(_HAN.findall(text))) and han >= len(_LATIN_WORD.findall(text)) else "en"
+    han = len(_HAN.findall(text))
+    return "zh" if han and han >= len(_LATIN_WORD.findall(text)) else "en"
 
 
 def unify_script(text: str) -> str:
     """Convert to Simplified for comparison, not for display: a few Simplified words, such as 显著, change too."""
     return _convert(text, "tw2s")
+
+
+def normalise(text: str) -> str:
+    """Convert full-width forms to their plain ones, and Traditional characters to Simplified ones."""
+    # Normalising sorts each run of combining marks, in quadratic time, so it is done in chunks.
+    pieces = (unicodedata.normalize("NFKC", text[start : start + 256]) for start in range(0, len(text), 256))
+    return unify_script("".join(pieces).translate(_PUNCTUATION))
 
 
 def to_simplified(text: str) -> str:
@@ -41,7 +51,8 @@ def is_in_language(text: str, language: str, *, reference: str = "") -> bool:
     keeps, such as names, are not held against the text.
     """
     kept = set(_LATIN_WORD.findall(reference)) if language == "zh" else set()
-    han, latin = len(_HAN.findall(text)), sum(len(word) for word in _LATIN_WORD.findall(text) if word not in kept)
+    han = len(_HAN.findall(text))
+    latin = sum(len(word) for word in _LATIN_WORD.findall(text) if word not in kept)
     letters = han if language == "zh" else latin
     if not letters or letters < MIN_SCRIPT_SHARE * (han + latin + len(_OTHER_LETTER.findall(text))):
         return False
@@ -51,8 +62,8 @@ def is_in_language(text: str, language: str, *, reference: str = "") -> bool:
 
 
 def has_a_third_script(text: str) -> bool:
-    """Return whether the text has letters that are neither Latin nor Chinese, such as kana. One may be a symbol."""
-    return len(_OTHER_LETTER.findall(text)) > 1
+    """Return whether the text has letters that are neither Latin nor Chinese, such as kana."""
+    return len(_OTHER_LETTER.findall(text)) > 1  # a single such letter may be a symbol
 
 
 def is_likeliest_english(text: str) -> bool:
@@ -71,7 +82,7 @@ def _converter(name: str) -> OpenCC:
 
 @cache
 def _identifier(languages: tuple[str, ...] | None) -> Any:
-    """Among all 97 languages, short English is often taken for something else."""
+    """Load langid for these languages, or for all 97, among which it often mistakes a short English text."""
     identifier = langid.LanguageIdentifier.from_modelstring(langid.model)
     identifier.set_languages(languages)
     return identifier

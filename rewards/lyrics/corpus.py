@@ -8,11 +8,12 @@ from typing import Any
 
 from sacrebleu.metrics import BLEU, CHRF, TER
 
-from grpo_rewards import classic
-from grpo_rewards.languages import is_in_language, script_of, unify_script
-from grpo_rewards.markup import lines_of
-from grpo_rewards.parsing import TextOrMessages, answer_of, is_counted, is_well_formed, references_of, text_of
-from grpo_rewards.singability import Column, each, rhyme_fit, rhyme_target, syllable_fit, syllable_target
+from grpo_rewards.lyrics import classic
+from grpo_rewards.lyrics.inputs import Column, each, is_well_formed, references_of
+from grpo_rewards.lyrics.languages import is_in_language, script_of, unify_script
+from grpo_rewards.lyrics.markup import lines_of
+from grpo_rewards.lyrics.singability import rhyme_fit, rhyme_target, syllable_fit, syllable_target
+from grpo_rewards.parsing import TextOrMessages, answer_of, is_counted, text_of
 
 
 def lyric_metrics(
@@ -24,11 +25,11 @@ def lyric_metrics(
     **keywords: Any,
 ) -> dict[str, float | None]:
     """Return sacrebleu's corpus BLEU, chrF and TER, from 0 to 100, and means and shares, from 0 to 1."""
-    tokenizer, by_direction = classic.tokenizer_in(keywords), defaultdict(list)
+    tokenizer = classic.tokenizer_in(keywords)
+    by_direction = defaultdict(list)
+    directions = each(keywords.get("type"), completions)
     targets = zip(each(syllables, completions), each(rhyme_scheme, completions), strict=True)
-    rows = zip(
-        completions, references_of(answer, references), each(keywords.get("type"), completions), targets, strict=True
-    )
+    rows = zip(completions, references_of(answer, references), directions, targets, strict=True)
     for completion, row_references, direction, (counts, scheme) in rows:
         direction = direction or ("en_to_zh" if script_of(row_references[0]) == "zh" else "zh_to_en")
         language = "zh" if direction.endswith("zh") else "en"
@@ -39,7 +40,8 @@ def lyric_metrics(
     for (direction, language), members in sorted(by_direction.items()):
         for name in members[0]:
             values = [member[name] for member in members]
-            if metric := _sacrebleu_metrics(language).get(name):
+            metric = _sacrebleu_metrics(language).get(name)
+            if metric:
                 metrics[f"{direction}/{name}"] = metric._aggregate_and_compute(values).score
             else:
                 metrics[f"{direction}/{name}"] = _mean(values)
@@ -67,9 +69,12 @@ def _row_statistics(
     completion: str, references: tuple[str, ...], language: str, counts: str, scheme: str | None, tokenizer: Any
 ) -> dict[str, Any]:
     references = tuple(unify_script("\n".join(lines_of(text))) for text in references)
-    text, reference = unify_script("\n".join(lines_of(answer_of(completion)))), references[0]
-    candidate, wanted = (tokenizer.encode(each, add_special_tokens=False) for each in (text, reference))
-    line, reference_lines = " ".join(text.split()), [[" ".join(each.split())] for each in references]
+    reference = references[0]
+    text = unify_script("\n".join(lines_of(answer_of(completion))))
+    candidate = tokenizer.encode(text, add_special_tokens=False)
+    wanted = tokenizer.encode(reference, add_special_tokens=False)
+    line = " ".join(text.split())
+    reference_lines = [[" ".join(other.split())] for other in references]
     fit = syllable_fit(text, syllable_target(counts, reference))
     return {
         # The sufficient statistics, as sacrebleu's own significance tests take them.

@@ -1,28 +1,24 @@
 """Sample translations of a song's lines, and choose among them by count, score and rhyme."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from grpo_rewards.markup import lines_of
-from grpo_rewards.song import Candidate, Song, Stanza, SungLine
-from grpo_rewards.sounds import ending_of, units_of
+from grpo.data.task import Draw, ScoreResults
+from grpo_rewards.lyrics.markup import lines_of
+from grpo_rewards.lyrics.song import Candidate, Song, Stanza, SungLine
+from grpo_rewards.lyrics.sounds import ending_of, units_of
 
 RHYME_KEEPS = 0.7  # for a rhyme's sake, a line may fall to this share of its best score
-
-# Takes rows and the number of earlier attempts at them, and returns each row's translations with their scores.
-Translate = Callable[[list[dict[str, Any]], int], list[list[tuple[str, float]]]]
-# Takes rows and a finished translation of each, and returns their scores.
-Score = Callable[[list[dict[str, Any]], list[str]], list[float]]
 
 
 @dataclass
 class Search:
     song: Song
     columns: dict[str, Any]  # what every row has, besides its part of the song
-    translate: Translate
-    score: Score | None = None  # without it, each line of a stanza has the stanza's score
+    draw: Draw
+    score: ScoreResults | None = None  # without it, each line of a stanza has the stanza's score
 
     def run(self, retries: int, stanza_attempts: int, alternatives: int = 0) -> None:
         """Translate every line. One that lacks its count, its rhyme or its alternatives is tried `retries` more times.
@@ -45,8 +41,11 @@ class Search:
         if not parts:
             return
         rhymes = _rhyme_words(self.song)
-        rows = [self._row(part) | {"rhymes_with": rhymes.get(part[0]) if len(part) == 1 else None} for part in parts]
-        for part, translations in zip(parts, self.translate(rows, attempt), strict=True):
+        rows = []
+        for part in parts:
+            rhyme = rhymes.get(part[0]) if len(part) == 1 else None
+            rows.append(self._row(part) | {"rhymes_with": rhyme})
+        for part, translations in zip(parts, self.draw(rows, attempt), strict=True):
             for translation, score in translations:
                 self._add(part, lines_of(translation), score)
 
@@ -63,7 +62,8 @@ class Search:
             line.candidates.add(line.candidate(text, line_score))
 
     def _row(self, part: Stanza) -> dict[str, Any]:
-        lyric, syllables = "\n".join(line.source for line in part), [line.syllables for line in part]
+        lyric = "\n".join(line.source for line in part)
+        syllables = [line.syllables for line in part]
         return self.columns | {"lyric": lyric, "type": part[0].direction, "syllables": syllables}
 
 
@@ -95,25 +95,27 @@ def _rhyme_words(song: Song) -> dict[SungLine, str]:
         anchors = sorted(group, key=lambda line: (not line.is_drafted, line not in rhymed, not line.fits))
         for line in group:
             anchor = next((other for other in anchors if other is not line), None)
-            if anchor and (ending := ending_of(anchor.text)):
+            ending = ending_of(anchor.text) if anchor else None
+            if ending:
                 words[line] = ending.word
     return words
 
 
 def _choose(song: Song) -> None:
-    settled = {line for line in song.lines if line.is_drafted}  # and then the lines that a rhyme has fixed
+    """Give each line its best candidate, or a slightly worse one that rhymes. A line is fixed by its first rhyme."""
+    settled = {line for line in song.lines if line.is_drafted}
     for line in song.lines:
         if line not in settled:
             line.chosen = max(line.candidates, default=None)
     for group in song.rhyme_groups():
         fixed = {line: [line.chosen] for line in group if line in settled and line.chosen}
-        rhyme = _best_rhyme(fixed | {line: _good(line) for line in group if line not in settled})
+        rhyme = _best_rhyme(fixed | {line: _near_best(line) for line in group if line not in settled})
         for line, candidate in rhyme.items():
             line.chosen = candidate
         settled |= rhyme.keys()
 
 
-def _good(line: SungLine) -> list[Candidate]:
+def _near_best(line: SungLine) -> list[Candidate]:
     """Return the fitting candidates that score close enough to the best to be chosen for a rhyme, best first."""
     fitting = sorted((candidate for candidate in line.candidates if candidate.fits), reverse=True)
     return [item for item in fitting if item.score >= fitting[0].score - (1 - RHYME_KEEPS) * abs(fitting[0].score)]

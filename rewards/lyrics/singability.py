@@ -5,12 +5,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from grpo_rewards.markup import lines_of
+from grpo_rewards.lyrics.inputs import Column, each
+from grpo_rewards.lyrics.markup import lines_of
+from grpo_rewards.lyrics.sounds import count_syllables, ending_of
+from grpo_rewards.lyrics.sounds import rhyme_scheme as scheme_of
 from grpo_rewards.parsing import TextOrMessages, answer_of
-from grpo_rewards.sounds import count_syllables, ending_of
-from grpo_rewards.sounds import rhyme_scheme as scheme_of
-
-Column = Sequence[Any] | None
 
 
 def syllables(
@@ -30,12 +29,8 @@ def rhyme(
 ) -> list[float | None]:
     """Score the share of the target's rhymes that the answer has, or None if there are none, as in one line."""
     schemes = map(rhyme_target, each(rhyme_scheme, completions), each(answer, completions))
-    return list(map(rhyme_fit, map(answer_of, completions), schemes, each(rhymes_with, completions)))
-
-
-def each(column: Column, completions: Sequence[TextOrMessages]) -> Sequence[Any]:
-    """Return an optional column's values, or a None for each completion if the column is missing."""
-    return [None] * len(completions) if column is None else column
+    rows = zip(completions, schemes, each(rhymes_with, completions), strict=False)
+    return [rhyme_fit(answer_of(completion), scheme, word) for completion, scheme, word in rows]
 
 
 def syllable_target(given: Any, text: str | None) -> tuple[int, ...]:
@@ -63,12 +58,15 @@ def rhyme_fit(text: str, scheme: str, rhymes_with: str | None = None) -> float |
     A scheme of one line has no rhyme, unless `rhymes_with` gives it a word to answer.
     """
     if rhymes_with and len(scheme) == 1:
-        asked, own = ending_of(rhymes_with), ending_of(" ".join(lines_of(text)[:1]))
-        return float(bool(asked and own and asked.sound == own.sound and asked.word != own.word))
-    if not (wanted := len(scheme) - len(set(scheme))):
+        ending = ending_of(" ".join(lines_of(text)[:1]))
+        asked = ending_of(rhymes_with)
+        return float(ending is not None and ending.rhymes_with(asked))
+    wanted = len(scheme) - len(set(scheme))
+    if not wanted:
         return None
     words = defaultdict(set)
     for letter, line in zip(scheme, lines_of(text), strict=False):
-        if ending := ending_of(line):
+        ending = ending_of(line)
+        if ending:
             words[letter, ending.sound].add(ending.word)
     return sum(len(rhyming) - 1 for rhyming in words.values()) / wanted

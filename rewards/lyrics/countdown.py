@@ -15,11 +15,10 @@ import re
 
 import rjieba
 
-from grpo_rewards.languages import script_of
-from grpo_rewards.markup import lines_of
-from grpo_rewards.numerals import spell_numbers
+from grpo_rewards.lyrics.languages import script_of
+from grpo_rewards.lyrics.markup import lines_of
+from grpo_rewards.lyrics.sounds import HAN_RUN_OR_WORD, UNIT, count_syllables, spell_numbers
 from grpo_rewards.parsing import NOTE
-from grpo_rewards.sounds import HAN_RUN_OR_WORD, UNIT, count_syllables
 
 _PLAIN = str.maketrans("０１２３４５６７８９", "0123456789", NOTE)
 
@@ -31,18 +30,21 @@ def counted(text: str) -> str:
 def counted_line(line: str, rhymes_with: str | None = None) -> str:
     language = script_of(line)
     line = spell_numbers(line.translate(_PLAIN), language).strip()
-    left = total = sum(map(count_syllables, UNIT.findall(line)))
+    total = sum(map(count_syllables, UNIT.findall(line)))
+    left = total
     said = [""]
 
     def with_counts(match: re.Match[str]) -> str:
         nonlocal left
         text = ""
-        for word in rjieba.cut(match[0], hmm=False) if match[1] else [match[0]]:
+        run = rjieba.cut(match[0], hmm=False) if match[1] else [match[0]]
+        for word in run:
             said.append(word)
             left -= count_syllables(word)
             text += f"{word}{left}"
         return text
 
-    words, space = HAN_RUN_OR_WORD.sub(with_counts, line), " " if language == "en" else ""
+    words = HAN_RUN_OR_WORD.sub(with_counts, line)
+    space = " " if language == "en" else ""
     rhyme = f"{{{rhymes_with},{space}{said[-1]}}}{space}" if rhymes_with else ""
     return f"{NOTE}{total}{space}{rhyme}{words}"

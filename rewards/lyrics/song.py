@@ -1,4 +1,7 @@
-"""A song that is being translated line for line, and keeps its stamps, chords, tags and layout."""
+"""A song that is being translated line for line, and keeps its stamps, chords, tags and layout.
+
+A draft is the lyricist's own translation of some lines, which are paired with the song's and kept.
+"""
 
 import html
 import re
@@ -9,18 +12,18 @@ from dataclasses import dataclass, field
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
-from grpo_rewards.drafts import paired
-from grpo_rewards.fragments import is_cut_off
-from grpo_rewards.languages import HAN, is_in_language, script_of
-from grpo_rewards.lines import Line
-from grpo_rewards.markup import parse
-from grpo_rewards.padding import is_padded
-from grpo_rewards.sounds import UNIT, count_syllables, rhyme_scheme, units_of
+from grpo_rewards.lyrics.languages import HAN, is_in_language, script_of
+from grpo_rewards.lyrics.markup import Line, parse
+from grpo_rewards.lyrics.sounds import UNIT, count_syllables, rhyme_scheme, units_of
+from grpo_rewards.lyrics.tricks import is_cut_off, is_padded
 
-LONGEST_STANZA, VERSE_LINES = 6, 4  # a longer run of lines, as in an LRC file, is taken four at a time
+LONGEST_STANZA = 6
+VERSE_LINES = 4  # a run of lines that is longer than a stanza, as in an LRC file, is taken this many at a time
 
 _SOURCE_WORD = {"en_to_zh": re.compile("[A-Za-z]"), "zh_to_en": re.compile(f"[{HAN}]")}
 _BACKING_VOCAL = re.compile(r"([(（])([^()（）]+)([)）])")
+
+_TIME = re.compile(r"(?<![\d:])(?:(\d{1,2}):(?=\d\d:\d\d[.,]))?(\d{1,3}):(\d{1,2})(?:[.,:](\d{1,3}))?")
 
 
 class Candidate(NamedTuple):
@@ -34,7 +37,7 @@ class Candidate(NamedTuple):
 
 @dataclass(eq=False)
 class SungLine:
-    """A line to translate. Lines with the same words share one, so a chorus has one translation."""
+    """A line to translate. Lines with the same words share one `SungLine`, so a chorus has one translation."""
 
     source: str
     direction: str
@@ -53,12 +56,14 @@ class SungLine:
 
     def candidate(self, text: str, score: float) -> Candidate:
         language = self.direction[-2:]
-        return Candidate(fits(text, self.source, self.syllables, language), is_in_language(text, language), score, text)
+        is_fitting = fits(text, self.source, self.syllables, language)
+        return Candidate(is_fitting, is_in_language(text, language), score, text)
 
     def keep(self, draft: str) -> None:
         """Take the lyricist's own line. It may keep a word of the other language, as in "Baby 我爱你"."""
         is_translated = script_of(draft) == self.direction[-2:]
-        self.chosen = Candidate(is_translated and _scans(draft, self.source, self.syllables), is_translated, 0.0, draft)
+        is_fitting = is_translated and _scans(draft, self.source, self.syllables)
+        self.chosen = Candidate(is_fitting, is_translated, 0.0, draft)
         self.is_drafted = True
 
 
@@ -81,9 +86,11 @@ class Song:
     ) -> None:
         """Parse the song. `direction_of` is called on each block between blank lines."""
         self.has_given_counts = bool(syllables)
-        self.layout, self._is_webvtt = _parsed(text), text.startswith("WEBVTT")
-        self.drafted = paired(self.layout, _parsed(draft))  # by their places in the layout
-        self.sung = self._sung_lines(_directions(self.layout, direction_of), syllables)  # likewise
+        self.layout = _parsed(text)
+        self._is_webvtt = text.startswith("WEBVTT")
+        # The keys of `drafted` and `sung` are places in the layout.
+        self.drafted = _paired(self.layout, _parsed(draft))
+        self.sung = self._sung_lines(_directions(self.layout, direction_of), syllables)
         self.lines = list(dict.fromkeys(self.sung.values()))
         self.stanzas = list(dict.fromkeys(self._stanzas()))
 
@@ -114,10 +121,12 @@ class Song:
         first_drafts = {_key(sources[place]): drafts[place] for place in reversed(drafts)}
         shared: dict[object, SungLine] = {}
         sung = {}
-        for place, count in zip(sources, syllables or map(count_syllables, sources.values()), strict=True):
+        counts = syllables or [count_syllables(words) for words in sources.values()]
+        for place, count in zip(sources, counts, strict=True):
             key = _key(sources[place])
             draft = drafts.get(place) or first_drafts.get(key)  # a draft may give a repeated line two translations
-            line = sung[place] = shared.setdefault((key, draft), SungLine(sources[place], directions[place], count))
+            line = shared.setdefault((key, draft), SungLine(sources[place], directions[place], count))
+            sung[place] = line
             if syllables and line.syllables != count:
                 raise ValueError(
                     f"`syllables` gives the line {line.source!r} two counts. A repeated line has one translation."
@@ -137,10 +146,16 @@ class Song:
             yield from (run[start : start + size] for start in range(0, len(run), size))
 
     def _body(self, place: int) -> str:
-        line, draft = self.layout[place], self.drafted.get(place)
+        line = self.layout[place]
+        draft = self.drafted.get(place)
         if draft and draft.marks:
             return draft.body
-        words = draft.words if draft else self.sung[place].text if place in self.sung else ""
+        if draft:
+            words = draft.words
+        elif place in self.sung:
+            words = self.sung[place].text
+        else:
+            words = ""
         if not words:
             return line.body
         return "".join(
@@ -151,12 +166,11 @@ class Song:
 
 def _parsed(text: str) -> list[Line]:
     """Parse a song, and treat parentheses around a whole line as layout."""
-    return [
-        Line(line.before + vocal[1], vocal[2], vocal[3] + line.after)
-        if (vocal := _BACKING_VOCAL.fullmatch(line.body))
-        else line
-        for line in parse(text)
-    ]
+    layout = []
+    for line in parse(text):
+        vocal = _BACKING_VOCAL.fullmatch(line.body)
+        layout.append(Line(line.before + vocal[1], vocal[2], vocal[3] + line.after) if vocal else line)
+    return layout
 
 
 def _directions(layout: list[Line], direction_of: Callable[[str], str]) -> list[str]:
@@ -173,12 +187,79 @@ def _key(words: str) -> tuple[object, ...]:
 
 def _with_marks(translation: str, source: Line) -> Iterator[tuple[str, str]]:
     """Cut a translation into pieces, each with the mark that follows it. A chord or a stamp stays on its syllable."""
-    units, start = list(UNIT.finditer(translation)), 0
+    units = list(UNIT.finditer(translation))
     starts = [*(unit.start() for unit in units), len(translation)]
     sung_after = list(accumulate(count_syllables(unit[0]) for unit in units))
-    own, total = max(sung_after, default=0), max(1, count_syllables(source.words))
+    syllables = max(sung_after, default=0)
+    source_syllables = max(1, count_syllables(source.words))
+    start = 0
     for earlier_words, mark in source.marks:
-        end = max(start, starts[bisect_right(sung_after, count_syllables(earlier_words) * own / total)])
+        position = count_syllables(earlier_words) * syllables / source_syllables
+        end = max(start, starts[bisect_right(sung_after, position)])
         yield translation[start:end], mark
         start = end
     yield translation[start:], ""
+
+
+def _paired(song: Sequence[Line], draft: Sequence[Line]) -> dict[int, Line]:
+    """Return the draft's lines by their places in the song.
+
+    A line with no letters, such as "?", or with the source's own words, leaves a gap.
+    """
+    sources = {tuple(units_of(line.words)) for line in song}
+    pairs = {}
+    for number, place in _places(song, draft):
+        line = draft[number]
+        if place is None:
+            raise _out_of_place(number, line)
+        units = units_of(line.words)
+        if units and units != units_of(song[place].words):
+            if tuple(units) in sources and script_of(line.words) == script_of(song[place].words):
+                raise _out_of_place(number, line)  # it is another line of the source, so the draft has shifted
+            pairs[place] = line
+    return pairs
+
+
+def _out_of_place(number: int, line: Line) -> ValueError:
+    return ValueError(
+        f"Line {number + 1} of the draft, {line.words!r:.60}, does not stand where the song has such a line. "
+        "Copy the song and write over its lines, or give one line for each sung line, with ? for a gap."
+    )
+
+
+def _places(song: Sequence[Line], draft: Sequence[Line]) -> Iterator[tuple[int, int | None]]:
+    """Yield each draft line's number with its place in the song, if it has one: by time, in order, or by number."""
+    song_times = _by_time(song)
+    draft_times = _by_time(draft)
+    sung = [place for place, line in enumerate(song) if line.words]
+    written = [number for number, line in enumerate(draft) if line.words]
+    if song_times and draft_times:
+        for time, numbers in draft_times.items():
+            places = song_times.get(time, [])
+            if len(numbers) != len(places):  # a bilingual file has the source's lines too
+                sources = {song[place].words for place in places}
+                numbers = [number for number in numbers if draft[number].words not in sources]
+            if len(numbers) == len(places):
+                yield from zip(numbers, places, strict=True)
+            else:
+                yield from ((number, None) for number in numbers)
+    elif len(sung) == len(written):
+        yield from zip(written, sung, strict=True)
+    else:
+        for number in written:
+            is_sung = number < len(song) and song[number].words
+            yield number, (number if is_sung else None)
+
+
+def _by_time(lines: Sequence[Line]) -> dict[tuple[int, str], list[int]]:
+    """Return the places of the sung lines that follow each stamp."""
+    places = defaultdict(list)
+    now = None
+    for place, line in enumerate(lines):
+        stamp = _TIME.search(line.before) if line.words or line.is_interleaved else None
+        if stamp:
+            hours, minutes, seconds, fraction = stamp.groups("0")
+            now = 3600 * int(hours) + 60 * int(minutes) + int(seconds), fraction.ljust(2, "0")[:2]
+        if line.words and now:
+            places[now].append(place)
+    return places

@@ -13,19 +13,31 @@ from typing import Any
 from PIL import Image, ImageDraw
 
 QUESTION = "How many red circles are there? Answer with a number."
-MOST_CIRCLES, MOST_SQUARES = 5, 4
-CELLS, CELL_PIXELS = 4, 64  # on each side. A cell holds at most one shape
+MOST_CIRCLES = 5
+MOST_SQUARES = 4
+CELLS = 4  # along each side of a picture. A cell holds at most one shape
+CELL_PIXELS = 64
 
 
 def draw(circles: int, rng: random.Random) -> Image.Image:
     picture = Image.new("RGB", (CELLS * CELL_PIXELS,) * 2, "white")
     canvas = ImageDraw.Draw(picture)
-    for number, cell in enumerate(rng.sample(range(CELLS**2), circles + rng.randint(1, MOST_SQUARES))):
-        size = rng.randint(CELL_PIXELS // 2, CELL_PIXELS * 3 // 4)
-        left, top = (index * CELL_PIXELS + rng.randint(2, CELL_PIXELS - size - 2) for index in divmod(cell, CELLS))
-        shape, colour = (canvas.ellipse, "red") if number < circles else (canvas.rectangle, "blue")
-        shape((left, top, left + size, top + size), fill=colour)
+    squares = rng.randint(1, MOST_SQUARES)
+    cells = rng.sample(range(CELLS**2), circles + squares)
+    for cell in cells[:circles]:
+        canvas.ellipse(random_box(cell, rng), fill="red")
+    for cell in cells[circles:]:
+        canvas.rectangle(random_box(cell, rng), fill="blue")
     return picture
+
+
+def random_box(cell: int, rng: random.Random) -> tuple[int, int, int, int]:
+    """Return the left, top, right and bottom of a square that lies inside this cell."""
+    column, row = divmod(cell, CELLS)
+    size = rng.randint(CELL_PIXELS // 2, CELL_PIXELS * 3 // 4)
+    left = column * CELL_PIXELS + rng.randint(2, CELL_PIXELS - size - 2)
+    top = row * CELL_PIXELS + rng.randint(2, CELL_PIXELS - size - 2)
+    return left, top, left + size, top + size
 
 
 def make_rows(folder: Path, split: str, count: int, rng: random.Random) -> list[dict[str, Any]]:
@@ -33,7 +45,8 @@ def make_rows(folder: Path, split: str, count: int, rng: random.Random) -> list[
     (folder / split).mkdir(parents=True)
     rows = []
     for number in range(count):
-        name, circles = f"{split}/{number}.png", 1 + number % MOST_CIRCLES
+        name = f"{split}/{number}.png"
+        circles = 1 + number % MOST_CIRCLES
         draw(circles, rng).save(folder / name)
         rows.append({"question": QUESTION, "image": name, "answer": circles})
     return rows
@@ -49,10 +62,11 @@ def main() -> None:
     if args.folder.exists():
         parser.error(f"{args.folder} exists. Give a new folder.")
     rng = random.Random(args.seed)
-    splits = {split: make_rows(args.folder, split, getattr(args, split), rng) for split in ("train", "test")}
-    others = rng.sample(splits["test"], args.test)
-    splits["shuffled"] = [row | {"image": other["image"]} for row, other in zip(splits["test"], others, strict=True)]
-    for split, rows in splits.items():
+    train = make_rows(args.folder, "train", args.train, rng)
+    test = make_rows(args.folder, "test", args.test, rng)
+    others = rng.sample(test, len(test))
+    shuffled = [row | {"image": other["image"]} for row, other in zip(test, others, strict=True)]
+    for split, rows in {"train": train, "test": test, "shuffled": shuffled}.items():
         (args.folder / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
 
 

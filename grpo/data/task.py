@@ -1,8 +1,8 @@
 """A task is a `prepare` function and the optional attributes that it may offer. docs/rewards.md describes them.
 
-Most input is rows, each completed by itself. A task may also take a *whole text*, whose layout must be kept, by offering
-`is_whole_text`, `complete_text` and `score_text`. The task then knows the text's structure, and the command owns the
-flags, the files, the model, the ranks and the console. The task reaches the model only through `Draw` and
+Most input is rows, each completed by itself. A task may also take a *whole text*, whose layout must be kept, by
+offering `is_whole_text`, `complete_text` and `score_text`. The task then knows the text's structure, and the command
+owns the flags, the files, the model, the ranks and the console. The task reaches the model only through `Draw` and
 `ScoreResults`. Every rank makes the same calls with the same arguments, so a task must be deterministic.
 """
 

@@ -1,6 +1,6 @@
 """Keep every training and held-out rollout in the run folder, as a row of an Arrow table.
 
-docs/rollouts.md describes the columns.
+docs/runs.md describes the columns.
 """
 
 import json

@@ -25,7 +25,7 @@ RENAMED = {
 }  # fmt: skip
 GENERATION_KEYS = ("generation_batch_size", "steps_per_generation")
 BATCH_KEYS = ("per_device_train_batch_size", "gradient_accumulation_steps", *GENERATION_KEYS)
-# Each of these has a rule in translate.py.
+# Each of these has a rule in trl.py.
 CONVERTED = {
     "reward_funcs": "Taken as `rewards`. It may also name a function by its dotted path, or one of TRL's own, such as "
     "`accuracy_reward`, which is then imported from TRL.",

@@ -167,6 +167,10 @@ class LyricTask:
         except ImportError:
             scores = []
             advice.append('Warning: Meaning is not scored without the encoder: pip install -e ".[embeddings]"')
+        except OSError as error:  # the hub is out of reach, and the cache lacks the encoder
+            scores = []
+            reason = str(error).partition("\n")[0]
+            advice.append(f"Warning: Meaning is not scored, since the encoder cannot be loaded: {reason}")
         meanings = dict(zip(lines, scores, strict=False))
         return [*report(song, meanings=meanings), *warnings(song), *advice]
 

@@ -166,6 +166,16 @@ def test_without_the_encoder_a_draft_still_gets_its_counts(monkeypatch):
     assert first == "  2/2   moonlight" and "Meaning is not scored" in last
 
 
+def test_a_draft_gets_its_counts_if_the_encoder_cannot_be_downloaded(monkeypatch):
+    def offline(*_):
+        raise OSError("We couldn't connect to the hub.\nCheck your internet connection.")
+
+    monkeypatch.setattr(sung, "cosines", offline)
+    first, *_, last = lyrics_few_shot.score_text("月光", {}, "moonlight")
+    assert first == "  2/2   moonlight"
+    assert last == "Warning: Meaning is not scored, since the encoder cannot be loaded: We couldn't connect to the hub."
+
+
 def test_the_translation_that_agrees_with_the_others_scores_best():
     texts = ["I want to go home", "I wish to go home", "I want to get home", "Bananas are yellow", "我想回家"]
     completions = [*map(lyrics_few_shot.completion, texts), "I want to go home"]

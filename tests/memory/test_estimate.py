@@ -1,4 +1,4 @@
-"""The memory plan, for models and cards that the tests cannot have. bin/benchmark_memory.py measures its accuracy."""
+"""The memory plan, for models and cards that the tests cannot have. `bin/benchmark.py memory` tests its accuracy."""
 
 import json
 import re

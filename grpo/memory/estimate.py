@@ -1,6 +1,6 @@
 """Estimate one rank's peak memory, in bytes: what it holds all the time, plus the largest phase of a step.
 
-bin/benchmark_memory.py sets the estimate beside measured peaks. Run it after a change to either side.
+`bin/benchmark.py memory` sets the estimate beside measured peaks. Run it after a change to either side.
 """
 
 import math

@@ -58,7 +58,6 @@ class SamplingAhead:
 
     def next_groups(self, cursor: Cursor, count: int, policy_version: int) -> tuple[list[Group], Cursor]:
         """Sync the weights, and return the first `count` groups to finish, and the cursor after them."""
-        step = policy_version + 1
         while True:
             try:
                 with self.sampler.sync_weights(policy_version):
@@ -66,11 +65,11 @@ class SamplingAhead:
                         self.close()
                         self._begin_at(cursor)
                     self._admit(count, policy_version)
-                    return self._wait_for_groups(policy_version, step), self._backlog.cursor
+                    return self._wait_for_groups(policy_version), self._backlog.cursor
             except WeightsLost:
                 continue
 
-    def run_beside(self, learn: Callable[[], T], next_step: int) -> T:
+    def run_beside(self, learn: Callable[[], T]) -> T:
         """Run and score this rank's groups until `learn` returns. A failure is kept for the next batch to raise.
 
         `learn` runs on a second thread, since rewards may use signals, which work only on the main one. Only `learn`
@@ -81,7 +80,7 @@ class SamplingAhead:
             learning.add_done_callback(lambda _: self.episodes.workers.wake.set())
             try:
                 while not learning.done():
-                    self._advance(next_step)
+                    self._advance()
             except (GrpoError, Interrupted) as failure:
                 self._failure = failure
         return learning.result()
@@ -120,7 +119,7 @@ class SamplingAhead:
         steps_left = self.total_steps - policy_version - 1
         later_steps = min(max(1, staleness - 1), steps_left)
         sizes = [count] + [self.config.prompts_per_step] * later_steps
-        for entry in self._backlog.fill(sizes, deadline=policy_version + staleness):
+        for entry in self._backlog.fill(sizes, deadline=policy_version + staleness, first_step=policy_version + 1):
             if entry.key % self.world.size == self.world.rank:
                 self._running.add(entry.key, self.spec.num_generations, partial(self._plays, entry))
 
@@ -131,11 +130,11 @@ class SamplingAhead:
         self._started[entry.key] = entry, environments
         return plays
 
-    def _wait_for_groups(self, policy_version: int, step: int) -> list[Group]:
+    def _wait_for_groups(self, policy_version: int) -> list[Group]:
         entries = None
         timeout = 0.0
         while entries is None:
-            self.world.together(partial(self._advance, step, timeout))
+            self.world.together(partial(self._advance, timeout))
             finished = set[int]().union(*self.world.gather(set(self._scored)))
             entries = self._backlog.pop(finished, policy_version, in_order=self.config.steps_ahead == 1)
             timeout = POLL_SECONDS
@@ -148,19 +147,22 @@ class SamplingAhead:
         with self.episodes.interruptible():
             self.sampler.verify()
 
-    def _advance(self, step: int, timeout: float = POLL_SECONDS) -> None:
+    def _advance(self, timeout: float = POLL_SECONDS) -> None:
         """Take this rank's episodes as far as they can go, and score the groups that have ended."""
         if self._failure:
             raise self._failure
         with self.episodes.interruptible():
             ended = self._running.advance(timeout)
-            if not ended:
-                return
-            groups = [Group(self._started[key][0].example, rollouts) for key, rollouts in ended.items()]
-            for key, group in zip(ended, self.scorer.score(groups, step=step), strict=True):
-                self._scored[key] = [replace(rollout, environment=None) for rollout in group.rollouts]
-                _, environments = self._started.pop(key)
-                _set_held(environments, False)
+            steps = {key: self._started[key][0].step for key in ended}
+            for step in sorted(set(steps.values())):
+                self._score({key: rollouts for key, rollouts in ended.items() if steps[key] == step}, step)
+
+    def _score(self, ended: dict[int, list[Rollout]], step: int) -> None:
+        groups = [Group(self._started[key][0].example, rollouts) for key, rollouts in ended.items()]
+        for key, group in zip(ended, self.scorer.score(groups, step=step), strict=True):
+            self._scored[key] = [replace(rollout, environment=None) for rollout in group.rollouts]
+            _, environments = self._started.pop(key)
+            _set_held(environments, False)
 
 
 def _set_held(environments: list[Environment], is_held: bool) -> None:

@@ -1,4 +1,4 @@
-"""The memory plan, for models and cards that the tests cannot have. bin/benchmark_memory.py measures its accuracy."""
+"""The memory plan, for models and cards that the tests cannot have. `benchmark.py memory` measures its accuracy."""
 
 import json
 import re
@@ -10,7 +10,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from bin.benchmark import RANDOM_MODELS
+from bin.benchmarks.step import RANDOM_MODELS
 from grpo import cli
 from grpo.commands.check import check
 from grpo.config.recipe import Config

@@ -97,7 +97,7 @@ class Task:
     # For whole texts:
     is_whole_text: IsWholeText = lambda text, source, output: False
     complete_text: CompleteText | None = None
-    score_text: ScoreText | None = None  # `grpo eval` calls it on the task of `whole_text_defaults`
+    score_text: ScoreText | None = None
 
 
 def load_task(prepare: Any) -> Task:

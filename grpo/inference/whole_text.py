@@ -24,7 +24,7 @@ from grpo.runtime.world import World
 from grpo.types import Row
 
 DRAFT_ALTERNATIVES = 3
-SCORING_FLAGS = {"data", "translations", "whole", "fill_columns", "data_encoding"}
+SCORING_FLAGS = {"data", "translations", "whole", "prepare", "fill_columns", "data_encoding"}
 
 
 class TextFile(NamedTuple):
@@ -103,15 +103,16 @@ def should_score_whole(options: EvalOptions) -> bool:
 
 
 def score_whole(options: EvalOptions, world: World, console: Console) -> None:
-    """Print the built-in task's report on each file of --translations."""
+    """Print a task's report on each file of --translations. Without --prepare, it is the built-in task."""
     unusable = options.given().keys() - SCORING_FLAGS
     if unusable:
         raise InputError(
             f"A song's --translations are scored line by line, so --{min(unusable)} would have no effect. Drop it. "
             "`grpo generate` translates a song."
         )
-    score_text = load_task(whole_text_defaults().settings["prepare"]).score_text
-    assert score_text is not None
+    score_text = load_task(options.prepare or whole_text_defaults().settings["prepare"]).score_text
+    if score_text is None:
+        raise InputError("The task has no score_text, which scores a whole text. Add it, or drop --prepare.")
     reader = Reader(encoding=options.data_encoding, say=console.say_once)
     text = _read(options.data, "data", reader).text
     for name in options.translations:

@@ -238,6 +238,9 @@ class Parts:
     def complete_text(self, text, columns, draw, retries):
         drawn = draw([{"line": line} for line in text.split("|")], 0)
         return f"{len(drawn)} parts, {retries} retries, {columns}", [f"scores {[results[0][1] for results in drawn]}"]
+
+    def score_text(self, text, columns, result):
+        return [f"{text.count('|')} bars against {result.count('|')}"]
 """
 
 
@@ -248,3 +251,13 @@ def test_a_task_of_ones_own_takes_whole_texts(tmp_path, tiny_model):
     ranks = grpo(tmp_path, *command, "--max_completion_length", 2, "--fill_columns", "key=C")
     assert ranks.out == "2 parts, 0 retries, {'key': 'C'}\n" and "scores [0.0, 0.0]" in ranks.err
     assert "has no parameter 'alternatives'" in grpo(tmp_path, *command, "--alternatives", 1, code=2).err
+
+
+@pytest.mark.launches
+def test_a_task_of_ones_own_scores_whole_texts(tmp_path):
+    (tmp_path / "task.py").write_text(OWN_TASK + "def plain(row): return row")
+    (tmp_path / "text").write_text("a|b|c")
+    (tmp_path / "result").write_text("d|e")
+    command = ["eval", "--whole", "--data", tmp_path / "text", "--translations", tmp_path / "result", "--prepare"]
+    assert grpo(tmp_path, *command, f"{tmp_path}/task.py:Parts").out.endswith("\n2 bars against 1\n")
+    assert "has no score_text" in grpo(tmp_path, *command, f"{tmp_path}/task.py:plain", code=2).err

@@ -73,9 +73,12 @@ def write_text(path: Path, text: str, *, draft_in: Path | None = None, is_privat
     with writing(path):
         if is_private:
             create_private(draft)
-        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
-        sync(draft)
-        draft.replace(path)
+        try:
+            draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+            sync(draft)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)  # on a full disk, a part of it would be left
 
 
 def check_output(path: Path, is_earlier_output: Callable[[Path], bool]) -> None:

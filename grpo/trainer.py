@@ -103,7 +103,7 @@ class Trainer:
         samples = to_samples(batch.groups, self.config)
         rate = learning_rate(self.config, self.state.step, self.plan.total_steps)
         learn = partial(self.learner.step, samples, self.objective, rate)
-        stats = self.collector.sample_ahead_during(learn)
+        stats = self.collector.sample_ahead_during(learn, step)
         self.models.reference_sync.move_if_due(step)
 
         self.state.finish_step(batch, stats)

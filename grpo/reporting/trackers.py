@@ -29,7 +29,7 @@ from grpo.types import StepResult
 SECRET_VARIABLES = ("WANDB_API_KEY", "MLFLOW_TRACKING_TOKEN", "MLFLOW_TRACKING_PASSWORD", "SWANLAB_API_KEY")
 PASSWORD_IN_URL = re.compile(r"(?<=://)[^/\s]*(?=@)")
 TRACKIO_METADATA = ("_Username", "_Created", "_Group")
-SWANLAB_PROBES = ("hardware", "requirements", "conda", "git", "swanlab", "monitor")
+SWANLAB_PROBES = ("hardware", "runtime", "requirements", "conda", "git", "swanlab", "monitor")
 MAX_NAME_LENGTH = 250  # MLflow's limit, which is the lowest
 MAX_MLFLOW_PARAM_LENGTH = 6000
 # MLflow takes few characters, and no name that changes when it is normalised as a path. The colon is kept for `=`.

@@ -58,6 +58,7 @@ class SamplingAhead:
 
     def next_groups(self, cursor: Cursor, count: int, policy_version: int) -> tuple[list[Group], Cursor]:
         """Sync the weights, and return the first `count` groups to finish, and the cursor after them."""
+        step = policy_version + 1
         while True:
             try:
                 with self.sampler.sync_weights(policy_version):
@@ -65,11 +66,11 @@ class SamplingAhead:
                         self.close()
                         self._begin_at(cursor)
                     self._admit(count, policy_version)
-                    return self._wait_for_groups(policy_version), self._backlog.cursor
+                    return self._wait_for_groups(policy_version, step), self._backlog.cursor
             except WeightsLost:
                 continue
 
-    def run_beside(self, learn: Callable[[], T]) -> T:
+    def run_beside(self, learn: Callable[[], T], next_step: int) -> T:
         """Run and score this rank's groups until `learn` returns. A failure is kept for the next batch to raise.
 
         `learn` runs on a second thread, since rewards may use signals, which work only on the main one. Only `learn`
@@ -80,7 +81,7 @@ class SamplingAhead:
             learning.add_done_callback(lambda _: self.episodes.workers.wake.set())
             try:
                 while not learning.done():
-                    self._advance()
+                    self._advance(next_step)
             except (GrpoError, Interrupted) as failure:
                 self._failure = failure
         return learning.result()
@@ -110,6 +111,7 @@ class SamplingAhead:
         self._restarts = self.sampler.restarts
         self._running = FreeRunning(self.sampler, self.spec.params, self.episodes.workers)
         self._started: dict[int, tuple[Entry, list[Environment]]] = {}  # this rank's unfinished groups, by key
+        self._ended: dict[int, list[Rollout]] = {}  # those of `_started` that only wait to be scored
         self._scored: dict[int, list[Rollout]] = {}  # this rank's finished groups, by key
         self._failure = None
 
@@ -119,7 +121,7 @@ class SamplingAhead:
         steps_left = self.total_steps - policy_version - 1
         later_steps = min(max(1, staleness - 1), steps_left)
         sizes = [count] + [self.config.prompts_per_step] * later_steps
-        for entry in self._backlog.fill(sizes, deadline=policy_version + staleness, first_step=policy_version + 1):
+        for entry in self._backlog.fill(sizes, deadline=policy_version + staleness):
             if entry.key % self.world.size == self.world.rank:
                 self._running.add(entry.key, self.spec.num_generations, partial(self._plays, entry))
 
@@ -130,13 +132,16 @@ class SamplingAhead:
         self._started[entry.key] = entry, environments
         return plays
 
-    def _wait_for_groups(self, policy_version: int) -> list[Group]:
+    def _wait_for_groups(self, policy_version: int, step: int) -> list[Group]:
         entries = None
         timeout = 0.0
+        in_order = self.config.steps_ahead == 1
+        # In order, the next step's groups are scored only while this one trains, so their `step` is always their own.
+        scorable = self._backlog.due_keys if in_order else None
         while entries is None:
-            self.world.together(partial(self._advance, timeout))
+            self.world.together(partial(self._advance, step, timeout, scorable))
             finished = set[int]().union(*self.world.gather(set(self._scored)))
-            entries = self._backlog.pop(finished, policy_version, in_order=self.config.steps_ahead == 1)
+            entries = self._backlog.pop(finished, policy_version, in_order=in_order)
             timeout = POLL_SECONDS
         self.world.together(self._verify)
         own = {entry.key: self._scored.pop(entry.key) for entry in entries.values() if entry.key in self._scored}
@@ -147,22 +152,20 @@ class SamplingAhead:
         with self.episodes.interruptible():
             self.sampler.verify()
 
-    def _advance(self, timeout: float = POLL_SECONDS) -> None:
-        """Take this rank's episodes as far as they can go, and score the groups that have ended."""
+    def _advance(self, step: int, timeout: float = POLL_SECONDS, scorable: set[int] | None = None) -> None:
+        """Advance this rank's episodes, and score the groups that have ended, or those of `scorable`."""
         if self._failure:
             raise self._failure
         with self.episodes.interruptible():
-            ended = self._running.advance(timeout)
-            steps = {key: self._started[key][0].step for key in ended}
-            for step in sorted(set(steps.values())):
-                self._score({key: rollouts for key, rollouts in ended.items() if steps[key] == step}, step)
-
-    def _score(self, ended: dict[int, list[Rollout]], step: int) -> None:
-        groups = [Group(self._started[key][0].example, rollouts) for key, rollouts in ended.items()]
-        for key, group in zip(ended, self.scorer.score(groups, step=step), strict=True):
-            self._scored[key] = [replace(rollout, environment=None) for rollout in group.rollouts]
-            _, environments = self._started.pop(key)
-            _set_held(environments, False)
+            self._ended |= self._running.advance(timeout)
+            ended = {key: self._ended.pop(key) for key in list(self._ended) if scorable is None or key in scorable}
+            if not ended:
+                return
+            groups = [Group(self._started[key][0].example, rollouts) for key, rollouts in ended.items()]
+            for key, group in zip(ended, self.scorer.score(groups, step=step), strict=True):
+                self._scored[key] = [replace(rollout, environment=None) for rollout in group.rollouts]
+                _, environments = self._started.pop(key)
+                _set_held(environments, False)
 
 
 def _set_held(environments: list[Environment], is_held: bool) -> None:

@@ -24,7 +24,6 @@ class Entry:
     example: Example
     origin: Cursor  # at its row, in the data's own order
     deadline: int
-    step: int  # the step for which it was admitted
 
 
 class Backlog:
@@ -38,20 +37,25 @@ class Backlog:
         self._cursors: dict[int, Cursor] = {}  # after each of those draws
         self._steps: list[list[int]] = []  # the draw numbers of this step and of the next ones
 
-    def fill(self, sizes: Sequence[int], deadline: int, first_step: int = 1) -> list[Entry]:
+    def fill(self, sizes: Sequence[int], deadline: int) -> list[Entry]:
         """Admit rows until there are enough for steps of these sizes, and return the new entries."""
         cursor = self.cursor
         new = []
         self._steps = []
-        for step, size in enumerate(sizes, first_step):
+        for size in sizes:
             draws: list[int] = []
             self._steps.append(draws)
             while len(draws) < size and not (draws and cursor.is_between_epochs):  # no step reaches into the next epoch
                 if cursor.draws not in self._entries:
-                    new.append(self._admit(deadline, step))
+                    new.append(self._admit(deadline))
                 draws.append(cursor.draws)
                 cursor = self._cursors[cursor.draws]
         return new
+
+    @property
+    def due_keys(self) -> set[int]:
+        """The keys of the entries that this step takes, if it takes them in order."""
+        return {self._entries[draw].key for draw in self._steps[0]}
 
     def pop(self, finished: Container[int], policy_version: int, *, in_order: bool = False) -> dict[int, Entry] | None:
         """Return this step's entries by draw number, or None if it has to wait. `finished` holds entries' keys.
@@ -75,10 +79,10 @@ class Backlog:
         self.cursor = replace(cursors[-1], postponed=postponed | self._end.postponed)
         return taken
 
-    def _admit(self, deadline: int, step: int) -> Entry:
+    def _admit(self, deadline: int) -> Entry:
         draw = self._end.draws
         origin = self._end.postponed.get(draw) or replace(self._end, postponed={})
         examples, self._end = self._take_one(self._end)
-        self._entries[draw] = Entry(draw, examples[draw], origin, deadline, step)
+        self._entries[draw] = Entry(draw, examples[draw], origin, deadline)
         self._cursors[draw] = self._end
         return self._entries[draw]

@@ -77,9 +77,9 @@ class Collector:
             metrics=self._ahead.metrics(groups, state.step, waiting_since=began) if self._ahead else {},
         )
 
-    def sample_ahead_during(self, learn: Callable[[], T]) -> T:
-        """Call `learn`. Meanwhile the backlog, if there is one, goes on being sampled."""
-        return self._ahead.run_beside(learn) if self._ahead else learn()
+    def sample_ahead_during(self, learn: Callable[[], T], step: int) -> T:
+        """Call `learn`, which trains `step`. Meanwhile the backlog, if there is one, goes on being sampled."""
+        return self._ahead.run_beside(learn, step + 1) if self._ahead else learn()
 
     def close(self) -> None:
         if self._ahead:

@@ -96,9 +96,10 @@ class Mirror:
         engine = self.trainer.models.engine
         host = torch.device("cpu")
         weights = engine.optimizer_state.working_weights(host)
+        trained = {lora.stock_name(name).partition(".lora_")[0] for name in engine.optimizer_state.trained_names}
         for name, value in lora.merged(engine.model, weights, engine.optimizer_state.lazy_masters(host)):
-            is_changed = value.dtype == torch.float32 or self.trainer.config.load_in_4bit
-            if is_changed and name not in engine.model.frozen:
+            is_trained = name in trained or name.rpartition(".")[0] in trained
+            if is_trained or (self.trainer.config.load_in_4bit and name not in engine.model.frozen):
                 yield name, value
 
     def _widen_if_it_overflows(self) -> None:

@@ -76,8 +76,8 @@ def test_stored_settings_hold_and_flags_extend_a_run_in_another_precision(toy, t
     output = grpo(tmp_path, "train", "--output_dir", run.path, "--resume", "--max_steps", 4, "--precision", "bf16").out
     assert "bf16, ZeRO stage 3" in output and run.column("step") == [1, 2, 3, 4]
     assert [line for line in output.splitlines() if line.startswith("Changed")] == [
-        "Changed: precision fp16 -> bf16",
         "Changed: max_steps 3 -> 4",
+        "Changed: precision fp16 -> bf16",
     ]
 
 

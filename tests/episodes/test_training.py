@@ -85,7 +85,8 @@ def test_episodes_on_a_vllm_server_with_overlap(playing, caller):
         ahead.train(*server.flags, "--overlap_rollouts")
         expected = ahead.log()
         ahead.train(*server.flags, "--resume", ahead.path / "checkpoint-1")
-    assert ahead.log()[1] == expected[1] and expected[1]["policy_lag"] == 1
+    assert (expected[1]["policy_lag"], ahead.log()[1]["policy_lag"]) == (1, 0), "a resume draws the step again"
+    assert ahead.column("epoch") == [line["epoch"] for line in expected] and expected[1]["turns"] > 1
 
 
 def test_the_warm_start_learns_the_assistants_turns_after_the_observation(playing, caller, tmp_path):

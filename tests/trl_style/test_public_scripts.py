@@ -24,7 +24,7 @@ from tests.trl_style.test_trainer import SMALL
 
 def in_4_bits(name, quant_type="nf4"):
     bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type=quant_type)
-    return AutoModelForCausalLM.from_pretrained(name, quantization_config=bits, device_map="cpu")
+    return AutoModelForCausalLM.from_pretrained(name, quantization_config=bits, device_map="cpu", attention_dropout=0)
 
 
 def train_in_4_bits(name, folder, quant_type, adds_adapter_itself):

@@ -108,8 +108,7 @@ def test_a_server_that_stays_away_saves_and_stops_the_run(toy, stand_in, action,
     run = toy(max_steps=4)
     after_loads(stand_in, 2, action)
     error = run.train(*stand_in.flags, *IMPATIENT, *flags, ranks=2, code=2).err
-    finished = 2 if flags else 1  # under an overlap, the second step's batch was drawn already
-    assert cause in error and "Traceback" not in error and run.checkpoints() == [str(finished)]
+    assert cause in error and "Traceback" not in error and run.checkpoints() == ["1"]
     after_loads(stand_in, 1, lambda body: None)
     run.train("--resume")
     assert run.column("epoch") == pytest.approx([3 / 7, 6 / 7, 1, 10 / 7])

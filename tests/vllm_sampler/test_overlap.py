@@ -79,10 +79,12 @@ def test_a_stopped_run_loses_and_repeats_no_prompt(toy, overlapping, number):
     run = toy(**settings)
     stop = partial(faults.signal_at_call, Engine, "begin_update", 3, number)
     run.train(*overlapping, ranks=2, faults=[stop], code=None)
-    assert run.checkpoints() == ["1", "2"]
+    saved = len(run.checkpoints())  # the main thread takes the signal, so the update beside it may still finish
+    assert saved == 2 or (saved == 3 and number == signal.SIGTERM)
     run.train("--resume", ranks=2)
     rows = pd.read_parquet(run.path / "rollouts").drop_duplicates(["step", "group"]).row
-    assert run.column("policy_lag") == [0, 1, 0, 1, 1] and len(set(rows[:7])) == 7 and len(rows) == 13
+    assert run.column("policy_lag") == [int(step not in (0, saved)) for step in range(5)]
+    assert len(set(rows[:7])) == 7 and len(rows) == 13
 
 
 def test_a_reward_that_fails_on_the_next_batch_lets_this_step_finish(toy, overlapping):

@@ -1,20 +1,13 @@
-# The default recipe: a few minutes on a CPU. This small model shows the machinery; it is no translator.
+# The README's first run, a few minutes on a CPU. From the reward alone, the model learns to answer a question about a
+# line of a song. For a task of your own, copy this file, and change the data, the prompt and the reward.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 output_dir: runs/quickstart
-data: lyrics.jsonl
-prepare: lyrics
+
+data: lyric_questions.csv
+dataset_prompt_column: question
+system_prompt: Answer in one word.
+rewards: [word_f1]
+max_completion_length: 12
+
 eval_fraction: 0.15
-max_eval_rows: 48
-num_generations_eval: 2
-rewards: [lyric_quality, strict_format, language]
-reward_weights: [2, 0.5, 0.5]
-metrics: [lyric_metrics]
-
-warm_start_steps: 6
-warm_start_learning_rate: 2.0e-4
-
-max_steps: 10
-prompts_per_step: 4
-num_generations: 8
-max_completion_length: 112  # the sample's longest demonstration has 100 tokens
-learning_rate: 3.0e-5
+max_steps: 48

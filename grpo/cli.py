@@ -53,7 +53,7 @@ def _exit_code_of(argv: list[str]) -> int:
 
 def _run(command: str, flags: dict[str, Any]) -> None:
     """Check the flags, and only then import the command's module, which takes seconds."""
-    extras = {key: flags.pop(key) for key in ("ranks", "device_memory", "vllm_flags") if key in flags}
+    extras = {key: flags.pop(key) for key in ("ranks", "device_memory", "sample", "vllm_flags") if key in flags}
     if command in OPTIONS:
         flags = {"options": OPTIONS[command](**flags)}
     elif command in ("train", "check"):

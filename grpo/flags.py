@@ -72,6 +72,7 @@ def _make_parser() -> tuple[Parser, Mapping[str, Parser]]:
     check = add("check", "show what `train` would do, and train nothing", epilog=TRAINING_EPILOG)
     check.add_argument("--ranks", type=int, choices=range(1, 2**16), metavar="N", help="Estimate for this many ranks.")
     check.add_argument("--device_memory", type=float, metavar="GB", help="Plan for GPUs of this size, without weights.")
+    check.add_argument("--sample", type=int, metavar="N", help="Load the model, and sample and score this many rows.")
     _add_training_flags(check)
     _add_settings(add("generate", "complete prompts with a model"), GenerateOptions)
     _add_settings(add("eval", "measure and compare models or translations"), EvalOptions)
@@ -90,7 +91,7 @@ def _make_parser() -> tuple[Parser, Mapping[str, Parser]]:
 
 def _add_training_flags(parser: Parser) -> None:
     everyday = parser.add_argument_group("Everyday settings")
-    everyday.add_argument("--config", metavar="RECIPE", help="A recipe, here or shipped. Default: quickstart.yaml.")
+    everyday.add_argument("--config", metavar="RECIPE", help="A recipe, here or shipped. By default it suits the data.")
     everyday.add_argument("--ds", metavar="FILE", help="A DeepSpeed config, here or shipped. Default: ds_config.json.")
     everyday.add_argument(
         "--resume", nargs="?", const="newest", metavar="CHECKPOINT",

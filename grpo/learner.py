@@ -2,10 +2,12 @@
 
     step    each mini-batch, `num_iterations` times
       gradient_pass    each micro-batch: forward, loss, backward. Then one step of the optimizer
+      update_kl        a forward pass over some groups, which shows how far the policy has moved
 
 The formulas are in objective/. If the engine refuses a gradient that is not finite, recovery.py finds the cause.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Collection
 from contextlib import nullcontext
@@ -18,6 +20,7 @@ from grpo.errors import LossError
 from grpo.model.matmul import bf16_matmul_in_fp32
 from grpo.numerics.guard import ForwardGuard
 from grpo.numerics.loss_scale import LossScaler
+from grpo.objective.adaptive_rate import movement
 from grpo.objective.loss import Loss, balancing_loss
 from grpo.recovery import Incidents, Recovery
 from grpo.runtime.hardware import deterministic_algorithms
@@ -26,6 +29,9 @@ from grpo.training.batches import Batch, Objective, TokenValues, Update, by_samp
 from grpo.training.metrics import token_metrics, update_metrics
 from grpo.training.passes import ForwardPasses, LogprobEngine
 from grpo.types import Ids, LearnerStats, Sample
+
+PROBE_SHARE = 0.25  # of a step's groups, on which `update_kl` is measured
+MAX_UPDATE_KL = 1e4  # also stands for log-probs that are no longer finite
 
 
 class Learner:
@@ -49,7 +55,9 @@ class Learner:
         self.deterministic = deterministic
         self.reference: LogprobEngine | None = None  # the model of the KL term, once it is loaded
 
-    def step(self, samples: list[Sample], objective: Objective, learning_rate: float) -> LearnerStats:
+    def step(
+        self, samples: list[Sample], objective: Objective, learning_rate: float, measures_kl: bool = False
+    ) -> LearnerStats:
         """Make `num_iterations` passes over the step's mini-batches, with one update for each."""
         timer = PhaseTimer()
         batches = [batch.assigned_to_ranks(self.world.size) for batch in mini_batches(samples, objective)]
@@ -70,6 +78,11 @@ class Learner:
         if batches:
             incidents.failure = None  # a step fails only if none of its mini-batches is left
 
+        update_kl = None
+        if measures_kl and batches:
+            with timer.phase("update"):
+                update_kl = self._update_kl(batches, groups=len({sample.group for sample in samples}))
+
         numerics = self.recovery.finish_step(incidents)
         numerics_metrics = {
             "loss_scale": self.scaler.scale if incidents.failure else updates[-1].loss_scale,
@@ -85,6 +98,7 @@ class Learner:
             updates=len(updates),
             numerics=numerics,
             seconds=timer.seconds,
+            update_kl=update_kl,
         )
 
     def gradient_pass(self, batch: Batch, loss_scale: float, *, trial: Collection[int] | None = None) -> Update:
@@ -149,6 +163,19 @@ class Learner:
         if batch.old_logprobs is None:
             batch = replace(batch, old_logprobs=update.logprobs)
         return batch, update
+
+    def _update_kl(self, batches: list[Batch], groups: int) -> float | None:
+        """Return the mean KL of a token between the policy before the step and now, or None if all groups were flat."""
+        probes = (batch.first_varied_groups(math.ceil(groups * PROBE_SHARE)) for batch in batches)
+        probe = next((probe for probe in probes if probe.trained), None)
+        if probe is None:
+            return None
+        assert probe.old_logprobs is not None
+        logprobs = self._logprobs(self.engine, probe)
+        own_sums = [movement(probe.old_logprobs[sample], logprobs[sample]) for sample in logprobs]
+        total = math.fsum(value for sums in self.world.gather(own_sums) for value in sums)
+        mean = total / sum(sample.num_loss_tokens for sample in probe.trained)
+        return min(mean, MAX_UPDATE_KL) if math.isfinite(mean) else MAX_UPDATE_KL
 
     def _logprobs(self, engine: LogprobEngine, batch: Batch) -> TokenValues:
         return self.recovery.ensure_finite(self.passes.logprobs(engine, batch), engine, batch)

@@ -31,11 +31,11 @@ from grpo.training.plan import Plan, make_plan
 T = TypeVar("T")
 
 
-def with_trainer(arguments: Arguments, use: Callable[[Trainer], T]) -> T:
+def with_trainer(arguments: Arguments, use: Callable[[Trainer], T], *, is_quiet: bool = False) -> T:
     """Make the run's trainer, and return what `use` returns. The run's memory is then freed, also after an error."""
     try:
         with forgetting_instances():
-            return _run(arguments, use)
+            return _run(arguments, use, is_quiet)
     except (GrpoError, Interrupted, KeyboardInterrupt) as error:
         # These need no traceback. One traceback would hold the model for as long as a notebook keeps the error.
         error.__context__ = None
@@ -44,9 +44,9 @@ def with_trainer(arguments: Arguments, use: Callable[[Trainer], T]) -> T:
         gc.collect()  # the engine is held by reference cycles
 
 
-def _run(arguments: Arguments, use: Callable[[Trainer], T]) -> T:
+def _run(arguments: Arguments, use: Callable[[Trainer], T], is_quiet: bool) -> T:
     with joined_world() as world, explaining_lost_ranks(world), clean_forks(), ExitStack() as stack:
-        console = Console(sys.stdout, silent=world.rank > 0)
+        console = Console(sys.stdout, silent=is_quiet or world.rank > 0)
         folder = RunFolder(resume.output_folder(arguments), console)
         _lock(folder, world, stack)
         resumed = world.on_rank0(lambda: resume.find_checkpoint(arguments.resume, folder, console))

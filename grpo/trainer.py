@@ -24,7 +24,6 @@ from grpo.console import Console
 from grpo.evaluation.evaluator import Evaluator
 from grpo.learner import Learner
 from grpo.numerics.loss_scale import LossScaler, ScaleRule
-from grpo.objective.schedule import learning_rate
 from grpo.reporting.callback import RunInfo
 from grpo.reporting.dispatch import Callbacks
 from grpo.rollout.collector import Collector
@@ -101,12 +100,13 @@ class Trainer:
 
         batch = self.collector.next_batch(self.state)
         samples = to_samples(batch.groups, self.config)
-        rate = learning_rate(self.config, self.state.step, self.plan.total_steps)
-        learn = partial(self.learner.step, samples, self.objective, rate)
+        rates = self.plan.rates
+        rate = rates.next_rate(self.state)
+        learn = partial(self.learner.step, samples, self.objective, rate, rates.measures_next_step(self.state))
         stats = self.collector.sample_ahead_during(learn, step)
         self.models.reference_sync.move_if_due(step)
 
-        self.state.finish_step(batch, stats)
+        self.state.finish_step(batch, stats, rates.after_next_step(self.state, stats.update_kl))
         result = step_result(step, batch, stats, self.config, seconds=time.perf_counter() - began)
         self.callbacks.call("on_step_end", result)
         return result

@@ -265,6 +265,14 @@ class NumericsState:
 
 
 @dataclass(frozen=True)
+class RateState:
+    """Where `learning_rate: auto` stands."""
+
+    peak: float  # the rate before the schedule shapes it
+    measured_steps: int
+
+
+@dataclass(frozen=True)
 class LearnerStats:
     """What one step of the learner did."""
 
@@ -274,6 +282,7 @@ class LearnerStats:
     updates: int  # how many were applied
     numerics: NumericsState  # after the step
     seconds: dict[str, float]  # by phase
+    update_kl: float | None = None  # how far the step has moved the policy; None if that was not measured
 
 
 @dataclass(frozen=True)
@@ -312,6 +321,7 @@ class TrainState:
     step: int = 0  # finished GRPO steps
     cursor: Cursor = Cursor()
     updates: int = 0  # AdamW's step count
+    rate: RateState | None = None  # None until `learning_rate: auto` has measured a step
     flat_steps: int = 0  # consecutive steps with mostly flat groups
     in_warm_start: bool = False  # true until the warm start has ended and saved the reference
     warm_step: int = 0  # finished supervised steps
@@ -321,9 +331,11 @@ class TrainState:
     held_out_values: dict[int, Score] = field(default_factory=dict)  # of the ranking's metric, by step
     metric_functions: list[str] | None = None  # a digest of each of `metrics`; None before format 4
     metrics_changed_after: int = -1  # the last step that was evaluated with metric functions that have since changed
+    task_changed_after: int = 0  # the last step whose rewards cannot be compared with those of later ones
 
-    def finish_step(self, batch: GroupBatch, stats: LearnerStats) -> None:
+    def finish_step(self, batch: GroupBatch, stats: LearnerStats, rate: RateState | None) -> None:
         self.step += 1
+        self.rate = rate
         self.cursor = batch.cursor
         self.updates += stats.updates
         self.numerics = stats.numerics

@@ -18,6 +18,7 @@ WHOLE_TEXT_SETTINGS = UNTRAINED_SETTINGS
 
 _NAMES_BY_MODULE = {
     "numbers": "final_number",
+    "words": "word_f1",
     "judges": "judge",
     "embeddings": "embedding_similarity",
     "lyrics.tasks": "lyrics lyrics_counted lyrics_few_shot lyrics_singable lyrics_stanzas",
@@ -30,6 +31,10 @@ _NAMES_BY_MODULE = {
     "lyrics.coach": "lyric_coach",
 }
 _MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
+
+# What `grpo.data.task.built_in_task` reads.
+TASK_RECIPE = "lyrics.yaml"
+TASK_FUNCTIONS = [name for name, module in _MODULES.items() if module.startswith("lyrics.")]
 
 __all__ = sorted(_MODULES)
 

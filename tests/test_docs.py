@@ -31,8 +31,8 @@ PRECEDENCE = [
     ],
     [
         "A shipped recipe",
-        "`--config`; else `quickstart.yaml` for a new run. With rows that are not lyrics, only its model is taken",
-        "`--config`, likewise; else `quickstart.yaml`, if no model is a trained one",
+        "`--config`; else [a default recipe](#recipes), for a new run",
+        "`--config`, likewise; else a default recipe, if no model is a trained one",
         "no",
     ],
     [
@@ -88,8 +88,9 @@ prints the release.
 
 ## Recipes
 
-A recipe is a YAML file of settings. Without `--config`, `grpo train` uses the default recipe, `quickstart.yaml`, and
-lists what that sets. [How much of it applies](lyrics.md#the-lyric-task) depends on the rows and the rewards.
+A recipe is a YAML file of settings. Without `--config`, `grpo train` takes a default recipe, and lists what
+that sets. A command that names no data and nothing about lyrics gets `quickstart.yaml`. Any other gets
+[as much of `lyrics.yaml`](lyrics.md#the-lyric-task) as suits its rows and its rewards.
 
 Each value is parsed as its setting's type, so `5e-6` and `True` work. JSON is parsed as Hjson, as DeepSpeed does, so it
 may hold comments and trailing commas. A key that appears twice is refused. Keys and flags may be written with `-` or
@@ -104,7 +105,7 @@ A source wins over all those below it.
 Some settings take others with them. `rewards` drops a weaker source's `reward_weights`, `num_train_epochs` its
 `max_steps`, and `warmup_steps` its `warmup_ratio`. A flag that names another `model` drops the recipe's
 `model_revision`, and one that names other `data` drops its `dataset_config` and its splits. Rows that have their own
-prompts take only the `model` of `quickstart.yaml`.
+prompts take only the `model` of the default recipe.
 
 ## `grpo train` and `grpo check`
 

@@ -301,7 +301,7 @@ def finish(steps: list[Figures]) -> NoReturn:
 
 
 def make_model(args: argparse.Namespace) -> None:
-    """Save a model with random weights in a real model's shape, or the quickstart's model after its warm start."""
+    """Save a model with random weights in a real model's shape, or the model of lyrics.yaml after its warm start."""
     from grpo import cli
     from grpo.runtime.hardware import local_device
     from grpo.selftest.random_model import qwen2_shape, save_random_model
@@ -311,7 +311,9 @@ def make_model(args: argparse.Namespace) -> None:
         save_random_model(Path(args.folder) / "reference", architecture, TOKENIZER_TEXT, local_device())
     else:
         one_short_step = ["--max_steps", "1", "--prompts_per_step", "1", "--num_generations", "2"]
-        cli.main(["train", "--output_dir", args.folder, "--max_eval_rows", "1", *one_short_step])
+        cli.main(
+            ["train", "--config", "lyrics.yaml", "--output_dir", args.folder, "--max_eval_rows", "1", *one_short_step]
+        )
     print_result({})
 
 

@@ -16,7 +16,7 @@ from grpo.checkpoint.log_gaps import logged_steps
 from grpo.config.trust import sign
 from grpo.errors import InputError
 from grpo.files import create_private, to_json, write_text
-from grpo.types import Cursor, NumericsState, Ranking, ScaleState, TrainState
+from grpo.types import Cursor, NumericsState, Ranking, RateState, ScaleState, TrainState
 
 FORMAT_VERSION = 4
 STATE = "state.json"
@@ -101,12 +101,14 @@ def _state_text(state: TrainState, record: RunRecord, run: Path, *, is_rolling: 
 def _parse_state(progress: dict[str, Any]) -> TrainState:
     """Rebuild the state from the `progress` that `_state_text` has written."""
     rest = dict(progress)
+    rate = rest.pop("rate", None)
     return TrainState(
         numerics=NumericsState(
             ScaleState(**rest.pop("loss_scale")), tuple(rest.pop("widened")), rest.pop("failed_steps")
         ),
         cursor=_parse_cursor(rest.pop("cursor")),
         warm_cursor=Cursor(**rest.pop("warm_cursor")),
+        rate=RateState(**rate) if rate else None,
         ranking=Ranking(**rest.pop("ranking")),
         held_out_values={int(step): value for step, value in rest.pop("held_out_rewards").items()},
         in_warm_start=rest.pop("warming"),

@@ -214,10 +214,12 @@ def _verify_models(resumed: Checkpoint, now: RunRecord) -> None:
 def _with_comparable_scores(
     state: TrainState, resumed: Checkpoint, now: RunRecord, differing: list[str], console: Console
 ) -> TrainState:
-    """Forget the held-out scores so far if a change means that later scores cannot be compared with them."""
+    """Forget the scores so far if a change means that later scores cannot be compared with them."""
     causes = [key for key in differing if Config.has_tag(key, Tag.HELD_OUT)]
     if not causes and resumed.record.held_out_fingerprint not in (None, now.held_out_fingerprint):
         causes = ["the held-out rows or a reward's source"]
+    if causes or resumed.record.data_fingerprint != now.data_fingerprint:
+        state = replace(state, task_changed_after=state.step)
     state = migrate.with_changed_metrics(state, differing)
     return without_scores(state, " and ".join(causes), console, state.evaluated_step) if causes else state
 

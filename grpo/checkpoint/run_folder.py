@@ -44,7 +44,8 @@ from grpo.files import (
 )
 from grpo.types import TrainState
 
-LOGS = ("metrics.jsonl", "samples.jsonl", "set_aside.jsonl", "eval.jsonl", "eval_samples.jsonl", "warm_start.jsonl")
+EVAL_LOGS = ("eval.jsonl", "eval_samples.jsonl", "eval_rewards.jsonl")
+LOGS = ("metrics.jsonl", "samples.jsonl", "set_aside.jsonl", *EVAL_LOGS, "warm_start.jsonl", "verdict.jsonl")
 OUTPUTS = (
     "final", "adapter", "reference", "recipe.yaml", "ds_config.json", "report.html", "diagnosis.json", TOKENIZER, *LOGS,
 )  # fmt: skip
@@ -152,11 +153,7 @@ class RunFolder:
             for path in [*(self.path / name for name in outdated), *reversed(later)]:
                 if path.exists():
                     self._move_aside(path)
-        last_steps = {
-            "warm_start.jsonl": state.warm_step,
-            "eval.jsonl": state.evaluated_step,
-            "eval_samples.jsonl": state.evaluated_step,
-        }
+        last_steps = {"warm_start.jsonl": state.warm_step} | dict.fromkeys(EVAL_LOGS, state.evaluated_step)
         with writing(self.path):
             for log in _logs_in(self.path):
                 _truncate_log(log, last_steps.get(log.name, state.step), state.warm_step)

@@ -6,6 +6,7 @@ import numpy as np
 
 from grpo.checkpoint import resume
 from grpo.checkpoint.run_folder import RunFolder
+from grpo.commands.check_sample import check_sample
 from grpo.config.arguments import Arguments
 from grpo.config.resolve import resolve
 from grpo.console import Console, number
@@ -24,11 +25,19 @@ from grpo.training.plan import Plan, make_plan, trial_group
 MEASURED_ROWS = 2000
 
 
-def check_command(arguments: Arguments, ranks: int | None, device_memory: float | None) -> None:
+def check_command(arguments: Arguments, ranks: int | None, device_memory: float | None, sample: int | None) -> None:
     if device_memory is not None and not 1 <= device_memory <= 10_000:
         raise InputError(f"--device_memory takes the GB of one card, such as 80, and not {device_memory:g}.")
+    if sample is not None and sample < 1:
+        raise InputError(f"--sample takes a number of rows, such as 32, and not {sample}.")
+    if sample and (ranks or device_memory):
+        raise InputError("--sample runs on the devices that are here. Drop --ranks and --device_memory.")
+    if sample and arguments.resume:
+        raise InputError("--sample tries a run's starting model. In place of --resume, give the checkpoint as --model.")
     with joined_world() as world:
         check(arguments, world, ranks or world.size, device_memory)
+        if sample:
+            check_sample(arguments, sample, world)
 
 
 def check(arguments: Arguments, world: World, ranks: int, device_memory: float | None = None) -> None:

@@ -109,7 +109,7 @@ class EvalOptions(InferenceOptions, WholeTextEvaluation):
     data: Annotated[Any, Tag.FILES] = None
     """The rows to evaluate on; by default the held-out rows of the recipe."""
     config: str | None = None
-    """The recipe that gives the task, rewards and metrics; by default a trained model's, or else `quickstart.yaml`."""
+    """The recipe that gives the task, rewards and metrics; by default a trained model's, or else as in `grpo train`."""
     metrics: list[Any] = []
     """The metrics, in place of the recipe's."""
     max_prompt_length: int | None = Field(default=None, ge=1)

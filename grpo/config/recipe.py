@@ -90,14 +90,20 @@ class RunConfig(Config):
     save_steps: int
     save_minutes: float
     vllm_weight_transfer: Literal["stream", "folder"]
-    # For these two settings, `auto` is a way to act during the run.
+    learning_rate: float  # under `auto`, the rate that it starts from
+    warm_start_learning_rate: float
+    # For these three settings, `auto` is a way to act during the run.
+    adapts_learning_rate: bool  # from `learning_rate`
     keeps_rolling_checkpoint: bool  # from `save_minutes`
     falls_back_to_folder: bool  # from `vllm_weight_transfer`
 
     @classmethod
-    def of(cls, config: Config) -> Self:
+    def of(cls, config: Config, usual_learning_rate: float) -> Self:
         """Return the settings once the plan has made its choices. Raise if it has left one open."""
         settings: dict[str, Any] = dict(config) | {"keeps_rolling_checkpoint": False, "falls_back_to_folder": False}
+        settings["adapts_learning_rate"] = config.learning_rate == "auto"
+        if config.learning_rate == "auto":
+            settings["learning_rate"] = usual_learning_rate
         if config.save_minutes == "auto":
             saves_in_between = config.save_strategy != "no" and config.save_steps > 0
             settings |= {"save_minutes": 0, "keeps_rolling_checkpoint": saves_in_between}

@@ -30,6 +30,7 @@ AUTO_KEYS = (
     "micro_batch_tokens",
     "sampler_cache_tokens",
     "sampler_merges_adapter",
+    "warm_start_learning_rate",
 )
 
 

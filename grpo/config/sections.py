@@ -15,6 +15,7 @@ from grpo.errors import InputError
 from grpo.specs import Spec
 
 AutoTokens = Annotated[int, Field(ge=1)] | Literal["auto"]
+AutoRate = Annotated[float, Field(ge=0)] | Literal["auto"]
 AutoSwitch = bool | Literal["auto"]
 Share = Annotated[float, Field(gt=0, lt=1)]
 Steps = Annotated[int, Field(ge=0)] | Share
@@ -243,8 +244,8 @@ class ScheduleConfig(Checked):
     """Passes over the data, up to 10^9."""
     start_step: int = Field(default=0, ge=0)
     """The schedule, `max_steps` and the epochs count from this step. Set it to give a resumed run a new schedule."""
-    learning_rate: float = Field(default=1e-6, ge=0)
-    """The peak learning rate."""
+    learning_rate: AutoRate = "auto"
+    """The peak learning rate. `auto` adapts it in each step, to how far the step has moved the policy."""
     lr_scheduler_type: Literal["linear", "cosine", "cosine_with_min_lr", "constant", "constant_with_warmup"] = "linear"
     """How the learning rate falls after the warm-up, over all epochs."""
     min_lr_rate: float = Field(default=0.1, ge=0, le=1)
@@ -255,8 +256,8 @@ class ScheduleConfig(Checked):
     """The warm-up as a number of steps, in place of `warmup_ratio`."""
     warm_start_steps: int = Field(default=0, ge=0)
     """Supervised steps on each row's `demonstration` before GRPO starts."""
-    warm_start_learning_rate: float = Field(default=2e-5, ge=0)
-    """The constant learning rate of the warm start."""
+    warm_start_learning_rate: AutoRate = "auto"
+    """The constant learning rate of the warm start. `auto` is chosen from the model's size."""
     warm_start_rows_per_step: int = Field(default=8, ge=1)
     """Rows in one step of the warm start, over all ranks."""
 

@@ -74,6 +74,13 @@ class WholeTextDefaults(NamedTuple):
         return isinstance(name, str) and Path(name).suffix.lower() in self.suffixes
 
 
+class BuiltInTask(NamedTuple):
+    """The task that comes with the trainer."""
+
+    recipe: str  # the name of its shipped recipe
+    functions: Sequence[str]  # the names of the rewards and metrics that need its rows
+
+
 @dataclass(frozen=True)
 class Task:
     """A `prepare` function with its optional attributes. Each default applies if the function lacks the attribute."""
@@ -111,6 +118,11 @@ def load_task(prepare: Any) -> Task:
 def whole_text_defaults() -> WholeTextDefaults:
     built_in = import_module(BUILT_IN_PACKAGE)
     return WholeTextDefaults(built_in.WHOLE_TEXT_SUFFIXES, built_in.WHOLE_TEXT_SETTINGS)
+
+
+def built_in_task() -> BuiltInTask:
+    built_in = import_module(BUILT_IN_PACKAGE)
+    return BuiltInTask(built_in.TASK_RECIPE, built_in.TASK_FUNCTIONS)
 
 
 def with_default_rewards(config: Config) -> Config:

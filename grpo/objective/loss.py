@@ -55,6 +55,11 @@ def bounded_exp(exponent: Tensor) -> Tensor:
     return bounded.exp() * (1 + (exponent - bounded))
 
 
+def k3(log_ratio: Tensor) -> Tensor:
+    """Estimate KL(p, q) from log q - log p of tokens that p drew. It is from http://joschu.net/blog/kl-approx.html"""
+    return bounded_exp(log_ratio) - log_ratio - 1
+
+
 def policy_loss(inputs: LossInputs, term: PolicyTerm, config: LossConfig, *, corrects_sampler: bool = False) -> Loss:
     """Return GRPO's loss. With `corrects_sampler`, the policy term has the trainer-to-sampler importance weight."""
     logprobs = inputs.logprobs
@@ -86,7 +91,7 @@ def policy_loss(inputs: LossInputs, term: PolicyTerm, config: LossConfig, *, cor
         sums |= {"importance_weight": weights.sum(), "importance_cut": is_outside.sum()}
     if inputs.reference_logprobs is not None:
         gap = inputs.reference_logprobs - logprobs
-        kl = bounded_exp(gap) - gap - 1  # Schulman's k3 estimator, http://joschu.net/blog/kl-approx.html
+        kl = k3(gap)
         bounded |= gap > MAX_EXPONENT
         if config.use_bias_correction_kl:  # DeepSeek-V3.2, https://arxiv.org/abs/2512.02556
             kl = kl * bounded_exp(token_log_ratio)

@@ -21,13 +21,13 @@ def intervals_in_steps(config: Config, total: int) -> dict[str, int]:
     return {key: math.ceil(share * steps) for key, share in intervals.items() if 0 < share < 1}
 
 
-def learning_rate(config: ScheduleConfig, finished_steps: int, total: int) -> float:
+def learning_rate(peak: float, config: ScheduleConfig, finished_steps: int, total: int) -> float:
     """Return the next step's learning rate. As in transformers' schedulers, a warm-up's first step has rate 0."""
     finished_steps -= config.start_step
     total -= config.start_step
     warmup = config.warmup_steps or math.ceil(config.warmup_ratio * total)
     if finished_steps < warmup:
-        return config.learning_rate * finished_steps / warmup
+        return peak * finished_steps / warmup
     progress = (finished_steps - warmup) / max(1, total - warmup)
     cosine = (1 + math.cos(math.pi * progress)) / 2
     factors = {
@@ -35,4 +35,4 @@ def learning_rate(config: ScheduleConfig, finished_steps: int, total: int) -> fl
         "cosine": cosine,
         "cosine_with_min_lr": config.min_lr_rate + (1 - config.min_lr_rate) * cosine,
     }
-    return config.learning_rate * factors.get(config.lr_scheduler_type, 1.0)
+    return peak * factors.get(config.lr_scheduler_type, 1.0)

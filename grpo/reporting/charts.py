@@ -26,6 +26,7 @@ TRAINING_TITLES = {
     "flat_groups": "Share of flat groups",
     "grad_norm": "Gradient norm",
     "learning_rate": "Learning rate",
+    "update_kl": "KL of one step's update",
     "turns": "Turns in an episode",
     "tool_calls": "Tool calls in an episode",
     "tool_failures": "Failed tool calls in an episode",

@@ -9,8 +9,9 @@ from grpo.config.recipe import RunConfig
 from grpo.console import Console
 from grpo.data.messages import text_of
 from grpo.data.slices import slice_of
-from grpo.objective.advantages import is_flat
 from grpo.reporting.callback import Callback
+from grpo.reporting.causes import DESTRUCTIVE_KL, collapse_of, flatness_of, is_solved, truncation_of
+from grpo.reporting.history import History
 from grpo.runtime.hardware import ROUNDING_LIMITS
 from grpo.types import Group, StepResult, TrainState, rollouts_of
 
@@ -52,13 +53,15 @@ class OwnRows:
 
 
 class HealthWarnings(Callback):
-    def __init__(self, console: Console, state: TrainState, config: RunConfig) -> None:
+    def __init__(self, console: Console, state: TrainState, config: RunConfig, folder: Path) -> None:
         self.console = console
+        self.folder = folder
         self.state = state
         self.config = config
         self._unscored = defaultdict[str, deque[float]](lambda: deque(maxlen=RECENT_STEPS))
         self._own_rows = OwnRows(config.slice_column)
         self._is_resumed = state.step > 0
+        self._last_update_kl = 0.0
 
     def on_step_end(self, result: StepResult) -> None:
         if self.config.mask_truncated_completions and result.metrics["truncated"] == 1:
@@ -66,12 +69,11 @@ class HealthWarnings(Callback):
                 "Every completion of this step was truncated and masked, so it teaches nothing. "
                 "Raise max_completion_length, or turn mask_truncated_completions off."
             )
+        if self._last_update_kl >= DESTRUCTIVE_KL:
+            self._check_collapse()
+        self._last_update_kl = result.metrics["update_kl"] or 0.0
         if self.state.flat_steps % STEPS_BETWEEN_WARNINGS == FLAT_STEPS_TO_WARN:
-            cause = _cause_of_flatness([group for group in result.groups if is_flat(group.rewards)])
-            self.console.warn(
-                f"Most groups have been flat for {self.state.flat_steps} steps: their completions earn the same "
-                f"reward, so GRPO has little to learn from. {cause}"
-            )
+            self._explain_flatness()
         if not result.metrics["policy_lag"]:  # a sampler with older weights is expected to differ
             self._check_sampler_gap(result)
         self._check_importance_weights(result)
@@ -83,6 +85,24 @@ class HealthWarnings(Callback):
             return
         for name in self._unscored.keys() - self._own_rows.answered:
             self.console.warn(f"The reward '{name}' returned None for every completion of this run.")
+
+    def _check_collapse(self) -> None:
+        collapse = collapse_of(History.read(self.folder, self.config, self.state))
+        if collapse:
+            self.console.warn(collapse, once="collapse")
+
+    def _explain_flatness(self) -> None:
+        history = History.read(self.folder, self.config, self.state)
+        if collapse_of(history):
+            self._check_collapse()
+        elif is_solved(history):
+            self.console.say(flatness_of(history), once="solved")
+        else:
+            causes = " ".join(filter(None, [flatness_of(history), truncation_of(history)]))
+            self.console.warn(
+                f"Most groups have been flat for {self.state.flat_steps} steps: their completions earn the same "
+                f"reward, so GRPO has little to learn from. {causes}"
+            )
 
     def _check_unscored_shares(self, result: StepResult) -> None:
         """Warn if a reward's unscored share jumps above its recent mean. A steady share may be intended."""
@@ -142,23 +162,3 @@ class HealthWarnings(Callback):
                 "precision. If the gap stays, report it with the model's name and the device.",
                 once=f"sampler_gap {result.step // STEPS_BETWEEN_WARNINGS}",
             )
-
-
-def _cause_of_flatness(groups: list[Group]) -> str:
-    rollouts = rollouts_of(groups)
-    rewards = {rollout.reward for rollout in rollouts}
-    if rewards == {None}:
-        return "No function gives a number. Check why the rewards return None."
-    if all(_has_identical_completions(group) for group in groups):
-        return "The completions are identical. Raise temperature or beta, or use harder prompts."
-    truncated = sum(rollout.finish_reason == "length" for rollout in rollouts) / len(rollouts)
-    cut = " Most completions are also cut off; raise max_completion_length." if truncated > 0.5 else ""
-    if rewards <= {0, None}:
-        return f"Every reward is 0: the model probably misses the answer format. Set warm_start_steps.{cut}"
-    return f"The reward is constant or too coarse to tell completions apart. Add a continuous one.{cut}"
-
-
-def _has_identical_completions(group: Group) -> bool:
-    """Compare multi-turn episodes by their tokens, and other completions by their text."""
-    completions = {rollout.completion_ids if rollout.counts else rollout.text for rollout in group.rollouts}
-    return len(completions) == 1

@@ -20,6 +20,7 @@ from grpo.data.messages import last_text
 from grpo.errors import InputError
 from grpo.files import read_log
 from grpo.reporting.callback import Callback
+from grpo.rollout.metrics import finite_mean
 from grpo.types import Group, Ranking, Rollout, StepResult
 
 STORED_GROUPS = 2
@@ -60,6 +61,8 @@ class LogWriter(Callback):
         self.folder.append("eval.jsonl", [{"step": result.step, **result.metrics}])
         lines = [_describe(result.step, group, group.rollouts[0]) for group in result.groups[:STORED_EVAL_GROUPS]]
         self.folder.append("eval_samples.jsonl", lines)
+        rewards = [finite_mean(group.rewards) for group in result.sampled]
+        self.folder.append("eval_rewards.jsonl", [{"step": result.step, "rewards": rewards}])
 
 
 def _describe(step: int, group: Group, rollout: Rollout) -> dict[str, Any]:
@@ -102,6 +105,12 @@ class RunLogs:
         self.settings = public_settings(stored)
         self.model = self.settings.get("model", "a model")
         self.diagnosis = _shareable_diagnosis(self.folder / "diagnosis.json")
+
+    @property
+    def verdict(self) -> dict[str, Any] | None:
+        """The verdict on the run's last step. A run that has gone on since its last verdict has none."""
+        verdicts = {line["step"]: line for line in read_log(self.folder / "verdict.jsonl")}
+        return verdicts.get(self.steps[-1]["step"]) if self.steps else None
 
     @property
     def changed_settings(self) -> str:

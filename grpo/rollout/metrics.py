@@ -1,7 +1,7 @@
 """Means over scored groups, under their names in the logs. Training steps and evaluations both report them."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from itertools import chain
 from statistics import fmean, mean, stdev
@@ -9,7 +9,7 @@ from typing import Any
 
 from grpo.data.slices import slice_of
 from grpo.objective.advantages import is_flat
-from grpo.types import Group, Score, rollouts_of
+from grpo.types import Group, Ids, Rollout, Score, rollouts_of
 
 
 def finite_mean(values: Iterable[Score]) -> Score:
@@ -36,12 +36,32 @@ def reward_metrics(groups: list[Group]) -> dict[str, Score]:
 
 
 def reward_spread(groups: list[Group]) -> dict[str, Score]:
-    """Return the standard deviation of the reward, and of each function's scores, over all rollouts, as TRL does."""
+    """Return the reward's range, and its standard deviation and each function's over all rollouts, as TRL does."""
     rollouts = rollouts_of(groups)
-    metrics = {"reward_std": _finite_std([rollout.reward for rollout in rollouts])}
+    rewards = _finite(rollout.reward for rollout in rollouts)
+    metrics = {
+        "reward_min": min(rewards, default=None),
+        "reward_max": max(rewards, default=None),
+        "reward_std": _finite_std(rewards),
+    }
     for name in rollouts[0].rewards:
         metrics[f"reward_std/{name}"] = _finite_std([rollout.rewards[name] for rollout in rollouts])
     return metrics
+
+
+def sameness(groups: list[Group]) -> dict[str, Score]:
+    """Return the share of groups whose completions are all the same, and the share of the commonest completion."""
+    answers = [list(map(_answer, group.rollouts)) for group in groups]
+    counts = Counter(chain.from_iterable(answers))
+    return {
+        "identical_groups": fmean(len(set(group)) == 1 for group in answers),
+        "commonest_answer": max(counts.values()) / counts.total(),
+    }
+
+
+def _answer(rollout: Rollout) -> Ids | str:
+    """Episodes of several turns are compared by their tokens, and other completions by their text."""
+    return rollout.completion_ids if rollout.counts else rollout.text
 
 
 def unscored_shares(groups: list[Group]) -> dict[str, Score]:

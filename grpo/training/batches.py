@@ -133,6 +133,11 @@ class Batch:
     def without(self, groups: Collection[int]) -> "Batch":
         return replace(self, samples=[sample for sample in self.samples if sample.group not in groups])
 
+    def first_varied_groups(self, count: int) -> "Batch":
+        """Return the batch of only the first `count` groups that are not flat. Each stays on its rank."""
+        varied = list(dict.fromkeys(sample.group for sample in self.trained if sample.advantage))[:count]
+        return replace(self, samples=[sample for sample in self.samples if sample.group in varied])
+
     def micro_batches(
         self, groups: Collection[int], split: Callable[[list[Sample]], list[list[Sample]]], world: World
     ) -> list[list[Sample]]:

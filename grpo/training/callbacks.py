@@ -10,6 +10,7 @@ from grpo.reporting.report import ReportWriter
 from grpo.reporting.rollouts import RolloutWriter
 from grpo.reporting.trackers import Trackers
 from grpo.training.plan import Plan
+from grpo.training.verdict import VerdictWriter
 from grpo.types import StepResult, TrainState
 
 
@@ -17,10 +18,11 @@ def built_in_callbacks(plan: Plan, state: TrainState, folder: RunFolder, console
     config = plan.config
     callbacks = [
         LogWriter(folder, config, plan.total_steps),
+        VerdictWriter(plan, state, folder, console),  # before the report, which shows the verdict
         ProgressPrinter(console, state, config, plan.total_steps),
         Trackers(console, plan.record.recipe),
         ReportWriter(folder, console),
-        HealthWarnings(console, state, config),
+        HealthWarnings(console, state, config, folder.path),
     ]
     if config.save_rollouts != "none":
         callbacks.append(RolloutWriter(folder, config, plan.files.tokenizer, plan.data.sets))

@@ -34,6 +34,7 @@ from grpo.model.adapters.settings import (
 )
 from grpo.model.experts import aux_loss_coef
 from grpo.model.loading import ModelFiles, open_model, read_chat_template
+from grpo.objective.adaptive_rate import usual_rate, usual_warm_start_rate
 from grpo.objective.loss import try_term
 from grpo.objective.schedule import intervals_in_steps, total_steps
 from grpo.objective.terms import PolicyTerm, load_term
@@ -47,6 +48,7 @@ from grpo.runtime.world import World
 from grpo.sampling.backend import Backend
 from grpo.sampling.choose import backend_for
 from grpo.specs import Spec
+from grpo.training.rates import LearningRates
 from grpo.training.warm_start import check_demonstrations
 from grpo.types import Example, Group, Ids
 
@@ -70,6 +72,7 @@ class Plan:
     callbacks: list[Callback]  # the user's, on rank 0 only
     layout: Layout
     total_steps: int
+    rates: LearningRates
     memory: Estimate
     memory_warnings: list[str]
     first_prompt_ids: Ids
@@ -107,6 +110,7 @@ class Plan:
             tower = "trains" if config.train_vision else "is frozen"
             lines.append(f"Images: up to {tokens} tokens each; the tower {tower}")
         lines.append(f"Steps: {self._describe_steps()}")
+        lines.append(f"Learning rate: {self._describe_rates()}")
         if self.multi_turn:
             lines.append(f"Episodes: {self.multi_turn.environments.describe()}")
         lines.append(f"Rewards: {', '.join(f'{name} x {weight:g}' for name, weight in self.rewards.weights.items())}")
@@ -135,6 +139,12 @@ class Plan:
         updates = f", in {config.num_mini_batches} mini-batches" if config.num_mini_batches > 1 else ""
         each = f"each of {prompts} prompts and {prompts * config.num_generations} completions{updates}"
         return f"{warm}{self.total_steps} GRPO steps{epoch}, {each}"
+
+    def _describe_rates(self) -> str:
+        rates = [self.rates.describe()] if self.total_steps else []
+        if self.config.warm_start_steps:
+            rates.append(f"{self.config.warm_start_learning_rate:g} in the warm start")
+        return "; ".join(rates)
 
     def _device_warnings(self) -> list[str]:
         device = self.memory.target.device
@@ -196,13 +206,20 @@ def make_plan(
     memory = with_choices(asked_memory)
     config = memory.config
 
+    # The learning rates
+    is_lora = config.lora_rank > 0
+    if config.warm_start_learning_rate == "auto":
+        config = config.replace(warm_start_learning_rate=usual_warm_start_rate(memory.size.weights, is_lora=is_lora))
+    first_rate = usual_rate(memory.size.weights, is_lora=is_lora)
+    run_config = RunConfig.of(config, first_rate)
+
     # The record. It keeps `max_prompt_length: auto`, so that a resume on other data works out its own number.
     recipe = config.stored() | {"max_prompt_length": asked_prompt_length}
     record = _make_record(recipe, settings, config, files, data, date, world)
     warnings += world.on_rank0(lambda: signing_warnings(record.recipe))
 
     plan = Plan(
-        config=RunConfig.of(config),
+        config=run_config,
         backend=memory.backend,
         settings=Settings(config, settings.ds, settings.notes),
         warnings=warnings,
@@ -217,6 +234,7 @@ def make_plan(
         callbacks=code.callbacks,
         layout=layout,
         total_steps=steps,
+        rates=LearningRates(run_config, steps, first_rate),
         first_prompt_ids=prompts.encode_row(data.example(0).row),
         memory=memory,
         memory_warnings=memory_warnings(asked_memory, files, has_begun=resumed is not None),

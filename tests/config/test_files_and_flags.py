@@ -56,7 +56,7 @@ def test_a_filled_in_value_may_hold_commas(tmp_path):
 
 def test_null_gives_a_setting_back_to_its_default_or_to_the_deepspeed_config(tmp_path):
     flags, ds = ["--learning_rate", "null"], '{"optimizer": {"type": "AdamW", "params": {"lr": 0.25}}}'
-    assert settle(tmp_path, "learning_rate: 0.5", flags=flags).config.learning_rate == 1e-6
+    assert settle(tmp_path, "learning_rate: 0.5", flags=flags).config.learning_rate == "auto"
     assert settle(tmp_path, "learning_rate: 0.5", ds, flags).config.learning_rate == 0.25
     assert "max_grad_norm is null, so it takes its default: 1.0." in settle(tmp_path, "max_grad_norm: null").notes
 

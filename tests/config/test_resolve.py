@@ -154,6 +154,16 @@ def test_another_task_takes_only_the_default_model(tmp_path, row, flags):
     assert dict(config) == dict(plain) and "SmolLM2" in config.model
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [{}, {"model": "m", "lora_rank": 8, "warm_start_steps": "0"}, {"rewards": ["word_f1"], "metrics": ["mine.py:f"]}],
+)
+def test_a_command_that_names_no_task_is_the_quickstart(tmp_path, flags):
+    named = resolve(Arguments.read(flags, "quickstart.yaml"), ["fp32"]).config
+    assert dict(without_a_recipe(tmp_path, **flags)) == dict(named)
+    assert (named.rewards, named.learning_rate, named.warm_start_steps) == (["word_f1"], "auto", 0)
+
+
 def test_a_prepare_of_ones_own_needs_data(tmp_path):
     with pytest.raises(InputError, match="'data' is missing"):
         without_a_recipe(tmp_path, prepare="mine.py:f")
@@ -162,7 +172,9 @@ def test_a_prepare_of_ones_own_needs_data(tmp_path):
 @pytest.mark.parametrize(
     ("row", "flags"),
     [
-        (None, {}),
+        (None, {"rewards": ["bleu"]}),
+        (None, {"fill_columns": ["syllables=5"]}),
+        (LYRIC_ROW, {}),
         (LYRIC_ROW, {"rewards": ["bleu"]}),
         (LYRIC_ROW, {"environment_factory": "lyric_coach"}),
         ({"text": "a"}, {"columns": ["lyric=text"], "fill_columns": ["type=en_to_zh"]}),
@@ -184,11 +196,11 @@ def test_only_a_shipped_recipe_or_a_run_that_began_with_it_gets_the_sample(tmp_p
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.yaml").write_text("model: m\ndata: [{path: stanzas.jsonl}]")
     flag = {"data": "lyrics.jsonl"}
-    for arguments in (Arguments.read(flag, "quickstart.yaml"), Arguments.read(recipe="mine.yaml")):
+    for arguments in (Arguments.read(flag, "lyrics.yaml"), Arguments.read(recipe="mine.yaml")):
         with pytest.raises(InputError, match="no data file .* shipped sample .* give its path: /"):
             resolve(arguments, ["fp32"])
-    stored = own_run(resolve(Arguments.read(recipe="quickstart.yaml"), ["fp32"]).config.stored())
+    stored = own_run(resolve(Arguments.read(recipe="lyrics.yaml"), ["fp32"]).config.stored())
     for flags in ({}, flag):
         assert resolve(Arguments.read(flags), ["fp32"], stored).config.data == "lyrics.jsonl"
     (tmp_path / "lyrics.jsonl").touch()
-    assert resolve(Arguments.read(flag, "quickstart.yaml"), ["fp32"]).config.data == str(tmp_path / "lyrics.jsonl")
+    assert resolve(Arguments.read(flag, "lyrics.yaml"), ["fp32"]).config.data == str(tmp_path / "lyrics.jsonl")

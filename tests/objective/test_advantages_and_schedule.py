@@ -39,13 +39,13 @@ def test_advantages_are_centred_and_bounded(seed):
 def test_one_schedule_spans_all_epochs_as_in_transformers(kind):
     config = Config(
         model="m", data="d", rewards=["r"], lr_scheduler_type=kind, warmup_ratio=0.1, num_train_epochs=11,
-        prompts_per_step=4, learning_rate=0.5,
+        prompts_per_step=4,
     )  # fmt: skip
     assert (total := total_steps(config, rows=9)) == 33
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.5)
     scheduler = get_scheduler(kind, optimizer, math.ceil(0.1 * total), total)
     for step in range(total):
-        assert learning_rate(config, step, total) == pytest.approx(scheduler.get_last_lr()[0])
+        assert learning_rate(0.5, config, step, total) == pytest.approx(scheduler.get_last_lr()[0])
         optimizer.step()
         scheduler.step()
 
@@ -64,10 +64,10 @@ def test_normalize_then_sum_is_trls(seed):
 
 
 def test_cosine_with_min_lr_is_transformers_and_counts_from_the_start_step():
-    settings = {"lr_scheduler_type": "cosine_with_min_lr", "min_lr_rate": 0.2, "warmup_steps": 2, "learning_rate": 1}
+    settings = {"lr_scheduler_type": "cosine_with_min_lr", "min_lr_rate": 0.2, "warmup_steps": 2}
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
     scheduler = transformers.get_scheduler("cosine_with_min_lr", optimizer, 2, 9, {"min_lr_rate": 0.2})
     config = Config(model="m", data="d", start_step=5, **settings)
-    assert [learning_rate(config, 5 + step, 14) for step in range(9)] == pytest.approx(
+    assert [learning_rate(1, config, 5 + step, 14) for step in range(9)] == pytest.approx(
         list(map(scheduler.lr_lambdas[0], range(9)))
     )

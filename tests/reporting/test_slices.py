@@ -48,13 +48,13 @@ def test_a_mixture_is_split_by_source_unless_that_is_turned_off():
 def warnings_of(steps, **settings):
     """`steps` has for each group its task, and the rewards that score it."""
     console, state = Console(io.StringIO()), TrainState(NumericsState(ScaleState(1)))
-    health = HealthWarnings(console, state, Config(model="m", data="d", precision="fp32", **settings))
+    health = HealthWarnings(console, state, Config(model="m", data="d", precision="fp32", **settings), folder=None)
     for step, groups in enumerate(steps, 1):
         made = [
             make_group("q", [make_rollout("a", **dict.fromkeys("abc") | dict.fromkeys(names, 1.0))], task=task)
             for task, names in groups
         ]
-        health.on_step_end(StepResult(step, made, {"policy_lag": 1}))
+        health.on_step_end(StepResult(step, made, {"policy_lag": 1, "update_kl": None}))
     health.on_end("final")
     return console.stream.getvalue()
 

@@ -6,7 +6,7 @@ import importlib
 import deepspeed
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
-from grpo.data.default_recipe import default_settings
+from grpo.config.files import read_settings, shipped_config
 from grpo.reporting import templates
 from grpo_rewards.lyrics.languages import is_in_language
 from grpo_rewards.lyrics.sounds import count_syllables
@@ -31,7 +31,7 @@ for module in [
 len(deepspeed.ops.__compatible_ops__)
 get_checkpoint_conversion_mapping("llama")  # its first call compiles a thousand patterns
 templates._environment().get_template("reporting/report.html")
-default_settings()  # loads chardet's tables
+read_settings(shipped_config("quickstart.yaml"))  # loads chardet's tables
 is_in_language("moon", "en")  # loads langid's model
 count_syllables("moon")  # loads the dictionary
 gc.freeze()  # or each collection in a rank would walk, and so copy, all that was imported

@@ -126,5 +126,6 @@ def run_config(**settings):
     chosen = {
         "model": "m", "data": "d", "precision": "fp32", "max_prompt_length": 64, "gradient_checkpointing": False,
         "micro_batch_tokens": 64, "sampler_cache_tokens": 64, "sampler_merges_adapter": False,
+        "warm_start_learning_rate": 2e-5,
     }  # fmt: skip
-    return RunConfig.of(Config(**chosen | settings))
+    return RunConfig.of(Config(**chosen | settings), usual_learning_rate=1e-6)

@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import subprocess
@@ -6,6 +7,7 @@ import sys
 import pytest
 
 from bin.benchmark import BENCHMARKS
+from bin.benchmarks.race_tasks import TASKS
 from tests.support.launch import ROOT, start_program
 
 pytestmark = pytest.mark.launches
@@ -53,6 +55,43 @@ def test_a_pair_beside_trl_with_random_weights_and_no_download(benchmark, tmp_pa
     output = benchmark("step", "--shapes", "short", "--model", "tiny", "--cache", tmp_path)
     ours, theirs, ratio = re.search(r"\| short \| (\S+) / (\S+) \| \*\*(\S+)\*\*", output).groups()
     assert float(ratio) == pytest.approx(float(ours) / float(theirs), abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("trainer", "settings"),
+    [("grpo", {}), ("trl", {"precision": "fp32", "learning_rate": 5e-4, "prompts_per_step": 2})],
+)
+def test_each_side_of_the_race_trains_and_is_scored(benchmark, tiny_model, tmp_path, trainer, settings):
+    entry = {"trainer": trainer, "task": "length", "model": str(tiny_model), "mode": "lora", "settings": settings}
+    output = benchmark("race", "--entry", json.dumps(entry), "--folder", tmp_path / "run", "--time_limit", 0)
+    result = json.loads(output.partition("RESULT ")[2].splitlines()[0])
+    assert list(result["scores"]) == ["0"] and result["steps"] == 1 and not result["has_reached"]
+
+
+def test_the_race_gives_trl_its_best_settings_and_compares_the_medians(benchmark, tmp_path):
+    def line(trainer, seed, seconds, *values):
+        settings = dict(zip(("precision", "learning_rate", "prompts_per_step"), values, strict=False))
+        entry = {"trainer": trainer, "task": "format", "model": "m", "mode": "full", "seed": seed, "settings": settings}
+        return json.dumps({"entry": entry, "result": {"seconds": abs(seconds), "steps": 2, "has_reached": seconds > 0}})
+
+    lines = [line("grpo", seed, seconds) for seed, seconds in enumerate([10, 30, 20])] + [
+        line("trl", 0, 90, "bf16", 5e-5, 8), line("trl", 0, 95, "fp32", 5e-5, 8), line("trl", 0, 80, "bf16", 2e-5, 8),
+        line("trl", 0, -1, "bf16", 1e-4, 8), line("trl", 0, 70, "bf16", 2e-5, 4),
+        line("trl", 1, -1, "bf16", 2e-5, 4), line("trl", 2, 60, "bf16", 2e-5, 4),
+    ]  # fmt: skip
+    (tmp_path / "race.jsonl").write_text("\n".join(lines))
+    output = benchmark("race", "--tasks", "format", "--modes", "full", "--model", "m", "--log", tmp_path / "race.jsonl")
+    assert "| 10 (2), 30 (2), 20 (2) | 70 (2), never, 60 (2) | bf16, 2e-05, 4 prompts | 3.5 |" in output
+
+
+def test_a_race_task_holds_its_rows_apart_and_pays_fully_only_for_the_answer():
+    for name, task in TASKS.items():
+        rows, held_out = task.rows()
+        assert not {str(row["prompt"]) for row in rows} & {str(row["prompt"]) for row in held_out}
+        for row in held_out:
+            right = "a b c d e f." if name == "length" else row["answer"]
+            assert task.score(right, row["answer"]) == 1
+            assert task.score(f"{right} and more", row["answer"]) < task.target
 
 
 def test_an_older_commit_runs_its_own_packages_through_the_public_interface(benchmark, tmp_path, monkeypatch):

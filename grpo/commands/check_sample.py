@@ -97,7 +97,7 @@ def _describe_groups(groups: list[Group], trainer: Trainer, console: Console) ->
         )
     if config.warm_start_steps:
         return
-    metrics = reward_metrics(groups) | reward_spread(groups) | length_metrics(groups) | sameness(groups)
+    metrics = means | reward_spread(groups) | length_metrics(groups) | sameness(groups)
     history = History(config.replace(prompts_per_step=len(groups)), [metrics])
     if fmean(is_flat(group.rewards) for group in groups) > MOSTLY:
         console.warn(f"Most groups are flat, so GRPO has little to learn from. {flatness_of(history)}")

@@ -93,8 +93,9 @@ class HealthWarnings(Callback):
 
     def _explain_flatness(self) -> None:
         history = History.read(self.folder, self.config, self.state)
-        if collapse_of(history):
-            self._check_collapse()
+        collapse = collapse_of(history)
+        if collapse:
+            self.console.warn(collapse, once="collapse")
         elif is_solved(history):
             self.console.say(flatness_of(history), once="solved")
         else:

@@ -24,5 +24,6 @@ num_generations: 6
 max_completion_length: 96  # a few demonstrations have over 64 tokens
 temperature: 0.7
 beta: 0
+scale_rewards: group
 learning_rate: 1.0e-4
 warmup_steps: 3

@@ -12,6 +12,7 @@ num_generations: 16
 temperature: 1.5  # the model is sure of its wrong answers, and at 1 most groups would be flat
 max_completion_length: 6
 beta: 0
+scale_rewards: group
 learning_rate: 1.0e-5
 num_train_epochs: 2
 eval_steps: 20

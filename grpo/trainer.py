@@ -106,7 +106,7 @@ class Trainer:
         stats = self.collector.sample_ahead_during(learn, step)
         self.models.reference_sync.move_if_due(step)
 
-        self.state.finish_step(batch, stats, rates.after_next_step(self.state, stats.update_kl))
+        self.state.finish_step(batch, stats, rates.after_next_step(self.state, samples, stats.update_kl))
         result = step_result(step, batch, stats, self.config, seconds=time.perf_counter() - began)
         self.callbacks.call("on_step_end", result)
         return result

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from bin.benchmark import BENCHMARKS
+from bin.benchmarks.race import trl_choices
 from bin.benchmarks.race_tasks import TASKS
 from tests.support.launch import ROOT, start_program
 
@@ -71,17 +72,19 @@ def test_each_side_of_the_race_trains_and_is_scored(benchmark, tiny_model, tmp_p
 def test_the_race_gives_trl_its_best_settings_and_compares_the_medians(benchmark, tmp_path):
     def line(trainer, seed, seconds, *values):
         settings = dict(zip(("precision", "learning_rate", "prompts_per_step"), values, strict=False))
-        entry = {"trainer": trainer, "task": "format", "model": "m", "mode": "full", "seed": seed, "settings": settings}
+        entry = {"trainer": trainer, "task": "format", "model": "m", "mode": "lora", "seed": seed, "settings": settings}
         return json.dumps({"entry": entry, "result": {"seconds": abs(seconds), "steps": 2, "has_reached": seconds > 0}})
 
+    [dtype] = trl_choices("lora")["precision"]
     lines = [line("grpo", seed, seconds) for seed, seconds in enumerate([10, 30, 20])] + [
-        line("trl", 0, 90, "bf16", 5e-5, 8), line("trl", 0, 95, "fp32", 5e-5, 8), line("trl", 0, 80, "bf16", 2e-5, 8),
-        line("trl", 0, -1, "bf16", 1e-4, 8), line("trl", 0, 70, "bf16", 2e-5, 4),
-        line("trl", 1, -1, "bf16", 2e-5, 4), line("trl", 2, 60, "bf16", 2e-5, 4),
+        line("trl", 0, 90, dtype, 5e-4, 4), line("trl", 0, -91, dtype, 1e-3, 4), line("trl", 0, 80, dtype, 2e-4, 4),
+        line("trl", 0, 70, dtype, 2e-4, 8), line("trl", 1, -201, dtype, 2e-4, 8),
+        line("trl", 2, -5, dtype, 2e-4, 8),  # given up too early to count
+        line("trl", 2, 60, dtype, 2e-4, 8),
     ]  # fmt: skip
     (tmp_path / "race.jsonl").write_text("\n".join(lines))
-    output = benchmark("race", "--tasks", "format", "--modes", "full", "--model", "m", "--log", tmp_path / "race.jsonl")
-    assert "| 10 (2), 30 (2), 20 (2) | 70 (2), never, 60 (2) | bf16, 2e-05, 4 prompts | 3.5 |" in output
+    output = benchmark("race", "--tasks", "format", "--modes", "lora", "--model", "m", "--log", tmp_path / "race.jsonl")
+    assert f"| 10 (2), 30 (2), 20 (2) | 70 (2), given up, 60 (2) | {dtype}, 0.0002, 8 prompts | 3.5 |" in output
 
 
 def test_a_race_task_holds_its_rows_apart_and_pays_fully_only_for_the_answer():

@@ -37,7 +37,7 @@ def test_it_samples_what_the_first_step_would(toy, tmp_path):
     output = grpo(tmp_path, "check", *run.arguments("--sample", 3)).out
     run.train()
     [line] = run.log()
-    assert f"all: 3 rows  reward {line['reward']:.4g} " in output and f"truncated {line['truncated']:.0%}" in output
+    assert f"all: rows 3  reward {line['reward']:.4g} " in output and f"truncated {line['truncated']:.0%}" in output
 
 
 def test_it_says_why_groups_are_flat(toy, tmp_path):

@@ -33,6 +33,7 @@ SHARED_SETTINGS: dict[str, Any] = SUM_SETTINGS | {
     "beta": 0.04,
     "lr_scheduler_type": "linear",
     "loss_type": "dapo",
+    "scale_rewards": "group",
     "use_bias_correction_kl": False,
     "temperature": 1.0,
 }

@@ -22,12 +22,9 @@ from bin.benchmarks.workloads import GENERATIONS
 EVAL_STEPS = 2
 LORA_RANK = 16
 MODES = ("full", "lora")
-# TRL's first value of each is tried first. Under LoRA, the rates are ten times these.
-TRL_CHOICES: dict[str, list[Any]] = {
-    "precision": ["bf16", "fp32"],
-    "learning_rate": [5e-5, 2e-5, 1e-4],
-    "prompts_per_step": [8, 4],
-}
+MAX_RATIO = 10  # TRL is given up after so many times this trainer's median time
+TRL_RATES = (5e-5, 1e-4, 2e-5)  # under LoRA, ten times these
+TRL_PROMPTS_PER_STEP = (4, 8)
 
 
 @dataclass(frozen=True)
@@ -55,6 +52,9 @@ class Result:
     @property
     def time_to_target(self) -> float:
         return self.seconds if self.has_reached else math.inf
+
+    def is_decided(self, task: RaceTask, time_limit: float) -> bool:
+        return self.has_reached or self.steps >= task.max_steps or self.seconds > time_limit
 
     def add_step(self, seconds: float, rate: float, time_limit: float) -> None:
         """Record a step, and end the worker if the run can no longer win."""
@@ -96,7 +96,7 @@ def main(args: argparse.Namespace) -> None:
     ratios = [race(task, mode, args) for task in args.tasks for mode in args.modes]
     decided = [ratio for ratio in ratios if not math.isnan(ratio)]  # a race that neither side finishes has no ratio
     if decided:
-        print(f"\nThe median ratio is {statistics.median(decided):.1f}.")
+        print(f"\nThe median ratio is {shown(statistics.median(min(ratio, MAX_RATIO) for ratio in decided))}.")
 
 
 def race(task: str, mode: str, args: argparse.Namespace) -> float:
@@ -106,32 +106,52 @@ def race(task: str, mode: str, args: argparse.Namespace) -> float:
     if args.against == "none":
         print(f"| {task} | {mode} | {times_of(ours)} | - | - | - |", flush=True)
         return math.nan
-    tuned, first = tune_trl(Entry("trl", task, model, mode, args.seeds[0]), args.log)
-    theirs = [first, *(run(replace(tuned, seed=seed), args.log) for seed in args.seeds[1:])]
-    ratio = median_time(theirs) / median_time(ours)
+    our_time = median_time(ours)
+    time_limit = MAX_RATIO * our_time
+    tuned, first = tune_trl(Entry("trl", task, model, mode, args.seeds[0]), args.log, time_limit)
+    theirs = [first, *(run(replace(tuned, seed=seed), args.log, time_limit) for seed in args.seeds[1:])]
+    ratio = median_time(theirs) / our_time
     settings = "{precision}, {learning_rate:g}, {prompts_per_step} prompts".format(**tuned.settings)
-    print(f"| {task} | {mode} | {times_of(ours)} | {times_of(theirs)} | {settings} | {ratio:.1f} |", flush=True)
+    print(f"| {task} | {mode} | {times_of(ours)} | {times_of(theirs)} | {settings} | {shown(ratio)} |", flush=True)
     return ratio
 
 
+def shown(ratio: float) -> str:
+    return f"{MAX_RATIO} or more" if ratio >= MAX_RATIO else f"{ratio:.1f}"
+
+
 def times_of(results: list[Result]) -> str:
-    return ", ".join(f"{run.seconds:.0f} ({run.steps})" if run.has_reached else "never" for run in results)
+    return ", ".join(f"{run.seconds:.0f} ({run.steps})" if run.has_reached else "given up" for run in results)
 
 
 def median_time(results: list[Result]) -> float:
     return statistics.median(result.time_to_target for result in results)
 
 
-def tune_trl(entry: Entry, log: Path | None) -> tuple[Entry, Result]:
+def trl_choices(mode: str) -> dict[str, list[Any]]:
+    """Return the values that TRL is tuned over. The first of each is tried first."""
+    from grpo.runtime.hardware import local_device, native_precisions
+
+    if "bf16" not in native_precisions(local_device()):
+        precisions = ["fp32"]
+    elif mode == "lora":
+        precisions = ["bf16"]  # peft keeps the adapters in fp32
+    else:
+        precisions = ["mixed", "bf16"]  # mixed is fp32 weights under bf16 autocast
+    scale = 10 if mode == "lora" else 1
+    rates = [rate * scale for rate in TRL_RATES]
+    return {"precision": precisions, "learning_rate": rates, "prompts_per_step": list(TRL_PROMPTS_PER_STEP)}
+
+
+def tune_trl(entry: Entry, log: Path | None, time_limit: float) -> tuple[Entry, Result]:
     """Return TRL's fastest entry with its result. A trial is given up once it is slower than the best so far."""
-    scale = 10 if entry.mode == "lora" else 1
-    choices = TRL_CHOICES | {"learning_rate": [rate * scale for rate in TRL_CHOICES["learning_rate"]]}
+    choices = trl_choices(entry.mode)
     best = replace(entry, settings={key: values[0] for key, values in choices.items()})
-    best_result = run(best, log)
+    best_result = run(best, log, time_limit)
     for key, values in choices.items():
         for value in values[1:]:
             trial = replace(best, settings=best.settings | {key: value})
-            result = run(trial, log, time_limit=best_result.time_to_target)
+            result = run(trial, log, min(time_limit, best_result.time_to_target))
             if result.time_to_target < best_result.time_to_target:
                 best = trial
                 best_result = result
@@ -142,8 +162,9 @@ def run(entry: Entry, log: Path | None, time_limit: float = math.inf) -> Result:
     """Run an entry in a new process, unless the log holds its result."""
     lines = log.read_text().splitlines() if log and log.exists() else []
     for record in map(json.loads, lines):
-        if record["entry"] == asdict(entry):
-            return Result(**record["result"])
+        logged = Result(**record["result"])
+        if record["entry"] == asdict(entry) and logged.is_decided(TASKS[entry.task], time_limit):
+            return logged
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--entry", json.dumps(asdict(entry)), "--folder", folder, "--time_limit", str(time_limit)]
         result = in_new_process(entry.trainer, ["race", *flags], {})
@@ -194,11 +215,12 @@ def run_trl(entry: Entry, folder: str, time_limit: float) -> None:
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    from grpo.runtime.hardware import DTYPES, local_device
+    from grpo.runtime.hardware import local_device
 
     task = TASKS[entry.task]
     rows, held_out = task.rows()
     progress = Result()
+    precision = entry.settings["precision"]
 
     class Referee(TrainerCallback):
         def on_train_begin(self, *_: Any, **__: Any) -> None:
@@ -220,15 +242,15 @@ def run_trl(entry: Entry, folder: str, time_limit: float) -> None:
 
     config = GRPOConfig(
         output_dir=folder,
-        per_device_train_batch_size=GENERATIONS,  # a whole step in one pass is slower on a CPU, or runs out of memory
+        per_device_train_batch_size=GENERATIONS,  # on a CPU, a larger pass is no faster
         gradient_accumulation_steps=entry.settings["prompts_per_step"],
         num_generations=GENERATIONS,
         learning_rate=entry.settings["learning_rate"],
         max_completion_length=task.max_completion_length,
         max_steps=task.max_steps,
         seed=entry.seed,
-        model_init_kwargs={"dtype": DTYPES[entry.settings["precision"]]},
-        bf16=False,
+        model_init_kwargs={"dtype": torch.bfloat16 if precision == "bf16" else torch.float32},
+        bf16=precision == "mixed",
         gradient_checkpointing=False,
         use_cpu=local_device().type == "cpu",
         save_strategy="no",
@@ -238,6 +260,8 @@ def run_trl(entry: Entry, folder: str, time_limit: float) -> None:
     lora = LoraConfig(r=LORA_RANK, lora_alpha=LORA_RANK, target_modules="all-linear") if entry.mode == "lora" else None
     data = datasets.Dataset.from_list(rows)
     trainer = GRPOTrainer(entry.model, task.reward, config, data, callbacks=[Referee()], peft_config=lora)
+    # Given a strided input, torch copies a frozen output layer for each sequence, which would flatter this trainer.
+    trainer.model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
     trainer.train()
 
 

@@ -85,7 +85,7 @@ def _describe_groups(groups: list[Group], trainer: Trainer, console: Console) ->
         flat = [group for group in own if is_flat(group.rewards)]
         never_solved = sum(all(reward is None or reward <= 0 for reward in group.rewards) for group in own)
         console.say(
-            f"  {name}: {len(own)} rows  reward {number(reward_metrics(own)['reward'])}  "
+            f"  {name}: rows {len(own)}  reward {number(reward_metrics(own)['reward'])}  "
             f"flat {len(flat) / len(own):.0%}  never solved {never_solved / len(own):.0%}  "
             f"truncated {length_metrics(own)['truncated']:.0%}"
         )

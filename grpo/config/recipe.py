@@ -90,7 +90,7 @@ class RunConfig(Config):
     save_steps: int
     save_minutes: float
     vllm_weight_transfer: Literal["stream", "folder"]
-    learning_rate: float  # under `auto`, the rate that it starts from
+    learning_rate: float  # under `auto`, the usual rate for a model of this size
     warm_start_learning_rate: float
     # For these three settings, `auto` is a way to act during the run.
     adapts_learning_rate: bool  # from `learning_rate`

@@ -176,8 +176,8 @@ class LossConfig(Checked):
     """Keep the policy term for this share of an update's tokens, those of highest entropy. It costs a forward pass."""
     multi_objective_aggregation: Literal["sum_then_normalize", "normalize_then_sum"] = "sum_then_normalize"
     """Whether rewards are summed and then compared in their group, or each is first normalised in its group."""
-    scale_rewards: Annotated[Literal["group", "batch", "none"], Tag.VERBATIM | Tag.NULL_IS_A_CHOICE] = "group"
-    """Whose standard deviation divides the advantages."""
+    scale_rewards: Annotated[Literal["task", "group", "batch", "none"], Tag.VERBATIM | Tag.NULL_IS_A_CHOICE] = "task"
+    """Whose standard deviation divides the advantages. `task` is that of the step's rewards on the same task."""
     importance_sampling_level: Literal["token", "sequence"] = "token"
     """Whether each token or each completion has a ratio."""
     num_iterations: int = Field(default=1, ge=1)

@@ -23,6 +23,9 @@ MAX_WARM_START_RATE = 5e-4
 
 SHORT_RUN_STEPS = 50  # a run of up to so many steps has the highest target and the highest cap
 SHORT_RUN_TARGET = 0.03  # nats for each token
+# The few tokens of a short completion share this many nats, up to a limit for each.
+COMPLETION_TARGET = 2.0
+MAX_TOKEN_TARGET = 0.1
 SEARCH_STEPS = 5  # the first measured steps, in which the rate moves faster
 ROUNDING_KL = {"fp32": 0.0, "fp16": 2e-5, "bf16": 1e-3}  # what is measured when the policy has hardly moved
 
@@ -53,10 +56,10 @@ class RateController:
     precision: str
     updates_per_step: int = 1
 
-    @property
-    def target_kl(self) -> float:
-        """The KL of a step at the schedule's peak. A longer run takes smaller steps."""
-        return SHORT_RUN_TARGET * math.sqrt(SHORT_RUN_STEPS / max(self.steps, SHORT_RUN_STEPS))
+    def target_kl(self, completion_tokens: float = math.inf) -> float:
+        """Return the KL of a step at the schedule's peak. Longer runs and longer completions take smaller steps."""
+        short_run_target = min(max(COMPLETION_TARGET / completion_tokens, SHORT_RUN_TARGET), MAX_TOKEN_TARGET)
+        return short_run_target * math.sqrt(SHORT_RUN_STEPS / max(self.steps, SHORT_RUN_STEPS))
 
     @property
     def highest_rate(self) -> float:
@@ -64,17 +67,25 @@ class RateController:
         updates = min(max(self.steps * self.updates_per_step, SHORT_RUN_STEPS), RECIPE_STEPS)
         return _two_digits(self.usual_rate * RECIPE_STEPS / updates)
 
+    @property
+    def first_rate(self) -> float:
+        """The geometric mean of the usual rate and the highest, since a short run has no steps to spend on a search."""
+        return _two_digits(math.sqrt(self.usual_rate * self.highest_rate))
+
     def peak(self, state: RateState | None) -> float:
         """Return the next step's peak rate. The bounds apply here too, since a resume may change the run's length."""
-        return self._bounded(state.peak) if state else self.usual_rate
+        return self._bounded(state.peak) if state else self.first_rate
 
-    def adapted(self, state: RateState | None, rate: float, update_kl: float | None) -> RateState | None:
+    def adapted(
+        self, state: RateState | None, rate: float, update_kl: float | None, completion_tokens: float = math.inf
+    ) -> RateState | None:
         """Return the state after a step at this rate. A step that was not measured, or flat, says nothing."""
         if update_kl is None:
             return state
         peak = self.peak(state)
         measured_steps = state.measured_steps if state else 0
-        target = self.target_kl * (rate / peak) ** 2 + ROUNDING_KL[self.precision]  # KL grows as the rate's square
+        scheduled_share = (rate / peak) ** 2  # KL grows as the rate's square
+        target = self.target_kl(completion_tokens) * scheduled_share + ROUNDING_KL[self.precision]
         shortfall = target / update_kl if update_kl else math.inf
         if measured_steps < SEARCH_STEPS:
             factor = min(max(shortfall**0.5, 0.25), 3.0)

@@ -2,7 +2,8 @@
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 
 Rewards = Sequence[float | None]  # one group's; None for a completion that no function scored
 
@@ -32,6 +33,19 @@ def advantages(groups: Sequence[Rewards], scale_rewards: str) -> list[list[float
         mean = statistics.mean(rewards)
         result.append([0.0 if reward is None else (reward - mean) / divisor for reward in group])
     return result
+
+
+def advantages_by_task(groups: Sequence[Rewards], tasks: Sequence[Hashable]) -> list[list[float]]:
+    """Divide by the standard deviation of the step's rewards on the group's task. With one task, that is `batch`.
+
+    A group's own deviation would make a trivial difference count as much as a breakthrough. The whole step's would let
+    a task with large rewards drown out one with small rewards.
+    """
+    groups_by_task = defaultdict(list)
+    for task, group in zip(tasks, groups, strict=True):
+        groups_by_task[task].append(group)
+    results = {task: iter(advantages(own_groups, "batch")) for task, own_groups in groups_by_task.items()}
+    return [next(results[task]) for task in tasks]
 
 
 def advantages_by_function(

@@ -5,9 +5,10 @@ A rule returns a few sentences, or None if it finds nothing. docs/runs.md lists 
 
 import math
 import re
+from itertools import accumulate
 from statistics import fmean, median
 
-from grpo.objective.adaptive_rate import ROUNDING_KL, SHORT_RUN_TARGET, RateController
+from grpo.objective.adaptive_rate import MAX_TOKEN_TARGET, ROUNDING_KL, RateController
 from grpo.reporting.change import change_of_steps
 from grpo.reporting.history import History
 
@@ -62,7 +63,8 @@ def flatness_of(history: History) -> str:
     if is_solved(history):
         return (
             f"Most completions earn about {reward:.2g}, near the best of this run. If that is all that the task pays, "
-            "little is left to learn, so use harder rows."
+            "little is left to learn, so use harder rows. Otherwise the model has settled on a poor answer, so reword "
+            "the prompt or add easier rows."
         )
     unpaid = _unpaid_functions(history)
     if unpaid and reward != 0:
@@ -122,7 +124,7 @@ def _destructive_step(history: History, least_loss: float) -> str | None:
         if before and after and _lost_share(history, fmean(before), fmean(after)) > least_loss:
             return (
                 f"The learning rate is too high. Step {line['step']} moved the policy by a KL of "
-                f"{line['update_kl']:.2g}, where {SHORT_RUN_TARGET} is healthy, and the reward then fell from "
+                f"{line['update_kl']:.2g}, where {MAX_TOKEN_TARGET} or less is healthy, and the reward then fell from "
                 f"{fmean(before):.2g} to {fmean(after):.2g}. {_slow_down(history)}"
             )
     return None
@@ -133,9 +135,10 @@ def _fall_from_peak(history: History) -> str | None:
     lines = [line for line in history.steps if line.get("reward") is not None]
     rewards = history.values("reward")
     starts = range(len(rewards) - 2 * window + 1)
+    totals = list(accumulate(rewards, initial=0))
     if not starts:
         return None
-    start = max(starts, key=lambda start: sum(rewards[start : start + window]))
+    start = max(starts, key=lambda start: totals[start + window] - totals[start])
     change = change_of_steps(rewards[start : start + window], rewards[-window:])
     # The peak was picked as the best of many, so chance alone puts it above the end. The fall must be twice the margin.
     if not change or change.size > -2 * change.margin or _lost_share(history, change.before, change.after) < 0.5:
@@ -161,14 +164,14 @@ def _slow_down(history: History) -> str:
 
 def _idle_policy(history: History, controller: RateController) -> str | None:
     moves = history.values("update_kl")
-    if not moves or fmean(moves) > IDLE_SHARE * controller.target_kl + ROUNDING_KL[controller.precision]:
+    if not moves or fmean(moves) > IDLE_SHARE * controller.target_kl() + ROUNDING_KL[controller.precision]:
         return None
     highest = max(history.values("learning_rate"))
     auto_goes_higher = not history.config.adapts_learning_rate and controller.highest_rate >= 3 * highest
     advised = "auto" if auto_goes_higher else f"{3 * highest:.1g}"
     return (
         f"The learning rate is too low: a step moved the policy by a KL of only {fmean(moves):.1g}, where a run of "
-        f"this length can take {controller.target_kl:.1g}. Set learning_rate to {advised}."
+        f"this length can take {controller.target_kl():.1g}. Set learning_rate to {advised}."
     )
 
 

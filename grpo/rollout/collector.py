@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -13,7 +13,7 @@ from grpo.config.recipe import RunConfig
 from grpo.console import Console
 from grpo.data.dataset import Data
 from grpo.errors import RewardError
-from grpo.objective.advantages import advantages, advantages_by_function, is_flat
+from grpo.objective.advantages import advantages, advantages_by_function, advantages_by_task, is_flat
 from grpo.rollout.ahead import SamplingAhead
 from grpo.rollout.episodes import EpisodeRunner, RolloutSpec, in_parts
 from grpo.rollout.rewards import Scorer
@@ -169,6 +169,8 @@ class Collector:
                 for group in groups
             ]
             by_group = advantages_by_function(scores, self.scorer.weights)
+        elif self.config.scale_rewards == "task":
+            by_group = advantages_by_task([group.rewards for group in groups], [_task_of(group) for group in groups])
         else:
             by_group = advantages([group.rewards for group in groups], self.config.scale_rewards)
         values = chain.from_iterable(by_group)
@@ -176,3 +178,9 @@ class Collector:
             Group(group.example, [replace(rollout, advantage=next(values)) for rollout in group.rollouts])
             for group in groups
         ]
+
+
+def _task_of(group: Group) -> Hashable:
+    """Two groups are of one task if they have the same source, and the same reward functions apply to them."""
+    applied = {name for rollout in group.rollouts for name, score in rollout.rewards.items() if score is not None}
+    return str(group.example.row.get("data_source")), frozenset(applied)

@@ -210,8 +210,8 @@ def make_plan(
     is_lora = config.lora_rank > 0
     if config.warm_start_learning_rate == "auto":
         config = config.replace(warm_start_learning_rate=usual_warm_start_rate(memory.size.weights, is_lora=is_lora))
-    first_rate = usual_rate(memory.size.weights, is_lora=is_lora)
-    run_config = RunConfig.of(config, first_rate)
+    recipe_rate = usual_rate(memory.size.weights, is_lora=is_lora)
+    run_config = RunConfig.of(config, recipe_rate)
 
     # The record. It keeps `max_prompt_length: auto`, so that a resume on other data works out its own number.
     recipe = config.stored() | {"max_prompt_length": asked_prompt_length}
@@ -234,7 +234,7 @@ def make_plan(
         callbacks=code.callbacks,
         layout=layout,
         total_steps=steps,
-        rates=LearningRates(run_config, steps, first_rate),
+        rates=LearningRates(run_config, steps, recipe_rate),
         first_prompt_ids=prompts.encode_row(data.example(0).row),
         memory=memory,
         memory_warnings=memory_warnings(asked_memory, files, has_begun=resumed is not None),

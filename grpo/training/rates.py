@@ -1,9 +1,11 @@
 """Each GRPO step's learning rate, fixed or adaptive, and when the policy's movement is measured."""
 
+from statistics import fmean
+
 from grpo.config.recipe import RunConfig
 from grpo.objective.adaptive_rate import RateController
 from grpo.objective.schedule import learning_rate
-from grpo.types import RateState, TrainState
+from grpo.types import RateState, Sample, TrainState
 
 FIXED_RATE_INTERVAL = 5  # at a fixed rate only the verdict needs `update_kl`, so it is measured every so many steps
 
@@ -27,16 +29,15 @@ class LearningRates:
         is_due = self.adapts or state.step % FIXED_RATE_INTERVAL == 0
         return is_due and self.next_rate(state) > 0
 
-    def after_next_step(self, state: TrainState, update_kl: float | None) -> RateState | None:
+    def after_next_step(self, state: TrainState, samples: list[Sample], update_kl: float | None) -> RateState | None:
         if not self.adapts:
             return state.rate
-        return self.controller.adapted(state.rate, self.next_rate(state), update_kl)
+        lengths = [sample.num_loss_tokens for sample in samples if sample.num_loss_tokens]
+        return self.controller.adapted(state.rate, self.next_rate(state), update_kl, fmean(lengths or [1]))
 
     def describe(self) -> str:
         config = self.config
         if not self.adapts:
             return f"{config.learning_rate:g}, {config.lr_scheduler_type}"
-        return (
-            f"auto, from {config.learning_rate:g} and up to {self.controller.highest_rate:g}, for a KL of "
-            f"{self.controller.target_kl:.2g} in a step, {config.lr_scheduler_type}"
-        )
+        controller = self.controller
+        return f"auto, from {controller.first_rate:g} and up to {controller.highest_rate:g}, {config.lr_scheduler_type}"

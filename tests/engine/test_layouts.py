@@ -11,22 +11,26 @@ from transformers import AutoModelForCausalLM
 from tests.config.test_resolve import TRAINER_STYLE
 from tests.support import faults
 from tests.support.launch import RECORD_GROUPS, TOY_REWARDS, ToyRun, free_port, smoke, start_program
-from tests.support.tiny import make_lm, plain_logprobs, save_model
+from tests.support.tiny import make_lm, plain_advantages, plain_logprobs, save_model
 
 pytestmark = pytest.mark.launches
 
 
-def with_advantages(group):
-    rewards = [reward for _, _, reward in group]
-    mean, deviation = statistics.mean(rewards), statistics.stdev(rewards)
-    return [(prompt, completion, (reward - mean) / (deviation + 1e-4)) for prompt, completion, reward in group]
+def with_advantages(groups):
+    """Return a step's groups, with each rollout's advantage in place of its reward."""
+    advantages = plain_advantages([[reward for *_, reward in group] for group in groups])
+    return [
+        [(prompt, completion, advantage) for (prompt, completion, _), advantage in zip(group, own, strict=True)]
+        for group, own in zip(groups, advantages, strict=True)
+    ]
 
 
-def plain_gradient(model, groups, temperature=1.0):
+def plain_gradient(model, groups, temperature=1.0, set_aside_prompt=None):
     lm = AutoModelForCausalLM.from_pretrained(model)
+    groups = [group for group in with_advantages(groups) if group[0][0] != set_aside_prompt]
     tokens = sum(len(completion) for group in groups for _, completion, _ in group)
     for group in groups:
-        for prompt, completion, advantage in with_advantages(group):
+        for prompt, completion, advantage in group:
             (-advantage * plain_logprobs(lm, prompt, completion, temperature).sum() / tokens).backward()
     return {name: weight.grad for name, weight in lm.named_parameters()}
 
@@ -80,7 +84,7 @@ def plain_updates(model, groups, *, count, learning_rate, adam_epsilon, epsilon,
     """GRPO's clipped loss with its KL term. Returns the last gradient, the clipped share and the mean KL."""
     lm = AutoModelForCausalLM.from_pretrained(model)
     optimizer = torch.optim.AdamW(lm.parameters(), learning_rate, (0.0, 0.999), adam_epsilon, weight_decay=0)
-    rollouts = [rollout for group in groups for rollout in with_advantages(group)]
+    rollouts = [rollout for group in with_advantages(groups) for rollout in group]
     advantages = torch.tensor([advantage for _, completion, advantage in rollouts for _ in completion])
 
     def all_logprobs():

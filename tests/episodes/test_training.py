@@ -3,7 +3,6 @@
 import json
 import re
 import runpy
-import statistics
 import subprocess
 import sys
 from functools import partial
@@ -17,7 +16,7 @@ from tests.engine.test_layouts import assert_same_gradient
 from tests.episodes.conftest import TOYS
 from tests.support import faults, pretend_gpu, toy_episodes
 from tests.support.launch import ROOT, Ranks, assert_identical, grpo, smoke
-from tests.support.tiny import plain_logprobs, write_rows
+from tests.support.tiny import plain_advantages, plain_logprobs, write_rows
 from tests.support.vllm_servers import StandIn
 
 pytestmark = pytest.mark.launches
@@ -26,10 +25,9 @@ pytestmark = pytest.mark.launches
 def plain_gradient(model, groups):
     lm = AutoModelForCausalLM.from_pretrained(model)
     tokens = sum(sum(rollout["loss_mask"]) for group in groups for rollout in group)
-    for group in groups:
-        rewards = [rollout["reward"] for rollout in group]
-        for rollout in group:
-            advantage = (rollout["reward"] - statistics.mean(rewards)) / (statistics.stdev(rewards) + 1e-4)
+    advantages = plain_advantages([[rollout["reward"] for rollout in group] for group in groups])
+    for group, group_advantages in zip(groups, advantages, strict=True):
+        for rollout, advantage in zip(group, group_advantages, strict=True):
             logprobs = plain_logprobs(lm, rollout["prompt_ids"], rollout["completion_ids"])
             (-advantage * logprobs[torch.tensor(rollout["loss_mask"])].sum() / tokens).backward()
     return {name: weight.grad for name, weight in lm.named_parameters()}

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shutil
-import statistics
 from functools import partial
 
 import datasets
@@ -24,7 +23,7 @@ from tests.engine.test_layouts import assert_same_gradient
 from tests.images.test_families import messages
 from tests.support import faults, launch, pretend_gpu
 from tests.support.launch import ROOT, Ranks, assert_identical, smoke
-from tests.support.tiny import write_rows
+from tests.support.tiny import plain_advantages, write_rows
 from tests.support.toy_images import brightness
 from tests.support.vision_models import IDS, MARKS, VLMS, make_processor, make_vlm, picture, save_vlm, stock_logprobs
 from tests.view.conftest import Browser
@@ -74,10 +73,10 @@ def stock_gradient(run, model_type):
     lm = AutoModelForImageTextToText.from_pretrained(run.settings["model"])
     processor, groups = make_processor(model_type, run.settings["model"]), run.groups(1)
     tokens = sum(len(own["ids"]) for group in groups for own in group)
-    for group in groups:
-        rewards, images = [own["reward"] for own in group], images_of(group[0]["n"])
-        for own in group:
-            advantage = (own["reward"] - statistics.mean(rewards)) / (statistics.stdev(rewards) + 1e-4)
+    advantages = plain_advantages([[own["reward"] for own in group] for group in groups])
+    for group, group_advantages in zip(groups, advantages, strict=True):
+        images = images_of(group[0]["n"])
+        for own, advantage in zip(group, group_advantages, strict=True):
             (-advantage * stock_logprobs(lm, processor, messages(images), images, own["ids"]).sum() / tokens).backward()
     return {name: torch.zeros_like(w) if w.grad is None else w.grad for name, w in lm.named_parameters()}
 

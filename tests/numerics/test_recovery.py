@@ -9,10 +9,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from grpo.engine.launch import join_world
-from tests.engine.test_layouts import assert_same_gradient, first_step, plain_gradient, with_advantages
+from tests.engine.test_layouts import assert_same_gradient, first_step, plain_gradient
 from tests.support import faults
 from tests.support.launch import TOY_REWARDS, Ranks, assert_identical, smoke
-from tests.support.tiny import make_lm, make_tokenizer, save_model, toy_rows, write_rows
+from tests.support.tiny import make_lm, make_tokenizer, plain_advantages, save_model, toy_rows, write_rows
 
 pytestmark = pytest.mark.launches
 
@@ -108,17 +108,16 @@ def test_one_poisoned_group_is_set_aside_and_the_rest_applied(toy, tiny_model, s
     [aside], [line] = run.log("set_aside"), run.log()
     assert aside["row"] == "toy.jsonl line 4" and "gradient" in aside["reason"] and len(aside["completions"]) == 4
     assert line["applied"] and line["loss_scale"] == (256 if precision == "fp16" else 1)
-    rest = [group for group in groups if group[0][0] != aside["prompt_ids"]]
-    assert_same_gradient(gradient, plain_gradient(tiny_model, rest), precision)
+    assert_same_gradient(gradient, plain_gradient(tiny_model, groups, set_aside_prompt=aside["prompt_ids"]), precision)
 
 
 def test_a_nan_reward_is_unscored_and_stays_out_of_its_groups_mean(toy):
-    run = toy(rewards=[f"{TOY_REWARDS}:nan_on_row_3"], prompts_per_step=2, max_steps=4)
+    run = toy(rewards=[f"{TOY_REWARDS}:nan_on_row_3"], prompts_per_step=2, max_steps=4, scale_rewards="group")
     assert "'nan_on_row_3' gave NaN or infinity on toy.jsonl line 3" in run.train(**TWO_SHARDS).out
     assert run.column("applied") == [True] * 4 and "NaN" not in (run.path / "metrics.jsonl").read_text()
     unscored, *scored = (line for line in run.log("samples") if line["row"] == "toy.jsonl line 3")
     assert (unscored["reward"], unscored["advantage"]) == (None, 0)
-    expected = [advantage for *_, advantage in with_advantages([((), (), line["reward"]) for line in scored])]
+    [expected] = plain_advantages([[line["reward"] for line in scored]])
     assert [line["advantage"] for line in scored] == pytest.approx(expected) and any(expected)
 
 

@@ -28,13 +28,13 @@ def test_a_long_run_never_exceeds_the_rate_of_public_recipes(weights, rate):
 def test_it_finds_the_targets_rate_in_a_few_steps_and_holds_it_under_noise(seed):
     rng, controller = random.Random(seed), RateController(1e-5, 50, "fp32")
     right = 1e-5 * 10 ** rng.uniform(0, 1.1)
-    found = peaks(controller, lambda rate: controller.target_kl * (rate / right) ** 2 * rng.lognormvariate(0, 0.4))
+    found = peaks(controller, lambda rate: controller.target_kl() * (rate / right) ** 2 * rng.lognormvariate(0, 0.4))
     assert all(right / 1.7 < peak < right * 1.7 for peak in found[5:])
 
 
 def test_the_schedule_shapes_the_peak_and_is_not_fought():
     controller = RateController(1e-5, 50, "fp32")
-    found = peaks(controller, lambda rate: controller.target_kl * (rate / 4e-5) ** 2, lambda step: 1 - step / 50)
+    found = peaks(controller, lambda rate: controller.target_kl() * (rate / 4e-5) ** 2, lambda step: 1 - step / 50)
     assert set(found[3:]) == {4e-5}
 
 
@@ -44,11 +44,19 @@ def test_the_rounding_of_bf16_does_not_choke_the_end_of_a_long_run():
     assert set(found) == {1e-6}
 
 
-def test_a_longer_run_has_a_lower_target_and_cap():
+def test_a_longer_run_has_a_lower_target_first_rate_and_cap():
     controllers = [RateController(1e-6, steps, "bf16") for steps in (50, 200, 500, 1000)]
-    for name in ("target_kl", "highest_rate"):
-        values = [getattr(controller, name) for controller in controllers]
-        assert values == sorted(set(values), reverse=True)
+    limits = [(controller.target_kl(), controller.first_rate, controller.highest_rate) for controller in controllers]
+    for values in zip(*limits, strict=True):
+        assert list(values) == sorted(set(values), reverse=True)
+    assert [controllers[0].peak(None), controllers[-1].peak(None)] == [4.5e-6, 1e-6]
+
+
+def test_only_short_completions_get_a_higher_target():
+    controller = RateController(1e-5, 50, "fp32")
+    assert [controller.target_kl(tokens) for tokens in (1, 20, 40, 67, 8000)] == [0.1, 0.1, 0.05, 0.03, 0.03]
+    state = RateState(4e-5, 9)
+    assert controller.adapted(state, 4e-5, 0.05, 10).peak > 4e-5 > controller.adapted(state, 4e-5, 0.05, 500).peak
 
 
 def test_the_cap_counts_each_update_of_a_step():

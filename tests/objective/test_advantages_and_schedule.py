@@ -9,7 +9,7 @@ from transformers import get_scheduler
 from trl.trainer.utils import nanstd
 
 from grpo.config.recipe import Config
-from grpo.objective.advantages import advantages, advantages_by_function
+from grpo.objective.advantages import advantages, advantages_by_function, advantages_by_task
 from grpo.objective.schedule import learning_rate, total_steps
 
 
@@ -33,6 +33,17 @@ def test_advantages_are_centred_and_bounded(seed):
     [result] = advantages([rewards.tolist()], "group")
     assert result == pytest.approx((rewards - rewards.mean()) / (rewards.std(ddof=1) + 1e-4), rel=1e-9)
     assert abs(sum(result)) < 1e-9 and max(map(abs, result)) < 8**0.5
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_each_task_is_scaled_as_if_it_were_alone_in_its_step(seed):
+    rng = random.Random(seed)
+    tasks = rng.choices([1, 100, 10_000], k=9)
+    groups = [[scale * rng.random() for _ in range(4)] + [None] for scale in tasks]
+    result = advantages_by_task(groups, tasks)
+    for task in set(tasks):
+        indices = [index for index in range(9) if tasks[index] == task]
+        assert [result[index] for index in indices] == advantages([groups[index] for index in indices], "batch")
 
 
 @pytest.mark.parametrize("kind", ["linear", "cosine", "constant_with_warmup"])

@@ -138,7 +138,7 @@ def causes_of(steps, controller=SHORT_RUN, lacks_gain=True, **settings):
 @pytest.mark.parametrize("steps", [50, 600, 3000])
 def test_a_run_on_its_target_is_not_idle_and_auto_is_advised_only_if_it_goes_higher(steps):
     controller = RateController(1e-6, steps, "fp32")
-    on_target = [{"update_kl": controller.target_kl * (1 - step / steps) ** 2} for step in range(steps)]
+    on_target = [{"update_kl": controller.target_kl() * (1 - step / steps) ** 2} for step in range(steps)]
     assert causes_of(on_target, controller) == ""
     idle = causes_of([{"update_kl": 1e-5, "learning_rate": 1e-6}] * steps, controller, learning_rate=1e-6)
     assert idle.endswith("Set learning_rate to auto." if steps == 50 else "Set learning_rate to 3e-06.")
@@ -149,6 +149,8 @@ def test_flat_groups_are_not_taken_for_a_solved_task_without_cause():
     assert causes_of([only_format] * 10).startswith("No completion has earned anything from right.")
     seldom = {"flat_groups": 0.9, "reward": 0.02, "reward_max": 0.2}
     assert "seldom earns" in causes_of([seldom | {"reward_min": -10}] + [seldom] * 9)
+    settled = {"flat_groups": 1, "reward": 0.22, "reward_max": 0.25}
+    assert "settled on a poor answer" in causes_of([settled] * 10)
     assert "already solves it" in causes_of([{"flat_groups": 1, "reward": 1, "reward_min": 1}] * 10)
 
 

@@ -48,6 +48,6 @@ def test_it_is_symmetric_and_a_further_wrong_word_never_helps():
 def test_each_answer_of_the_quickstart_is_a_word_of_its_line():
     with (ROOT / "data" / "lyric_questions.csv").open(newline="") as file:
         rows = list(csv.DictReader(file))
-    lines = [row["question"].partition("?")[2] for row in rows]
+    lines = [row["question"].rpartition(" Which ")[0] for row in rows]
     assert len(set(lines)) == len(rows) == 290
     assert all(word_f1(lines, [row["answer"] for row in rows]))

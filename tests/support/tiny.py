@@ -3,6 +3,7 @@
 import copy
 import inspect
 import json
+import statistics
 import string
 
 import torch
@@ -100,6 +101,12 @@ def plain_logprobs(lm, prompt, completion, temperature=1.0):
         lm(torch.tensor([prompt + completion[:-1]]), use_cache=False).logits[0, len(prompt) - 1 :].float() / temperature
     )
     return logits.log_softmax(-1)[range(len(completion)), completion]
+
+
+def plain_advantages(groups):
+    """The oracle of the default scaling, for the rewards of a step with one task."""
+    deviation = statistics.stdev(reward for group in groups for reward in group) + 1e-4
+    return [[(reward - statistics.mean(group)) / deviation for reward in group] for group in groups]
 
 
 def token_by_token_logprobs(lm, prompt, completion, temperature=1.0):

@@ -66,3 +66,11 @@ def flat_on_even_rows(completion_ids, n):
 
 def distance_from_step_2(completions, step):
     return [abs(step - 2)] * len(completions)
+
+
+def large_on_odd_rows(completion_ids, n):
+    return [score * 1000 ** (own % 2) for own, score in zip(n, scatter(completion_ids), strict=True)]
+
+
+def only_on_odd_rows(completion_ids, n):
+    return [1000 * score if own % 2 else None for own, score in zip(n, scatter(completion_ids), strict=True)]

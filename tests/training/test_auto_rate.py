@@ -32,7 +32,7 @@ def test_update_kl_is_that_of_the_first_groups_that_are_not_flat(toy, tiny_model
     run = toy(max_steps=1, prompts_per_step=7, rewards=[f"{TOY_REWARDS}:flat_on_even_rows"])
     run.train(*RECORD_EVERY_STEP, ranks=2, stage=3)
     before, after = map(AutoModelForCausalLM.from_pretrained, [tiny_model, run.path / "final"])
-    groups = list(map(with_advantages, run.groups(1)))
+    groups = with_advantages(run.groups(1))
     varied = [group for group in groups if any(advantage for *_, advantage in group)]
     log_ratios = [
         value

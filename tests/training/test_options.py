@@ -3,6 +3,7 @@
 import shutil
 from functools import partial
 
+import pandas
 import pytest
 import torch
 from peft import PeftModel
@@ -13,7 +14,7 @@ from grpo.memory import estimate, target
 from grpo.training import models
 from tests.support import faults
 from tests.support.launch import TOY_REWARDS, assert_identical, grpo, smoke
-from tests.support.tiny import make_lm, save_model
+from tests.support.tiny import make_lm, plain_advantages, save_model, write_rows
 
 pytestmark = pytest.mark.launches
 
@@ -119,3 +120,23 @@ def test_check_trains_nothing_and_advises_when_memory_is_short(toy):
     ]:
         assert expected in output
     assert not run.path.exists()
+
+
+@pytest.mark.launches
+@pytest.mark.parametrize("told_apart_by", ["source", "functions"])
+def test_a_task_with_large_rewards_does_not_drown_out_another(toy, tmp_path, told_apart_by):
+    rows = [{"prompt": f"say {n}", "n": n} for n in range(6)]
+    if told_apart_by == "source":
+        data = [write_rows(tmp_path / "even.jsonl", rows[::2]), write_rows(tmp_path / "odd.jsonl", rows[1::2])]
+        rewards = [f"{TOY_REWARDS}:large_on_odd_rows"]
+    else:
+        data = write_rows(tmp_path / "rows.jsonl", rows)
+        rewards = [f"{TOY_REWARDS}:scatter", f"{TOY_REWARDS}:only_on_odd_rows"]
+    run = toy(data=data, rewards=rewards, prompts_per_step=6, max_steps=1)
+    run.train(ranks=2)
+    groups = [group for _, group in pandas.read_parquet(run.path / "rollouts").groupby("group")]
+    for is_large in (False, True):
+        task = [group for group in groups if (group.reward.max() > 1) == is_large]
+        expected = plain_advantages([list(group.reward) for group in task])
+        assert len(task) == 3
+        assert [list(group.advantage) for group in task] == [pytest.approx(own, abs=1e-4) for own in expected]

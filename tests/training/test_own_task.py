@@ -151,7 +151,7 @@ def test_the_entropy_options_give_plain_pytorchs_gradient_on_two_ranks(toy, tmp_
     run = toy(model=model, entropy_coef=0.3, top_entropy_quantile=0.4, beta=0, temperature=0.8)
     groups, gradient = first_step(run, ranks=2, stage=3)
     lm, terms, entropies = AutoModelForCausalLM.from_pretrained(model, attn_implementation="eager"), [], []
-    for prompt, completion, advantage in (rollout for group in groups for rollout in with_advantages(group)):
+    for prompt, completion, advantage in (rollout for group in with_advantages(groups) for rollout in group):
         logits = lm(torch.tensor([prompt + completion[:-1]])).logits[0, len(prompt) - 1 :]
         policy = torch.distributions.Categorical(logits=logits / 0.8)
         terms.append(-advantage * policy.log_prob(torch.tensor(completion)))

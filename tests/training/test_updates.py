@@ -13,6 +13,7 @@ from grpo.config.resolve import resolve
 from grpo.engine.engine import Engine
 from grpo.errors import InputError
 from grpo.training.batches import Objective, mini_batches
+from tests.engine.test_layouts import with_advantages
 from tests.support import faults, toy_losses
 from tests.support.launch import RECORD_GROUPS, ROOT, assert_identical, smoke
 from tests.support.tiny import make_lm, make_sample, plain_logprobs, save_model
@@ -39,11 +40,11 @@ def plain_updates(model, groups, count, passes):
     """Return each update's gradient, and the share of tokens that were clipped."""
     lm, gradients, clipped = AutoModelForCausalLM.from_pretrained(model), [], []
     optimizer = torch.optim.AdamW(lm.parameters(), LEARNING_RATE, betas=(0.0, 0.999), eps=1e-3, weight_decay=0)
-    rollouts = []
-    for group in groups:
-        rewards = [reward for *_, reward in group]
-        mean, deviation = statistics.mean(rewards), statistics.stdev(rewards) + 1e-4
-        rollouts += [(p, c, (reward - mean) / deviation, plain_logprobs(lm, p, c).detach()) for p, c, reward in group]
+    rollouts = [
+        (prompt, completion, advantage, plain_logprobs(lm, prompt, completion).detach())
+        for group in with_advantages(groups)
+        for prompt, completion, advantage in group
+    ]
     size = len(rollouts) // count
     for start in [*range(0, len(rollouts), size)] * passes:
         optimizer.zero_grad()

@@ -60,7 +60,7 @@ def test_the_lag_is_corrected_by_the_importance_weight(toy, overlapping, wide_mo
     flags = ["--vllm_importance_sampling_mode", "token_mask", "--vllm_importance_sampling_clip_max", 1.2]
     assert "sampler_gap" not in run.train(*overlapping, *flags, *RECORD_EVERY_STEP, ranks=2, stage=2).out
     sampling, trained = map(AutoModelForCausalLM.from_pretrained, [wide_model, run.path / "checkpoint-1"])
-    rollouts, cut = [rollout for group in run.groups(2) for rollout in with_advantages(group)], 0
+    rollouts, cut = [rollout for group in with_advantages(run.groups(2)) for rollout in group], 0
     tokens = sum(len(completion) for _, completion, _ in rollouts)
     for prompt, completion, advantage in rollouts:
         logprobs = plain_logprobs(trained, prompt, completion)

@@ -7,6 +7,7 @@ DEFAULTS: dict[str, Any] = {
     "output_dir": "trainer_output", "seed": 42, "num_train_epochs": 3.0, "logging_steps": 10, "beta": 0.0,
     "use_bias_correction_kl": True, "max_completion_length": 512, "gradient_checkpointing": True,
     "vllm_importance_sampling_mode": "sequence_mask", "router_aux_loss_coef": "auto", "learning_rate": 1e-6,
+    "scale_rewards": "group",
 }  # fmt: skip
 # The rewards that TRL's own command knows by name.
 TRL_REWARDS: dict[str, Any] = {

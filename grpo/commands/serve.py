@@ -15,7 +15,7 @@ from grpo.model.loading import open_model
 from grpo.runtime.hardware import DTYPES, local_device, native_precisions
 from grpo.runtime.network import LOOPBACK, LOOPBACK_INTERFACES, is_loopback
 from grpo.sampling.vllm import api_key
-from grpo.sampling.vllm.engine import ENVIRONMENT_DEFAULTS, SERVER_OPTIONS, check_installation
+from grpo.sampling.vllm.engine import ENVIRONMENT_DEFAULTS, SERVER_OPTIONS, check_installation, version_options
 from grpo.sampling.vllm.server import served_name
 
 # These variables keep the ports of vLLM's own processes on loopback.
@@ -34,7 +34,8 @@ def serve_command(options: ServeOptions, vllm_flags: Sequence[str]) -> None:
     if files.adapter:
         raise InputError(f"{options.model} is an adapter. Serve the model that it belongs to.")
     precision = native_precisions(device)[0] if options.precision == "auto" else options.precision
-    needed = SERVER_OPTIONS | {
+    needed = SERVER_OPTIONS | version_options()
+    needed |= {
         "dtype": str(DTYPES[precision]).removeprefix("torch."),
         "served_model_name": served_name(files.stored_config, precision),
         "host": options.host,
@@ -62,10 +63,11 @@ def _refuse_flags_for(fixed_options: Collection[str], vllm_flags: Sequence[str])
 def _as_flags(vllm_options: dict[str, Any]) -> list[str]:
     flags = []
     for name, value in vllm_options.items():
-        flags.append(f"--{name.replace('_', '-')}")
+        prefix = "--no-" if value is False else "--"
+        flags.append(prefix + name.replace("_", "-"))
         if isinstance(value, dict):
             flags.append(json.dumps(value))
-        elif value is not True:
+        elif not isinstance(value, bool):
             flags.append(str(value))
     return flags
 

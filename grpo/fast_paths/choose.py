@@ -12,8 +12,9 @@ from grpo.fast_paths import checks, image_checks
 from grpo.model.excerpt import Excerpt
 from grpo.model.language_model import LanguageModel
 from grpo.model.packed import flash_attention
-from grpo.model.packed.mixers import DELTA_RULE
+from grpo.model.packed.mixers import DELTA_RULE, avoid_recurrence_kernels
 from grpo.model.vision.features import Vision
+from grpo.runtime.triton_support import triton_problem
 from grpo.runtime.world import World
 from grpo.sampling.builtin.settings import SamplerSettings
 
@@ -21,6 +22,7 @@ from grpo.sampling.builtin.settings import SamplerSettings
 FALLBACKS = {
     "packs": "This model takes the plain padded path, which is slower",
     "flash": "Training computes attention in tiles, which is slower for long sequences",
+    "recurrence_kernels": "This model's recurrent layers train in plain PyTorch, which is much slower",
     "chunked_head": "It holds whole logits, which takes more memory",
     "left_padding": "Only prompts of equal length are sampled together",
     "stock_cache": "The sampler reads each sequence again for every token, which is far slower",
@@ -77,6 +79,9 @@ class PathChooser:
         """Choose how log-probs are computed. Only the excerpt's weights need to be unsharded."""
         model = self.model
         with self.excerpt.alone():
+            may_run_kernels = model.recurrences and model.device.type != "cpu"
+            if may_run_kernels and trains and not self._passes("recurrence_kernels", checks.check_backward):
+                avoid_recurrence_kernels(model.lm)
             if model.packed and trains:  # the sampler's check covers the packs of its prefill
                 self.check_packs()
             if model.packed:
@@ -128,6 +133,8 @@ class PathChooser:
             return self.with_left_padding(settings)
         if on_gpu:
             settings = self.with_path("decode_kernel", settings)
+            if not settings.decode_kernel:  # Triton's own error would only quote the compiler's command
+                self.failures["decode_kernel"] = triton_problem() or self.failures["decode_kernel"]
             settings = self.with_path("fused_norms", settings)
         if compiled:
             settings = self.with_path("compiled", settings)

@@ -26,9 +26,9 @@ from grpo.runtime import hardware
 from grpo.runtime.hardware import token_budget
 from grpo.runtime.phases import PhaseTimer, phase
 from grpo.runtime.rendezvous import loopback_variables
+from grpo.runtime.triton_support import has_triton
 from grpo.runtime.world import World
 from grpo.sampling.builtin.cache import bytes_per_token
-from grpo.sampling.builtin.kernel_attention import has_triton
 from grpo.sampling.builtin.sampler import BuiltinSampler
 from grpo.sampling.builtin.settings import MAX_SEQUENCES, SamplerSettings
 from grpo.types import Example, Group, Rollout, Sample, rollouts_of

@@ -7,8 +7,8 @@ import torch
 
 from grpo.model.packed import flash_attention
 from grpo.runtime.hardware import free_bytes, free_host_bytes, local_ranks, total_bytes
+from grpo.runtime.triton_support import has_triton
 from grpo.runtime.world import World
-from grpo.sampling.builtin.kernel_attention import has_triton
 
 
 @dataclass(frozen=True)

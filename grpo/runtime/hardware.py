@@ -11,6 +11,7 @@ import psutil
 import torch
 
 from grpo.errors import InputError, first_line
+from grpo.runtime.triton_support import avoid_unusable_triton
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 PRECISIONS = {dtype: name for name, dtype in DTYPES.items()}
@@ -24,6 +25,7 @@ M_MMAP_THRESHOLD = -3
 
 PCI_BUS = Path("/sys/bus/pci/devices")
 NVIDIA_GPU = ("0x10de", "0x03")  # the PCI vendor and class
+WRONG_BUILD_ERRORS = ("no kernel image", "driver on your system is too old", "driver version is insufficient")
 OTHER_BUILD = (
     "Install a build of torch that suits the card and its driver. For older ones, such as a V100, add "
     "--index-url https://download.pytorch.org/whl/cu126 to `pip install torch`."
@@ -33,6 +35,7 @@ OTHER_BUILD = (
 BUDGET_RANGES = {"micro_batch_tokens": (256, 2048, 16384), "sampler_cache_tokens": (1024, 16384, 2**20)}
 BUDGET_SHARE = 0.5  # of the spare memory
 GPU_CACHE_SHARE = 0.9  # larger, since a GPU's KV cache bounds how many long completions it decodes at once
+IDLE_SHARE = 0.125  # of a GPU's memory. Less than this is not worth taking from torch's allocator
 
 
 def local_ranks() -> int:
@@ -58,9 +61,21 @@ def native_precisions(device: torch.device) -> list[str]:
 def free_bytes(device: torch.device) -> int:
     """Return the memory that this rank can still allocate on the device."""
     if device.type != "cpu":
-        cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
-        return torch.accelerator.get_memory_info(device)[0] + cached
+        return torch.accelerator.get_memory_info(device)[0] + _idle_bytes(device)
     return free_host_bytes()
+
+
+def release_idle_memory(device: torch.device) -> None:
+    """Empty the cache of torch's allocator, if it is large. Call this between phases whose tensors differ in size.
+
+    Otherwise the next phase's small tensors are carved out of the last one's large segments, and pin them.
+    """
+    if device.type != "cpu" and _idle_bytes(device) > IDLE_SHARE * total_bytes(device):
+        torch.accelerator.empty_cache()
+
+
+def _idle_bytes(device: torch.device) -> int:
+    return torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
 
 
 def total_bytes(device: torch.device) -> int:
@@ -147,11 +162,13 @@ def prepare_device(device: torch.device) -> None:
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # deterministic matmuls, in older builds
     # cuDNN's attention builds a plan for every new shape, and is reported to give wrong results with few KV heads.
     torch.backends.cuda.enable_cudnn_sdp(False)
+    avoid_unusable_triton()
     try:
         use_device(device)
         torch.ones(1, device=device).add(1).item()
     except RuntimeError as error:
-        advice = OTHER_BUILD if "no kernel image" in str(error) else "Check it with `nvidia-smi`."
+        needs_other_build = any(words in str(error) for words in WRONG_BUILD_ERRORS)
+        advice = OTHER_BUILD if needs_other_build else "Check it with `nvidia-smi`."
         raise InputError(f"torch {torch.__version__} cannot run on {device}: {first_line(error)}\n{advice}") from None
 
 

@@ -143,7 +143,8 @@ class Models:
             if plan.may_show_images:
                 is_needed = plan.data.has_images or config.train_vision
                 paths.for_images(plan.prompts, is_needed=is_needed, trains=config.train_vision)
-            is_deterministic = config.deterministic and paths.can_be_deterministic()
+            # torch's switch is process-wide, so it would also reach the rewards that run beside the update.
+            is_deterministic = config.deterministic and not config.steps_ahead and paths.can_be_deterministic()
         for line in paths.fallbacks():
             self.console.say(line)
         return is_deterministic

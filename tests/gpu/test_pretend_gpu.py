@@ -1,14 +1,16 @@
 """The code that only a GPU takes, on a pretend one. Each test runs in processes of its own."""
 
+import inspect
 import json
 import random
 import re
 from dataclasses import replace
-from functools import partial
+from functools import partial, wraps
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
+from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from grpo.commands import selftest
 from grpo.data.split import shuffled
@@ -335,3 +337,28 @@ def test_selftest_on_two_ranks(tmp_path):
         "long sampler: decode_kernel | bf16",
     ):
         assert f"| {check} | passed |" in output
+
+
+def install_a_kernel_whose_backward_pass_raises():
+    in_pytorch = inspect.unwrap(modeling_qwen3_5.torch_chunk_gated_delta_rule)
+
+    def refuse(gradient):
+        raise RuntimeError("this Triton gives wrong gradients on Hopper")
+
+    @wraps(in_pytorch)
+    def kernel(*args, **kwargs):
+        output, state = in_pytorch(*args, **kwargs)
+        if output.requires_grad:
+            output.register_hook(refuse)
+        return output, state
+
+    modeling_qwen3_5.torch_chunk_gated_delta_rule = kernel
+    pretend_gpu.install()
+
+
+@pytest.mark.launches
+def test_a_hybrid_whose_kernel_has_no_backward_pass_trains_in_plain_pytorch(toy, tmp_path):
+    run = toy(model=save_model(tmp_path / "hybrid", make_family("qwen3_5")), max_steps=1)
+    output = run.train(faults=[install_a_kernel_whose_backward_pass_raises]).out
+    assert "train in plain PyTorch, which is much slower: this Triton gives" in output and "padded" not in output
+    assert run.column("applied") == [True] and run.column("grad_norm")[0] > 0

@@ -1,6 +1,8 @@
 import atexit
 import os
+import sys
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -9,10 +11,11 @@ import torch.distributed as dist
 from grpo.engine.engine import Engine
 from grpo.engine.launch import joined_world
 from grpo.errors import InputError
-from grpo.runtime import hardware
+from grpo.runtime import hardware, triton_support
 from grpo.sampling.builtin.sampler import BuiltinSampler
 from tests.support import pretend_gpu
 from tests.support.launch import Ranks, grpo
+from tests.support.vllm_servers import StandIn
 
 CPU = torch.device("cpu")
 
@@ -33,6 +36,39 @@ def test_only_an_nvidia_gpu_that_is_not_hidden_gives_the_warning(tmp_path, monke
     assert hardware.unused_gpu_warning(torch.device("cuda")) is None
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert hardware.unused_gpu_warning(CPU) is None
+
+
+@pytest.mark.parametrize(
+    ("message", "advice"),
+    [
+        ("The NVIDIA driver on your system is too old (found version 12040).", "Install a build"),
+        ("CUDA error: CUDA driver version is insufficient for CUDA runtime version", "Install a build"),
+        ("CUDA error: no kernel image is available for execution on the device", "Install a build"),
+        ("CUDA error: CUDA-capable device(s) is/are busy or unavailable", "nvidia-smi"),
+    ],
+)
+def test_a_card_that_torch_lists_and_cannot_use_gets_the_right_advice(monkeypatch, message, advice):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(torch.accelerator, "set_device_index", Mock(side_effect=RuntimeError(message)))
+    with pytest.raises(InputError, match=advice):
+        hardware.prepare_device(torch.device("cuda", 0))
+
+
+def test_without_pythons_headers_triton_is_not_counted_on_even_by_torch(monkeypatch, tmp_path):
+    overrides = Mock()
+    monkeypatch.setitem(sys.modules, "torch._native.triton_utils", overrides)
+    monkeypatch.setenv("CC", sys.executable)
+    monkeypatch.setattr("sysconfig.get_path", lambda *_: tmp_path)
+    for has_headers in (False, True):
+        triton_support.avoid_unusable_triton()
+        assert triton_support.has_triton() == has_headers
+        assert has_headers or "Python.h" in triton_support.triton_problem()
+        overrides.deregister_op_overrides.assert_called_once()
+        (tmp_path / "Python.h").touch()
+
+
+def test_torch_still_has_the_switch_for_its_triton_operators():
+    assert torch.__version__ < "2.13" or callable(sys.modules["torch._native.triton_utils"].deregister_op_overrides)
 
 
 def use_bus(path):
@@ -74,6 +110,18 @@ def test_only_the_update_is_deterministic_and_cudnn_attention_is_off(toy, determ
     lines = toy(max_steps=2, deterministic=deterministic).train(faults=[report_switches]).out.splitlines()
     reports = {line for line in lines if line.startswith(("backward:", "sampler:"))}
     assert reports == {f"backward: {deterministic} False", "sampler: False False"}
+
+
+@pytest.mark.launches
+def test_the_switch_stays_off_while_rewards_run_beside_the_update(toy, tiny_model):
+    with StandIn(tiny_model) as server:
+        output = toy(max_steps=1, max_staleness=1).train(*server.flags, faults=[report_the_backward_pass]).out
+    assert "backward: False" in output and "backward: True" not in output
+
+
+def report_the_backward_pass():
+    backward = Engine.backward
+    Engine.backward = lambda *args: print("backward:", torch.are_deterministic_algorithms_enabled()) or backward(*args)
 
 
 def join_and_exit():

@@ -169,8 +169,10 @@ def test_nothing_is_drawn_from_a_row_with_one_broken_logit(family, params, poiso
 
 
 @pytest.mark.parametrize("params", WAYS_TO_DRAW)
-def test_several_tokens_are_decoded_before_the_first_host_sync(params):
+def test_several_tokens_are_decoded_before_the_first_host_sync(params, monkeypatch):
     """A tensor on the meta device has no values, so the first attempt to read one raises."""
+    monkeypatch.setattr("grpo.runtime.hardware._idle_bytes", lambda device: 0)
+    monkeypatch.setattr("grpo.runtime.hardware.total_bytes", lambda device: 1)
     model, tokens_run = wrap(make_lm()).to("meta"), []
     model.head.register_forward_hook(lambda *_: tokens_run.append(None))
     with pytest.raises(NotImplementedError, match="meta tensor"):

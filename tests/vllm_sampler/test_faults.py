@@ -13,6 +13,7 @@ from importlib import metadata
 
 import pytest
 import torch
+from packaging.version import Version
 from safetensors.torch import load_file
 
 from grpo import cli
@@ -265,6 +266,7 @@ def serving(wide_model, monkeypatch):
     started = []
     monkeypatch.delenv("VLLM_API_KEY", raising=False)
     monkeypatch.setattr(serve, "check_installation", lambda device, console: None)
+    monkeypatch.setattr("grpo.sampling.vllm.engine.installed_version", lambda: Version("0.32"))
     monkeypatch.setattr(os, "execve", lambda _, command, environment: started.append((" ".join(command), environment)))
 
     def start(*flags, port=None):
@@ -282,6 +284,12 @@ def test_serve_stays_on_loopback_unless_told_and_passes_flags_on(serving, capsys
     assert "GLOO_SOCKET_IFNAME" not in serving("--nnodes", "2")[1]
     assert serving("--dtype=half") is None
     assert "Use --precision" in capsys.readouterr().err
+
+
+def test_a_newer_server_leaves_room_on_its_card_for_a_weight_sync(serving, monkeypatch):
+    assert "extensible" not in serving()[0]
+    monkeypatch.setattr("grpo.sampling.vllm.engine.installed_version", lambda: Version("0.34"))
+    assert " --no-enable-extensible-kv-cache --dtype " in serving()[0]
 
 
 def test_serve_makes_a_key_that_the_trainer_finds_and_a_second_start_leaves_alone(serving, capsys):

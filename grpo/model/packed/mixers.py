@@ -44,8 +44,7 @@ def install_delegates(lm: nn.Module) -> set[str]:
     """
     AttentionInterface.register(ATTENTION_NAME, _attention)
     # transformers has no such interface for recurrences. Each model's file has its own copy of their functions.
-    sources = {sys.modules.get(type(module).__module__) for module in lm.modules()}
-    found = [(source, name) for source in sources for name in DELEGATES if hasattr(source, name)]
+    found = _recurrence_functions(lm)
     for source, name in found:
         stock = getattr(source, name)
         is_installed = getattr(stock, "func", None) is _stock_or_delegate
@@ -53,6 +52,18 @@ def install_delegates(lm: nn.Module) -> set[str]:
             delegate = partial(DELEGATES[name], source)
             setattr(source, name, partial(_stock_or_delegate, stock, inspect.unwrap(stock), delegate))
     return {name for _, name in found}
+
+
+def avoid_recurrence_kernels(lm: nn.Module) -> None:
+    """Scan in plain PyTorch from now on, in the whole process, even where a package of kernels is installed."""
+    for source, name in _recurrence_functions(lm):
+        _, in_pytorch, delegate = getattr(source, name).args
+        setattr(source, name, partial(_stock_or_delegate, in_pytorch, in_pytorch, delegate))
+
+
+def _recurrence_functions(lm: nn.Module) -> list[tuple[Any, str]]:
+    sources = {sys.modules.get(type(module).__module__) for module in lm.modules()}
+    return [(source, name) for source in sources for name in DELEGATES if hasattr(source, name)]
 
 
 def _stock_or_delegate(

@@ -20,6 +20,9 @@ from grpo.sampling.builtin.scheduler import GATHERED_PER_SLOT
 from grpo.sampling.builtin.sequence import SequenceState
 from grpo.sampling.builtin.states import StateCache, StepRows
 
+# A GPU's allocator cannot release a segment in which any tensor still lives, so a large KV cache is never one tensor.
+POOL_BYTES = 2**28
+
 
 def bytes_per_token(layers: Survey, dtype: torch.dtype, *, gathers_keys: bool) -> int:
     """Return the memory that one token of the KV cache's budget takes, including what attention may gather."""
@@ -40,7 +43,7 @@ class PagedCache:
         self.max_sequences = states.unused_row
         self.unused_slot = slots
         self.staging = slots + 1  # the first staging slot
-        self.pools: list[Tensor] = []  # layers of one dtype and shape share one tensor
+        self.pools: list[Tensor] = []  # small layers of one dtype and shape share a tensor
         self.layers: dict[int, Tensor] = {}
         self.group_sizes: dict[int, int] = {}  # query heads per KV head
 
@@ -90,10 +93,13 @@ class PagedCache:
         for layer, layer_states in states.items():
             kinds[layer_states.dtype, layer_states.shape[1:]].append(layer)
         for (dtype, shape), layers in kinds.items():
-            size = (len(layers), self.staging + self.max_sequences, *shape)
-            pool = torch.empty(*size, dtype=dtype, device=self.model.device)
-            self.pools.append(pool)
-            self.layers |= dict(zip(layers, pool, strict=True))
+            layer_shape = torch.Size([self.staging + self.max_sequences, *shape])
+            layers_per_pool = max(1, POOL_BYTES // (layer_shape.numel() * dtype.itemsize))
+            for start in range(0, len(layers), layers_per_pool):
+                pooled = layers[start : start + layers_per_pool]
+                pool = torch.empty(len(pooled), *layer_shape, dtype=dtype, device=self.model.device)
+                self.pools.append(pool)
+                self.layers |= dict(zip(pooled, pool, strict=True))
 
     def mixers(self, attention: Callable[[int, int | None], Attend], rows: StepRows) -> list[Mixer]:
         """Return each block's mixer for one decode step, given `attention(layer, window)` for those that have keys."""

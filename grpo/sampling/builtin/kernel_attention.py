@@ -4,21 +4,13 @@ The kernel finds a layer's cache through its address in a tensor, and each seque
 depends on neither, and outlives the cache, which is freed while the model trains.
 """
 
-import os
-import shutil
 from functools import partial
-from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from grpo.model.packed.attention import Attend, ScoreTransform
-
-
-def has_triton() -> bool:
-    """Return whether Triton is installed, with the C compiler that it needs to launch a kernel."""
-    return find_spec("triton") is not None and any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))
 
 
 class KernelAttention(NamedTuple):

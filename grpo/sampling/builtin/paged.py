@@ -9,6 +9,7 @@ from grpo.model.forwards import replace_forwards
 from grpo.model.language_model import LanguageModel
 from grpo.model.packed.attention import KEYS_MULTIPLE, round_up
 from grpo.model.upcast import is_cast
+from grpo.runtime.hardware import release_idle_memory
 from grpo.sampling.builtin import layers
 from grpo.sampling.builtin.cache import PagedCache
 from grpo.sampling.builtin.extend import extend
@@ -70,6 +71,7 @@ class PagedDecoder:
         *,
         keeps_finished: bool,
     ) -> None:
+        release_idle_memory(model.device)
         self.params = params
         self.prefill_tokens = settings.prefill_tokens
         is_sharing = model.device.type == "cpu" and not (settings.compiled or settings.decode_kernel)

@@ -10,6 +10,7 @@ import torch
 from grpo.model.adapters.lora import merged_in_place
 from grpo.model.architecture import short_rope_length
 from grpo.model.language_model import LanguageModel
+from grpo.runtime.hardware import release_idle_memory
 from grpo.sampling.builtin.padded import decode_padded
 from grpo.sampling.builtin.paged import KeptRunner, PagedDecoder
 from grpo.sampling.builtin.sequence import SequenceState
@@ -36,6 +37,7 @@ class BuiltinSampler:
         with self.gather_weights(), merged_in_place(self.model) if self.settings.merges_adapter else nullcontext():
             yield
         self.kept.drop_if_stale(self.model)
+        release_idle_memory(self.model.device)
 
     def generate(self, requests: Sequence[Request], params: SamplingParams) -> list[Completion]:
         sequences = decode(self.model, requests, params, self.settings, self.kept)

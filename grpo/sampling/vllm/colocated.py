@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from packaging.version import Version
 
 from grpo.config.recipe import RunConfig
 from grpo.config.sections import VllmConfig
@@ -26,7 +25,7 @@ from grpo.sampling.vllm.engine import (
     VllmOutput,
     VllmRequest,
     Weights,
-    installed_version,
+    version_options,
 )
 from grpo.sampling.vllm.worker import Checksum, check_statuses
 
@@ -120,9 +119,7 @@ def engine_options(model_folder: Path, config: RunConfig, world: World) -> dict[
         "trust_remote_code": config.trust_remote_code,
         "distributed_executor_backend": "external_launcher",
     }
-    if installed_version() >= Version("0.34"):  # this cache caps torch's allocator, for the trainer too
-        options["enable_extensible_kv_cache"] = False
-    return options | ENGINE_OPTIONS
+    return options | version_options() | ENGINE_OPTIONS
 
 
 def check_engine_kwargs(config: VllmConfig) -> None:

@@ -67,6 +67,12 @@ def installed_version() -> Version:
     return Version(".".join(map(str, release[:2])))
 
 
+def version_options() -> dict[str, Any]:
+    """Return the options that only newer releases know."""
+    # That cache takes the whole card, which leaves no room for a weight sync, or for a colocated trainer.
+    return {"enable_extensible_kv_cache": False} if installed_version() >= Version("0.34") else {}
+
+
 def check_installation(device: torch.device, console: Console) -> None:
     """Raise if vLLM cannot run here. Warn if it is newer than this trainer knows."""
     capability = torch.cuda.get_device_capability(device) if device.type == "cuda" else None

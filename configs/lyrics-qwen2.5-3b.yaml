@@ -15,6 +15,7 @@ temperature: 0.9
 top_k: 50
 
 loss_type: grpo
+scale_rewards: group
 beta: 0.04
 learning_rate: 5.0e-6
 lr_scheduler_type: cosine

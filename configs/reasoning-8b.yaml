@@ -16,6 +16,7 @@ max_completion_length: 8192
 mask_truncated_completions: true
 
 loss_type: dapo
+scale_rewards: group
 epsilon_high: 0.28
 beta: 0  # no reference, which saves a copy of the weights and a pass over every token
 learning_rate: 1.0e-6

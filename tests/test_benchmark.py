@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from bin.benchmark import BENCHMARKS
-from bin.benchmarks.race import trl_choices
+from bin.benchmarks.race import Ratio, Result, trl_choices
 from bin.benchmarks.race_tasks import TASKS
 from tests.support.launch import ROOT, start_program
 
@@ -84,7 +84,14 @@ def test_the_race_gives_trl_its_best_settings_and_compares_the_medians(benchmark
     ]  # fmt: skip
     (tmp_path / "race.jsonl").write_text("\n".join(lines))
     output = benchmark("race", "--tasks", "format", "--modes", "lora", "--model", "m", "--log", tmp_path / "race.jsonl")
-    assert f"| 10 (2), 30 (2), 20 (2) | 70 (2), given up, 60 (2) | {dtype}, 0.0002, 8 prompts | 3.5 |" in output
+    assert f"| 10 (2), 30 (2), 20 (2) | 70 (2), over 201 (2), 60 (2) | {dtype}, 0.0002, 8 prompts | 3.5 |" in output
+
+
+def test_a_ratio_that_rests_on_an_unfinished_run_is_only_a_bound():
+    finished = [Result(seconds, has_reached=True) for seconds in (10, 20)]
+    assert str(Ratio.of([finished[1], Result(100)], finished[:1])) == "at least 6.0"
+    assert str(Ratio.of([Result(30)] * 3, finished[:1])) == "at least 3.0"
+    assert str(Ratio.of(finished, [Result(5)])) == "at least 0.0"
 
 
 def test_a_race_task_holds_its_rows_apart_and_pays_fully_only_for_the_answer():

@@ -13,7 +13,7 @@ import tempfile
 import time
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from bin.benchmarks.race_tasks import TASKS, RaceTask
 from bin.benchmarks.workers import exit_with_result, in_new_process
@@ -54,7 +54,7 @@ class Result:
         return self.seconds if self.has_reached else math.inf
 
     def is_decided(self, task: RaceTask, time_limit: float) -> bool:
-        return self.has_reached or self.steps >= task.max_steps or self.seconds > time_limit
+        return self.has_reached or str(task.max_steps) in self.scores or self.seconds > time_limit
 
     def add_step(self, seconds: float, rate: float, time_limit: float) -> None:
         """Record a step, and end the worker if the run can no longer win."""
@@ -72,6 +72,20 @@ class Result:
             exit_with_result(asdict(self))
 
 
+class Ratio(NamedTuple):
+    """The bounds of TRL's time over ours. A run that did not reach its target would have taken at least its time."""
+
+    lowest: float
+    highest: float
+
+    @classmethod
+    def of(cls, theirs: list[Result], ours: list[Result]) -> Self:
+        return cls(median_seconds(theirs) / median_time(ours), median_time(theirs) / median_seconds(ours))
+
+    def __str__(self) -> str:
+        return f"{self.lowest:.1f}" if self.lowest == self.highest else f"at least {self.lowest:.1f}"
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
@@ -79,7 +93,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", help="a chat model in place of each task's own")
     parser.add_argument("--against", choices=["trl", "none"], default="trl")
     parser.add_argument("--settings", default="{}", help="more settings of this trainer, as JSON, to try an idea")
-    parser.add_argument("--log", type=Path, help="append each run to this file, and skip the runs that it holds")
+    parser.add_argument(
+        "--log", type=Path, help="append each run here, and skip those it holds, whatever code ran them"
+    )
     # The rest are set by `run`.
     parser.add_argument("--entry", help=argparse.SUPPRESS)
     parser.add_argument("--time_limit", type=float, help=argparse.SUPPRESS)
@@ -94,34 +110,33 @@ def main(args: argparse.Namespace) -> None:
     print("| Task | Weights | Our seconds (steps), by seed | TRL's | TRL's settings | Ratio of the medians |")
     print("|---" * 6 + "|")
     ratios = [race(task, mode, args) for task in args.tasks for mode in args.modes]
-    decided = [ratio for ratio in ratios if not math.isnan(ratio)]  # a race that neither side finishes has no ratio
-    if decided:
-        print(f"\nThe median ratio is {shown(statistics.median(min(ratio, MAX_RATIO) for ratio in decided))}.")
+    measured = [ratio for ratio in ratios if ratio]
+    if measured:
+        print(f"\nThe median ratio is {Ratio(*map(statistics.median, zip(*measured, strict=True)))}.")
 
 
-def race(task: str, mode: str, args: argparse.Namespace) -> float:
+def race(task: str, mode: str, args: argparse.Namespace) -> Ratio | None:
     """Print a row of the table, and return TRL's median time over ours."""
     model = args.model or TASKS[task].model
     ours = [run(Entry("grpo", task, model, mode, seed, json.loads(args.settings)), args.log) for seed in args.seeds]
     if args.against == "none":
         print(f"| {task} | {mode} | {times_of(ours)} | - | - | - |", flush=True)
-        return math.nan
-    our_time = median_time(ours)
-    time_limit = MAX_RATIO * our_time
+        return None
+    time_limit = MAX_RATIO * median_seconds(ours)
     tuned, first = tune_trl(Entry("trl", task, model, mode, args.seeds[0]), args.log, time_limit)
     theirs = [first, *(run(replace(tuned, seed=seed), args.log, time_limit) for seed in args.seeds[1:])]
-    ratio = median_time(theirs) / our_time
+    ratio = Ratio.of(theirs, ours)
     settings = "{precision}, {learning_rate:g}, {prompts_per_step} prompts".format(**tuned.settings)
-    print(f"| {task} | {mode} | {times_of(ours)} | {times_of(theirs)} | {settings} | {shown(ratio)} |", flush=True)
+    print(f"| {task} | {mode} | {times_of(ours)} | {times_of(theirs)} | {settings} | {ratio} |", flush=True)
     return ratio
 
 
-def shown(ratio: float) -> str:
-    return f"{MAX_RATIO} or more" if ratio >= MAX_RATIO else f"{ratio:.1f}"
-
-
 def times_of(results: list[Result]) -> str:
-    return ", ".join(f"{run.seconds:.0f} ({run.steps})" if run.has_reached else "given up" for run in results)
+    return ", ".join(f"{'' if run.has_reached else 'over '}{run.seconds:.0f} ({run.steps})" for run in results)
+
+
+def median_seconds(results: list[Result]) -> float:
+    return statistics.median(result.seconds for result in results)
 
 
 def median_time(results: list[Result]) -> float:

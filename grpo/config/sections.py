@@ -308,7 +308,7 @@ class MemoryConfig(Checked):
     torch_compile: bool = False
     """Compile one block of the sampler's decode step, and run every layer with it. It is meant for GPUs."""
     deterministic: bool = True
-    """Update with deterministic kernels, for an exact resume on a GPU. False is faster. Off under `max_staleness`."""
+    """Update with deterministic kernels, for an exact resume on a GPU. False is faster. Off when sampling ahead."""
 
 
 class VllmConfig(Checked):

@@ -22,7 +22,7 @@ from grpo.sampling.builtin.settings import SamplerSettings
 FALLBACKS = {
     "packs": "This model takes the plain padded path, which is slower",
     "flash": "Training computes attention in tiles, which is slower for long sequences",
-    "recurrence_kernels": "This model's recurrent layers train in plain PyTorch, which is much slower",
+    "recurrence_kernels": "Recurrent layers train in plain PyTorch, which is slow and takes more memory than planned",
     "chunked_head": "It holds whole logits, which takes more memory",
     "left_padding": "Only prompts of equal length are sampled together",
     "stock_cache": "The sampler reads each sequence again for every token, which is far slower",
@@ -79,9 +79,8 @@ class PathChooser:
         """Choose how log-probs are computed. Only the excerpt's weights need to be unsharded."""
         model = self.model
         with self.excerpt.alone():
-            may_run_kernels = model.recurrences and model.device.type != "cpu"
-            if may_run_kernels and trains and not self._passes("recurrence_kernels", checks.check_backward):
-                avoid_recurrence_kernels(model.lm)
+            if trains:
+                self.check_recurrence_kernels()
             if model.packed and trains:  # the sampler's check covers the packs of its prefill
                 self.check_packs()
             if model.packed:
@@ -133,14 +132,18 @@ class PathChooser:
             return self.with_left_padding(settings)
         if on_gpu:
             settings = self.with_path("decode_kernel", settings)
-            if not settings.decode_kernel:  # Triton's own error would only quote the compiler's command
-                self.failures["decode_kernel"] = triton_problem() or self.failures["decode_kernel"]
             settings = self.with_path("fused_norms", settings)
         if compiled:
             settings = self.with_path("compiled", settings)
         if cuda_graphs and on_gpu:
             settings = self.with_path("cuda_graphs", settings)
         return settings
+
+    def check_recurrence_kernels(self) -> None:
+        model = self.model
+        may_run_kernels = model.recurrences and model.device.type != "cpu"
+        if may_run_kernels and not self._passes("recurrence_kernels", checks.check_backward):
+            avoid_recurrence_kernels(model.lm)
 
     def check_packs(self) -> None:
         self.model.use_packs(self._passes("packs", checks.check_packs))
@@ -161,7 +164,11 @@ class PathChooser:
     def with_path(self, path: str, settings: SamplerSettings) -> SamplerSettings:
         """Return `settings` with one more of the sampler's paths on, if it passes its check."""
         faster = replace(settings, **{path: True})
-        return faster if self._passes(path, checks.check_sampler, faster) else settings
+        if self._passes(path, checks.check_sampler, faster):
+            return faster
+        if path == "decode_kernel":  # Triton's own error may only quote the compiler's command
+            self.failures[path] = triton_problem() or self.failures[path]
+        return settings
 
     def can_be_deterministic(self) -> bool:
         with self.excerpt.alone():

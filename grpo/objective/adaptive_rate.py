@@ -56,7 +56,7 @@ class RateController:
     precision: str
     updates_per_step: int = 1
 
-    def target_kl(self, completion_tokens: float = math.inf) -> float:
+    def target_kl(self, completion_tokens: float) -> float:
         """Return the KL of a step at the schedule's peak. Longer runs and longer completions take smaller steps."""
         short_run_target = min(max(COMPLETION_TARGET / completion_tokens, SHORT_RUN_TARGET), MAX_TOKEN_TARGET)
         return short_run_target * math.sqrt(SHORT_RUN_STEPS / max(self.steps, SHORT_RUN_STEPS))
@@ -77,7 +77,7 @@ class RateController:
         return self._bounded(state.peak) if state else self.first_rate
 
     def adapted(
-        self, state: RateState | None, rate: float, update_kl: float | None, completion_tokens: float = math.inf
+        self, state: RateState | None, rate: float, update_kl: float | None, completion_tokens: float
     ) -> RateState | None:
         """Return the state after a step at this rate. A step that was not measured, or flat, says nothing."""
         if update_kl is None:

@@ -4,6 +4,7 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
+from typing import Literal
 
 Rewards = Sequence[float | None]  # one group's; None for a completion that no function scored
 
@@ -13,7 +14,7 @@ def is_flat(rewards: Rewards) -> bool:
     return len({reward for reward in rewards if reward is not None}) <= 1
 
 
-def advantages(groups: Sequence[Rewards], scale_rewards: str) -> list[list[float]]:
+def advantages(groups: Sequence[Rewards], scale_rewards: Literal["group", "batch", "none"]) -> list[list[float]]:
     """Subtract the group's mean from each reward, and divide by the standard deviation that `scale_rewards` names.
 
     group: that of the group. GRPO, from DeepSeekMath, https://arxiv.org/abs/2402.03300

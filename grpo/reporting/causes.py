@@ -124,8 +124,8 @@ def _destructive_step(history: History, least_loss: float) -> str | None:
         if before and after and _lost_share(history, fmean(before), fmean(after)) > least_loss:
             return (
                 f"The learning rate is too high. Step {line['step']} moved the policy by a KL of "
-                f"{line['update_kl']:.2g}, where {MAX_TOKEN_TARGET} or less is healthy, and the reward then fell from "
-                f"{fmean(before):.2g} to {fmean(after):.2g}. {_slow_down(history)}"
+                f"{line['update_kl']:.2g}, where `auto` aims at {MAX_TOKEN_TARGET} at most, and the reward then "
+                f"fell from {fmean(before):.2g} to {fmean(after):.2g}. {_slow_down(history)}"
             )
     return None
 
@@ -164,14 +164,15 @@ def _slow_down(history: History) -> str:
 
 def _idle_policy(history: History, controller: RateController) -> str | None:
     moves = history.values("update_kl")
-    if not moves or fmean(moves) > IDLE_SHARE * controller.target_kl() + ROUNDING_KL[controller.precision]:
+    target_kl = controller.target_kl(history.late("completion_length") or math.inf)
+    if not moves or fmean(moves) > IDLE_SHARE * target_kl + ROUNDING_KL[controller.precision]:
         return None
     highest = max(history.values("learning_rate"))
     auto_goes_higher = not history.config.adapts_learning_rate and controller.highest_rate >= 3 * highest
     advised = "auto" if auto_goes_higher else f"{3 * highest:.1g}"
     return (
         f"The learning rate is too low: a step moved the policy by a KL of only {fmean(moves):.1g}, where a run of "
-        f"this length can take {controller.target_kl():.1g}. Set learning_rate to {advised}."
+        f"this length can take {target_kl:.1g}. Set learning_rate to {advised}."
     )
 
 

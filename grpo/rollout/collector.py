@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -170,7 +170,7 @@ class Collector:
             ]
             by_group = advantages_by_function(scores, self.scorer.weights)
         elif self.config.scale_rewards == "task":
-            by_group = advantages_by_task([group.rewards for group in groups], [_task_of(group) for group in groups])
+            by_group = advantages_by_task([group.rewards for group in groups], _tasks_of(groups, self.scorer.weights))
         else:
             by_group = advantages([group.rewards for group in groups], self.config.scale_rewards)
         values = chain.from_iterable(by_group)
@@ -180,7 +180,19 @@ class Collector:
         ]
 
 
-def _task_of(group: Group) -> Hashable:
-    """Two groups are of one task if they have the same source, and the same reward functions apply to them."""
-    applied = {name for rollout in group.rollouts for name, score in rollout.rewards.items() if score is not None}
-    return str(group.example.row.get("data_source")), frozenset(applied)
+def _tasks_of(groups: list[Group], weights: Mapping[str, float]) -> list[Hashable]:
+    """Return a key for each group. A task's groups have the same source, and the same reward functions apply to them.
+
+    A function that scores only some of a group's completions goes by the completion, so it tells no tasks apart.
+    """
+    applies_by_function = []
+    for name, weight in weights.items():
+        marks_by_group = [
+            [rollout.rewards.get(name) is not None for rollout in group.rollouts if not rollout.failures]
+            for group in groups
+        ]
+        goes_by_row = all(all(marks) or not any(marks) for marks in marks_by_group)
+        if weight and goes_by_row:
+            applies_by_function.append([any(marks) for marks in marks_by_group])
+    sources = [str(group.example.row.get("data_source")) for group in groups]
+    return list(zip(sources, *applies_by_function, strict=True))

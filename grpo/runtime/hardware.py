@@ -35,7 +35,7 @@ OTHER_BUILD = (
 BUDGET_RANGES = {"micro_batch_tokens": (256, 2048, 16384), "sampler_cache_tokens": (1024, 16384, 2**20)}
 BUDGET_SHARE = 0.5  # of the spare memory
 GPU_CACHE_SHARE = 0.9  # larger, since a GPU's KV cache bounds how many long completions it decodes at once
-IDLE_SHARE = 0.125  # of a GPU's memory. Less than this is not worth taking from torch's allocator
+KEPT_IDLE_SHARE = 0.125  # of a GPU's memory. Less than this is not worth taking from torch's allocator
 
 
 def local_ranks() -> int:
@@ -70,7 +70,7 @@ def release_idle_memory(device: torch.device) -> None:
 
     Otherwise the next phase's small tensors are carved out of the last one's large segments, and pin them.
     """
-    if device.type != "cpu" and _idle_bytes(device) > IDLE_SHARE * total_bytes(device):
+    if device.type != "cpu" and _idle_bytes(device) > KEPT_IDLE_SHARE * total_bytes(device):
         torch.accelerator.empty_cache()
 
 

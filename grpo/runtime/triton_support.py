@@ -19,7 +19,7 @@ def triton_problem() -> str | None:
     if not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):
         return "Triton finds no C compiler. Install gcc"
     if not Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists():
-        return f"Triton finds no Python.h. On Ubuntu, install python{sysconfig.get_python_version()}-dev"
+        return f"Triton's C compiler finds no Python.h. On Ubuntu, install python{sysconfig.get_python_version()}-dev"
     return None
 
 

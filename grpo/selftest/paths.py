@@ -28,7 +28,7 @@ GPU_TOKENS = 128
 CPU_LONG_TOKENS = 480
 GPU_LONG_TOKENS = 4096
 PAGED_PATHS = ("paged", "decode_kernel", "fused_norms", "cuda_graphs", "compiled")
-NO_COMPILER = re.compile(r"C(\+\+)? compiler|[Tt]riton install|named 'triton'|too old")
+NO_COMPILER = re.compile(r"C(\+\+)? compiler|[Tt]riton (is not )?install|named 'triton'|too old")
 
 
 def check_paths(files: ModelFiles, precision: str, world: World) -> Iterator[Result]:
@@ -60,6 +60,9 @@ class _PathChecks:
 
     def logprobs(self) -> Iterator[Result]:
         model = self.model
+        self.paths.check_recurrence_kernels()
+        if "recurrence_kernels" in self.paths.failures:
+            yield self._skipped("log-probs: recurrence_kernels", self.paths.failures["recurrence_kernels"])
         yield self._timed("log-probs", "plain", partial(_score, model, self.prompts, packed=False))
         if not model.packed:  # the model is of a kind that packs do not serve
             yield self._skipped("log-probs: packs", self.paths.failures["packs"])

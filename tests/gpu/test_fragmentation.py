@@ -57,7 +57,7 @@ def take_steps(monkeypatch, count):
 
 
 def test_a_cache_in_small_tensors_can_be_allocated_again(monkeypatch):
-    monkeypatch.setattr(hardware, "IDLE_SHARE", 1)
+    monkeypatch.setattr(hardware, "KEPT_IDLE_SHARE", 1)
     take_steps(monkeypatch, 3)
 
 
@@ -67,7 +67,7 @@ def test_a_cache_in_one_tensor_can_be_allocated_again_once_idle_memory_is_releas
 
 
 def test_with_neither_the_second_step_runs_out_of_memory(monkeypatch):
-    monkeypatch.setattr(hardware, "IDLE_SHARE", 1)
+    monkeypatch.setattr(hardware, "KEPT_IDLE_SHARE", 1)
     monkeypatch.setattr(cache, "POOL_BYTES", 2**60)
     with pytest.raises(torch.OutOfMemoryError, match=r"0\.\d GB in use pin"):
         take_steps(monkeypatch, 2)

@@ -6,6 +6,7 @@ import random
 import re
 from dataclasses import replace
 from functools import partial, wraps
+from itertools import islice
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from grpo.commands import selftest
 from grpo.data.split import shuffled
 from grpo.fast_paths.choose import LACKS_FLA
 from grpo.learner import Learner
-from grpo.model.loading import cast_weights
+from grpo.model.loading import cast_weights, open_model
 from grpo.model.packed import pack_attention
 from grpo.sampling.builtin import layers, triton_kernels
 from grpo.sampling.builtin.sampler import BuiltinSampler
@@ -27,7 +28,7 @@ from tests.model.test_log_probs import random_samples
 from tests.sampling.test_sampler import WAYS_TO_DRAW, generate, make_requests, token_ids
 from tests.support import faults, pretend_gpu
 from tests.support.families import HYBRIDS, make_family
-from tests.support.launch import Ranks, assert_identical, grpo
+from tests.support.launch import ALONE, Ranks, assert_identical, grpo
 from tests.support.tiny import FAMILIES, choose_paths, make_lm, save_model, wrap, write_rows
 
 # Qwen2.5-3B's layers and heads. The count of operations does not depend on the widths.
@@ -353,12 +354,24 @@ def install_a_kernel_whose_backward_pass_raises():
         return output, state
 
     modeling_qwen3_5.torch_chunk_gated_delta_rule = kernel
-    pretend_gpu.install()
+    return pretend_gpu.install()
 
 
 @pytest.mark.launches
 def test_a_hybrid_whose_kernel_has_no_backward_pass_trains_in_plain_pytorch(toy, tmp_path):
     run = toy(model=save_model(tmp_path / "hybrid", make_family("qwen3_5")), max_steps=1)
     output = run.train(faults=[install_a_kernel_whose_backward_pass_raises]).out
-    assert "train in plain PyTorch, which is much slower: this Triton gives" in output and "padded" not in output
+    assert "more memory than planned: this Triton gives" in output and "padded" not in output
     assert run.column("applied") == [True] and run.column("grad_norm")[0] > 0
+
+
+def check_a_hybrids_packs(folder):
+    gpu = install_a_kernel_whose_backward_pass_raises()
+    checks = paths._PathChecks(open_model(folder), "fp32", replace(ALONE, device=gpu.device))
+    outcomes = {result.check: result.outcome for result in islice(checks.logprobs(), 3)}
+    assert (outcomes["log-probs: recurrence_kernels"], outcomes["log-probs: packs"]) == ("skipped", "passed")
+
+
+@pytest.mark.launches
+def test_the_selftest_takes_plain_pytorch_in_its_place_too(tmp_path):
+    Ranks(partial(check_a_hybrids_packs, save_model(tmp_path / "hybrid", make_family("qwen3_5"))), tmp_path).wait()

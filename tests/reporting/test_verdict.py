@@ -138,10 +138,16 @@ def causes_of(steps, controller=SHORT_RUN, lacks_gain=True, **settings):
 @pytest.mark.parametrize("steps", [50, 600, 3000])
 def test_a_run_on_its_target_is_not_idle_and_auto_is_advised_only_if_it_goes_higher(steps):
     controller = RateController(1e-6, steps, "fp32")
-    on_target = [{"update_kl": controller.target_kl() * (1 - step / steps) ** 2} for step in range(steps)]
+    on_target = [{"update_kl": controller.target_kl(100) * (1 - step / steps) ** 2} for step in range(steps)]
     assert causes_of(on_target, controller) == ""
     idle = causes_of([{"update_kl": 1e-5, "learning_rate": 1e-6}] * steps, controller, learning_rate=1e-6)
     assert idle.endswith("Set learning_rate to auto." if steps == 50 else "Set learning_rate to 3e-06.")
+
+
+def test_an_idle_run_is_told_the_target_for_its_completions():
+    idle = {"update_kl": 1e-5, "learning_rate": 1e-6}
+    for length, target in ((10, "0.1"), (500, "0.03")):
+        assert f"can take {target}." in causes_of([idle | {"completion_length": length}] * 20, learning_rate=1e-6)
 
 
 def test_flat_groups_are_not_taken_for_a_solved_task_without_cause():

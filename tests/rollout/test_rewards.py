@@ -1,12 +1,14 @@
 import asyncio
 import math
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 from grpo.errors import InputError, RewardError
+from grpo.rollout.collector import _tasks_of
 from grpo.rollout.rewards import Scorer
 from grpo.types import Example, Group, Rollout
 from tests.data.test_chat import user
@@ -118,3 +120,21 @@ def test_a_column_wins_over_the_keywords_of_episodes():
     group.example.row.update(completion_mask=5, environments=7)
     scorer = Scorer([lambda completion_mask, environments: [completion_mask[0] * environments[0]]], None, None)
     assert scorer.score([group], step=1)[0].rewards == [35]
+
+
+@pytest.mark.parametrize(
+    ("extra_scores", "weight", "tasks"),
+    [
+        ([[1, 0], [None, None]], 1, 2),
+        ([[1, 0], [None, None]], 0, 1),  # it is only logged
+        ([[None, 1], [None, None]], 1, 1),  # a bonus for right answers
+        ([[1, "fails"], [None, None]], 1, 2),
+    ],
+)
+def test_only_a_function_that_goes_by_the_row_tells_tasks_apart(extra_scores, weight, tasks):
+    def rollout(score):
+        rewards = {"main": 0.5, "extra": None if score == "fails" else score}
+        return SimpleNamespace(rewards=rewards, failures={"extra": "timeout"} if score == "fails" else {})
+
+    groups = [Group(Example("row", {}), list(map(rollout, scores))) for scores in extra_scores]
+    assert len(set(_tasks_of(groups, {"main": 1, "extra": weight}))) == tasks

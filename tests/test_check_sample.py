@@ -23,7 +23,7 @@ def test_it_gives_the_shares_by_task_and_the_time_and_leaves_nothing(toy, tmp_pa
     data = write_rows(tmp_path / "rows.jsonl", rows)
     run = toy(data=data, rewards=[f"{tmp_path}/kinds.py:by_kind"], group_metrics_by="kind", learning_rate="auto")
     output = grpo(tmp_path, "check", *run.arguments("--sample", 100, stage=stage), ranks=ranks).out
-    shares = re.findall(r"  (\S+): (\d+) rows .* flat (\d+)%  never solved (\d+)%  truncated \d+%", output)
+    shares = re.findall(r"  (\S+): rows (\d+) .* flat (\d+)%  never solved (\d+)%  truncated \d+%", output)
     assert shares == [
         ("all", "8", "50", "25"), ("kind=easy", "2", "100", "0"), ("kind=fair", "4", "0", "0"),
         ("kind=hard", "2", "100", "100"),

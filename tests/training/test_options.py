@@ -127,7 +127,7 @@ def test_check_trains_nothing_and_advises_when_memory_is_short(toy):
 def test_a_task_with_large_rewards_does_not_drown_out_another(toy, tmp_path, told_apart_by):
     rows = [{"prompt": f"say {n}", "n": n} for n in range(6)]
     if told_apart_by == "source":
-        data = [write_rows(tmp_path / "even.jsonl", rows[::2]), write_rows(tmp_path / "odd.jsonl", rows[1::2])]
+        data = [{"path": str(write_rows(tmp_path / f"{half}.jsonl", rows[half::2]))} for half in (0, 1)]
         rewards = [f"{TOY_REWARDS}:large_on_odd_rows"]
     else:
         data = write_rows(tmp_path / "rows.jsonl", rows)

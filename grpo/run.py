@@ -20,7 +20,7 @@ from grpo.errors import GrpoError, InputError, Interrupted, OutOfMemory
 from grpo.functions import forgetting_instances
 from grpo.memory.advice import first_remedy, remedies
 from grpo.runtime.children import clean_forks
-from grpo.runtime.hardware import native_precisions
+from grpo.runtime.hardware import keeping_all_freed_memory, native_precisions
 from grpo.runtime.lost_ranks import explaining_lost_ranks
 from grpo.runtime.phases import phase
 from grpo.runtime.world import World
@@ -52,6 +52,8 @@ def _run(arguments: Arguments, use: Callable[[Trainer], T], is_quiet: bool) -> T
         resumed = world.on_rank0(lambda: resume.find_checkpoint(arguments.resume, folder, console))
         plan = _plan(arguments.with_flags(output_dir=str(folder.path)), resumed, world, console)
         start = world.on_rank0(lambda: resume.starting_point(resumed, plan.record, plan.total_steps, console))
+        if world.device.type == "cpu" and plan.memory.is_roomy:
+            stack.enter_context(keeping_all_freed_memory())
         try:
             with phase("a check or a save"):  # every other phase names itself
                 return use(Trainer(plan, start, folder, world, console, stack))

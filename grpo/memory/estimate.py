@@ -45,6 +45,11 @@ class Estimate:
     def peak(self) -> float:
         return sum(self.parts.values())
 
+    @property
+    def is_roomy(self) -> bool:
+        """Whether the run could take half as much memory again."""
+        return 1.5 * self.peak <= self.target.free_bytes
+
     @cached_property
     def parts(self) -> dict[str, float]:
         largest = max(self.phases, key=self.phases.__getitem__)

@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-import sys
+import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,9 +19,11 @@ GPU_PRECISIONS = ["bf16", "fp16", "fp32"]
 # A mean difference of log-probs that is far above what rounding gives in each precision, at temperature 1.
 ROUNDING_LIMITS = {"fp32": 1e-3, "fp16": 0.03, "bf16": 0.2}
 
-# Two options of glibc's `mallopt`.
+# Options of glibc's `mallopt`, and the default of the last.
 M_TRIM_THRESHOLD = -1
 M_MMAP_THRESHOLD = -3
+M_MMAP_MAX = -4
+DEFAULT_MMAP_MAX = 65536
 
 PCI_BUS = Path("/sys/bus/pci/devices")
 NVIDIA_GPU = ("0x10de", "0x03")  # the PCI vendor and class
@@ -176,11 +178,22 @@ def _tune_cpu() -> None:
     """Divide the cores among the ranks, and keep freed memory for the next step."""
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // local_ranks()))
-    if sys.platform != "linux":
-        return
-    libc = ctypes.CDLL(None)
-    if hasattr(libc, "mallopt"):
-        # By default glibc hands each large tensor back to the kernel, and the next one page-faults on every page.
-        # The very largest still go back: they fit no hole in the heap, and would enlarge it from step to step.
-        libc.mallopt(M_TRIM_THRESHOLD, -1)
-        libc.mallopt(M_MMAP_THRESHOLD, 2**25)
+    # By default glibc hands each large tensor back to the kernel, and the next one page-faults on every page.
+    # The very largest still go back: they fit no hole in the heap, and would enlarge it.
+    _set_malloc_option(M_TRIM_THRESHOLD, -1)
+    _set_malloc_option(M_MMAP_THRESHOLD, 2**25)
+
+
+@contextmanager
+def keeping_all_freed_memory() -> Iterator[None]:
+    """Keep even the largest freed tensors for the next step, such as the flat gradients. It costs some memory."""
+    _set_malloc_option(M_MMAP_MAX, 0)
+    try:
+        yield
+    finally:
+        _set_malloc_option(M_MMAP_MAX, DEFAULT_MMAP_MAX)
+
+
+def _set_malloc_option(option: int, value: int) -> None:
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(option, value)

@@ -206,6 +206,15 @@ class StoredBatch:
 
 
 @dataclass(frozen=True)
+class BegunGroup:
+    """A group in the backlog, with its completions as far as they have been sampled."""
+
+    key: int  # the draw number under which it was admitted, which keys its random numbers
+    deadline: int  # the last version of the policy that may train on it
+    completions: list[Completion]
+
+
+@dataclass(frozen=True)
 class GroupBatch:
     """One step's scored groups."""
 
@@ -216,6 +225,7 @@ class GroupBatch:
     replaced_groups: int  # flat groups that dynamic sampling dropped
     seconds: dict[str, float]  # by phase
     metrics: dict[str, float] = field(default_factory=dict)  # the collector's own, for the logs
+    backlog: dict[int, BegunGroup] = field(default_factory=dict)  # what a resume needs of later steps, by draw number
 
 
 @dataclass(frozen=True, eq=False)
@@ -320,6 +330,7 @@ class TrainState:
     numerics: NumericsState
     step: int = 0  # finished GRPO steps
     cursor: Cursor = Cursor()
+    backlog: dict[int, BegunGroup] = field(default_factory=dict)  # the groups after the cursor that have been begun
     updates: int = 0  # AdamW's step count
     rate: RateState | None = None  # None until `learning_rate: auto` has measured a step
     flat_steps: int = 0  # consecutive steps with mostly flat groups
@@ -337,6 +348,7 @@ class TrainState:
         self.step += 1
         self.rate = rate
         self.cursor = batch.cursor
+        self.backlog = batch.backlog
         self.updates += stats.updates
         self.numerics = stats.numerics
         self.flat_steps = self.flat_steps + 1 if batch.flat_share > 0.5 else 0

@@ -12,6 +12,7 @@ import xxhash
 from safetensors import SafetensorError
 
 from grpo.checkpoint import migrate
+from grpo.checkpoint.backlog_file import BACKLOG, write_backlog
 from grpo.checkpoint.log_gaps import logged_steps
 from grpo.config.trust import sign
 from grpo.errors import InputError
@@ -22,7 +23,7 @@ FORMAT_VERSION = 4
 STATE = "state.json"
 CHECKSUMS = "checksums.json"
 ORIGIN = "origin.json"  # in final/ and adapter/
-ONLY_FOR_RESUMING = ("optimizer", "reference", migrate.PENDING)  # prefixes of the files that only a resume reads
+ONLY_FOR_RESUMING = ("optimizer", "reference", BACKLOG, migrate.PENDING)  # prefixes of files' names
 
 
 @dataclass(frozen=True)
@@ -69,26 +70,30 @@ def checkpoint_name(state: TrainState) -> str:
 def write_state(folder: Path, state: TrainState, record: RunRecord, *, is_rolling: bool) -> None:
     create_private(folder / STATE)
     (folder / STATE).write_text(_state_text(state, record, folder.parent, is_rolling=is_rolling), encoding="utf-8")
+    write_backlog(folder, state.backlog)
 
 
 def rewrite_state(folder: Path, state: TrainState, record: RunRecord, *, is_rolling: bool) -> None:
     """Replace the state of a saved step. The checksums accept both texts meanwhile, so a crash damages nothing."""
     text = _state_text(state, record, folder.parent, is_rolling=is_rolling)
     new = xxhash.xxh3_128_hexdigest(text.encode())
-    checksums = _read(folder, CHECKSUMS)
-    checksums.pop(migrate.PENDING, None)  # the new settings may outdate a stored batch, which a resume can draw again
+    # The new settings may outdate stored rollouts, which a resume can draw again.
+    outdated = [migrate.PENDING] if state.backlog else [migrate.PENDING, BACKLOG]
+    checksums = {name: value for name, value in _read(folder, CHECKSUMS).items() if name not in outdated}
 
     def write(name: str, content: str) -> None:
         write_text(folder / name, content, draft_in=folder.parent, is_private=name == STATE)
 
     write(CHECKSUMS, to_json(checksums | {STATE: f"{checksums[STATE]} {new}"}, indent=1))
-    (folder / migrate.PENDING).unlink(missing_ok=True)
+    for name in outdated:
+        (folder / name).unlink(missing_ok=True)
     write(STATE, text)
     write(CHECKSUMS, to_json(checksums | {STATE: new}, indent=1))
 
 
 def _state_text(state: TrainState, record: RunRecord, run: Path, *, is_rolling: bool) -> str:
-    progress = asdict(state)
+    progress = asdict(replace(state, backlog={}))
+    del progress["backlog"]  # it has a file of its own
     progress |= progress.pop("numerics")
     progress["warming"] = progress.pop("in_warm_start")
     progress["widened"] = progress.pop("upcast_blocks")

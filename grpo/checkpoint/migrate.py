@@ -19,9 +19,9 @@ from typing import Any, TypeVar
 import yaml
 from safetensors import safe_open
 
+from grpo.checkpoint.backlog_file import outdating_keys
 from grpo.checkpoint.log_gaps import as_ranges
 from grpo.config.recipe import Config
-from grpo.config.tags import Tag
 from grpo.data.rules import DEFAULT_RULES, DataRules
 from grpo.errors import InputError
 from grpo.files import is_log_line, read_log
@@ -162,14 +162,13 @@ def current_moments(
 # The next step's rollouts, which formats 2 and 3 hold under `overlap_rollouts`
 
 PENDING = "pending.json"
-SHAPE_OF_A_BATCH = ("data", "shuffle_dataset", "prompts_per_step", "num_generations", "dynamic_sampling_rounds")
 
 
 def stored_batch(checkpoint: Path, changed_keys: Iterable[str], say: Callable[[str], None]) -> StoredBatch | None:
     """Return the checkpoint's batch, unless a changed setting alters what a step samples, or how it is scored."""
     if not (checkpoint / PENDING).is_file():
         return None
-    outdating = [key for key in changed_keys if Config.has_tag(key, Tag.HELD_OUT) or key in SHAPE_OF_A_BATCH]
+    outdating = outdating_keys(changed_keys)
     if outdating:
         say(f"The pending batch is drawn again, from the same place in the data, since {outdating[0]} changed.")
         return None

@@ -9,6 +9,7 @@ from typing import Any
 from grpo.checkpoint import format as checkpoint
 from grpo.checkpoint import migrate
 from grpo.checkpoint.authorship import read_own_settings
+from grpo.checkpoint.backlog_file import read_backlog
 from grpo.checkpoint.best_step import best_checkpoint, ranked_anew, verify_best, without_scores
 from grpo.checkpoint.format import Checkpoint, Damaged, RunRecord
 from grpo.checkpoint.log_gaps import as_ranges, missing_steps
@@ -152,6 +153,7 @@ def starting_point(resumed: Checkpoint | None, record: RunRecord, total_steps: i
     console.say(f"Resuming {resumed.path}" + "".join(f"\nChanged: {change}" for change in changes.values()))
     if before.data_fingerprint != record.data_fingerprint:
         return Start(state, resumed)
+    state = replace(state, backlog=read_backlog(resumed.path, differing, console.say))
     return Start(state, resumed, migrate.stored_batch(resumed.path, differing, console.say))
 
 

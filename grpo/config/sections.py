@@ -124,9 +124,9 @@ class RolloutConfig(Checked):
     sampler: Annotated[Any, Tag.CODE] = None
     """A `Backend` of your own to sample with, as `file.py:Class`, in place of the built-in sampler."""
     max_staleness: int = Field(default=0, ge=0, le=64)
-    """With a server, the most steps by which a rollout's weights may lag. Above 0, it samples while ranks train."""
+    """The most steps by which a rollout's weights may lag. Above 0, later steps are sampled ahead."""
     overlap_rollouts: bool = False
-    """With a server, sample the next step while this one trains. It is `max_staleness: 1`."""
+    """Sample the next step ahead. It is `max_staleness: 1`."""
     max_concurrent_rollouts: int | None = Field(default=None, ge=1)
     """With a server, the most rollouts that are under way at once, on all ranks together; by default 512 on each."""
 
@@ -141,6 +141,11 @@ class RolloutConfig(Checked):
     @property
     def steps_ahead(self) -> int:
         return max(self.max_staleness, int(self.overlap_rollouts))
+
+    @property
+    def steps_in_backlog(self) -> int:
+        """The steps whose groups are under way at once. Above a staleness of 1, a slow group has a step to spare."""
+        return max(self.steps_ahead, 2) if self.steps_ahead else 1
 
 
 class LossConfig(Checked):
@@ -189,7 +194,7 @@ class LossConfig(Checked):
     mask_truncated_completions: bool = False
     """Do not train on completions that reach `max_completion_length` without a stop token."""
     vllm_importance_sampling_correction: bool = True
-    """With vLLM, weight the policy term by the ratio of the trainer's probability to the sampler's."""
+    """With vLLM or `max_staleness`, weight the policy term by the trainer's probability over the sampler's."""
     vllm_importance_sampling_mode: Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"] = (
         "token_truncate"
     )

@@ -62,7 +62,7 @@ class Estimate:
         ranks = self.target.ranks
         # In fp16, the built-in sampler may have to take over from another.
         built_in = self.backend.runs_the_policy or (config.precision == "fp16" and self.has_room_to_fall_back)
-        loads = [self.workload.step(config, ranks), self.workload.evaluation(config, ranks)] if built_in else []
+        loads = [self.sampled_load, self.workload.evaluation(config, ranks)] if built_in else []
         checks = self.activations(CHECKED_TOKENS, is_check=True) if self.target.is_gpu else 0
         return {
             "sampling": max([self._sampling_elsewhere, *map(self._sampling, loads)]),
@@ -103,7 +103,7 @@ class Estimate:
             # The copy is freed after sampling, but the heap seldom finds another use for its room.
             states["the sampler's copy of the weights"] = prepacked
         if self._keeps_graphs:
-            states["the sampler's CUDA graphs"] = self._decode_step(self.workload.step(config, ranks))
+            states["the sampler's CUDA graphs"] = self._decode_step(self.sampled_load)
         return {name: size for name, size in states.items() if size}
 
     @property
@@ -229,6 +229,12 @@ class Estimate:
     # Sampling.
 
     @property
+    def sampled_load(self) -> RankLoad:
+        """The sequences that the built-in sampler is given at once: a step's, or the backlog's."""
+        load = self.workload.step(self.config, self.target.ranks)
+        return load._replace(prompts=load.prompts * self.config.steps_in_backlog) if self.backend.pauses else load
+
+    @property
     def gathered(self) -> float:
         return self._if_sharded(self.size.weights)
 
@@ -268,8 +274,9 @@ class Estimate:
         wanted = load.tokens(shares_prompts=size.activations.is_packed)
         cached = max(longest, min(int(config.sampler_cache_tokens), wanted))
         weights = self.gathered + (self.merge_bytes if config.sampler_merges_adapter else 0)
-        # A GPU prefills a preempted sequence again, with all that it has drawn.
-        prefilled = min(self.micro_batch_tokens, wanted if wanted > cached else load.prompts * load.prompt_tokens)
+        # A preempted or paused sequence is prefilled again, with all that it has drawn.
+        prefills_again = wanted > cached or self.backend.pauses
+        prefilled = min(self.micro_batch_tokens, wanted if prefills_again else load.prompts * load.prompt_tokens)
         per_token = max(block.per_token for block in size.activations.blocks) / 2
         prefill = max(prefilled, self.workload.longest_prompt) * (per_token + 1.5 * self.cache_bytes_per_token)
         decode = 0 if self._keeps_graphs and load.group_size == config.num_generations else self._decode_step(load)

@@ -145,7 +145,7 @@ class HealthWarnings(Callback):
         weight = result.metrics.get("importance_weight")
         if weight is not None and weight < LOW_IMPORTANCE_WEIGHT:
             self.console.warn(
-                f"The mean importance weight is {weight:.2g} at step {result.step}, so the correction for vLLM "
+                f"The mean importance weight is {weight:.2g} at step {result.step}, so the sampler's correction "
                 "discards most of the gradient. A whole completion's weight drifts with its length: set "
                 "vllm_importance_sampling_mode to token_truncate, or lower learning_rate if rollouts lag.",
                 once=f"importance_weight {result.step // STEPS_BETWEEN_WARNINGS}",

@@ -1,4 +1,4 @@
-"""Sample ahead of the learner, for `max_staleness`.
+"""Sample ahead of the learner, for `max_staleness` with a server.
 
     server    a-- b--------------- c---- d- e--------- f--- ...      slow groups go on under each new sync
     ranks        wait | train a, d | sync | train c, f | sync | train b, e ...
@@ -23,7 +23,7 @@ from grpo.rollout.plays import FreeRunning, Play
 from grpo.rollout.rewards import Scorer
 from grpo.runtime.hardware import use_device
 from grpo.sampling.protocol import ConcurrentSampler, WeightsLost
-from grpo.types import Cursor, Group, Rollout, rollouts_of
+from grpo.types import Cursor, Group, Rollout
 
 POLL_SECONDS = 0.05  # between two looks at what the other ranks have finished
 
@@ -86,8 +86,8 @@ class SamplingAhead:
                 self._failure = failure
         return learning.result()
 
-    def metrics(self, groups: list[Group], policy_version: int, waiting_since: float) -> dict[str, float]:
-        """Return a batch's greatest lag, and the shares of the time since the last batch in which each side waited."""
+    def metrics(self, waiting_since: float) -> dict[str, float]:
+        """Return the shares of the time since the last batch in which each side waited."""
         now = time.perf_counter()
         busy = self.sampler.busy_seconds
         seconds = now - self._last_batch_at
@@ -95,7 +95,6 @@ class SamplingAhead:
         self._last_batch_at = now
         self._busy_until_last_batch = busy
         return {
-            "max_policy_lag": max(policy_version - rollout.policy_version for rollout in rollouts_of(groups)),
             "trainer_waiting": (now - waiting_since) / seconds,
             "sampler_waiting": 1 - min(1, max(0, *busy_shares)),
         }
@@ -116,12 +115,7 @@ class SamplingAhead:
         self._failure = None
 
     def _admit(self, count: int, policy_version: int) -> None:
-        """Fill the backlog. Above a staleness of 1 it holds a step less than it could, so a slow group can wait."""
-        staleness = self.config.steps_ahead
-        steps_left = self.total_steps - policy_version - 1
-        later_steps = min(max(1, staleness - 1), steps_left)
-        sizes = [count] + [self.config.prompts_per_step] * later_steps
-        for entry in self._backlog.fill(sizes, deadline=policy_version + staleness):
+        for entry in self._backlog.fill_ahead(self.config, count, policy_version, self.total_steps):
             if entry.key % self.world.size == self.world.rank:
                 self._running.add(entry.key, self.spec.num_generations, partial(self._plays, entry))
 

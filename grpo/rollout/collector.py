@@ -16,9 +16,11 @@ from grpo.errors import RewardError
 from grpo.objective.advantages import advantages, advantages_by_function, advantages_by_task, is_flat
 from grpo.rollout.ahead import SamplingAhead
 from grpo.rollout.episodes import EpisodeRunner, RolloutSpec, in_parts
+from grpo.rollout.partial import PartialRollouts
 from grpo.rollout.rewards import Scorer
 from grpo.runtime.phases import PhaseTimer
-from grpo.sampling.protocol import ConcurrentSampler, SamplerOverflow
+from grpo.sampling.choose import backend_for
+from grpo.sampling.protocol import ConcurrentSampler, PausingSampler, SamplerOverflow
 from grpo.types import TRAINING_STREAM, Cursor, Example, Group, GroupBatch, StoredBatch, TrainState, rollouts_of
 
 DEAD_STEPS_TO_STOP = 3
@@ -29,7 +31,8 @@ T = TypeVar("T")
 class Collector:
     """Makes each step's batch of scored groups. All ranks call each method together, and get the same groups.
 
-    With `max_staleness`, groups come from a backlog that is sampled ahead, while the learner trains.
+    With `max_staleness`, groups come from a backlog. A server samples it while the learner trains, and the built-in
+    sampler between the updates.
     """
 
     def __init__(
@@ -53,9 +56,13 @@ class Collector:
         self._stored_batch = stored_batch
         self._dead_steps = Counter[str]()  # by reward: consecutive steps in which it failed on every rollout
         self._ahead: SamplingAhead | None = None
-        if config.steps_ahead and isinstance(episodes.sampler, ConcurrentSampler):
-            take_one = partial(self._take, count=1)
-            self._ahead = SamplingAhead(episodes.sampler, episodes, scorer, self.spec, take_one, config, total_steps)
+        self._partial: PartialRollouts | None = None
+        sampler = episodes.sampler
+        take_one = partial(self._take, count=1)
+        if config.steps_ahead and isinstance(sampler, ConcurrentSampler):
+            self._ahead = SamplingAhead(sampler, episodes, scorer, self.spec, take_one, config, total_steps)
+        elif backend_for(config).pauses and isinstance(sampler, PausingSampler):
+            self._partial = PartialRollouts(sampler, episodes, self.spec, take_one, config, total_steps)
 
     def next_batch(self, state: TrainState) -> GroupBatch:
         """Return the groups of the step after `state`, with their advantages."""
@@ -67,6 +74,9 @@ class Collector:
             self._stored_batch = None
         else:
             groups, cursor = self._collect_step(state, timer)
+        metrics: dict[str, float] = {}
+        if self._ahead or self._partial:
+            metrics["max_policy_lag"] = state.step - min(rollout.policy_version for rollout in rollouts_of(groups))
         return GroupBatch(
             groups=self._with_advantages(groups),
             cursor=cursor,
@@ -74,7 +84,8 @@ class Collector:
             flat_share=sum(is_flat(group.rewards) for group in groups) / len(groups),
             replaced_groups=cursor.draws - state.cursor.draws - len(groups),
             seconds=timer.seconds,
-            metrics=self._ahead.metrics(groups, state.step, waiting_since=began) if self._ahead else {},
+            metrics=metrics | (self._ahead.metrics(waiting_since=began) if self._ahead else {}),
+            backlog=self._partial.begun_groups() if self._partial else {},
         )
 
     def sample_ahead_during(self, learn: Callable[[], T], step: int) -> T:
@@ -93,6 +104,8 @@ class Collector:
         return [group for part in parts for group in self._collect(part, spec, PhaseTimer(), step, step)]
 
     def _collect_step(self, state: TrainState, timer: PhaseTimer) -> tuple[list[Group], Cursor]:
+        if self._partial:
+            self._partial.go_on_from(state.cursor, state.backlog)
         groups, cursor = self._next_groups(state.cursor, self.config.prompts_per_step, timer, state.step)
         for _ in range(self.config.dynamic_sampling_rounds):  # DAPO's dynamic sampling replaces flat groups
             flat = [index for index, group in enumerate(groups) if is_flat(group.rewards)]
@@ -108,6 +121,14 @@ class Collector:
         self, cursor: Cursor, count: int, timer: PhaseTimer, policy_version: int
     ) -> tuple[list[Group], Cursor]:
         """Return the scored groups of the next `count` draws, and the cursor after them."""
+        if self._partial:
+            with timer.phase("sampling"):
+                entries, cursor = self._partial.next_entries(count, policy_version)
+                unscored = self.world.together(partial(self._partial.take_own_groups, entries))
+            score = partial(self.scorer.score, step=policy_version + 1)
+            groups = self.episodes.score_shards(unscored, [entry.example for entry in entries], score, timer)
+            self._warn_of_non_finite_rewards(groups)
+            return groups, cursor
         if self._ahead:
             try:
                 with timer.phase("sampling"):

@@ -1,10 +1,10 @@
 """Turn examples into rollouts, for training, evaluation and generation alike."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from grpo.config.recipe import Config
 from grpo.data.chat import PromptBuilder
@@ -25,6 +25,7 @@ from grpo.types import Completion, Example, Group, Messages, Request, Rollout, S
 
 Interruptible = Callable[[], AbstractContextManager[None]]
 ScoreGroups = Callable[[list[Group]], list[Group]]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,12 @@ class EpisodeRunner:
         with timer.phase("sampling"):
             own = numbered if self.is_split else self.world.shard(numbered)
             unscored = self.run(own, spec, policy_version)
+        return self.score_shards(unscored, examples.values(), score, timer)
+
+    def score_shards(
+        self, unscored: list[Group], examples: Iterable[Example], score: ScoreGroups, timer: PhaseTimer
+    ) -> list[Group]:
+        """Score this rank's shard of the groups of `examples`, and return all ranks' groups."""
 
         # Only rollouts are all-gathered. Every rank has the rows, which may hold objects that cannot be pickled.
         def scored() -> list[list[Rollout]]:
@@ -103,7 +110,7 @@ class EpisodeRunner:
             else:
                 shard = self.world.together(scored)
                 rollouts = self.world.merge(shard)
-        return list(map(Group, examples.values(), rollouts))
+        return list(map(Group, examples, rollouts))
 
     def _for_all_ranks(self, rollout: Rollout) -> Rollout:
         """Drop what stays on this rank: the user's environment, and the images' files."""
@@ -117,7 +124,7 @@ class EpisodeRunner:
         repeated = [example for _, example in examples for _ in range(size)]
         try:
             with self.sampler.sync_weights(policy_version):
-                rollouts = self._play_guarded(repeated, requests, spec.params)
+                rollouts = self.guarded(partial(self._play, repeated, requests, spec.params), repeated)
         except (SamplerOverflow, WeightsLost) as error:
             if self.fallback is None:
                 raise
@@ -135,6 +142,11 @@ class EpisodeRunner:
                 rng_key = (*spec.seed, draw, index)
                 requests.append(Request(prompt_ids, spec.max_tokens, rng_key, draw=draw, images=images))
         return requests
+
+    def group_of(self, draw: int, example: Example, completions: list[Completion], spec: RolloutSpec) -> Group:
+        """Return the unscored group that these completions of one turn make."""
+        requests = self.requests([(draw, example)], spec)
+        return Group(example, list(map(partial(self._rollout, example), requests, completions)))
 
     def plays(self, examples: list[Example], requests: list[Request]) -> tuple[list[Play[Rollout]], list[Environment]]:
         """Return each request's episode as a `Play`, and the environments that the episodes use."""
@@ -191,27 +203,30 @@ class EpisodeRunner:
         sampler.verify()
         return [ended[index][0] for index in range(len(plays))]
 
-    def _play_guarded(self, examples: list[Example], requests: list[Request], params: SamplingParams) -> list[Rollout]:
-        """Sample the episodes. If any rank's logits are not finite, all ranks upcast the block at fault and retry."""
+    def guarded(self, sample: Callable[[], list[T]], examples: list[Example]) -> list[T]:
+        """Call `sample`. If any rank's logits are not finite, all ranks upcast the block at fault and call it again.
 
-        def attempt() -> tuple[list[Rollout], dict[str, Any] | None]:
+        `examples` has the row of each request, for the diagnosis.
+        """
+
+        def attempt() -> tuple[list[T], dict[str, Any] | None]:
             try:
                 with self.interruptible():
-                    return self._play(examples, requests, params), None
+                    return sample(), None
             except NonFiniteLogits as error:
                 return [], {"row": examples[error.request_index].location, "prompt_ids": error.prompt_ids}
 
         while True:
-            rollouts, failure = self.world.together(attempt)
+            results, failure = self.world.together(attempt)
             failures = [each for each in self.world.gather(failure) if each]
             if not failures:
-                return rollouts
+                return results
             with self.guard.watching(self.guard.policy) as modules:
                 rerun = self.world.together(attempt if failure else lambda: None)
             if rerun:
-                rollouts, failure = rerun
+                results, failure = rerun
             if not any(self.world.gather(failure)):  # watched blocks run uncompiled, so the samples may differ
-                return rollouts
+                return results
             if not self.guard.upcast_blocks_of(modules):
                 advice = "The weights are finite and fp32 does not help. Remove these rows, or check the model."
                 raise NumericalStop(Diagnosis("logits", next(iter(modules), None), advice, failures))

@@ -59,6 +59,7 @@ class Backend:
     # Otherwise it has a copy of the model. Its log-probs are then corrected for, and it cannot upcast a block.
     runs_the_policy = True
     is_concurrent = False  # whether it builds a `ConcurrentSampler`, which can sample while the learner trains
+    can_pause = False  # whether it builds a `PausingSampler`, which can leave completions for the next step
     image_refusal: str | None = None  # why it cannot be shown images, if it cannot
 
     def __init__(self, config: Config) -> None:
@@ -72,13 +73,31 @@ class Backend:
     def name(self) -> str:
         return type(self).__name__
 
+    @property
+    def pauses(self) -> bool:
+        """Whether this run has partial rollouts."""
+        return self.can_pause and self.config.steps_ahead > 0
+
     def describe(self) -> str:
         """Return the line of the run's plan that says what samples."""
         return self.name
 
     def warnings(self) -> list[str]:
         """Return a line for each setting that has no effect, or that does harm."""
-        return []
+        config = self.config
+        is_by_token = config.vllm_importance_sampling_mode.startswith("token")
+        if config.steps_ahead <= 1 or (config.vllm_importance_sampling_correction and is_by_token):
+            return []
+        return [
+            "Rollouts from older weights need a correction for each token, or the long ones are lost or biased. "
+            "Set vllm_importance_sampling_mode to token_truncate, with vllm_importance_sampling_correction."
+        ]
+
+    def describe_staleness(self) -> str:
+        steps = self.config.steps_ahead
+        if steps > 1:
+            return f", up to {steps} steps ahead"
+        return ", one step ahead" if steps else ""
 
     def check_machine(self, world: World, console: Console) -> None:
         """Raise if this machine cannot run the sampler. `grpo check` only warns of that."""

@@ -45,6 +45,24 @@ class ConcurrentSampler(Sampler, Protocol):
         """Raise unless the completions so far came from the trainer's weights. It runs no collective."""
 
 
+class Decoding(Protocol):
+    """Requests that are being decoded. It must not outlive the `sync_weights` that it was made in."""
+
+    def advance(self, steps: int) -> list[bool]:
+        """Decode about this many steps, the first requests first. Return whether each request has ended."""
+
+    def completions(self) -> list[Completion]:
+        """Return what each request has got so far. The `finish_reason` of an unfinished one is "length"."""
+
+
+@runtime_checkable
+class PausingSampler(Sampler, Protocol):
+    """A sampler on the learner's devices, whose completions can pause for an update and go on under the new weights."""
+
+    def go_on(self, requests: Sequence[Request], begun: Sequence[Completion], params: SamplingParams) -> Decoding:
+        """Continue each request after the tokens that it has. Nothing else may be kept from an earlier phase."""
+
+
 class WeightsLost(SamplerError):
     """The sampler has restarted. Its completions since the last `verify` are void, and the next sync loads it again."""
 

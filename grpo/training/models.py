@@ -144,7 +144,8 @@ class Models:
                 is_needed = plan.data.has_images or config.train_vision
                 paths.for_images(plan.prompts, is_needed=is_needed, trains=config.train_vision)
             # torch's switch is process-wide, so it would also reach the rewards that run beside the update.
-            is_deterministic = config.deterministic and not config.steps_ahead and paths.can_be_deterministic()
+            scores_beside_update = config.steps_ahead and plan.backend.is_concurrent
+            is_deterministic = config.deterministic and not scores_beside_update and paths.can_be_deterministic()
         for line in paths.fallbacks():
             self.console.say(line)
         return is_deterministic

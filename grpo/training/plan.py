@@ -79,7 +79,8 @@ class Plan:
 
     @property
     def corrects_sampler(self) -> bool:
-        return self.config.vllm_importance_sampling_correction and not self.backend.runs_the_policy
+        may_differ = self.backend.pauses or not self.backend.runs_the_policy
+        return self.config.vllm_importance_sampling_correction and may_differ
 
     @property
     def may_show_images(self) -> bool:
@@ -243,12 +244,15 @@ def make_plan(
 
 
 def _refuse_idle_staleness(config: Config) -> None:
-    if config.steps_ahead and not backend_for(config).is_concurrent:
-        key, off = ("max_staleness", 0) if config.max_staleness else ("overlap_rollouts", "false")
-        raise InputError(
-            f"{key} needs a server, which samples while the ranks train. Set use_vllm to true and vllm_mode to "
-            f"server, or {key} to {off}."
-        )
+    backend = backend_for(config)
+    if not config.steps_ahead or backend.is_concurrent:
+        return
+    key, off = ("max_staleness", 0) if config.max_staleness else ("overlap_rollouts", "false")
+    advice = f"Set use_vllm to true and vllm_mode to server, or {key} to {off}."
+    if not backend.can_pause:
+        raise InputError(f"{key} needs a server or the built-in sampler, and {backend.name} is neither. {advice}")
+    if config.is_multi_turn:
+        raise InputError(f"With tools or an environment, {key} needs a server. {advice}")
 
 
 def _open_model(

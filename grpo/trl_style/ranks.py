@@ -115,7 +115,9 @@ class Ranks:
         if Ranks.is_in_callback:
             raise InputError("Callbacks run on rank 0 alone, while the others wait, so they cannot call a collective.")
         if Ranks.are_scoring_apart:
-            raise InputError("With max_staleness, each rank scores at its own pace, so a reward cannot gather.")
+            raise InputError(
+                "With max_staleness and a server, each rank scores at its own pace, so a reward cannot gather."
+            )
         prepare_process()
         from grpo.engine.launch import joined_world
 

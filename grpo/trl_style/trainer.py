@@ -160,7 +160,10 @@ class GRPOTrainer:
         flags = flags.with_settings(self._training_settings(flags.settings, unchanged))
 
         self._is_training = True
-        Ranks.are_scoring_apart = bool(flags.settings.get("max_staleness") or flags.settings.get("overlap_rollouts"))
+        samples_ahead = flags.settings.get("max_staleness") or flags.settings.get("overlap_rollouts")
+        Ranks.are_scoring_apart = bool(
+            samples_ahead and (flags.settings.get("use_vllm") or flags.settings.get("sampler"))
+        )
         try:
             run = self._session.train(flags, resume_from_checkpoint, self._events if self._has_events else None)
         finally:

@@ -7,6 +7,8 @@ from grpo.sampling.builtin.settings import SamplerSettings
 
 
 class BuiltinBackend(Backend):
+    can_pause = True
+
     def build(self, policy: Policy) -> BuiltinSampler:
         config = policy.config
         budgets = SamplerSettings(config.sampler_cache_tokens, config.micro_batch_tokens, config.sampler_merges_adapter)
@@ -14,10 +16,14 @@ class BuiltinBackend(Backend):
 
     def describe(self) -> str:
         changed = set(self.config.changed_keys()) - DEFAULTS.keys()  # TRL's defaults are no choice of the user's
+        if self.pauses:
+            changed = {key for key in changed if not key.startswith("vllm_importance_sampling")}
         has_vllm_settings = any(key.startswith("vllm_") for key in changed)
-        return "built in" + ("; the vllm_ settings have no effect without use_vllm" if has_vllm_settings else "")
+        idle = "; the vllm_ settings have no effect without use_vllm" if has_vllm_settings else ""
+        return f"built in{self.describe_staleness()}{idle}"
 
     def warnings(self) -> list[str]:
-        return (
-            ["max_concurrent_rollouts has no effect without a server."] if self.config.max_concurrent_rollouts else []
-        )
+        lines = super().warnings()
+        if self.config.max_concurrent_rollouts:
+            lines.append("max_concurrent_rollouts has no effect without a server.")
+        return lines

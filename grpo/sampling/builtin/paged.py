@@ -1,5 +1,6 @@
 """The paged decoder: the scheduler picks the sequences, the KV cache holds their past, and a runner decodes them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -109,11 +110,12 @@ class PagedDecoder:
         self.decode_forwards = layers.compiled_blocks(model) if is_compiled else {}
 
     @torch.no_grad()
-    def run(self) -> None:
+    def run(self, steps: float = math.inf) -> None:
+        """Decode until all sequences are done, or pause after at least `steps` decode steps."""
         scheduler = self.scheduler
         params = self.params
         with replace_forwards(self.forwards):
-            while scheduler.waiting or scheduler.running:
+            while steps > 0 and (scheduler.waiting or scheduler.running):
                 admitted = scheduler.admit()
                 if admitted:
                     self._prefill(admitted)
@@ -128,6 +130,7 @@ class PagedDecoder:
                 if params.on_tokens and not scheduler.running[0].is_done:
                     params.on_tokens(scheduler.running[0].completion_ids)
                 scheduler.retire()
+                steps -= count
 
     def _prefill(self, admitted: dict[SequenceState, int]) -> None:
         new_sequences = {sequence: stored for sequence, stored in admitted.items() if not sequence.kept_tokens}

@@ -13,9 +13,10 @@ from grpo.model.language_model import LanguageModel
 from grpo.runtime.hardware import release_idle_memory
 from grpo.sampling.builtin.padded import decode_padded
 from grpo.sampling.builtin.paged import KeptRunner, PagedDecoder
+from grpo.sampling.builtin.pausing import PausingDecoding
 from grpo.sampling.builtin.sequence import SequenceState
 from grpo.sampling.builtin.settings import SamplerSettings
-from grpo.sampling.protocol import Generate
+from grpo.sampling.protocol import Decoding, Generate
 from grpo.types import Completion, Request, SamplingParams
 
 
@@ -44,7 +45,7 @@ class BuiltinSampler:
         return [sequence.completion(self.policy_version) for sequence in sequences]
 
     def multi_turn(self, params: SamplingParams) -> Generate:
-        if not self.settings.paged or short_rope_length(self.model.config):
+        if not self._keeps_cache:
             return partial(self.generate, params=params)  # each turn prefills its whole history again
         decoder: PagedDecoder | None = None
 
@@ -60,8 +61,25 @@ class BuiltinSampler:
 
         return generate
 
+    def go_on(self, requests: Sequence[Request], begun: Sequence[Completion], params: SamplingParams) -> Decoding:
+        sequences = _sequences(self.model, requests)
+        for sequence, completion in zip(sequences, begun, strict=True):
+            sequence.go_on_from(completion)
 
-@torch.no_grad()
+        def make_decoder(unfinished: list[SequenceState]) -> PagedDecoder | None:
+            if self._keeps_cache:
+                return PagedDecoder(self.model, unfinished, params, self.settings, self.kept, keeps_finished=False)
+            _decode_to_the_end(self.model, unfinished, params, self.settings, self.kept)
+            return None
+
+        return PausingDecoding(self.model, sequences, make_decoder, self.policy_version)
+
+    @property
+    def _keeps_cache(self) -> bool:
+        """Whether one paged decoder can serve a sequence from its start to its end."""
+        return self.settings.paged and not short_rope_length(self.model.config)
+
+
 def decode(
     model: LanguageModel,
     requests: Sequence[Request],
@@ -70,7 +88,18 @@ def decode(
     kept: KeptRunner | None = None,
 ) -> list[SequenceState]:
     sequences = _sequences(model, requests)
+    _decode_to_the_end(model, sequences, params, settings, kept)
+    return sequences
 
+
+@torch.no_grad()
+def _decode_to_the_end(
+    model: LanguageModel,
+    sequences: Sequence[SequenceState],
+    params: SamplingParams,
+    settings: SamplerSettings,
+    kept: KeptRunner | None,
+) -> None:
     def decode_up_to(max_length: int | None) -> None:
         for sequence in sequences:
             sequence.max_length = max_length
@@ -86,7 +115,6 @@ def decode(
     if limit:
         decode_up_to(limit)
     decode_up_to(None)
-    return sequences
 
 
 def _sequences(model: LanguageModel, requests: Sequence[Request]) -> list[SequenceState]:

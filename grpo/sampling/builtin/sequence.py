@@ -24,7 +24,15 @@ class SequenceState:
         self.state_row = NO_ROW  # where a hybrid keeps its recurrent states
         self.kept_tokens = 0  # the length of the prefix that an earlier turn has left in the KV cache
         self.rotary_offset = 0  # the RoPE position minus the token's index; negative after an M-RoPE image
+        self.policy_version: int | None = None  # of the first token, if an earlier sampling phase drew that
         self._uniform = np.empty(0)
+
+    def go_on_from(self, begun: Completion) -> None:
+        """Take up the tokens of an earlier sampling phase."""
+        self.sampled = list(begun.token_ids)
+        self.logprobs = list(begun.logprobs)
+        self.has_stopped = begun.finish_reason == "stop"
+        self.policy_version = begun.policy_version if begun.token_ids else None
 
     def take_over(self, earlier: "SequenceState") -> None:
         """Continue from a finished turn, in its slots of the KV cache and its row of states."""
@@ -101,4 +109,5 @@ class SequenceState:
 
     def completion(self, policy_version: int) -> Completion:
         finish_reason: FinishReason = "stop" if self.has_stopped else "length"
-        return Completion(self.completion_ids, tuple(self.logprobs), finish_reason, policy_version)
+        first_version = policy_version if self.policy_version is None else self.policy_version
+        return Completion(self.completion_ids, tuple(self.logprobs), finish_reason, first_version)

@@ -94,23 +94,13 @@ class ServerBackend(VllmBackend):
         return ServerSampler(ServerEngine(clients, name, transfers, world, policy.interruptible), policy)
 
     def describe(self) -> str:
-        servers = f"vLLM at {', '.join(self.config.server_urls)}"
-        steps = self.config.steps_ahead
-        if steps > 1:
-            return f"{servers}, up to {steps} steps ahead"
-        return f"{servers}, one step ahead" if steps else servers
+        return f"vLLM at {', '.join(self.config.server_urls)}{self.describe_staleness()}"
 
     def warnings(self) -> list[str]:
         config = self.config
         idle = [key for key in config.changed_keys() if key in COLOCATED_KEYS]
         lines = [f"{key} has no effect with a server. Give vLLM's flags to `grpo serve`." for key in idle]
-        is_by_token = config.vllm_importance_sampling_mode.startswith("token")
-        if config.steps_ahead > 1 and not (config.vllm_importance_sampling_correction and is_by_token):
-            lines.append(
-                "Rollouts from older weights need a correction for each token, or the long ones are lost or biased. "
-                "Set vllm_importance_sampling_mode to token_truncate, with vllm_importance_sampling_correction."
-            )
-        return lines
+        return lines + super().warnings()
 
     def prepare_machine(self, world: World, console: Console) -> None:
         if not all(is_loopback(urlsplit(url).hostname or "") for url in self.config.server_urls):

@@ -62,6 +62,7 @@ class OutOfMemory(GrpoError):
     """A phase ran out of memory. The command that catches this adds the fix, since it knows the settings."""
 
     checkpoint: Path | None = None  # the last finished step, if the ranks could still save it
+    shrunk: dict[str, int] | None = None  # the token budgets that the run has lowered by itself
 
     @property
     def phase(self) -> str:

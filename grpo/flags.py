@@ -71,7 +71,7 @@ def _make_parser() -> tuple[Parser, Mapping[str, Parser]]:
     _add_training_flags(add("train", "train a model", epilog=TRAINING_EPILOG))
     check = add("check", "show what `train` would do, and train nothing", epilog=TRAINING_EPILOG)
     check.add_argument("--ranks", type=int, choices=range(1, 2**16), metavar="N", help="Estimate for this many ranks.")
-    check.add_argument("--device_memory", type=float, metavar="GB", help="Plan for GPUs of this size, without weights.")
+    check.add_argument("--device_memory", metavar="GB", help="Plan for GPUs of this size, or T4s, without weights.")
     check.add_argument("--sample", type=int, metavar="N", help="Load the model, and sample and score this many rows.")
     _add_training_flags(check)
     _add_settings(add("generate", "complete prompts with a model"), GenerateOptions)

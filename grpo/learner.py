@@ -16,7 +16,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from grpo.errors import LossError
+from grpo.errors import GrpoError, LossError, OutOfMemory
 from grpo.model.matmul import bf16_matmul_in_fp32
 from grpo.numerics.guard import ForwardGuard
 from grpo.numerics.loss_scale import LossScaler
@@ -24,7 +24,7 @@ from grpo.objective.adaptive_rate import movement
 from grpo.objective.loss import Loss, balancing_loss
 from grpo.recovery import Incidents, Recovery
 from grpo.runtime.hardware import deterministic_algorithms
-from grpo.runtime.phases import PhaseTimer
+from grpo.runtime.phases import PhaseTimer, phase
 from grpo.training.batches import Batch, Objective, TokenValues, Update, by_sample, mini_batches
 from grpo.training.metrics import token_metrics, update_metrics
 from grpo.training.passes import ForwardPasses, LogprobEngine
@@ -109,7 +109,7 @@ class Learner:
         micro_batches = self.passes.micro_batches(batch, trial)
         logprobs: TokenValues = {}
         sums: dict[str, Tensor] = {}
-        errors: list[LossError] = []
+        errors: list[GrpoError] = []
         self.engine.begin_update(loss_scale)
         for index, samples in enumerate(micro_batches):
             self.passes.check_stop()
@@ -126,15 +126,25 @@ class Learner:
         return Update(loss_scale, grad_norm, self._sum_over_ranks(sums), logprobs)
 
     def _forward(
-        self, batch: Batch, samples: list[Sample], errors: list[LossError]
+        self, batch: Batch, samples: list[Sample], errors: list[GrpoError]
     ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        """Return a micro-batch's loss, its log-probs and its sums for the log. A failing loss is added to `errors`."""
+        """Return a micro-batch's loss, its log-probs and its sums for the log.
+
+        The other ranks wait in this backward pass. So a failure is added to `errors`, and gives a loss that is refused.
+        """
         recording = nullcontext() if batch.expert_shares is None else self.engine.model.recording_routing()
-        with recording as routing:
-            logprobs, entropy = self.engine(samples or [self.passes.filler], batch.objective.temperature)
+        try:
+            with phase("update"), recording as routing:
+                logprobs, entropy = self.engine(samples or [self.passes.filler], batch.objective.temperature)
+        except OutOfMemory as error:
+            if self.engine.sharded or not samples:  # on ZeRO-3, the other ranks wait for this pass's weights
+                raise
+            errors.append(error)
+            loss, logprobs, _ = self._forward(batch, [], errors)
+            return loss * torch.nan, logprobs.new_zeros(sum(sample.num_loss_tokens for sample in samples)), {}
         try:
             loss, sums = _loss(batch, samples, logprobs, entropy)
-        except LossError as error:  # the other ranks wait in this backward pass, so it runs, and is then refused
+        except LossError as error:
             errors.append(error)
             loss = logprobs.sum() * torch.nan
             sums = {}
@@ -180,7 +190,7 @@ class Learner:
     def _logprobs(self, engine: LogprobEngine, batch: Batch) -> TokenValues:
         return self.recovery.ensure_finite(self.passes.logprobs(engine, batch), engine, batch)
 
-    def _raise_on_all_ranks(self, errors: list[LossError]) -> None:
+    def _raise_on_all_ranks(self, errors: list[GrpoError]) -> None:
         error = self.world.first(errors[0] if errors else None)
         if error:
             raise error

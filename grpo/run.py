@@ -18,7 +18,7 @@ from grpo.console import Console
 from grpo.engine.launch import joined_world
 from grpo.errors import GrpoError, InputError, Interrupted, OutOfMemory
 from grpo.functions import forgetting_instances
-from grpo.memory.advice import first_remedy, remedies
+from grpo.memory.advice import changed, first_remedy, remedies
 from grpo.runtime.children import clean_forks
 from grpo.runtime.hardware import keeping_all_freed_memory, native_precisions
 from grpo.runtime.lost_ranks import explaining_lost_ranks
@@ -60,7 +60,8 @@ def _run(arguments: Arguments, use: Callable[[Trainer], T], is_quiet: bool) -> T
         except OutOfMemory as error:
             checkpoints = list_checkpoints(folder.path) or ([resumed.path] if resumed else [])
             newest = checkpoints[-1] if checkpoints else None
-            flags = first_remedy(error.phase, remedies(plan.memory, has_begun=bool(newest)))
+            memory = changed(plan.memory, **error.shrunk or {})
+            flags = first_remedy(error.phase, remedies(memory, has_begun=bool(newest)))
             raise InputError(_out_of_memory_message(error, flags, newest)) from None
 
 

@@ -32,6 +32,7 @@ from grpo.runtime.signals import StopSignal
 from grpo.runtime.world import World
 from grpo.training import evaluation
 from grpo.training.batches import Objective, grpo_objective, to_samples
+from grpo.training.budgets import Budgets
 from grpo.training.callbacks import built_in_callbacks
 from grpo.training.metrics import step_result, warm_step_result
 from grpo.training.models import Models
@@ -69,6 +70,7 @@ class Trainer:
         self.collector = self._make_collector(start)
         stack.callback(self.collector.close)
         self.learner = self._make_learner()
+        self.budgets = Budgets(plan.memory, self.learner, self.models.sampler, self.checkpoints, self.state, console)
         self.evaluator = Evaluator(
             plan.data.held_out, self.collector.collect_held_out, plan.prompts, plan.config, sets=plan.data.sets
         )
@@ -98,12 +100,12 @@ class Trainer:
         step = self.state.step + 1
         self.callbacks.call("on_step_begin", step)
 
-        batch = self.collector.next_batch(self.state)
+        batch = self.budgets.within_memory(partial(self.collector.next_batch, self.state))
         samples = to_samples(batch.groups, self.config)
         rates = self.plan.rates
         rate = rates.next_rate(self.state)
         learn = partial(self.learner.step, samples, self.objective, rate, rates.measures_next_step(self.state))
-        stats = self.collector.sample_ahead_during(learn, step)
+        stats = self.collector.sample_ahead_during(partial(self.budgets.within_memory, learn), step)
         self.models.reference_sync.move_if_due(step)
 
         self.state.finish_step(batch, stats, rates.after_next_step(self.state, samples, stats.update_kl))
@@ -114,7 +116,7 @@ class Trainer:
     def evaluate(self) -> StepResult:
         """Score the policy on the held-out rows, and rank this step among those that were evaluated."""
         state = self.state
-        result = self.evaluator.evaluate(state.step, self._measure)
+        result = self.budgets.within_memory(partial(self.evaluator.evaluate, state.step, self._measure))
         ranking = evaluation.ranking_for(self.config, state, result.metrics, self.console)
         state.finish_evaluation(ranking, result.metrics, self.models.guard.upcast_blocks)
         result = replace(result, metrics=result.metrics | {"best_step": state.best_step()})
@@ -132,7 +134,8 @@ class Trainer:
         demonstrations = self._make_demonstrations()
         while state.warm_step < config.warm_start_steps and not self.callbacks.stop_requested:
             samples, cursor = demonstrations.next_batch(state)
-            stats = self.learner.step(samples, Objective(), config.warm_start_learning_rate)
+            learn = partial(self.learner.step, samples, Objective(), config.warm_start_learning_rate)
+            stats = self.budgets.within_memory(learn)
             state.finish_warm_step(cursor, stats)
             self.callbacks.call("on_warm_step_end", warm_step_result(state.warm_step, stats))
             self._save_if_due()

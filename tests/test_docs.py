@@ -241,7 +241,7 @@ def test_the_sampler_example_trains_and_resumes_exactly(toy, tmp_path, settings,
     run.train("--resume", run.path / "checkpoint-2", **layout)
     assert run.log() == expected
     assert "no subclass of Backend" in run.refusal("--sampler", f"{tmp_path}/plain.py:PlainSampler")
-    assert "max_staleness needs a server" in run.refusal("--max_staleness", 1)
+    assert "needs a server or the built-in sampler, and Plain is neither" in run.refusal("--max_staleness", 1)
 
 
 if __name__ == "__main__":

@@ -17,39 +17,39 @@ from grpo.data.split import shuffled
 from grpo.data.turns import Turns
 from grpo.engine.launch import joined_world
 from grpo.errors import InputError
+from grpo.memory.card import Card, parse_card
 from grpo.memory.estimate import Estimate
-from grpo.runtime.hardware import GPU_PRECISIONS, native_precisions
+from grpo.runtime.hardware import native_precisions
 from grpo.runtime.world import World
 from grpo.training.plan import Plan, make_plan, trial_group
 
 MEASURED_ROWS = 2000
 
 
-def check_command(arguments: Arguments, ranks: int | None, device_memory: float | None, sample: int | None) -> None:
-    if device_memory is not None and not 1 <= device_memory <= 10_000:
-        raise InputError(f"--device_memory takes the GB of one card, such as 80, and not {device_memory:g}.")
+def check_command(arguments: Arguments, ranks: int | None, device_memory: str | None, sample: int | None) -> None:
+    card = None if device_memory is None else parse_card(device_memory)
     if sample is not None and sample < 1:
         raise InputError(f"--sample takes a number of rows, such as 32, and not {sample}.")
-    if sample and (ranks or device_memory):
+    if sample and (ranks or card):
         raise InputError("--sample runs on the devices that are here. Drop --ranks and --device_memory.")
     if sample and arguments.resume:
         raise InputError("--sample tries a run's starting model. In place of --resume, give the checkpoint as --model.")
     with joined_world() as world:
-        check(arguments, world, ranks or world.size, device_memory)
+        check(arguments, world, ranks or world.size, card)
         if sample:
             check_sample(arguments, sample, world)
 
 
-def check(arguments: Arguments, world: World, ranks: int, device_memory: float | None = None) -> None:
+def check(arguments: Arguments, world: World, ranks: int, card: Card | None = None) -> None:
     console = Console(sys.stdout, silent=world.rank > 0)
     folder = RunFolder(resume.output_folder(arguments), console)
     resumed = resume.find_checkpoint(arguments.resume, folder, console) if arguments.resume else None
-    precisions = GPU_PRECISIONS if device_memory else native_precisions(world.device)
+    precisions = card.precisions if card else native_precisions(world.device)
     settings = resolve(arguments, precisions, resume.stored_settings(resumed, arguments.resume), ranks)
     console.say("\n".join(settings.notes))
-    plan = make_plan(settings, world, ranks, resumed.record if resumed else None, device_memory)
+    plan = make_plan(settings, world, ranks, resumed.record if resumed else None, card)
     console.say("\n".join(plan.describe()))
-    if not device_memory:
+    if not card:
         try:
             plan.backend.check_machine(world, console)
         except InputError as error:  # only a warning, since the run may be meant for another machine
@@ -57,7 +57,7 @@ def check(arguments: Arguments, world: World, ranks: int, device_memory: float |
     resume.starting_point(resumed, plan.record, plan.total_steps, console)
     _describe_lengths(plan.data, plan.prompts, console)
     _describe_row(plan, console)
-    _describe_memory(plan.memory, "on each card" if device_memory else "free here", console)
+    _describe_memory(plan.memory, "on each card" if card else "free here", console)
     for warning in plan.memory_warnings:
         console.warn(warning)
 
@@ -69,6 +69,9 @@ def _describe_memory(estimate: Estimate, where: str, console: Console) -> None:
     console.say("\n".join(f"  {name}: {size / 1e9:.1f} GB" for name, size in estimate.parts.items()))
     cache = f", and a KV cache of up to {config.sampler_cache_tokens}" if estimate.backend.runs_the_policy else ""
     console.say(f"That is for a longest sequence of {estimate.workload.longest_sequence(config)} tokens{cache}.")
+    if estimate.backend.runs_the_policy:
+        at_once = f"{estimate.completions_at_once} of its {estimate.sampled_load.sequences} completions"
+        console.say(f"Each rank samples {at_once} at once, if all reach max_completion_length.")
     if estimate.host:
         console.say(f"Offloaded to host memory by each rank: {estimate.host / 1e9:.1f} GB")
 

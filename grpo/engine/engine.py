@@ -68,6 +68,7 @@ class Engine:
         self.model = model
         self.sharded = layout.stage == 3
         self.world = world
+        self.is_accumulating = False  # stays True if an update breaks off, which DeepSpeed cannot take back
         self._adamw = build_adamw(model, config)
         _move_to_device(model, layout, config, world)
         self._engine = deepspeed.initialize(model=model, optimizer=self._adamw, config=layout.ds_config)[0]
@@ -117,6 +118,7 @@ class Engine:
             group["lr"] = learning_rate
 
     def begin_update(self, loss_scale: float) -> None:
+        self.is_accumulating = True
         self._engine.optimizer.override_loss_scale(loss_scale)
 
     def begin_micro_batch(self, *, is_last: bool) -> None:
@@ -138,6 +140,7 @@ class Engine:
                 if self._engine.was_step_applied():  # a dry step, too, has copied the masters
                     self.optimizer_state.round_working_weights()
             self.optimizer_state.is_stepping = False
+            self.is_accumulating = False
         finally:
             vars(self._adamw).pop("step", None)
         return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else None

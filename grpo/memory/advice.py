@@ -6,7 +6,7 @@ Advice is given before the run starts, from the estimate, and again if it runs o
 import json
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from importlib import resources
 from typing import Any, NamedTuple
 
@@ -15,12 +15,14 @@ from grpo.memory.estimate import Estimate
 from grpo.memory.model_size import model_size
 from grpo.model.loading import ModelFiles
 from grpo.runtime.hardware import token_budget
+from grpo.sampling.builtin.settings import MAX_SEQUENCES
 
 MODEL_PASSES = ("sampling", "reference", "update")
 AFTER_LOADING = (*MODEL_PASSES, "rewards", "the optimizer's step", "a check or a save")
 ANY_PHASE = (*AFTER_LOADING, "loading the model", "starting vLLM")
 
 Changes = dict[str, Any]  # settings, and `ds` for a shipped DeepSpeed config
+EstimateWith = Callable[[Changes], Estimate]
 
 # The `auto` settings are chosen in this order. Until its turn comes, each has the value that is given here.
 PROVISIONAL = {
@@ -31,6 +33,26 @@ PROVISIONAL = {
 }
 USABLE_SHARE = 0.9  # of the free memory, that an allocator can use for the many tensors of an update
 MOST_USABLE_SHARE = 0.95  # of the free memory, that an allocator can use at best
+CRAWLING_ROUNDS = 4  # a GPU whose KV cache holds less than one in so many of its completions is mostly idle
+
+# What each remedy costs, by its setting, or by the name of its DeepSpeed config.
+COSTS = {
+    "vllm_gpu_memory_utilization": "vLLM samples fewer completions at once",
+    "vllm_enable_sleep_mode": "vLLM is woken for each step",
+    "sampler_merges_adapter": "each token takes longer to sample",
+    "sampler_cache_tokens": "fewer completions are sampled at once",
+    "gradient_checkpointing": "the update does a third more work",
+    "micro_batch_tokens": "the update takes more passes",
+    "ds_zero2.json": "the gradients are exchanged after every pass",
+    "ds_zero3.json": "every pass gathers the weights",
+    "ds_zero2_offload.json": "the optimizer steps on the CPU",
+    "ds_zero3_offload.json": "every pass gathers the weights, and the optimizer steps on the CPU",
+    "use_vllm": "the built-in sampler takes over",
+    "lora_rank": "only adapters train",
+    "beta": "there is no KL term",
+    "load_in_4bit": "the frozen weights are rounded, and every pass is slower",
+    "max_completion_length": "longer completions are cut off",
+}
 
 
 def with_choices(asked: Estimate) -> Estimate:
@@ -57,6 +79,7 @@ def _choose(key: str, estimate: Estimate) -> int | bool:
     spare -= estimate.phases["sampling"]
     if key == "sampler_merges_adapter":
         return bool(estimate.size.adapted) and not estimate.config.load_in_4bit and estimate.merge_bytes <= spare / 2
+    spare += estimate.workload.longest_sequence(estimate.config) * estimate.cache_bytes_per_token  # counted already
     return token_budget(key, lambda tokens: tokens * estimate.cache_bytes_per_token, spare, target.device)
 
 
@@ -129,11 +152,17 @@ def memory_warnings(asked: Estimate, files: ModelFiles, *, has_begun: bool) -> l
     target = estimate.target
     size = estimate.size
     warnings = []
+    candidates = remedies(estimate, has_begun=has_begun)
     if estimate.peak > target.free_bytes:
-        advice = _advice(remedies(estimate, has_begun=has_begun), _peak_with(asked, files), target.free_bytes)
         warnings.append(
             f"This will not fit: each rank needs about {estimate.peak / 1e9:.1f} GB, and "
-            f"{target.free_bytes / 1e9:.1f} GB is free. {advice}"
+            f"{target.free_bytes / 1e9:.1f} GB is free. {_advice(candidates, _estimate_with(asked, files))}"
+        )
+    elif _crawls(estimate):
+        warnings.append(
+            f"Sampling will crawl: the KV cache holds {estimate.completions_at_once} of a rank's "
+            f"{estimate.sampled_load.sequences} completions, if all reach max_completion_length. "
+            f"{_advice_against_crawling(candidates, _estimate_with(asked, files), asked)}"
         )
     weight_bytes = (size.weights + size.largest_weight) * estimate.itemsize  # vLLM unties the output layer
     vllm_bytes = config.vllm_gpu_memory_utilization * target.total_bytes
@@ -152,24 +181,55 @@ def memory_warnings(asked: Estimate, files: ModelFiles, *, has_begun: bool) -> l
     return warnings
 
 
-def _advice(candidates: list[Remedy], peak_with: Callable[[Changes], float], free: float) -> str:
+def _crawls(estimate: Estimate) -> bool:
+    step = estimate.workload.step(estimate.config, estimate.target.ranks)
+    is_cramped = CRAWLING_ROUNDS * estimate.completions_at_once < min(step.sequences, MAX_SEQUENCES)
+    return estimate.target.is_gpu and estimate.backend.runs_the_policy and is_cramped
+
+
+def _advice(candidates: list[Remedy], estimate_with: EstimateWith) -> str:
     """Name the cheapest settings that leave the allocator some room, or else those that fit in all free memory."""
-
-    def fits(changes: Changes) -> bool:
-        return peak_with(changes) <= limit
-
-    for limit in (MOST_USABLE_SHARE * free, free):  # noqa: B007
+    for share in (MOST_USABLE_SHARE, 1):
+        fits = partial(_fits, estimate_with, share)
         cheapest = _cheapest(candidates, fits)
         if cheapest is not None:
             break
     if cheapest is None:
         return "No settings make it fit. Take more or larger devices, or a smaller model."
-    advice = f"The cheapest settings that fit are: {as_flags(cheapest)} ({peak_with(cheapest) / 1e9:.1f} GB)."
+    advice = f"The cheapest settings that fit are: {_with_costs(cheapest, estimate_with(cheapest))}."
     alone = [_cheapest([remedy], fits) for remedy in candidates]
-    others = [as_flags(changes) for changes in alone if changes and changes != cheapest]
+    others = [_with_costs(changes, estimate_with(changes)) for changes in alone if changes and changes != cheapest]
     if others:
-        advice += f" Any one of these fits too: {'; '.join(others)}."
+        advice += " Any one of these fits too:" + "".join(f"\n  {other}" for other in others)
     return advice
+
+
+def _advice_against_crawling(candidates: list[Remedy], estimate_with: EstimateWith, asked: Estimate) -> str:
+    def helps(changes: Changes) -> bool:
+        return _fits(estimate_with, 1, changes) and not _crawls(estimate_with(changes))
+
+    own_choice = {"sampler_cache_tokens": "auto"}
+    if asked.config.sampler_cache_tokens != "auto" and helps(own_choice):
+        return f"Set {as_flags(own_choice)}."
+    cheapest = _cheapest([remedy for remedy in candidates if remedy.key != "sampler_cache_tokens"], helps)
+    if cheapest is None:
+        return "Take more or larger devices, or a smaller model."
+    return f"The cheapest settings that help are: {_with_costs(cheapest, estimate_with(cheapest))}."
+
+
+def _fits(estimate_with: EstimateWith, share: float, changes: Changes) -> bool:
+    estimate = estimate_with(changes)
+    return estimate.peak <= share * estimate.target.free_bytes
+
+
+def _with_costs(changes: Changes, estimate: Estimate) -> str:
+    """Return the flags, with the peak that they give and what they cost."""
+    costs = [COSTS[value if key == "ds" else key] for key, value in changes.items()]
+    if estimate.host:
+        costs.append(f"each rank takes {estimate.host / 1e9:.0f} GB of host memory")
+    if _crawls(estimate):
+        costs.append(f"sampling crawls, with {estimate.completions_at_once} at once")
+    return f"{as_flags(changes)} ({'; '.join([f'{estimate.peak / 1e9:.1f} GB', *costs])})"
 
 
 def _cheapest(candidates: list[Remedy], fits: Callable[[Changes], bool]) -> Changes | None:
@@ -193,15 +253,15 @@ def _cheapest(candidates: list[Remedy], fits: Callable[[Changes], bool]) -> Chan
     return search({}, candidates)
 
 
-def _peak_with(asked: Estimate, files: ModelFiles) -> Callable[[Changes], float]:
-    """Return a function that estimates the peak after some changes, with each `auto` setting chosen again."""
+def _estimate_with(asked: Estimate, files: ModelFiles) -> EstimateWith:
+    """Return a function that gives the estimate after some changes, with each `auto` setting chosen again."""
 
     @cache
     def with_lora(rank: int) -> Estimate:
         estimate = changed(asked, lora_rank=rank)
         return replace(estimate, size=model_size(files, estimate.config, asked.target))
 
-    def peak(changes: Changes) -> float:
+    def estimate_with(changes: Changes) -> Estimate:
         settings = dict(changes)
         estimate = with_lora(settings.pop("lora_rank")) if "lora_rank" in settings else asked
         ds = settings.pop("ds", None)
@@ -210,6 +270,6 @@ def _peak_with(asked: Estimate, files: ModelFiles) -> Callable[[Changes], float]
             estimate = replace(estimate, layout=Layout(shipped, []))
         if estimate.layout.stage == 3 or not estimate.config.lora_rank:  # then 4 bits are refused, and so save nothing
             settings.pop("load_in_4bit", None)
-        return with_choices(changed(estimate, **settings)).peak
+        return with_choices(changed(estimate, **settings))
 
-    return peak
+    return estimate_with

@@ -235,6 +235,17 @@ class Estimate:
         return load._replace(prompts=load.prompts * self.config.steps_in_backlog) if self.backend.pauses else load
 
     @property
+    def completions_at_once(self) -> int:
+        """How many of `sampled_load` the KV cache holds, if each reaches its limit. A group shares its prompt."""
+        load = self.sampled_load
+        group = load._replace(prompts=1).tokens(shares_prompts=self.size.activations.is_packed)
+        groups, rest = divmod(int(self.config.sampler_cache_tokens), group)
+        prompt_in_rest = load.prompt_tokens if self.size.activations.is_packed else 0
+        per_completion = (group - prompt_in_rest) // load.group_size
+        held = groups * load.group_size + max(0, rest - prompt_in_rest) // per_completion
+        return max(1, min(held, load.sequences, MAX_SEQUENCES))
+
+    @property
     def gathered(self) -> float:
         return self._if_sharded(self.size.weights)
 

@@ -38,9 +38,9 @@ class Target:
         )
 
     @classmethod
-    def of_cards(cls, ranks: int, gigabytes: float) -> Self:
-        """Describe NVIDIA cards of the Ampere generation or later."""
-        return cls(torch.device("cuda"), ranks, gigabytes * 1e9, gigabytes * 1e9)
+    def of_cards(cls, ranks: int, gigabytes: float, has_flash: bool = True) -> Self:
+        """Describe NVIDIA cards. Those before the Ampere generation lack flash attention."""
+        return cls(torch.device("cuda"), ranks, gigabytes * 1e9, gigabytes * 1e9, has_flash)
 
     @property
     def is_gpu(self) -> bool:

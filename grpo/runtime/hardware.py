@@ -37,6 +37,7 @@ OTHER_BUILD = (
 BUDGET_RANGES = {"micro_batch_tokens": (256, 2048, 16384), "sampler_cache_tokens": (1024, 16384, 2**20)}
 BUDGET_SHARE = 0.5  # of the spare memory
 GPU_CACHE_SHARE = 0.9  # larger, since a GPU's KV cache bounds how many long completions it decodes at once
+GPU_CACHE_STEPS = 16  # the sizes that a GPU's KV cache may have between two powers of two
 KEPT_IDLE_SHARE = 0.125  # of a GPU's memory. Less than this is not worth taking from torch's allocator
 
 
@@ -99,9 +100,14 @@ def token_budget(key: str, bytes_for: Callable[[int], float], spare_bytes: float
     on_gpu = device.type != "cpu"
     tokens, most_on_cpu, most_on_gpu = BUDGET_RANGES[key]
     most = most_on_gpu if on_gpu else most_on_cpu
-    share = GPU_CACHE_SHARE if on_gpu and key == "sampler_cache_tokens" else BUDGET_SHARE
-    while tokens < most and bytes_for(2 * tokens) <= spare_bytes * share:
-        tokens *= 2  # only powers of two, so that a small change in the free memory seldom changes the budget
+    is_gpu_cache = on_gpu and key == "sampler_cache_tokens"
+    share = GPU_CACHE_SHARE if is_gpu_cache else BUDGET_SHARE
+    room = spare_bytes * share
+    while tokens < most and bytes_for(2 * tokens) <= room:
+        tokens *= 2  # only round numbers, so that a small change in the free memory seldom changes the budget
+    step = tokens // GPU_CACHE_STEPS
+    while is_gpu_cache and tokens < most and bytes_for(tokens + step) <= room:
+        tokens += step
     return tokens
 
 

@@ -26,6 +26,9 @@ class LogprobEngine(Protocol):
 
 
 class TrainingEngine(LogprobEngine, Protocol):
+    sharded: bool
+    is_accumulating: bool
+
     def encode_images(self, images: Sequence[PlacedImage]) -> None: ...
     def set_learning_rate(self, learning_rate: float) -> None: ...
     def begin_update(self, loss_scale: float) -> None: ...
@@ -34,7 +37,7 @@ class TrainingEngine(LogprobEngine, Protocol):
     def step(self, *, dry: bool = False) -> float | None: ...
 
 
-@dataclass(frozen=True)
+@dataclass
 class ForwardPasses:
     """Divides a batch into this rank's micro-batches, and computes what an update needs to know beforehand."""
 

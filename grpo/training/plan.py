@@ -22,6 +22,7 @@ from grpo.data.task import NO_REWARD, with_default_rewards
 from grpo.engine.layout import Layout, plan_layout
 from grpo.errors import InputError
 from grpo.memory.advice import memory_warnings, with_choices
+from grpo.memory.card import Card
 from grpo.memory.estimate import Estimate
 from grpo.memory.model_size import ModelSize, model_size
 from grpo.memory.target import Target
@@ -43,7 +44,7 @@ from grpo.rollout.environments import Environments, load_environments
 from grpo.rollout.episodes import written_group
 from grpo.rollout.multi_turn import MultiTurn
 from grpo.rollout.rewards import Scorer, reward_scorer
-from grpo.runtime.hardware import unused_gpu_warning
+from grpo.runtime.hardware import BUDGET_RANGES, unused_gpu_warning
 from grpo.runtime.world import World
 from grpo.sampling.backend import Backend
 from grpo.sampling.choose import backend_for
@@ -159,17 +160,17 @@ class Plan:
 
 
 def make_plan(
-    settings: Settings, world: World, ranks: int, resumed: RunRecord | None, device_memory: float | None = None
+    settings: Settings, world: World, ranks: int, resumed: RunRecord | None, card: Card | None = None
 ) -> Plan:
     """Validate the settings, data and rewards, and plan the run. A resume keeps its original date and model commit.
 
-    With `device_memory`, in GB, the plan is for GPUs that this machine may lack, and the model may have no weights.
+    With `card`, the plan is for GPUs that this machine may lack, and the model may have no weights.
     """
     config = world.together(lambda: with_default_rewards(settings.config))
     _refuse_idle_staleness(config)
 
     # The model
-    files, config = _open_model(config, resumed, world, needs_weights=not device_memory)
+    files, config = _open_model(config, resumed, world, needs_weights=not card)
     layout, config = _lay_out_model(settings, config, files, world)
 
     # The prompts and the user's code
@@ -203,7 +204,7 @@ def make_plan(
         warnings.append("metric_for_best_model has no effect, since no rows are held out.")
 
     # The memory, which settles the remaining `auto` settings
-    asked_memory = _estimate_memory(config, layout, data, prompts, code, world, ranks, device_memory)
+    asked_memory = _estimate_memory(config, layout, data, prompts, code, world, ranks, card)
     memory = with_choices(asked_memory)
     config = memory.config
 
@@ -217,6 +218,7 @@ def make_plan(
     # The record. It keeps `max_prompt_length: auto`, so that a resume on other data works out its own number.
     recipe = config.stored() | {"max_prompt_length": asked_prompt_length}
     record = _make_record(recipe, settings, config, files, data, date, world)
+    record = replace(record, auto_budgets=_auto_budgets(asked_memory.config, resumed))
     warnings += world.on_rank0(lambda: signing_warnings(record.recipe))
 
     plan = Plan(
@@ -443,18 +445,24 @@ def _estimate_memory(
     code: _UserCode,
     world: World,
     ranks: int,
-    device_memory: float | None,
+    card: Card | None,
 ) -> Estimate:
     reward_models = code.rewards.models + code.metrics.models
     for reward_model in reward_models:  # otherwise they would count twice: as used memory, and in the estimate
         reward_model.offload()
-    target = Target.of_cards(ranks, device_memory) if device_memory else Target.here(world, ranks)
+    target = Target.of_cards(ranks, *card) if card else Target.here(world, ranks)
 
     def measure() -> tuple[ModelSize, Workload]:
         return model_size(prompts.files, config, target), Workload.of(data, prompts, config)
 
     size, workload = world.together(measure)
     return Estimate(config, size, layout, target, workload, sum(model.device_bytes for model in reward_models))
+
+
+def _auto_budgets(asked: Config, resumed: RunRecord | None) -> list[str]:
+    """Name the token budgets that are not the user's. A resume has the numbers that were stored for those."""
+    inherited = {key: resumed.recipe[key] for key in resumed.auto_budgets or ()} if resumed else {}
+    return [key for key in BUDGET_RANGES if getattr(asked, key) in ("auto", inherited.get(key))]
 
 
 def _make_record(

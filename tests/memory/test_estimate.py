@@ -15,6 +15,8 @@ from grpo import cli
 from grpo.commands.check import check
 from grpo.config.recipe import Config
 from grpo.engine.layout import Layout
+from grpo.errors import InputError
+from grpo.memory.card import parse_card
 from grpo.memory.estimate import Estimate
 from grpo.memory.model_size import model_size
 from grpo.memory.target import Target
@@ -54,7 +56,7 @@ def plan(tmp_path, capsys):
     def run(name, gigabytes, ranks, *flags, **settings):
         argv = [word for key, value in (common | settings).items() for word in (f"--{key}", str(value))]
         parsed = cli.parse(["train", "--model", without_weights(tmp_path, name), *argv, *flags])[1]
-        check(cli.training_arguments(parsed), World(torch.device("cpu")), ranks, gigabytes)
+        check(cli.training_arguments(parsed), World(torch.device("cpu")), ranks, parse_card(str(gigabytes)))
         return "".join(capsys.readouterr())
 
     return run
@@ -263,3 +265,54 @@ def test_a_colocated_vllm_is_counted_and_frees_the_update_when_it_sleeps(plan_3b
     assert peak_of(run()) == pytest.approx(with_server + 24, abs=0.11)
     assert with_server < peak_of(run(vllm_enable_sleep_mode=True)) < with_server + 20
     assert "gives it 4.0 GB, and it needs 6.8 GB" in run(vllm_gpu_memory_utilization=0.05)
+
+
+@pytest.mark.parametrize(("text", "gigabytes"), [("24", 24), ("24GB", 24), ("7.5 gb", 7.5), ("80GiB", 85.9)])
+def test_a_cards_size_may_have_its_unit(text, gigabytes):
+    assert parse_card(text).gigabytes == pytest.approx(gigabytes, abs=0.01)
+
+
+@pytest.mark.parametrize("text", ["", "0", "24MB", "A100", "nan", "-8"])
+def test_any_other_card_is_refused(text):
+    with pytest.raises(InputError, match="such as 80 or 24GB, or T4"):
+        parse_card(text)
+
+
+@pytest.mark.slow
+def test_a_t4_has_no_bf16_and_needs_more_without_flash_attention(plan):
+    settings = {"lora_rank": 16, "max_completion_length": 4096, "sampler_cache_tokens": 1, "micro_batch_tokens": 1}
+    run = partial(plan, "3B", ranks=1, gradient_checkpointing=True, sampler_merges_adapter=False, **settings)
+    on_t4 = run("t4")
+    assert "Engine: fp16" in on_t4 and "15.8 GB on each card" in on_t4 and "Engine: bf16" in run(15.8)
+    assert peak_of(on_t4) > peak_of(run(15.8, precision="fp16"))
+
+
+def at_once(output):
+    return tuple(map(int, re.search(r"Each rank samples (\d+) of its (\d+) completions at once", output).groups()))
+
+
+@pytest.mark.slow
+def test_a_gpus_cache_takes_what_fits(plan):
+    output = plan("8B", "24GB", 1, lora_rank=16, max_completion_length=2048)
+    tokens = int(re.search(r"KV cache of up to (\d+)", output)[1])
+    assert 20_000 < tokens < 32_768 and 21 < peak_of(output) < 0.95 * 24
+    assert at_once(output) == (pytest.approx(tokens / 2048, abs=1.2), 64)
+
+
+@pytest.mark.slow
+def test_a_job_that_would_crawl_is_told_what_helps(plan):
+    run = partial(plan, "3B", 80, 1, max_completion_length=4096)
+    assert "will crawl" not in run() and at_once(run(max_staleness=2))[1] == 128
+    assert "holds 1 of a rank's 64 completions" in run(sampler_cache_tokens=5000)
+    assert "Set --sampler_cache_tokens auto." in run(sampler_cache_tokens=5000)
+    cramped = partial(plan, "8B", 24, 1, lora_rank=16, max_completion_length=4096)
+    flags = shlex.split(re.search(r"crawl: .* settings that help are: (.*?) \(", cramped())[1])
+    assert not re.search("will crawl|will not fit", cramped(*flags))
+
+
+@pytest.mark.slow
+def test_advice_gives_each_remedys_cost(plan_3b):
+    output = plan_3b("ds_config.json", 24)
+    assert re.search(r"--lora_rank 16 \([\d.]+ GB; only adapters train", output)
+    host = re.search(r"--ds ds_zero2_offload.json \(.* each rank takes (\d+) GB of host memory", output)[1]
+    assert int(host) == round(host_of(plan_3b("ds_zero2_offload.json", 24)))

@@ -74,3 +74,7 @@ def large_on_odd_rows(completion_ids, n):
 
 def only_on_odd_rows(completion_ids, n):
     return [1000 * score if own % 2 else None for own, score in zip(n, scatter(completion_ids), strict=True)]
+
+
+def is_long(completion_ids):
+    return [float(len(ids) > 8) for ids in completion_ids]

@@ -187,7 +187,7 @@ def test_grpo_trainer_samples_ahead_and_is_warned_of_trls_correction(wide_model,
 def test_settings_that_would_have_no_effect_are_refused_or_named(toy, capsys):
     run, server = toy(), ["--use_vllm", "--vllm_mode", "server"]
     assert "max_staleness needs a server" in run.refusal("--max_staleness", 2, "--use_vllm")
-    assert "overlap_rollouts needs a server" in run.refusal("--overlap_rollouts")
+    assert "overlap_rollouts needs a server" in run.refusal("--overlap_rollouts", "--use_vllm")
     assert "name each server once" in run.refusal(*server, "--vllm_server_base_url", "http://a:1,http://a:1/")
     assert "Use the setting precision" in run.refusal("--use_vllm", "--vllm_engine_kwargs", "dtype=half")
     run.check(*server, "--vllm_engine_kwargs", "long_prefill_token_threshold=4", "--max_staleness", 3)

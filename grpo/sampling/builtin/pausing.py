@@ -33,6 +33,8 @@ class PausingDecoding:
         unfinished = [sequence for sequence in self.sequences if not sequence.is_done]
         if unfinished and numerics != self._made_for:
             self._decoder = None  # free the old KV cache first
+            for sequence in unfinished:
+                sequence.leave_cache()
             self._decoder = self._make_decoder(unfinished)
         if unfinished and self._decoder:
             self._made_for = None  # an error leaves the KV cache ahead of some sequences

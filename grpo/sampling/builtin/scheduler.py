@@ -192,6 +192,4 @@ class Scheduler:
         self.pages.release(sequence.slots)
         if sequence.state_row != NO_ROW:
             self.free_rows.append(sequence.state_row)
-        sequence.slots = sequence.slots[:0]
-        sequence.kept_tokens = 0
-        sequence.state_row = NO_ROW
+        sequence.leave_cache()

@@ -41,6 +41,11 @@ class SequenceState:
         self._slot_buffer = earlier._slot_buffer
         self.kept_tokens = earlier.position
 
+    def leave_cache(self) -> None:
+        self.slots = self.slots[:0]
+        self.kept_tokens = 0
+        self.state_row = NO_ROW
+
     def add_slots(self, slots: np.ndarray) -> None:
         """Append slots, in constant time on average."""
         held = len(self.slots)

@@ -16,6 +16,7 @@ DESTRUCTIVE_KL = 1.0
 IDLE_SHARE = 0.1  # of the KL that `auto` aims at
 MOSTLY = 0.5
 NEARLY_ALL = 0.97
+NO_RISE = 0.05  # of a reward's height
 LOW_HEIGHT = 0.25
 HIGH_HEIGHT = 0.75
 MANY_TRUNCATED = 0.3
@@ -33,8 +34,8 @@ def find_causes(history: History, controller: RateController, *, lacks_gain: boo
         return [collapse]
     main_cause = _one_answer(history)
     if lacks_gain and not main_cause:
-        is_flat = (history.late("flat_groups") or 0) > MOSTLY
-        main_cause = flatness_of(history) if is_flat else _idle_policy(history, controller)
+        main_cause = flatness_of(history) if _ends_flat(history) else _idle_policy(history, controller)
+    main_cause = main_cause or _settled(history)
     truncation = truncation_of(history) if lacks_gain or not _is_truncation_harmless(history) else None
     causes = [main_cause, _gamed_reward(history), truncation]
     return [cause for cause in causes if cause]
@@ -184,6 +185,26 @@ def _one_answer(history: History) -> str | None:
     return (
         f"The model gives one answer to every prompt: {share:.0%} of a step's completions are the same. See that the "
         "reward pays only for the right answer to each prompt. Then start anew, with a higher beta."
+    )
+
+
+def _ends_flat(history: History) -> bool:
+    return (history.late("flat_groups") or 0) > MOSTLY
+
+
+def _settled(history: History) -> str | None:
+    """Find a run that has only grown surer of its greedy answers, though they earn less than its best completions."""
+    greedy = history.values("greedy_reward", history.evaluations)
+    if len(greedy) < 2 or not _ends_flat(history):
+        return None
+    before = history.height(greedy[0])
+    after = history.height(greedy[-1])
+    if before is None or after is None or after >= NEARLY_ALL or after - before > NO_RISE:
+        return None
+    return (
+        f"The model has only grown surer of the answers that it gave at the start: their reward is still "
+        f"{greedy[-1]:.2g}, and it now seldom tries others. If better ones exist, it sampled them too rarely. Start "
+        "anew with more num_generations, a clearer prompt, or warm_start_steps on a few good answers."
     )
 
 

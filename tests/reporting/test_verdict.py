@@ -70,6 +70,13 @@ def test_other_healthy_runs_get_no_cause(train, settings):
 
 
 @pytest.mark.launches
+def test_a_model_that_only_grows_surer_of_a_poor_answer_is_told_so(train):
+    run = train("common_or_rare", warm_start_steps=3, warm_start_learning_rate=3e-3, learning_rate=3e-3)
+    assert run.verdict["outcome"].startswith("The reward rose.") and max(run.column("reward_max")) == 0.4
+    assert "only grown surer of the answers that it gave at the start" in run.verdict["causes"][0]
+
+
+@pytest.mark.launches
 @pytest.mark.parametrize(
     ("settings", "cause", "wrong_advice"),
     [

@@ -35,3 +35,8 @@ def has_digit(completions):
 def turns_bad(completions, completion_ids, step):
     """Like `brief_letters`, until step 14. From then on the reward is small, whatever the model does."""
     return [score / (1 if step < 14 else 10) for score in brief_letters(completions, completion_ids)]
+
+
+def common_or_rare(completions):
+    """A start with "a" earns a little. One with "7" earns more, but a model that was taught "abc" seldom tries it."""
+    return [{"a": 0.3, "7": 0.4}.get(text[:1], 0.0) for text in completions]

@@ -70,7 +70,8 @@ class Trainer:
         self.collector = self._make_collector(start)
         stack.callback(self.collector.close)
         self.learner = self._make_learner()
-        self.budgets = Budgets(plan.memory, self.learner, self.models.sampler, self.checkpoints, self.state, console)
+        episodes = self.collector.episodes
+        self.budgets = Budgets(plan.memory, self.learner, episodes, self.checkpoints, self.state, console)
         self.evaluator = Evaluator(
             plan.data.held_out, self.collector.collect_held_out, plan.prompts, plan.config, sets=plan.data.sets
         )

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from grpo.config.recipe import Config
+from grpo.config.sections import EvaluationConfig
 from grpo.config.tags import Tag
 from grpo.files import create_private
 from grpo.types import BegunGroup, Completion
@@ -30,7 +31,8 @@ def read_backlog(checkpoint: Path, changed_keys: Iterable[str], say: Callable[[s
     """Return the checkpoint's backlog by draw number, or an empty one if a changed setting outdates it."""
     if not (checkpoint / BACKLOG).is_file():
         return {}
-    outdating = outdating_keys(changed_keys, SHAPE_OF_A_BACKLOG)
+    training_keys = [key for key in changed_keys if key not in EvaluationConfig.model_fields]
+    outdating = outdating_keys(training_keys, SHAPE_OF_A_BACKLOG)
     if outdating:
         say(f"The rows that were sampled ahead are sampled again, since {outdating[0]} changed.")
         return {}

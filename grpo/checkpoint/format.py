@@ -38,7 +38,7 @@ class RunRecord:
     model_commit: str | None = None  # of a model from the hub
     date: str | None = None  # the one that the chat template prints
     held_out_fingerprint: str | None = None  # of the held-out rows, and of the source of the rewards that score them
-    auto_budgets: list[str] | None = None  # the token budgets that `auto` has chosen, and that may therefore shrink
+    auto_budgets: dict[str, int] | None = None  # those that `auto` chose, as recipe.yaml has them. They may shrink
 
 
 @dataclass(frozen=True)

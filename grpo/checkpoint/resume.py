@@ -115,9 +115,14 @@ def stored_settings(resumed: Checkpoint | None, resume: str | None) -> StoredSet
 
 
 def _for_resuming(recipe: dict[str, Any], resumed: Checkpoint) -> dict[str, Any]:
-    """Find the starting model. Drop a used `ignore_data_skip`, so that a later change of the data is refused again."""
+    """Return the recipe with its starting model found, and with any token budget that has shrunk since it was written.
+
+    A used `ignore_data_skip` is dropped, so that a later change of the data is refused again.
+    """
     recipe = recipe | {"model": own_starting_model(recipe["model"], resumed.path.parent)}
     saved = resumed.record.recipe
+    chosen = resumed.record.auto_budgets or {}
+    recipe |= {key: saved[key] for key, tokens in chosen.items() if recipe.get(key) == tokens}
     is_used_up = saved.get("ignore_data_skip") and all(saved.get(key) == recipe.get(key) for key in DATA_KEYS)
     return recipe | {"ignore_data_skip": False} if is_used_up else recipe
 

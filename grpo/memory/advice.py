@@ -98,13 +98,14 @@ def remedies(estimate: Estimate, *, has_begun: bool = False) -> list[Remedy]:
     on_gpu = estimate.target.is_gpu
     longest = estimate.workload.longest_sequence(config)
     step_tokens = estimate.workload.step(config, estimate.target.ranks).tokens()
+    most_tokens = {"micro_batch_tokens": step_tokens, "sampler_cache_tokens": step_tokens * config.steps_in_backlog}
 
     def halvings(most: int, least: int) -> list[int]:
         return [max(least, most // 2), *halvings(most // 2, least)] if most > least else []
 
     def budgets(key: str) -> list[int]:
         """Go from half of what a step can use down to one sequence, which is always held."""
-        return halvings(min(getattr(config, key), step_tokens), longest)
+        return halvings(min(getattr(config, key), most_tokens[key]), longest)
 
     vllm_on_gpu = config.colocates_vllm and on_gpu
     trains_all = not config.lora_rank
@@ -196,25 +197,32 @@ def _advice(candidates: list[Remedy], estimate_with: EstimateWith) -> str:
             break
     if cheapest is None:
         return "No settings make it fit. Take more or larger devices, or a smaller model."
-    advice = f"The cheapest settings that fit are: {_with_costs(cheapest, estimate_with(cheapest))}."
+
+    def with_costs(changes: Changes) -> str:
+        return f"{as_flags(changes)} {_costs(changes, estimate_with(changes))}"
+
+    advice = f"The cheapest settings that fit are: {with_costs(cheapest)}."
     alone = [_cheapest([remedy], fits) for remedy in candidates]
-    others = [_with_costs(changes, estimate_with(changes)) for changes in alone if changes and changes != cheapest]
+    others = [with_costs(changes) for changes in alone if changes and changes != cheapest]
     if others:
         advice += " Any one of these fits too:" + "".join(f"\n  {other}" for other in others)
     return advice
 
 
 def _advice_against_crawling(candidates: list[Remedy], estimate_with: EstimateWith, asked: Estimate) -> str:
-    def helps(changes: Changes) -> bool:
-        return _fits(estimate_with, 1, changes) and not _crawls(estimate_with(changes))
+    """Name the cheapest settings that leave room for a larger KV cache. A fixed size of it is replaced by a number."""
+    key = "sampler_cache_tokens"
 
-    own_choice = {"sampler_cache_tokens": "auto"}
-    if asked.config.sampler_cache_tokens != "auto" and helps(own_choice):
-        return f"Set {as_flags(own_choice)}."
-    cheapest = _cheapest([remedy for remedy in candidates if remedy.key != "sampler_cache_tokens"], helps)
+    def helps(changes: Changes) -> bool:
+        with_auto = changes | {key: "auto"}
+        return _fits(estimate_with, 1, with_auto) and not _crawls(estimate_with(with_auto))
+
+    cheapest = _cheapest([remedy for remedy in candidates if remedy.key != key], helps)
     if cheapest is None:
         return "Take more or larger devices, or a smaller model."
-    return f"The cheapest settings that help are: {_with_costs(cheapest, estimate_with(cheapest))}."
+    estimate = estimate_with(cheapest | {key: "auto"})
+    larger_cache = {} if asked.config.sampler_cache_tokens == "auto" else {key: estimate.config.sampler_cache_tokens}
+    return f"The cheapest settings that help are: {as_flags(cheapest | larger_cache)} {_costs(cheapest, estimate)}."
 
 
 def _fits(estimate_with: EstimateWith, share: float, changes: Changes) -> bool:
@@ -222,14 +230,15 @@ def _fits(estimate_with: EstimateWith, share: float, changes: Changes) -> bool:
     return estimate.peak <= share * estimate.target.free_bytes
 
 
-def _with_costs(changes: Changes, estimate: Estimate) -> str:
-    """Return the flags, with the peak that they give and what they cost."""
-    costs = [COSTS[value if key == "ds" else key] for key, value in changes.items()]
+def _costs(changes: Changes, estimate: Estimate) -> str:
+    """Return, in brackets, the peak after these changes and what they cost."""
+    costs = [f"{estimate.peak / 1e9:.1f} GB"]
+    costs += [COSTS[value if key == "ds" else key] for key, value in changes.items()]
     if estimate.host:
         costs.append(f"each rank takes {estimate.host / 1e9:.0f} GB of host memory")
     if _crawls(estimate):
         costs.append(f"sampling crawls, with {estimate.completions_at_once} at once")
-    return f"{as_flags(changes)} ({'; '.join([f'{estimate.peak / 1e9:.1f} GB', *costs])})"
+    return f"({'; '.join(costs)})"
 
 
 def _cheapest(candidates: list[Remedy], fits: Callable[[Changes], bool]) -> Changes | None:

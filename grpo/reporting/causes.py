@@ -16,7 +16,7 @@ DESTRUCTIVE_KL = 1.0
 IDLE_SHARE = 0.1  # of the KL that `auto` aims at
 MOSTLY = 0.5
 NEARLY_ALL = 0.97
-NO_RISE = 0.05  # of a reward's height
+LEAST_GAIN = 0.1  # of what the greedy answers lacked at the start
 LOW_HEIGHT = 0.25
 HIGH_HEIGHT = 0.75
 MANY_TRUNCATED = 0.3
@@ -197,14 +197,15 @@ def _settled(history: History) -> str | None:
     greedy = history.values("greedy_reward", history.evaluations)
     if len(greedy) < 2 or not _ends_flat(history):
         return None
+    exported = max(greedy[1:]) if history.config.load_best_model_at_end else greedy[-1]
     before = history.height(greedy[0])
-    after = history.height(greedy[-1])
-    if before is None or after is None or after >= NEARLY_ALL or after - before > NO_RISE:
+    after = history.height(exported)
+    if before is None or after is None or after >= NEARLY_ALL or after - before > LEAST_GAIN * (1 - before):
         return None
     return (
-        f"The model has only grown surer of the answers that it gave at the start: their reward is still "
-        f"{greedy[-1]:.2g}, and it now seldom tries others. If better ones exist, it sampled them too rarely. Start "
-        "anew with more num_generations, a clearer prompt, or warm_start_steps on a few good answers."
+        "The model has grown surer of its answers, but its greedy ones are no better, and it now seldom tries others. "
+        "If better ones exist, it sampled them too rarely. Start anew with more num_generations, a clearer prompt, or "
+        "warm_start_steps on a few good answers."
     )
 
 

@@ -116,7 +116,7 @@ class Batch:
     def assigned_to_ranks(self, num_ranks: int) -> "Batch":
         """Assign groups, largest first, to the rank with the fewest tokens. They stay whole, so a prompt runs once.
 
-        A group with images stays on the rank that sampled it, which has the tower's results.
+        A group with images stays on the rank that scored it. That rank has the tower's results, if it also sampled it.
         """
         tokens = Counter({sample.group: len(sample.prompt_ids) for sample in self.trained})
         for sample in self.trained:

@@ -10,9 +10,9 @@ from grpo.errors import OutOfMemory
 from grpo.learner import Learner
 from grpo.memory.advice import Remedy, changed, remedies
 from grpo.memory.estimate import Estimate
+from grpo.rollout.episodes import EpisodeRunner
 from grpo.runtime.lost_ranks import all_ranks_arrive
 from grpo.sampling.builtin.sampler import BuiltinSampler
-from grpo.sampling.protocol import Sampler
 from grpo.types import TrainState
 
 T = TypeVar("T")
@@ -24,7 +24,7 @@ class Budgets:
 
     memory: Estimate
     learner: Learner
-    sampler: Sampler
+    episodes: EpisodeRunner
     checkpoints: Checkpointer
     state: TrainState
     console: Console
@@ -45,7 +45,7 @@ class Budgets:
 
     def _remedy(self, failed_phase: str) -> Remedy | None:
         keys = set(self.checkpoints.record.auto_budgets or ())
-        if not isinstance(self.sampler, BuiltinSampler):
+        if not isinstance(self.episodes.sampler, BuiltinSampler):
             keys.discard("sampler_cache_tokens")
         candidates = remedies(changed(self.memory, **self.shrunk))
         return next((remedy for remedy in candidates if remedy.key in keys and failed_phase in remedy.phases), None)
@@ -65,9 +65,8 @@ class Budgets:
         self.checkpoints.record = replace(record, recipe=record.recipe | {key: tokens})
         if key == "micro_batch_tokens":
             self.learner.passes.micro_batch_tokens = tokens
-        if isinstance(self.sampler, BuiltinSampler):
-            self.sampler.settings = replace(
-                self.sampler.settings,
-                cache_tokens=self.shrunk.get("sampler_cache_tokens", self.sampler.settings.cache_tokens),
-                prefill_tokens=self.learner.passes.micro_batch_tokens,
-            )
+        sampler = self.episodes.sampler
+        if isinstance(sampler, BuiltinSampler):
+            cache_tokens = self.shrunk.get("sampler_cache_tokens", sampler.settings.cache_tokens)
+            prefill_tokens = self.learner.passes.micro_batch_tokens
+            sampler.settings = replace(sampler.settings, cache_tokens=cache_tokens, prefill_tokens=prefill_tokens)

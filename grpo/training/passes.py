@@ -68,7 +68,7 @@ class ForwardPasses:
         for samples in self.micro_batches(batch):
             self.check_stop()
             with torch.no_grad(), bf16_matmul_in_fp32(self.engine.model), self.engine.model.recording_routing() as own:
-                self.engine(samples or [self.filler], batch.objective.temperature)
+                self._forward(self.engine, samples, batch)
             if samples:
                 choices = choices + own.choices.cpu().double()
                 tokens += own.tokens
@@ -97,7 +97,12 @@ class ForwardPasses:
         for samples in self.micro_batches(batch):
             self.check_stop()
             with bf16_matmul_in_fp32(engine.model):
-                outputs = engine(samples or [self.filler], batch.objective.temperature)
+                outputs = self._forward(engine, samples, batch)
             logprobs |= by_sample(samples, outputs[0])
             entropies |= by_sample(samples, outputs[1])
         return logprobs, entropies
+
+    def _forward(self, engine: LogprobEngine, samples: list[Sample], batch: Batch) -> tuple[Tensor, Tensor]:
+        """Run a micro-batch. Unless the pass has collectives, a rank's lack of memory is raised on all ranks."""
+        run = partial(engine, samples or [self.filler], batch.objective.temperature)
+        return run() if self.engine.sharded else self.world.together(run)

@@ -161,8 +161,8 @@ class GRPOTrainer:
 
         self._is_training = True
         samples_ahead = flags.settings.get("max_staleness") or flags.settings.get("overlap_rollouts")
-        samples_elsewhere = flags.settings.get("use_vllm") or flags.settings.get("sampler")
-        Ranks.are_scoring_apart = bool(samples_ahead and samples_elsewhere)
+        may_have_server = flags.settings.get("use_vllm") or flags.settings.get("sampler")
+        Ranks.are_scoring_apart = bool(samples_ahead and may_have_server)
         try:
             run = self._session.train(flags, resume_from_checkpoint, self._events if self._has_events else None)
         finally:

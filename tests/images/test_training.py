@@ -115,6 +115,15 @@ def test_each_family_trains_resumes_exports_and_generates_on_zero_3(seeing, tmp_
         assert bool(changed) == (run is full)
 
 
+def test_partial_rollouts_show_images_and_resume_exactly(seeing, tmp_path):
+    run = seeing(model=save_vlm(tmp_path / "model", "qwen3_5"), max_staleness=2, max_steps=3, learning_rate=1e-9)
+    run.train(**TWO_SHARDS)
+    assert max(run.column("policy_lag")) > 0 and max(run.column("sampler_gap")) < 1e-4
+    tensors = run.tensors(3)
+    run.train("--resume", run.path / "checkpoint-1", **TWO_SHARDS)
+    assert_identical(run.tensors(3), tensors)
+
+
 def count_tower_runs():
     run_tower = Vision._run_tower
 

@@ -304,7 +304,8 @@ def test_a_job_that_would_crawl_is_told_what_helps(plan):
     run = partial(plan, "3B", 80, 1, max_completion_length=4096)
     assert "will crawl" not in run() and at_once(run(max_staleness=2))[1] == 128
     assert "holds 1 of a rank's 64 completions" in run(sampler_cache_tokens=5000)
-    assert "Set --sampler_cache_tokens auto." in run(sampler_cache_tokens=5000)
+    advised = re.search(r"that help are: --sampler_cache_tokens (\d+) \(", run(sampler_cache_tokens=5000))[1]
+    assert f"KV cache of up to {advised}." in run()
     cramped = partial(plan, "8B", 24, 1, lora_rank=16, max_completion_length=4096)
     flags = shlex.split(re.search(r"crawl: .* settings that help are: (.*?) \(", cramped())[1])
     assert not re.search("will crawl|will not fit", cramped(*flags))

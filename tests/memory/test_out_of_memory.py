@@ -108,7 +108,7 @@ AUTO = {"micro_batch_tokens": "auto", "prompts_per_step": 2, "max_completion_len
         ("sampling", 1, {"ranks": 2, "stage": 3}, {"eval_fraction": 0.3}),
         ("sampling", None, {}, {"lora_rank": 2}),
         ("sampling", 0, {"ranks": 2}, {"max_staleness": 2}),
-        ("reference", None, {"ranks": 2}, {"lora_rank": 2}),
+        ("reference", 1, {"ranks": 2}, {"lora_rank": 2}),
         ("forward", None, {}, {"precision": "bf16", "lora_rank": 2}),
         ("forward", 1, {"ranks": 2, "stage": 2}, {"gradient_checkpointing": True}),
         ("forward", 0, {"ranks": 2}, {"lora_rank": 2}),
@@ -133,6 +133,15 @@ def test_an_auto_budget_shrinks_and_the_step_is_done_again(toy, phase, rank, lay
 def test_a_pass_that_breaks_off_inside_deepspeed_is_not_done_again(toy, phase, stage):
     error = toy(**AUTO).train(faults=[partial(exhaust_above, phase, 70)], stage=stage, code=2).read("0.*")
     assert "The last finished step is saved" in error and "done again" not in error
+
+
+@pytest.mark.launches
+def test_a_bare_resume_keeps_a_shrunk_budget_which_may_shrink_again(toy):
+    run = toy(**AUTO)
+    run.train("--max_steps", 2, faults=[partial(exhaust_above, "forward", 150)])
+    resumed = run.train("--resume", "--max_steps", 3, faults=[partial(exhaust_above, "forward", 150)]).read("0.*")
+    assert "done again" not in resumed and "Changed: micro_batch_tokens" not in resumed
+    assert "done again" in run.train("--resume", faults=[partial(exhaust_above, "forward", 70)]).read("0.*")
 
 
 @pytest.mark.launches

@@ -73,7 +73,7 @@ def test_other_healthy_runs_get_no_cause(train, settings):
 def test_a_model_that_only_grows_surer_of_a_poor_answer_is_told_so(train):
     run = train("common_or_rare", warm_start_steps=3, warm_start_learning_rate=3e-3, learning_rate=3e-3)
     assert run.verdict["outcome"].startswith("The reward rose.") and max(run.column("reward_max")) == 0.4
-    assert "only grown surer of the answers that it gave at the start" in run.verdict["causes"][0]
+    assert "surer of its answers, but its greedy ones are no better" in run.verdict["causes"][0]
 
 
 @pytest.mark.launches
@@ -149,6 +149,15 @@ def test_a_run_on_its_target_is_not_idle_and_auto_is_advised_only_if_it_goes_hig
     assert causes_of(on_target, controller) == ""
     idle = causes_of([{"update_kl": 1e-5, "learning_rate": 1e-6}] * steps, controller, learning_rate=1e-6)
     assert idle.endswith("Set learning_rate to auto." if steps == 50 else "Set learning_rate to 3e-06.")
+
+
+@pytest.mark.parametrize(
+    ("greedy", "has_settled"), [((0.33, 0.3), True), ((0.3, 0.5), False), ((0.91, 0.95), False), ((1, 1), False)]
+)
+def test_a_run_has_not_settled_if_its_greedy_answers_gained_or_had_nothing_to_gain(greedy, has_settled):
+    steps = [{"step": step, "reward": 0.5, "reward_min": 0, "reward_max": 1, "flat_groups": 0.9} for step in range(20)]
+    history = History(run_config(), steps, [{"greedy_reward": value} for value in greedy])
+    assert bool(find_causes(history, SHORT_RUN, lacks_gain=False)) == has_settled
 
 
 def test_an_idle_run_is_told_the_target_for_its_completions():

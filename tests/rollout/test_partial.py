@@ -9,8 +9,11 @@ import pytest
 
 from grpo.engine.engine import Engine
 from grpo.sampling.builtin.runners import SharingRunner
+from grpo.sampling.builtin.scheduler import Scheduler
+from grpo.sampling.builtin.sequence import SequenceState
+from grpo.types import Completion, Request
 from tests.kill_at_random import kill_and_resume
-from tests.support import faults
+from tests.support import faults, pretend_gpu
 from tests.support.families import make_family
 from tests.support.launch import TOY_REWARDS, assert_identical
 from tests.support.tiny import make_lm, save_model, toy_rows, write_rows
@@ -55,11 +58,10 @@ def test_under_fixed_weights_the_same_completions_take_fewer_decode_steps(uneven
 def test_each_token_keeps_the_log_prob_of_the_weights_that_drew_it(uneven):
     run = uneven(max_staleness=2, save_steps=1, learning_rate=1e-2, num_generations=8)
     assert "built in, up to 2 steps ahead" in run.train().out
-    first, second = ({group["key"]: group["completions"] for group in backlog_of(run, n).values()} for n in (1, 2))
-    pairs = [pair for key in first.keys() & second.keys() for pair in zip(first[key], second[key], strict=True)]
+    first = [group["completions"] for group in backlog_of(run, 1).values()]
     trained = [(list(row.completion_ids), list(row.logprobs)) for row in rollouts_of(run).itertuples()]
-    paused = [each for group in first.values() for each in group if each["finish_reason"] == "length"]
-    assert paused and all(early["policy_version"] == late["policy_version"] == 0 for early, late in pairs)
+    paused = [each for group in first for each in group if each["finish_reason"] == "length"]
+    assert paused and run.column("policy_lag")[1] == 1, "the lag counts from a completion's first token"
     for completion in paused:
         count = len(completion["token_ids"])
         [logprobs] = [logprobs for ids, logprobs in trained if ids[:count] == completion["token_ids"]]
@@ -129,6 +131,23 @@ def test_a_block_that_overflows_while_sampling_is_upcast(uneven, tmp_path):
     run = uneven(model=model, max_staleness=2, precision="fp16", max_steps=2, max_completion_length=16)
     run.train(ranks=2)
     assert run.column("widened_blocks")[0] > 0 and all(run.column("applied"))
+
+
+@pytest.mark.launches
+def test_a_gpus_graphs_sample_what_the_cpu_does(uneven):
+    cpu, gpu = (uneven(name, max_staleness=1, learning_rate=1e-12, max_steps=3) for name in ("cpu", "gpu"))
+    cpu.train()
+    gpu.train(faults=[pretend_gpu.install])
+    assert gpu.column("reward") == cpu.column("reward") and max(gpu.column("sampler_gap")) < 1e-4
+
+
+def test_paused_completions_share_their_prompts_pages():
+    sequences = [SequenceState(index, Request((5,) * 1600, 32, (index,))) for index in range(8)]
+    fresh = Scheduler(sequences, 2**20, 1.0).slots
+    for sequence in sequences:
+        sequence.go_on_from(Completion((sequence.index,) * 9, (0.0,) * 9, "length", 0))
+    scheduler = Scheduler(sequences, 2**20, 1.0)
+    assert scheduler.slots == fresh and len(scheduler.admit()) == 8
 
 
 def test_episodes_need_a_server(toy):

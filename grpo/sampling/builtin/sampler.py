@@ -104,10 +104,14 @@ def _decode_to_the_end(
         for sequence in sequences:
             sequence.max_length = max_length
         unfinished = [sequence for sequence in sequences if not sequence.is_done]
-        if unfinished and settings.paged:
-            PagedDecoder(model, unfinished, params, settings, kept, keeps_finished=False).run()
-        elif unfinished:
-            decode_padded(model, unfinished, params, settings)
+        try:
+            if unfinished and settings.paged:
+                PagedDecoder(model, unfinished, params, settings, kept, keeps_finished=False).run()
+            elif unfinished:
+                decode_padded(model, unfinished, params, settings)
+        finally:  # after an overflow, a sequence at the limit must not count as done
+            for sequence in sequences:
+                sequence.max_length = None
 
     # Longrope changes its frequencies beyond a limit, so decode up to that limit first. Sequences that pass the limit
     # are then prefilled again, with the long frequencies.

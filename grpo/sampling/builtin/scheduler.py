@@ -82,9 +82,10 @@ class Scheduler:
         self.running: list[SequenceState] = []
         self.finished: list[SequenceState] = []
         self.max_length = max(sequence.position + sequence.remaining for sequence in sequences)
-        prompts = {sequence.sharing_key for sequence in sequences}
+        prompts = {sequence.request.prompt_key for sequence in sequences}
         prompt_pages = sum(pages_for(len(ids)) for ids in prompts)
-        all_at_once = prompt_pages + sum(pages_for(sequence.remaining) for sequence in sequences)
+        own_pages = sum(pages_for(len(sequence.sampled) + sequence.remaining) for sequence in sequences)
+        all_at_once = prompt_pages + own_pages
         pages = max(pages_for(self.max_length), min(cache_tokens // PAGE_TOKENS, all_at_once))
         self.pages = Pages(pages)
         self.slots = pages * PAGE_TOKENS

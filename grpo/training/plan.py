@@ -218,7 +218,8 @@ def make_plan(
     # The record. It keeps `max_prompt_length: auto`, so that a resume on other data works out its own number.
     recipe = config.stored() | {"max_prompt_length": asked_prompt_length}
     record = _make_record(recipe, settings, config, files, data, date, world)
-    record = replace(record, auto_budgets={key: recipe[key] for key in _auto_budgets(asked_memory.config, resumed)})
+    auto_budgets = {key: getattr(config, key) for key in _auto_budgets(asked_memory.config, resumed)}
+    record = replace(record, auto_budgets=auto_budgets)
     warnings += world.on_rank0(lambda: signing_warnings(record.recipe))
 
     plan = Plan(

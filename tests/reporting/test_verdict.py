@@ -72,8 +72,8 @@ def test_other_healthy_runs_get_no_cause(train, settings):
 @pytest.mark.launches
 def test_a_model_that_only_grows_surer_of_a_poor_answer_is_told_so(train):
     warm_start = {"warm_start_steps": 8, "warm_start_learning_rate": 5e-3}
-    run = train("common_or_rare", learning_rate=1e-2, max_completion_length=3, **warm_start)
-    assert run.verdict["outcome"].startswith("The reward rose.") and max(run.column("reward_max")) == 0.4
+    run = train("common_or_rare", learning_rate=1e-2, max_completion_length=4, **warm_start)
+    assert run.verdict["outcome"].startswith("The reward rose.") and max(run.column("reward_max")) == 0.35
     assert "surer of its answers, but its greedy ones are no better" in run.verdict["causes"][0]
 
 

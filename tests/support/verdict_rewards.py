@@ -38,5 +38,5 @@ def turns_bad(completions, completion_ids, step):
 
 
 def common_or_rare(completions):
-    """A start with "a" earns a little. One with "7" earns more, but a model that was taught "abc" seldom tries it."""
-    return [{"a": 0.3, "7": 0.4}.get(text[:1], 0.0) for text in completions]
+    """A start with "a" earns a little. One with "b" earns more, but a model that was taught "abc" seldom tries it."""
+    return [{"a": 0.3, "b": 0.35}.get(text[:1], 0.0) for text in completions]

@@ -193,19 +193,19 @@ def _ends_flat(history: History) -> bool:
 
 
 def _settled(history: History) -> str | None:
-    """Find a run that has only grown surer of its greedy answers, though they earn less than its best completions."""
+    """Find a run that has only grown surer of its greedy answers. Its rewards cannot show whether better ones exist."""
     greedy = history.values("greedy_reward", history.evaluations)
     if len(greedy) < 2 or not _ends_flat(history):
         return None
     exported = max(greedy[1:]) if history.config.load_best_model_at_end else greedy[-1]
     before = history.height(greedy[0])
     after = history.height(exported)
-    if before is None or after is None or after >= NEARLY_ALL or after - before > LEAST_GAIN * (1 - before):
+    if before is None or after is None or after - before > LEAST_GAIN * max(1 - before, 0):
         return None
     return (
         "The model has grown surer of its answers, but its greedy ones are no better, and it now seldom tries others. "
-        "If better ones exist, it sampled them too rarely. Start anew with more num_generations, a clearer prompt, or "
-        "warm_start_steps on a few good answers."
+        "If they are right, use harder rows. Otherwise it sampled better ones too rarely, so start anew with more "
+        "num_generations, a clearer prompt, or warm_start_steps on a few good answers."
     )
 
 

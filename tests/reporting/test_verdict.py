@@ -153,9 +153,9 @@ def test_a_run_on_its_target_is_not_idle_and_auto_is_advised_only_if_it_goes_hig
 
 
 @pytest.mark.parametrize(
-    ("greedy", "has_settled"), [((0.33, 0.3), True), ((0.3, 0.5), False), ((0.91, 0.95), False), ((1, 1), False)]
+    ("greedy", "has_settled"), [((0.33, 0.3), True), ((0.3, 0.5), False), ((0.91, 0.95), False), ((1, 1), True)]
 )
-def test_a_run_has_not_settled_if_its_greedy_answers_gained_or_had_nothing_to_gain(greedy, has_settled):
+def test_a_run_has_not_settled_if_its_greedy_answers_have_gained(greedy, has_settled):
     steps = [{"step": step, "reward": 0.5, "reward_min": 0, "reward_max": 1, "flat_groups": 0.9} for step in range(20)]
     history = History(run_config(), steps, [{"greedy_reward": value} for value in greedy])
     assert bool(find_causes(history, SHORT_RUN, lacks_gain=False)) == has_settled

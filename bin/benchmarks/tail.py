@@ -57,7 +57,7 @@ def count_run(staleness: int, args: argparse.Namespace) -> Counter[str]:
     counts = Counter[str]()
     sampler: Any = SimpleNamespace(
         sync_weights=lambda _: nullcontext(),
-        go_on=lambda requests, begun, _: CountedDecoding(requests, begun, args, counts),
+        go_on=lambda requests, begun, _params, _rows: CountedDecoding(requests, begun, args, counts),
     )
     episodes: Any = SimpleNamespace(
         world=World(torch.device("cpu")),
@@ -98,7 +98,10 @@ class CountedDecoding:
             self.lengths[sequence] = 1 + int(MEDIAN_TOKENS * rng.lognormvariate(0, args.sigma))
             if not sequence.is_done:
                 shards[sequence.index // GENERATIONS % RANKS].append(sequence)
-        self.schedulers = [Scheduler(shard, args.cache_tokens, GPU_RESERVE) for shard in shards if shard]
+        rows = PROMPTS_PER_STEP // RANKS * GENERATIONS
+        self.schedulers = [
+            Scheduler(shard, args.cache_tokens, GPU_RESERVE, max_sequences=rows) for shard in shards if shard
+        ]
 
     def advance(self, steps: int) -> list[bool]:
         self.counts["decode steps"] += max(self._run(scheduler, steps) for scheduler in self.schedulers)

@@ -70,7 +70,7 @@ def _describe_memory(estimate: Estimate, where: str, console: Console) -> None:
     cache = f", and a KV cache of up to {config.sampler_cache_tokens}" if estimate.backend.runs_the_policy else ""
     console.say(f"That is for a longest sequence of {estimate.workload.longest_sequence(config)} tokens{cache}.")
     if estimate.backend.runs_the_policy:
-        at_once = f"{estimate.completions_at_once} of its {estimate.sampled_load.sequences} completions"
+        at_once = f"{estimate.completions_at_once} of its {estimate.step_load.sequences} completions"
         console.say(f"Each rank samples {at_once} at once, if all reach max_completion_length.")
     if estimate.host:
         console.say(f"Offloaded to host memory by each rank: {estimate.host / 1e9:.1f} GB")

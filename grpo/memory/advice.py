@@ -162,7 +162,7 @@ def memory_warnings(asked: Estimate, files: ModelFiles, *, has_begun: bool) -> l
     elif _crawls(estimate):
         warnings.append(
             f"Sampling will crawl: the KV cache holds {estimate.completions_at_once} of a rank's "
-            f"{estimate.sampled_load.sequences} completions, if all reach max_completion_length. "
+            f"{estimate.step_load.sequences} completions, if all reach max_completion_length. "
             f"{_advice_against_crawling(candidates, _estimate_with(asked, files), asked)}"
         )
     weight_bytes = (size.weights + size.largest_weight) * estimate.itemsize  # vLLM unties the output layer
@@ -183,8 +183,7 @@ def memory_warnings(asked: Estimate, files: ModelFiles, *, has_begun: bool) -> l
 
 
 def _crawls(estimate: Estimate) -> bool:
-    step = estimate.workload.step(estimate.config, estimate.target.ranks)
-    is_cramped = CRAWLING_ROUNDS * estimate.completions_at_once < min(step.sequences, MAX_SEQUENCES)
+    is_cramped = CRAWLING_ROUNDS * estimate.completions_at_once < min(estimate.step_load.sequences, MAX_SEQUENCES)
     return estimate.target.is_gpu and estimate.backend.runs_the_policy and is_cramped
 
 

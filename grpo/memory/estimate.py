@@ -75,7 +75,7 @@ class Estimate:
     def peak_after_falling_back(self) -> float:
         """The least that the built-in sampler needs beside the states: all weights, and one sequence's KV cache."""
         cache = self.workload.longest_sequence(self.config) * self.cache_bytes_per_token
-        decode = self._decode_step(self.workload.step(self.config, self.target.ranks))
+        decode = self._decode_step(self.step_load)
         return sum(self.states.values()) + self.libraries + self.gathered + cache + decode
 
     @property
@@ -103,7 +103,7 @@ class Estimate:
             # The copy is freed after sampling, but the heap seldom finds another use for its room.
             states["the sampler's copy of the weights"] = prepacked
         if self._keeps_graphs:
-            states["the sampler's CUDA graphs"] = self._decode_step(self.sampled_load)
+            states["the sampler's CUDA graphs"] = self._decode_step(self.step_load)
         return {name: size for name, size in states.items() if size}
 
     @property
@@ -229,15 +229,19 @@ class Estimate:
     # Sampling.
 
     @property
+    def step_load(self) -> RankLoad:
+        return self.workload.step(self.config, self.target.ranks)
+
+    @property
     def sampled_load(self) -> RankLoad:
         """The sequences that the built-in sampler is given at once: a step's, or the backlog's."""
-        load = self.workload.step(self.config, self.target.ranks)
+        load = self.step_load
         return load._replace(prompts=load.prompts * self.config.steps_in_backlog) if self.backend.pauses else load
 
     @property
     def completions_at_once(self) -> int:
-        """How many of `sampled_load` the KV cache holds, if each reaches its limit. A group shares its prompt."""
-        load = self.sampled_load
+        """How many of a step's completions the KV cache holds, if each reaches its limit. A group shares its prompt."""
+        load = self.step_load
         group = load._replace(prompts=1).tokens(shares_prompts=self.size.activations.is_packed)
         groups, rest = divmod(int(self.config.sampler_cache_tokens), group)
         prompt_in_rest = load.prompt_tokens if self.size.activations.is_packed else 0

@@ -10,6 +10,7 @@ go on under the next weights. A pause keeps only their tokens, which are prefill
 Decode steps decide what has finished, and never the clock. A checkpoint holds those tokens, so a resume is exact.
 """
 
+import math
 from functools import partial
 
 from grpo.config.sections import RolloutConfig
@@ -87,7 +88,9 @@ class PartialRollouts:
         numbered = [(entry.key, entry.example) for entry in own]
         requests = self.world.together(partial(self.episodes.requests, numbered, self.spec))
         begun = [completion for entry in own for completion in self._completions[entry.key]]
-        decoding = self.sampler.go_on(requests, begun, self.spec.params)
+        # With a step's rows, a later group begins only in a free row, so few tokens are stale if all end together.
+        rows = math.ceil(self.config.prompts_per_step / self.world.size) * size
+        decoding = self.sampler.go_on(requests, begun, self.spec.params, rows)
         advance = partial(decoding.advance, round_steps(self.spec.max_tokens))
         examples = [entry.example for entry in own for _ in range(size)]
 

@@ -59,8 +59,10 @@ class Decoding(Protocol):
 class PausingSampler(Sampler, Protocol):
     """A sampler on the learner's devices, whose completions can pause for an update and go on under the new weights."""
 
-    def go_on(self, requests: Sequence[Request], begun: Sequence[Completion], params: SamplingParams) -> Decoding:
-        """Continue each request after the tokens that it has. Nothing else may be kept from an earlier phase."""
+    def go_on(
+        self, requests: Sequence[Request], begun: Sequence[Completion], params: SamplingParams, rows: int
+    ) -> Decoding:
+        """Continue each request after the tokens that it has, `rows` at a time. Nothing else is kept from before."""
 
 
 class WeightsLost(SamplerError):

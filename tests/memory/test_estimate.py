@@ -302,7 +302,7 @@ def test_a_gpus_cache_takes_what_fits(plan):
 @pytest.mark.slow
 def test_a_job_that_would_crawl_is_told_what_helps(plan):
     run = partial(plan, "3B", 80, 1, max_completion_length=4096)
-    assert "will crawl" not in run() and at_once(run(max_staleness=2))[1] == 128
+    assert "will crawl" not in run()
     assert "holds 1 of a rank's 64 completions" in run(sampler_cache_tokens=5000)
     advised = re.search(r"that help are: --sampler_cache_tokens (\d+) \(", run(sampler_cache_tokens=5000))[1]
     assert f"KV cache of up to {advised}." in run()

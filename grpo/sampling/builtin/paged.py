@@ -81,6 +81,7 @@ class PagedDecoder:
             sequences,
             settings.cache_tokens,
             reserve=1.0 if is_sharing else GPU_RESERVE,
+            max_sequences=settings.max_sequences,
             keeps_finished=keeps_finished,
             has_states=model.has_states,
             gathers_keys=not is_sharing and not settings.decode_kernel,

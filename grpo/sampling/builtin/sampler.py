@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -61,15 +61,18 @@ class BuiltinSampler:
 
         return generate
 
-    def go_on(self, requests: Sequence[Request], begun: Sequence[Completion], params: SamplingParams) -> Decoding:
+    def go_on(
+        self, requests: Sequence[Request], begun: Sequence[Completion], params: SamplingParams, rows: int
+    ) -> Decoding:
+        settings = replace(self.settings, max_sequences=min(rows, self.settings.max_sequences))
         sequences = _sequences(self.model, requests)
         for sequence, completion in zip(sequences, begun, strict=True):
             sequence.go_on_from(completion)
 
         def make_decoder(unfinished: list[SequenceState]) -> PagedDecoder | None:
             if self._keeps_cache:
-                return PagedDecoder(self.model, unfinished, params, self.settings, self.kept, keeps_finished=False)
-            _decode_to_the_end(self.model, unfinished, params, self.settings, self.kept)
+                return PagedDecoder(self.model, unfinished, params, settings, self.kept, keeps_finished=False)
+            _decode_to_the_end(self.model, unfinished, params, settings, self.kept)
             return None
 
         return PausingDecoding(self.model, sequences, make_decoder, self.policy_version)

@@ -71,6 +71,7 @@ class Scheduler:
         cache_tokens: int,
         reserve: float,
         *,
+        max_sequences: int = MAX_SEQUENCES,
         keeps_finished: bool = False,
         has_states: bool = False,
         gathers_keys: bool = False,
@@ -90,7 +91,7 @@ class Scheduler:
         self.pages = Pages(pages)
         self.slots = pages * PAGE_TOKENS
         most_gathered = max(1, GATHERED_PER_SLOT * cache_tokens // self.max_length) if gathers_keys else MAX_SEQUENCES
-        self.max_sequences = min(len(sequences), MAX_SEQUENCES, most_gathered)
+        self.max_sequences = min(len(sequences), max_sequences, most_gathered)
         self.free_rows = list(reversed(range(self.max_sequences)))
         self._running_after_admission = 0
 

@@ -71,7 +71,7 @@ class Trainer:
         stack.callback(self.collector.close)
         self.learner = self._make_learner()
         episodes = self.collector.episodes
-        self.budgets = Budgets(plan.memory, self.learner, episodes, self.checkpoints, self.state, console)
+        self.budgets = Budgets(plan.memory, self.learner.passes, episodes, self.checkpoints, self.state, console)
         self.evaluator = Evaluator(
             plan.data.held_out, self.collector.collect_held_out, plan.prompts, plan.config, sets=plan.data.sets
         )

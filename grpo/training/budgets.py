@@ -7,12 +7,12 @@ from typing import TypeVar
 from grpo.checkpoint.save import Checkpointer
 from grpo.console import Console
 from grpo.errors import OutOfMemory
-from grpo.learner import Learner
 from grpo.memory.advice import Remedy, changed, remedies
 from grpo.memory.estimate import Estimate
 from grpo.rollout.episodes import EpisodeRunner
 from grpo.runtime.lost_ranks import all_ranks_arrive
 from grpo.sampling.builtin.sampler import BuiltinSampler
+from grpo.training.passes import ForwardPasses
 from grpo.types import TrainState
 
 T = TypeVar("T")
@@ -23,7 +23,7 @@ class Budgets:
     """The run's token budgets. Later checkpoints store a shrunk one, so a resume goes on with it."""
 
     memory: Estimate
-    learner: Learner
+    passes: ForwardPasses
     episodes: EpisodeRunner
     checkpoints: Checkpointer
     state: TrainState
@@ -52,8 +52,8 @@ class Budgets:
 
     def _can_do_again(self, failed_phase: str) -> bool:
         """Return whether all ranks have failed at the same point, and the engines are as the last step left them."""
-        world = self.learner.world
-        engine = self.learner.engine
+        world = self.passes.world
+        engine = self.passes.engine
         has_broken_off = engine.is_accumulating or (engine.sharded and failed_phase != "sampling")
         is_ready = self.checkpoints.can_save(self.state) and not has_broken_off
         return all_ranks_arrive(world) and all(world.gather(is_ready))
@@ -64,9 +64,9 @@ class Budgets:
         record = self.checkpoints.record
         self.checkpoints.record = replace(record, recipe=record.recipe | {key: tokens})
         if key == "micro_batch_tokens":
-            self.learner.passes.micro_batch_tokens = tokens
+            self.passes.micro_batch_tokens = tokens
         sampler = self.episodes.sampler
         if isinstance(sampler, BuiltinSampler):
             cache_tokens = self.shrunk.get("sampler_cache_tokens", sampler.settings.cache_tokens)
-            prefill_tokens = self.learner.passes.micro_batch_tokens
+            prefill_tokens = self.passes.micro_batch_tokens
             sampler.settings = replace(sampler.settings, cache_tokens=cache_tokens, prefill_tokens=prefill_tokens)

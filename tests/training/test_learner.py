@@ -27,6 +27,8 @@ MAX_LENGTH, BETA = 9, 0.3
 class PlainEngine:
     """It keeps the gradients that it takes, and moves no weight. Above `max_scale`, they overflow."""
 
+    sharded = False
+
     def __init__(self, lm, max_scale=1.0):
         self.model, self.max_scale, self.gradients = wrap(lm), max_scale, []
 

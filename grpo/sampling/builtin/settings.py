@@ -11,8 +11,8 @@ class SamplerSettings:
 
     cache_tokens: int = 16384
     prefill_tokens: int = 2048
-    max_sequences: int = MAX_SEQUENCES  # that the paged decoder runs at once
     merges_adapter: bool = False  # for each sampling phase, at the cost of a copy of the adapted weights
+    max_sequences: int = MAX_SEQUENCES  # that the paged decoder runs at once
     paged: bool = False  # the paged decoder runs, and not the padded one
     left_padding: bool = False  # the padded decoder batches prompts of unequal length
     stock_cache: bool = True  # the padded decoder uses the model's own cache; otherwise it reruns the whole sequence

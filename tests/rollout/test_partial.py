@@ -61,7 +61,7 @@ def test_each_token_keeps_the_log_prob_of_the_weights_that_drew_it(uneven):
     first = [group["completions"] for group in backlog_of(run, 1).values()]
     trained = [(list(row.completion_ids), list(row.logprobs)) for row in rollouts_of(run).itertuples()]
     paused = [each for group in first for each in group if each["finish_reason"] == "length"]
-    assert paused and run.column("policy_lag")[1] == 1, "the lag counts from a completion's first token"
+    assert paused and run.column("max_policy_lag")[1] == 1, "the lag counts from a completion's first token"
     for completion in paused:
         count = len(completion["token_ids"])
         [logprobs] = [logprobs for ids, logprobs in trained if ids[:count] == completion["token_ids"]]
@@ -86,7 +86,8 @@ def test_each_token_keeps_the_log_prob_of_the_weights_that_drew_it(uneven):
 def test_a_resume_is_exact(uneven, settings, layout):
     unbroken, run = uneven("unbroken", **settings), uneven(**settings)
     unbroken.train(**layout)
-    stop = partial(faults.signal_at_call, Engine, "set_learning_rate", 3, signal.SIGTERM)
+    stopped_step = 2 if settings["max_staleness"] == 1 else 3
+    stop = partial(faults.signal_at_call, Engine, "set_learning_rate", stopped_step, signal.SIGTERM)
     run.train(faults=[stop], code=None, **layout)
     [saved] = run.checkpoints()
     assert any(each["token_ids"] for group in backlog_of(run, saved).values() for each in group["completions"])

@@ -87,6 +87,14 @@ def test_the_race_gives_trl_its_best_settings_and_compares_the_medians(benchmark
     assert f"| 10 (2), 30 (2), 20 (2) | 70 (2), over 201 (2), 60 (2) | {dtype}, 0.0002, 8 prompts | 3.5 |" in output
 
 
+def test_partial_rollouts_save_decode_steps_and_cost_a_prefill(benchmark):
+    rows = re.findall(
+        r"^\| (\d) \| \d+ \| (\S+) \| (\S+) \|", benchmark("tail", "--steps", 3, "--stalenesses", 2), re.M
+    )
+    on_policy, ahead = ([float(value) for value in row] for row in rows)
+    assert on_policy[:2] == [0, 1] and ahead[1] < 0.8 and ahead[2] > on_policy[2]
+
+
 def test_a_ratio_that_rests_on_an_unfinished_run_is_only_a_bound():
     finished = [Result(seconds, has_reached=True) for seconds in (10, 20)]
     assert str(Ratio.of([finished[1], Result(100)], finished[:1])) == "at least 6.0"

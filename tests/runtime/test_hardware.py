@@ -4,6 +4,7 @@ import sys
 from functools import partial
 from unittest.mock import Mock
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -135,3 +136,20 @@ def join_and_exit():
 @pytest.mark.launches
 def test_the_process_group_is_destroyed_at_exit(tmp_path):
     Ranks(join_and_exit, tmp_path, size=2).wait()
+
+
+def print_what_stays_after_a_free():
+    def kept_megabytes():
+        before = psutil.Process().memory_info().rss
+        torch.ones(2**28, dtype=torch.uint8)
+        return (psutil.Process().memory_info().rss - before) // 2**20
+
+    hardware.prepare_device(torch.device("cpu"))
+    print(kept_megabytes() > 128)
+    with hardware.keeping_all_freed_memory():
+        print(kept_megabytes() > 128)
+
+
+@pytest.mark.launches
+def test_the_largest_tensors_memory_is_kept_only_on_request(tmp_path):
+    assert Ranks(print_what_stays_after_a_free, tmp_path).wait().out.split() == ["False", "True"]

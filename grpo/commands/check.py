@@ -19,7 +19,7 @@ from grpo.engine.launch import joined_world
 from grpo.errors import InputError
 from grpo.memory.card import Card, parse_card
 from grpo.memory.estimate import Estimate
-from grpo.runtime.hardware import native_precisions
+from grpo.runtime.hardware import gpu_precisions, native_precisions
 from grpo.runtime.world import World
 from grpo.training.plan import Plan, make_plan, trial_group
 
@@ -44,7 +44,7 @@ def check(arguments: Arguments, world: World, ranks: int, card: Card | None = No
     console = Console(sys.stdout, silent=world.rank > 0)
     folder = RunFolder(resume.output_folder(arguments), console)
     resumed = resume.find_checkpoint(arguments.resume, folder, console) if arguments.resume else None
-    precisions = card.precisions if card else native_precisions(world.device)
+    precisions = gpu_precisions(has_bf16=card.is_ampere) if card else native_precisions(world.device)
     settings = resolve(arguments, precisions, resume.stored_settings(resumed, arguments.resume), ranks)
     console.say("\n".join(settings.notes))
     plan = make_plan(settings, world, ranks, resumed.record if resumed else None, card)

@@ -143,6 +143,11 @@ class RolloutConfig(Checked):
         return max(self.max_staleness, int(self.overlap_rollouts))
 
     @property
+    def trains_in_order(self) -> bool:
+        """Whether a step that was sampled ahead waits for its own rows, where it could take later ones."""
+        return self.steps_ahead == 1
+
+    @property
     def steps_in_backlog(self) -> int:
         """The steps whose groups are under way at once. Above a staleness of 1, a slow group has a step to spare."""
         return max(self.steps_ahead, 2) if self.steps_ahead else 1

@@ -10,10 +10,6 @@ class Card(NamedTuple):
     gigabytes: float
     is_ampere: bool = True  # or later, and so has bf16 and flash attention
 
-    @property
-    def precisions(self) -> list[str]:
-        return ["bf16", "fp16", "fp32"] if self.is_ampere else ["fp16", "fp32"]
-
 
 T4 = Card(15.8, is_ampere=False)  # what CUDA reports of its 16 GB
 

@@ -129,7 +129,7 @@ class SamplingAhead:
     def _wait_for_groups(self, policy_version: int, step: int) -> list[Group]:
         entries = None
         timeout = 0.0
-        in_order = self.config.steps_ahead == 1
+        in_order = self.config.trains_in_order
         # In order, the next step's groups are scored only while this one trains, so their `step` is always their own.
         scorable = self._backlog.due_keys if in_order else None
         while entries is None:

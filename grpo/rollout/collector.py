@@ -61,7 +61,7 @@ class Collector:
         take_one = partial(self._take, count=1)
         if config.steps_ahead and isinstance(sampler, ConcurrentSampler):
             self._ahead = SamplingAhead(sampler, episodes, scorer, self.spec, take_one, config, total_steps)
-        elif backend_for(config).pauses and isinstance(sampler, PausingSampler):
+        elif isinstance(sampler, PausingSampler) and backend_for(config).pauses:
             self._partial = PartialRollouts(sampler, episodes, self.spec, take_one, config, total_steps)
 
     def next_batch(self, state: TrainState) -> GroupBatch:

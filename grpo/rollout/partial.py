@@ -107,7 +107,7 @@ class PartialRollouts:
         return due
 
     def _pop(self, finished: set[int], policy_version: int) -> dict[int, Entry] | None:
-        return self._backlog.pop(finished, policy_version, in_order=self.config.steps_ahead == 1)
+        return self._backlog.pop(finished, policy_version, in_order=self.config.trains_in_order)
 
     def _has_ended(self, completion: Completion) -> bool:
         return completion.finish_reason == "stop" or len(completion.token_ids) == self.spec.max_tokens

@@ -15,7 +15,6 @@ from grpo.runtime.triton_support import avoid_unusable_triton
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 PRECISIONS = {dtype: name for name, dtype in DTYPES.items()}
-GPU_PRECISIONS = ["bf16", "fp16", "fp32"]
 # A mean difference of log-probs that is far above what rounding gives in each precision, at temperature 1.
 ROUNDING_LIMITS = {"fp32": 1e-3, "fp16": 0.03, "bf16": 0.2}
 
@@ -56,9 +55,11 @@ def native_precisions(device: torch.device) -> list[str]:
     """Return the precisions that run at full speed on this device, best first."""
     if device.type == "cpu":
         return ["bf16", "fp32"] if torch.cpu._is_avx512_bf16_supported() else ["fp32"]
-    if device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False):
-        return ["fp16", "fp32"]
-    return GPU_PRECISIONS
+    return gpu_precisions(has_bf16=device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False))
+
+
+def gpu_precisions(*, has_bf16: bool) -> list[str]:
+    return ["bf16", "fp16", "fp32"] if has_bf16 else ["fp16", "fp32"]
 
 
 def free_bytes(device: torch.device) -> int:

@@ -218,8 +218,7 @@ def make_plan(
     # The record. It keeps `max_prompt_length: auto`, so that a resume on other data works out its own number.
     recipe = config.stored() | {"max_prompt_length": asked_prompt_length}
     record = _make_record(recipe, settings, config, files, data, date, world)
-    auto_budgets = {key: getattr(config, key) for key in _auto_budgets(asked_memory.config, resumed)}
-    record = replace(record, auto_budgets=auto_budgets)
+    record = replace(record, auto_budgets=_auto_budgets(asked_memory.config, config, resumed))
     warnings += world.on_rank0(lambda: signing_warnings(record.recipe))
 
     plan = Plan(
@@ -247,8 +246,10 @@ def make_plan(
 
 
 def _refuse_idle_staleness(config: Config) -> None:
+    if not config.steps_ahead:
+        return
     backend = backend_for(config)
-    if not config.steps_ahead or backend.is_concurrent:
+    if backend.is_concurrent:
         return
     key, off = ("max_staleness", 0) if config.max_staleness else ("overlap_rollouts", "false")
     advice = f"Set use_vllm to true and vllm_mode to server, or {key} to {off}."
@@ -460,10 +461,10 @@ def _estimate_memory(
     return Estimate(config, size, layout, target, workload, sum(model.device_bytes for model in reward_models))
 
 
-def _auto_budgets(asked: Config, resumed: RunRecord | None) -> list[str]:
-    """Name the token budgets that are not the user's. A resume has the numbers that were stored for those."""
+def _auto_budgets(asked: Config, chosen: Config, resumed: RunRecord | None) -> dict[str, int]:
+    """Return the token budgets that are not the user's. A resume has the numbers that were stored for those."""
     inherited = {key: resumed.recipe[key] for key in resumed.auto_budgets or ()} if resumed else {}
-    return [key for key in BUDGET_RANGES if getattr(asked, key) in ("auto", inherited.get(key))]
+    return {key: getattr(chosen, key) for key in BUDGET_RANGES if getattr(asked, key) in ("auto", inherited.get(key))}
 
 
 def _make_record(

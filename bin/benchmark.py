@@ -14,6 +14,7 @@ BENCHMARKS = {
     "curves": "the reward curve, beside TRL's",
     "memory": "the memory estimate, beside measured peaks",
     "ahead": "what sampling ahead does to a step's time and to learning",
+    "counts": "a GPU's kernels and bytes for a token and for a micro-batch, beside an older commit",
     "tail": "the decode steps that `max_staleness` saves the built-in sampler",
     "turns": "the time to sample several turns, beside that of one",
     "view": "the cost of storing rollouts, and the speed of `grpo view`",

@@ -24,4 +24,3 @@ scale_rewards: batch
 beta: 0
 learning_rate: 1.0e-4
 warmup_steps: 3
-sampler_merges_adapter: false  # on a CPU, merging takes longer than sampling these short lines

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from bin.benchmark import BENCHMARKS
+from bin.benchmarks import counts
 from bin.benchmarks.race import Ratio, Result, trl_choices
 from bin.benchmarks.race_tasks import TASKS
 from tests.support.launch import ROOT, start_program
@@ -125,3 +126,9 @@ def test_an_older_commit_runs_its_own_packages_through_the_public_interface(benc
     monkeypatch.setenv("GIT_DIR", str(old / ".git"))
     output = benchmark("step", "--against", tree, "--shapes", "short", "--model", "tiny", "--cache", tmp_path)
     assert re.search(r"\| short \| \S+ / 1234\.0 \|", output)
+
+
+def test_a_gpus_kernels_and_bytes_stay_within_their_budgets():
+    budgets = [600, 600, 20, 70, 1.0]
+    counted = counts.count_in(ROOT)
+    assert all(budget / 2 < count <= budget for count, budget in zip(counted.values(), budgets, strict=True)), counted

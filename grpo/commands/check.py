@@ -73,7 +73,7 @@ def _describe_memory(estimate: Estimate, where: str, console: Console) -> None:
         at_once = f"{estimate.completions_at_once} of its {estimate.step_load.sequences} completions"
         console.say(f"Each rank samples {at_once} at once, if all reach max_completion_length.")
     if estimate.host:
-        console.say(f"Offloaded to host memory by each rank: {estimate.host / 1e9:.1f} GB")
+        console.say(f"Kept in host memory by each rank: {estimate.host / 1e9:.1f} GB")
 
 
 def _describe_row(plan: Plan, console: Console) -> None:

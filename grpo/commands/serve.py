@@ -12,7 +12,7 @@ from grpo.config.commands import ServeOptions
 from grpo.console import Console
 from grpo.errors import InputError
 from grpo.model.loading import open_model
-from grpo.runtime.hardware import DTYPES, local_device, native_precisions
+from grpo.runtime.hardware import DTYPES, check_device, local_device, native_precisions
 from grpo.runtime.network import LOOPBACK, LOOPBACK_INTERFACES, is_loopback
 from grpo.sampling.vllm import api_key
 from grpo.sampling.vllm.engine import ENVIRONMENT_DEFAULTS, SERVER_OPTIONS, check_installation, version_options
@@ -29,6 +29,7 @@ def serve_command(options: ServeOptions, vllm_flags: Sequence[str]) -> None:
     key = api_key.server_key(options.host, options.port, given_key)
     console = Console(sys.stderr)
     device = local_device()
+    check_device(device)
     check_installation(device, console)
     files = open_model(options.model, options.model_revision, trust_remote_code=options.trust_remote_code)
     if files.adapter:

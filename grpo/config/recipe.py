@@ -81,7 +81,7 @@ class RunConfig(Config):
     precision: Literal["fp32", "bf16", "fp16"]
     max_prompt_length: int
     router_aux_loss_coef: float
-    gradient_checkpointing: bool
+    gradient_checkpointing: bool | float
     micro_batch_tokens: int
     sampler_cache_tokens: int
     sampler_merges_adapter: bool

@@ -307,14 +307,14 @@ class MemoryConfig(Checked):
 
     title = "Speed and memory"
 
-    gradient_checkpointing: AutoSwitch = "auto"
-    """Recompute each block in the backward pass, to save memory. `auto` does so if the run would not fit otherwise."""
+    gradient_checkpointing: AutoSwitch | Share = "auto"
+    """Recompute the blocks, or a share of them, in the backward pass. `auto` recomputes as few as memory allows."""
     micro_batch_tokens: AutoTokens = "auto"
     """Tokens in one forward pass. `auto` is chosen once, from the free memory, and reused on resume."""
     sampler_cache_tokens: AutoTokens = "auto"
     """Tokens whose keys and values the sampler holds at once, on each rank. `auto` is chosen in the same way."""
     sampler_merges_adapter: AutoSwitch = "auto"
-    """Sample with the LoRA adapter merged in, which is faster. `auto` does so if a copy of the weights fits."""
+    """Sample with the LoRA adapter merged in. `auto` does so if that saves more time than merging takes."""
     torch_compile: bool = False
     """Compile one block of the sampler's decode step, and run every layer with it. It is meant for GPUs."""
     deterministic: bool = True

@@ -22,17 +22,21 @@ from grpo.sampling.builtin.settings import SamplerSettings
 FALLBACKS = {
     "packs": "This model takes the plain padded path, which is slower",
     "flash": "Training computes attention in tiles, which is slower for long sequences",
+    "fused_update": "Training does not fuse its norms, RoPE and SwiGLU, which is slower and takes more memory",
     "recurrence_kernels": "Recurrent layers train in plain PyTorch, which is slow and takes more memory than planned",
     "chunked_head": "It holds whole logits, which takes more memory",
     "left_padding": "Only prompts of equal length are sampled together",
     "stock_cache": "The sampler reads each sequence again for every token, which is far slower",
     "paged": "This model takes the padded sampler, which is slower",
     "decode_kernel": "The sampler copies its KV cache for every token, which is slower for long sequences",
-    "fused_norms": "The sampler keeps the model's own norms",
+    "fused_layers": "The sampler does not fuse its norms, RoPE and SwiGLU, which is slower",
+    "joined_projections": "The sampler does not join its projections",
+    "state_kernel": "The sampler copies its recurrent states for every token, which is slower",
     "compiled": "The sampler is not compiled",
     "cuda_graphs": "The sampler runs without CUDA graphs, which is slower",
     "deterministic": "Updates are not deterministic, so a resumed run may differ by rounding",
 }
+TRITON_PATHS = ("fused_update", "decode_kernel", "state_kernel", "fused_layers")
 NO_IMAGES = "cannot be shown images. Its processor's settings do not fit it, or it takes them in an unknown way"
 LACKS_FLA = (
     "Warning: this model's linear attention runs in plain PyTorch, which is much slower on a GPU. Install its kernels "
@@ -85,6 +89,7 @@ class PathChooser:
                 self.check_packs()
             if model.packed:
                 self.check_flash()
+                self.check_fused_update(trains=trains)
                 return
             # These checks run on the device, since a model's own kernels may run nowhere else.
             self._require("does not run as a causal language model on text", checks.check_causal)
@@ -131,13 +136,17 @@ class PathChooser:
         if not settings.paged:
             return self.with_left_padding(settings)
         if on_gpu:
-            settings = self.with_path("decode_kernel", settings)
-            settings = self.with_path("fused_norms", settings)
+            for path in self.gpu_paths():
+                settings = self.with_path(path, settings)
         if compiled:
             settings = self.with_path("compiled", settings)
         if cuda_graphs and on_gpu:
             settings = self.with_path("cuda_graphs", settings)
         return settings
+
+    def gpu_paths(self) -> list[str]:
+        """Return the paged sampler's paths that a GPU tries before graphs."""
+        return ["decode_kernel", *["state_kernel"] * self.model.has_states, "fused_layers", "joined_projections"]
 
     def check_recurrence_kernels(self) -> None:
         model = self.model
@@ -152,6 +161,14 @@ class PathChooser:
         has_kernel = flash_attention.has_flash(self.model.device)
         self.model.uses_flash = has_kernel and self._passes("flash", checks.check_flash)
 
+    def check_fused_update(self, *, trains: bool) -> None:
+        model = self.model
+        if model.device.type == "cpu":
+            return
+        model.fuse_layers(is_on=trains)
+        if trains:
+            model.fusion.is_on = self._passes("fused_update", checks.check_packs)
+
     def with_left_padding(self, settings: SamplerSettings) -> SamplerSettings:
         """Return the padded sampler's settings: with left padding, or else without, or else without a cache too."""
         left_padded = replace(settings, left_padding=True)
@@ -164,11 +181,7 @@ class PathChooser:
     def with_path(self, path: str, settings: SamplerSettings) -> SamplerSettings:
         """Return `settings` with one more of the sampler's paths on, if it passes its check."""
         faster = replace(settings, **{path: True})
-        if self._passes(path, checks.check_sampler, faster):
-            return faster
-        if path == "decode_kernel":  # Triton's own error may only quote the compiler's command
-            self.failures[path] = triton_problem() or self.failures[path]
-        return settings
+        return faster if self._passes(path, checks.check_sampler, faster) else settings
 
     def can_be_deterministic(self) -> bool:
         with self.excerpt.alone():
@@ -192,6 +205,8 @@ class PathChooser:
             check(self.model, self.ids, *arguments)
         except Exception as error:  # model code and kernels may fail in any way on what they were not written for
             failure = first_line(error).rstrip(".")
+            if path in TRITON_PATHS:  # Triton's own error may only quote the compiler's command
+                failure = triton_problem() or failure
         failure = self.world.first(failure)
         if failure:
             self.failures[path] = failure

@@ -4,6 +4,7 @@ Advice is given before the run starts, from the estimate, and again if it runs o
 """
 
 import json
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -33,7 +34,13 @@ PROVISIONAL = {
 }
 USABLE_SHARE = 0.9  # of the free memory, that an allocator can use for the many tensors of an update
 MOST_USABLE_SHARE = 0.95  # of the free memory, that an allocator can use at best
+OPTIONAL_SHARE = 0.75  # of the free memory, up to which a run takes more than it needs, to be faster
 CRAWLING_ROUNDS = 4  # a GPU whose KV cache holds less than one in so many of its completions is mostly idle
+
+# The seconds that merging an adapter takes for each weight, and that a layer which is not merged adds to a decode step.
+# A CPU's are measured. A GPU's are arithmetic: 10 GB/s from the host, and 2 microseconds for a small kernel.
+CPU_MERGE_SECONDS = (5e-9, 40e-6)
+GPU_MERGE_SECONDS = (0.3e-9, 10e-6)
 
 # What each remedy costs, by its setting, or by the name of its DeepSpeed config.
 COSTS = {
@@ -61,7 +68,29 @@ def with_choices(asked: Estimate) -> Estimate:
     estimate = changed(asked, **{key: PROVISIONAL[key] for key in automatic})
     for key in automatic:
         estimate = changed(estimate, **{key: _choose(key, estimate)})
+    if "gradient_checkpointing" in automatic and estimate.config.gradient_checkpointing:
+        estimate = _with_fewest_checkpoints(estimate)
+    if estimate.layout.stage == 3 and estimate.has_graphs:
+        keeping = replace(estimate, keeps_gathered=True)
+        if keeping.peak <= OPTIONAL_SHARE * estimate.target.free_bytes:
+            return keeping
     return estimate
+
+
+def _with_fewest_checkpoints(estimate: Estimate) -> Estimate:
+    """Let the update's spare memory hold the activations of as many blocks as it can."""
+    blocks = len(estimate.size.activations.blocks)
+    spare = _spare_bytes(estimate, OPTIONAL_SHARE)
+    for count in range(1, blocks):
+        share = math.floor(1000 * count / blocks) / 1000
+        fewer = changed(estimate, gradient_checkpointing=share)
+        if fewer.phases["the update"] <= spare:
+            return fewer
+    return estimate
+
+
+def _spare_bytes(estimate: Estimate, share: float) -> float:
+    return share * estimate.target.free_bytes - sum(estimate.states.values()) - estimate.libraries
 
 
 def changed(estimate: Estimate, **settings: Any) -> Estimate:
@@ -71,16 +100,36 @@ def changed(estimate: Estimate, **settings: Any) -> Estimate:
 def _choose(key: str, estimate: Estimate) -> int | bool:
     target = estimate.target
     share = MOST_USABLE_SHARE if key == "sampler_cache_tokens" else USABLE_SHARE
-    spare = share * target.free_bytes - sum(estimate.states.values()) - estimate.libraries
+    spare = _spare_bytes(estimate, share)
     if key == "gradient_checkpointing":
         return estimate.phases["the update"] > spare
     if key == "micro_batch_tokens":
         return token_budget(key, estimate.activations, spare - estimate.gradients_in_update, target.device)
     spare -= estimate.phases["sampling"]
     if key == "sampler_merges_adapter":
-        return bool(estimate.size.adapted) and not estimate.config.load_in_4bit and estimate.merge_bytes <= spare / 2
+        return _merging_pays(estimate) and _has_room_to_merge(estimate, spare)
     spare += estimate.workload.longest_sequence(estimate.config) * estimate.cache_bytes_per_token  # counted already
     return token_budget(key, lambda tokens: tokens * estimate.cache_bytes_per_token, spare, target.device)
+
+
+def _merging_pays(estimate: Estimate) -> bool:
+    """Return whether merging the adapter takes less time than running it beside the weights, for the longest reply."""
+    size = estimate.size
+    if not size.adapted or estimate.config.load_in_4bit:
+        return False
+    if size.has_adapted_experts:  # they would be merged again for every token
+        return True
+    per_weight, per_layer = GPU_MERGE_SECONDS if estimate.target.is_gpu else CPU_MERGE_SECONDS
+    return per_weight * sum(size.adapted) < per_layer * len(size.adapted) * estimate.config.max_completion_length
+
+
+def _has_room_to_merge(estimate: Estimate, spare: float) -> bool:
+    target = estimate.target
+    if not target.is_gpu:
+        return estimate.merge_bytes <= spare / 2
+    on_host = (estimate.host + estimate.original_bytes) * target.host_ranks
+    fits_host = target.free_host_bytes is None or on_host <= OPTIONAL_SHARE * target.free_host_bytes
+    return fits_host and estimate.merge_bytes <= spare
 
 
 class Remedy(NamedTuple):
@@ -119,7 +168,7 @@ def remedies(estimate: Estimate, *, has_begun: bool = False) -> list[Remedy]:
         (vllm_on_gpu and not config.vllm_enable_sleep_mode, Remedy("vllm_enable_sleep_mode", [True], AFTER_LOADING)),
         (config.sampler_merges_adapter, Remedy("sampler_merges_adapter", [False], ["sampling"])),
         (True, Remedy("sampler_cache_tokens", budgets("sampler_cache_tokens"), ["sampling"])),
-        (not config.gradient_checkpointing, Remedy("gradient_checkpointing", [True], ["update"])),
+        (config.gradient_checkpointing is not True, Remedy("gradient_checkpointing", [True], ["update"])),
         (True, Remedy("micro_batch_tokens", budgets("micro_batch_tokens"), ["reference", "update"])),
         (layout.stage < 2, Remedy("ds", ["ds_zero2.json"], [])),
         (layout.stage < 3 and not config.load_in_4bit, Remedy("ds", ["ds_zero3.json"], [])),
@@ -174,10 +223,11 @@ def memory_warnings(asked: Estimate, files: ModelFiles, *, has_begun: bool) -> l
         )
     on_host = estimate.host * target.host_ranks
     if target.free_host_bytes is not None and on_host > max(0, target.free_host_bytes):
+        user = "the merged adapter" if config.sampler_merges_adapter else "offload"
+        remedy = "--sampler_merges_adapter false" if config.sampler_merges_adapter else "--lora_rank 16 without offload"
         warnings.append(
-            f"This will not fit in host memory: offload needs about {on_host / 1e9:.1f} GB of it, and "
-            f"{target.free_host_bytes / 1e9:.1f} GB is free. Take a machine with more, or --lora_rank 16 without "
-            "offload."
+            f"This will not fit in host memory: {user} needs about {on_host / 1e9:.1f} GB of it, and "
+            f"{target.free_host_bytes / 1e9:.1f} GB is free. Take a machine with more, or {remedy}."
         )
     return warnings
 

@@ -14,6 +14,7 @@ from grpo.memory.model_size import ModelSize
 from grpo.memory.target import Target
 from grpo.memory.workload import RankLoad, Workload
 from grpo.model.head import CPU_CHUNK_LOGITS, GPU_CHUNK_LOGITS
+from grpo.model.language_model import checkpointed_count
 from grpo.model.rounding import GPU_CHUNK_WEIGHTS, ROUNDING_BYTES
 from grpo.runtime.hardware import DTYPES
 from grpo.sampling.backend import Backend, SamplerMemory
@@ -40,6 +41,7 @@ class Estimate:
     target: Target
     workload: Workload
     reward_model_bytes: int = 0
+    keeps_gathered: bool = False  # whether ZeRO-3's gathered weights keep their memory, so that CUDA graphs last
 
     @property
     def peak(self) -> float:
@@ -102,6 +104,8 @@ class Estimate:
         if not self.target.is_gpu and prepacked < MAX_PREPACKED_BYTES:
             # The copy is freed after sampling, but the heap seldom finds another use for its room.
             states["the sampler's copy of the weights"] = prepacked
+        if self.keeps_gathered:
+            states["the sampler's whole copy of the weights"] = self.gathered
         if self._keeps_graphs:
             states["the sampler's CUDA graphs"] = self._decode_step(self.step_load)
         return {name: size for name, size in states.items() if size}
@@ -156,6 +160,10 @@ class Estimate:
         ranks = self.target.ranks
         return self.workload.update(config, ranks), self.workload.warm_start(config, ranks)
 
+    @property
+    def checkpointed_blocks(self) -> int:
+        return checkpointed_count(float(self.config.gradient_checkpointing), len(self.size.activations.blocks))
+
     def activations(self, tokens: int, *, is_check: bool = False) -> float:
         """Return what a pass over this many tokens holds. A check runs only the excerpt, and has whole logits."""
         size = self.size
@@ -166,11 +174,10 @@ class Estimate:
             blocks = [blocks[index] for index in size.excerpt_blocks]
         pairs = mask_pairs(target, tokens, longest)
         in_a_block = BACKWARD_SHARE * max(blocks) + size.activations.per_pair * pairs
-        if self.config.gradient_checkpointing:
-            saved = float(len(blocks) * tokens * size.width * self.itemsize)
-            in_a_block += max(blocks)
-        else:
-            saved = sum(blocks)
+        checkpointed = min(self.checkpointed_blocks, len(blocks))
+        recomputed = max(blocks[:checkpointed], default=0)
+        saved = checkpointed * tokens * size.width * self.itemsize + sum(blocks[checkpointed:])
+        in_a_block += max(0, recomputed - sum(blocks[checkpointed:]))  # the later blocks are freed by then
         if self.config.load_in_4bit:  # the backward pass unpacks one weight at a time
             in_a_block += (4 + self.itemsize) * max(size.quantizable, default=0)
         scored = tokens
@@ -181,7 +188,7 @@ class Estimate:
         in_the_head = 16 * logits + scored * size.width * (8 + 4 * self.itemsize)  # logits have four fp32 copies
         live = saved + max(in_a_block, in_the_head) + (0 if is_check else self._trained_tower(tokens))
         # A tensor whose size does not depend on the tokens fits the hole that it left in the last pass.
-        fixed = 0 if self.config.gradient_checkpointing else sum(block.fixed for block in size.activations.blocks)
+        fixed = sum(block.fixed for block in size.activations.blocks[self.checkpointed_blocks :])
         return live if target.is_gpu else fixed + (live - fixed) * CPU_HEAP_WASTE
 
     def _trained_tower(self, tokens: int) -> float:
@@ -268,13 +275,15 @@ class Estimate:
 
     @property
     def merge_bytes(self) -> float:
-        """Return the bytes of the copy that a merged adapter needs, of the largest change, and of its rounding."""
+        """The bytes of the largest change that a merge makes, and of its rounding. A CPU also holds the originals."""
         largest = max(self.size.adapted, default=0)
-        return (
-            self.itemsize * sum(self.size.adapted)
-            + 4 * largest
-            + max(4 * largest, ROUNDING_BYTES * min(largest, GPU_CHUNK_WEIGHTS))
-        )
+        merging = 4 * largest + max(4 * largest, ROUNDING_BYTES * min(largest, GPU_CHUNK_WEIGHTS))
+        return merging if self.target.is_gpu else merging + self.original_bytes
+
+    @property
+    def original_bytes(self) -> float:
+        """The host memory from which merged weights are put back. ZeRO-3 discards the weights that it has gathered."""
+        return 0 if self.gathered else self.itemsize * sum(self.size.adapted)
 
     @property
     def cache_bytes_per_token(self) -> int:
@@ -288,7 +297,7 @@ class Estimate:
         longest = self.workload.longest_sequence(config)
         wanted = load.tokens(shares_prompts=size.activations.is_packed)
         cached = max(longest, min(int(config.sampler_cache_tokens), wanted))
-        weights = self.gathered + (self.merge_bytes if config.sampler_merges_adapter else 0)
+        merging = self.merge_bytes if config.sampler_merges_adapter else 0
         # A preempted or paused sequence is prefilled again, with all that it has drawn.
         prefills_again = wanted > cached or self.backend.pauses
         prefilled = min(self.micro_batch_tokens, wanted if prefills_again else load.prompts * load.prompt_tokens)
@@ -296,7 +305,9 @@ class Estimate:
         prefill = max(prefilled, self.workload.longest_prompt) * (per_token + 1.5 * self.cache_bytes_per_token)
         decode = 0 if self._keeps_graphs and load.group_size == config.num_generations else self._decode_step(load)
         encoding = self.workload.image_values * max(size.tower.blocks, default=0)  # one image at a time
-        return weights + cached * self.cache_bytes_per_token + max(prefill, encoding) + decode
+        decoding = cached * self.cache_bytes_per_token + max(prefill, encoding) + decode
+        # A GPU has finished merging before its KV cache exists.
+        return self.gathered + (max(merging, decoding) if self.target.is_gpu else merging + decoding)
 
     def _decode_step(self, load: RankLoad) -> float:
         """Return the bytes of the recurrent states, and of the logits with sampling's copies of them."""
@@ -304,21 +315,26 @@ class Estimate:
         return min(load.sequences, MAX_SEQUENCES) * (copies * self.size.vocabulary + self.size.layers.state_bytes)
 
     @property
-    def _keeps_graphs(self) -> bool:
-        config = self.config
+    def has_graphs(self) -> bool:
         target = self.target
-        has_graphs = target.is_gpu and target.has_triton and config.cuda_graphs and self.size.activations.is_packed
-        return has_graphs and self.layout.stage < 3 and self.backend.runs_the_policy
+        can_capture = target.is_gpu and target.has_triton and self.size.activations.is_packed
+        return can_capture and self.config.cuda_graphs and self.backend.runs_the_policy
+
+    @property
+    def _keeps_graphs(self) -> bool:
+        return self.has_graphs and (self.layout.stage < 3 or self.keeps_gathered)
 
     # The host.
 
     @cached_property
     def host(self) -> float:
-        """The bytes that a GPU offloads. torch rounds each pinned buffer up to a power of two."""
+        """The bytes that a GPU keeps in host memory. torch rounds each pinned buffer up to a power of two."""
         total = self._offloaded_optimizer if self.offloads_optimizer else 0.0
         if self.layout.offloads_weights and self.target.is_gpu:
             copies = 2 if self.config.beta and not self.config.lora_rank else 1
             total += copies * _pinned(self.weight_bytes)
+        if self.target.is_gpu and self.config.sampler_merges_adapter and self.backend.runs_the_policy:
+            total += self.original_bytes
         return total
 
     @property

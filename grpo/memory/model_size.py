@@ -36,6 +36,7 @@ class ModelSize:
     trained: list[int]  # each weight that trains
     trained_head: int
     adapted: list[int]  # each weight that has an adapter
+    has_adapted_experts: bool
     quantizable: list[int]  # each weight that `load_in_4bit` packs
     linear_weights: int
     has_plain_head: bool
@@ -53,6 +54,8 @@ def model_size(files: ModelFiles, config: Config, target: Target) -> ModelSize:
     freeze(model, config.frozen_parameters, train_vision=config.train_vision)
     cast_weights(model, DTYPES[config.precision], model.device)
     is_packed = not ruled_out_by_config(model, config.max_length)
+    if target.is_gpu and target.has_triton:
+        model.fuse_layers(is_on=True)
     sizes = [weight.numel() for weight in model.parameters()]
     head = model.head.weight
     return ModelSize(
@@ -69,6 +72,7 @@ def model_size(files: ModelFiles, config: Config, target: Target) -> ModelSize:
         trained=[weight.numel() for weight in model.parameters() if weight.requires_grad],
         trained_head=head.numel() if head.requires_grad or hasattr(model.head, ROWS) else 0,
         adapted=[weight.numel() for weight in lora.adapted_weights(model).values()],
+        has_adapted_experts=lora.has_adapted_experts(model),
         quantizable=[layer.weight.numel() for _, layer in quantized_layers(model.lm)],
         linear_weights=sum(layer.weight.numel() for layer in model.modules() if type(layer) is nn.Linear),
         has_plain_head=type(model.head) is nn.Linear,

@@ -32,3 +32,8 @@ def hiding_weight(module: nn.Module, name: str, value: Tensor) -> Iterator[None]
         del vars(module)[name]
         if earlier is not None:
             vars(module)[name] = earlier
+
+
+def is_gathered_copy(weight: Any) -> bool:
+    """Return whether ZeRO-3 has gathered this weight into memory of its own. On one rank, it may be the shard."""
+    return hasattr(weight, "ds_tensor") and weight.untyped_storage() is not weight.ds_tensor.untyped_storage()

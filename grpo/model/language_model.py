@@ -1,5 +1,6 @@
 """A transformers model behind the one call that training needs: samples in, log-probs out."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
@@ -15,6 +16,7 @@ from grpo.errors import InputError
 from grpo.model.architecture import layer_windows, logit_transform, short_rope_length
 from grpo.model.experts import Routing
 from grpo.model.forwards import replace_forwards
+from grpo.model.fused_layers import Fusion, install_fused_forwards
 from grpo.model.head import Targets, head_forward
 from grpo.model.longrope import split_at_limit
 from grpo.model.packed.attention import Attend
@@ -44,10 +46,11 @@ class LanguageModel(nn.Module):
         self.packed = False  # whether samples run as packs, and not as padded batches
         self.chunks_head = False  # whether the padded path, too, computes the output layer in chunks
         self.uses_flash = False  # whether packs use flash attention
+        self.fusion = Fusion()  # whether packs and decode steps fuse their norms, RoPE and SwiGLU
         self.vision: Vision | None = None  # set if the run may show the model an image
 
         # How a pass runs.
-        self.is_checkpointed = False
+        self.checkpointed_share = 0.0  # of the blocks, which the backward pass recomputes
         self.trains_entropy = False  # whether the entropy that `forward` returns has a gradient
         self.is_watched = False  # hooks are looking for an overflow, so every module must really be called
         self.upcast_blocks: list[str] = []
@@ -107,10 +110,17 @@ class LanguageModel(nn.Module):
         parts = [part for part in ("", *self.lm.config.sub_configs) if part != "vision_config"]
         self.lm.config._attn_implementation = dict.fromkeys(parts, ATTENTION_NAME if packed else self.stock_attention)
 
+    def fuse_layers(self, *, is_on: bool) -> None:
+        """Install the fused forwards, and say whether packs take them. The sampler has a setting of its own."""
+        install_fused_forwards(self.text_modules(), self.fusion, lambda: self.packed)
+        self.fusion.is_on = is_on
+
     def take_paths_of(self, other: "LanguageModel") -> None:
         self.use_packs(other.packed)
         self.chunks_head = other.chunks_head
         self.uses_flash = other.uses_flash
+        if other.fusion.is_on:
+            self.fuse_layers(is_on=True)
         self.vision = other.vision.for_reference(self.lm) if other.vision else None
 
     @contextmanager
@@ -129,10 +139,14 @@ class LanguageModel(nn.Module):
                 return name
         return None
 
-    def checkpoint_blocks(self) -> None:
-        """Turn on gradient checkpointing. transformers' own needs train mode, and with it dropout."""
-        self.is_checkpointed = True
-        replace_forwards({block: partial(_checkpointed, block.forward) for block in self.blocks.values()})
+    def checkpoint_blocks(self, share: float = 1.0) -> None:
+        """Turn on gradient checkpointing. transformers' own needs train mode, and with it dropout.
+
+        It takes the first blocks. What the last ones save is freed before most gradients exist.
+        """
+        self.checkpointed_share = share
+        blocks = list(self.blocks.values())[: checkpointed_count(share, len(self.blocks))]
+        replace_forwards({block: partial(_checkpointed, block.forward) for block in blocks})
 
     def checkpoint_tower(self) -> None:
         replace_forwards({block: partial(_checkpointed, block.forward) for block in tower_blocks(self.lm)})
@@ -140,8 +154,7 @@ class LanguageModel(nn.Module):
     def wrap_blocks(self, wrapper: Callable[..., Any]) -> None:
         """Run each block as `wrapper(block, *args, **kwargs)`, also when the backward pass recomputes it."""
         replace_forwards({block: partial(wrapper, block) for block in self.blocks.values()})
-        if self.is_checkpointed:
-            self.checkpoint_blocks()
+        self.checkpoint_blocks(self.checkpointed_share)
 
     def split(self, samples: Sequence[Sample], max_tokens: int) -> list[list[Sample]]:
         """Split the samples into batches for `forward`, in which no sample changes another's result."""
@@ -227,7 +240,7 @@ class LanguageModel(nn.Module):
 
     def pack_attention(self, pack: Pack) -> list[Attend]:
         """Return each layer's attention over this pack. Layers of one kind share theirs, and with it the masks."""
-        attention = partial(PackAttention, pack, recompute=not self.is_checkpointed, flash=self.uses_flash)
+        attention = partial(PackAttention, pack, recompute=self.checkpointed_share < 1, flash=self.uses_flash)
         two_way_layers = self.vision.two_way_layers if self.vision and min(pack.token_ids) < 0 else ()
         kinds = [(window, layer in two_way_layers) for layer, window in enumerate(self.windows)]
         by_kind = {(window, two_way): attention(window, self.device, two_way=two_way) for window, two_way in set(kinds)}
@@ -285,6 +298,10 @@ def text_blocks(lm: PreTrainedModel) -> dict[str, nn.Module]:
     stacks = [(name, stack) for name, stack in stacks if stack in text_modules] or stacks
     name, stack = max(stacks, key=lambda entry: len(list(entry[1].parameters())), default=("", nn.ModuleList()))
     return {f"{name}.{index}": block for index, block in enumerate(stack)}
+
+
+def checkpointed_count(share: float, blocks: int) -> int:
+    return math.ceil(share * blocks)
 
 
 def is_finite(tensor: Tensor) -> bool:

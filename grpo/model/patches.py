@@ -49,7 +49,7 @@ def patch_for_training(
         quantize_blocks(model, device, config.bnb_4bit_quant_type)
     # 3. Checkpointing, which wraps whole blocks.
     if config.gradient_checkpointing:
-        model.checkpoint_blocks()
+        model.checkpoint_blocks(float(config.gradient_checkpointing))
         if config.train_vision:
             model.checkpoint_tower()
 

@@ -172,6 +172,11 @@ def prepare_device(device: torch.device) -> None:
     # cuDNN's attention builds a plan for every new shape, and is reported to give wrong results with few KV heads.
     torch.backends.cuda.enable_cudnn_sdp(False)
     avoid_unusable_triton()
+    check_device(device)
+
+
+def check_device(device: torch.device) -> None:
+    """Raise if torch cannot run a kernel on this device."""
     try:
         use_device(device)
         torch.ones(1, device=device).add(1).item()

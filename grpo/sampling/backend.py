@@ -40,6 +40,7 @@ class Policy:
     interruptible: Callable[[], AbstractContextManager[None]]  # inside it, a signal may end a long wait
     probe_ids: Ids  # a short text, on which to compare a sampler's log-probs with the trainer's
     block_bytes: int  # of the largest block's weights
+    has_room_for_gathered: bool = False  # whether the plan leaves ZeRO-3 room for a whole copy, through the update too
 
 
 @dataclass(frozen=True)

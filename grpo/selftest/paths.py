@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from grpo.errors import first_line
-from grpo.fast_paths.choose import PathChooser
+from grpo.fast_paths.choose import TRITON_PATHS, PathChooser
 from grpo.model.language_model import LanguageModel
 from grpo.model.loading import ModelFiles, cast_weights
 from grpo.model.packed import flash_attention
@@ -27,7 +27,6 @@ GPU_TOKENS = 128
 # The length of the prompt on which the paths for long sequences are timed.
 CPU_LONG_TOKENS = 480
 GPU_LONG_TOKENS = 4096
-PAGED_PATHS = ("paged", "decode_kernel", "fused_norms", "cuda_graphs", "compiled")
 NO_COMPILER = re.compile(r"C(\+\+)? compiler|[Tt]riton (is not )?install|named 'triton'|too old")
 
 
@@ -74,6 +73,9 @@ class _PathChecks:
             yield self._timed("long log-probs", "tiles", score_long)
             self.paths.check_flash()
             yield self._timed("long log-probs", "flash", score_long)
+        if model.packed and self.on_gpu:
+            self.paths.check_fused_update(trains=True)
+            yield self._timed("long log-probs", "fused_update", partial(_score, model, self.long_prompts, packed=True))
 
     def padded_sampler(self) -> Iterator[Result]:
         settings = SamplerSettings()
@@ -88,7 +90,7 @@ class _PathChecks:
         """Try each of the paged sampler's paths on top of those that passed."""
         model = self.model
         settings = SamplerSettings()
-        for path in PAGED_PATHS:
+        for path in ("paged", *self.paths.gpu_paths(), "cuda_graphs", "compiled"):
             has_foundation = model.packed if path == "paged" else settings.paged
             if not has_foundation:
                 yield self._skipped(f"sampler: {path}", "it builds on a path that is not taken")
@@ -99,9 +101,7 @@ class _PathChecks:
             if path == "decode_kernel":
                 yield self._timed("long sampler", "paged", partial(_sample, model, self.long_prompts, settings))
             settings = self.paths.with_path(path, settings)
-            result = self._timed("sampler", path, partial(_sample, model, self.prompts, settings))
-            lacks_compiler = path in ("decode_kernel", "compiled") and NO_COMPILER.search(result.note)
-            yield result._replace(outcome="skipped") if lacks_compiler else result
+            yield self._timed("sampler", path, partial(_sample, model, self.prompts, settings))
             if path == "decode_kernel" and settings.decode_kernel:
                 yield self._timed("long sampler", path, partial(_sample, model, self.long_prompts, settings))
 
@@ -114,7 +114,9 @@ class _PathChecks:
         """Time `work`, which returns how many tokens it ran, after one warm-up call."""
         check = f"{kind}: {path}"
         if path in self.paths.failures:
-            return Result(check, self.precision, "FAILED", note=self.paths.failures[path])
+            reason = self.paths.failures[path]
+            lacks_compiler = path in (*TRITON_PATHS, "compiled") and NO_COMPILER.search(reason)
+            return Result(check, self.precision, "skipped" if lacks_compiler else "FAILED", note=reason)
         speed = None
         failure = None
         try:

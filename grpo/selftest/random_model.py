@@ -24,6 +24,9 @@ SHAPES = {
     "tiny": qwen2_shape(64, 128, 2, 4, 512) | {"initializer_range": 0.12},
     # Its heads are as wide as real ones, and take the same kernels.
     "small": qwen2_shape(512, 1024, 4, 4, 4096) | {"initializer_range": 0.06},
+    # A token's keys and values take 256 KB, and a quarter of the vocabulary ends a completion.
+    "many heads": qwen2_shape(128, 256, 16, 32, 512)
+    | {"num_key_value_heads": 32, "head_dim": 128, "eos_token_id": list(range(0, 512, 4))},
 }
 
 

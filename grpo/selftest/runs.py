@@ -1,6 +1,7 @@
-"""Short runs of the whole trainer on ZeRO-3: an fp16 replay, and a resume."""
+"""Short runs of the whole trainer on ZeRO-3: an fp16 replay, a resume, and on a GPU a very large KV cache."""
 
 import io
+import math
 from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
 from dataclasses import dataclass
@@ -14,10 +15,19 @@ from grpo.config.arguments import Arguments
 from grpo.errors import RankLost, first_line
 from grpo.fast_paths.checks import Mismatch
 from grpo.files import read_log
+from grpo.model.loading import open_model
+from grpo.model.survey import survey
+from grpo.runtime.hardware import DTYPES, free_bytes
+from grpo.runtime.triton_support import has_triton
 from grpo.runtime.world import World
+from grpo.sampling.builtin.cache import bytes_per_token
 from grpo.selftest import Result
+from grpo.selftest.random_model import SHAPES, save_random_model
 
 STEPS = 3
+GENERATIONS = 4
+PROMPTS = [f"Count from {start} to {3 * start}:" for start in range(1, 9)]
+CACHE_SHARE = 0.6  # of a GPU's free memory
 ZERO_3 = {"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}
 
 
@@ -34,7 +44,10 @@ class Runs:
     world: World
 
     def check(self, precision: str) -> Iterator[Result]:
-        for name, check, dtype in (("replay", self._replay, "fp16"), ("resume", self._resume, precision)):
+        checks = [("replay", self._replay, "fp16"), ("resume", self._resume, precision)]
+        if self.world.device.type != "cpu":
+            checks.append(("large cache", self._large_cache, precision))
+        for name, check, dtype in checks:
             try:
                 steps = check(dtype)
             except RankLost:
@@ -62,20 +75,46 @@ class Runs:
             raise Mismatch(f"{name} differs from the unbroken run's")
         return steps
 
+    def _large_cache(self, precision: str) -> list[dict[str, Any]]:
+        """Train with a KV cache that takes over half the card, and so must reuse its memory in every step."""
+        world = self.world
+        model = self.folder / "many-heads"
+        world.on_rank0(lambda: save_random_model(model, SHAPES["many heads"]))
+        layers = survey(open_model(str(model)).skeleton())
+        per_token = bytes_per_token(layers, DTYPES[precision], gathers_keys=not has_triton())
+        cache_tokens = int(CACHE_SHARE * min(world.gather(free_bytes(world.device))) / per_token)
+        prompts_per_rank = len(PROMPTS)
+        changes = {
+            "model": str(model),
+            "data": [{"prompt": f"{rank}. {prompt}"} for rank in range(world.size) for prompt in PROMPTS],
+            "prompts_per_step": prompts_per_rank * world.size,
+            "max_completion_length": math.ceil(cache_tokens / prompts_per_rank / GENERATIONS),
+            "sampler_cache_tokens": cache_tokens,
+            "eval_data": [{"prompt": "Count down:"}],
+        }
+        return self._run("large-cache", precision, ZERO_3, changes=changes)
+
     def _first_differing_weight(self) -> str | None:
         unbroken = dict(read_shards(self.folder / "unbroken" / f"checkpoint-{STEPS}", "model"))
         resumed = dict(read_shards(self.folder / "resumed" / f"checkpoint-{STEPS}", "model"))
         return next((name for name in unbroken if not torch.equal(unbroken[name], resumed[name])), None)
 
-    def _run(self, name: str, precision: str, ds: dict[str, Any], resume: str | None = None) -> list[dict[str, Any]]:
+    def _run(
+        self,
+        name: str,
+        precision: str,
+        ds: dict[str, Any],
+        resume: str | None = None,
+        changes: dict[str, Any] | None = None,
+    ) -> list[dict[str, Any]]:
         settings = {
             "model": str(self.model),
             "output_dir": str(self.folder / name),
             "precision": precision,
-            "data": [{"prompt": f"Count from {start} to {3 * start}:"} for start in range(1, 9)],
+            "data": [{"prompt": prompt} for prompt in PROMPTS],
             "rewards": [scatter],
             "prompts_per_step": 4,
-            "num_generations": 4,
+            "num_generations": GENERATIONS,
             "max_completion_length": 24,
             "max_steps": STEPS,
             "learning_rate": 1e-4,
@@ -83,5 +122,5 @@ class Runs:
             "gradient_checkpointing": True,
         }
         with redirect_stdout(io.StringIO()):
-            self.train(Arguments.read(settings, ds=ds, resume=resume))
+            self.train(Arguments.read(settings | (changes or {}), ds=ds, resume=resume))
         return self.world.on_rank0(lambda: list(read_log(self.folder / name / "metrics.jsonl")))

@@ -69,4 +69,6 @@ class Budgets:
         if isinstance(sampler, BuiltinSampler):
             cache_tokens = self.shrunk.get("sampler_cache_tokens", sampler.settings.cache_tokens)
             prefill_tokens = self.passes.micro_batch_tokens
-            sampler.settings = replace(sampler.settings, cache_tokens=cache_tokens, prefill_tokens=prefill_tokens)
+            sampler.settings = replace(
+                sampler.settings, cache_tokens=cache_tokens, prefill_tokens=prefill_tokens, keeps_addresses=False
+            )

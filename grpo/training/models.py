@@ -184,4 +184,5 @@ class Models:
             interruptible=stop_signal.interruptible,
             probe_ids=self._paths.ids,
             block_bytes=memory.size.largest_block * memory.itemsize,
+            has_room_for_gathered=memory.keeps_gathered,
         )

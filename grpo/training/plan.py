@@ -125,6 +125,9 @@ class Plan:
         target = self.memory.target
         offload = ", optimizer offloaded" if self.layout.offloads_optimizer else ""
         checkpointing = ", gradient checkpointing" if config.gradient_checkpointing else ""
+        blocks = len(self.memory.size.activations.blocks)
+        if 0 < self.memory.checkpointed_blocks < blocks:
+            checkpointing += f" in {self.memory.checkpointed_blocks} of {blocks} blocks"
         return (
             f"{config.precision}, ZeRO stage {self.layout.stage}{offload}, {target.ranks} rank(s) on "
             f"{target.device.type}, micro-batches of {config.micro_batch_tokens} tokens{checkpointing}"

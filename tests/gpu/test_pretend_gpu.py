@@ -17,12 +17,13 @@ from grpo.commands import selftest
 from grpo.data.split import shuffled
 from grpo.fast_paths.choose import LACKS_FLA
 from grpo.learner import Learner
+from grpo.model.adapters import lora
 from grpo.model.loading import cast_weights, open_model
 from grpo.model.packed import pack_attention
 from grpo.sampling.builtin import layers, triton_kernels
 from grpo.sampling.builtin.sampler import BuiltinSampler
 from grpo.sampling.builtin.settings import SamplerSettings
-from grpo.selftest import paths, random_model
+from grpo.selftest import paths, random_model, runs
 from grpo.types import TRAINING_STREAM, Completion, Request, SamplingParams
 from tests.model.test_log_probs import random_samples
 from tests.sampling.test_sampler import WAYS_TO_DRAW, generate, make_requests, token_ids
@@ -197,13 +198,50 @@ def report_captures():
 
 
 @pytest.mark.launches
-@pytest.mark.parametrize(("model_type", "settings"), [("llama", {}), ("qwen3_5_moe", {"lora_rank": 2})])
-def test_graphs_last_from_step_to_step_and_see_the_new_weights(toy, tmp_path, model_type, settings):
+@pytest.mark.parametrize(
+    ("model_type", "settings", "layout"),
+    [
+        ("llama", {}, {}),
+        ("qwen3_5_moe", {"lora_rank": 2}, {}),
+        ("llama", {}, {"stage": 3, "ranks": 2}),
+        ("llama", {"lora_rank": 2, "sampler_merges_adapter": True}, {"stage": 3}),
+        ("qwen3_5", {"lora_rank": 2, "sampler_merges_adapter": True}, {"stage": 3, "ranks": 2}),
+    ],
+)
+def test_graphs_last_from_step_to_step_and_see_the_new_weights(toy, tmp_path, model_type, settings, layout):
     settings |= {"model": save_model(tmp_path / "model", make_family(model_type)), "learning_rate": 0.01}
     plain, captured = (toy(str(graphs), prompts_per_step=2, cuda_graphs=graphs, **settings) for graphs in (False, True))
-    plain.train(faults=[pretend_gpu.install])
-    assert re.findall(r"captures (\d+)", captured.train(faults=[report_captures]).out) == ["1", "0", "0"]
+    plain.train(faults=[pretend_gpu.install], **layout)
+    captures = re.findall(r"captures (\d+)", captured.train(faults=[report_captures], **layout).out)
+    assert captures == ["1", "0", "0"]
     assert captured.log("samples") == plain.log("samples") and max(captured.column("sampler_gap")) < 1e-4
+    on_cpu = toy("cpu", prompts_per_step=2, **settings)
+    on_cpu.train(**layout)
+    assert captured.log("samples") == on_cpu.log("samples")
+
+
+def merge_three_times():
+    gpu = pretend_gpu.install()
+    model = wrap(make_lm(num_hidden_layers=48))
+    settings = lora.target_settings(model, []) | {"r": 2, "init_lora_weights": False}
+    lora.add_adapters(model, settings, 0, with_reference=False)
+    cast_weights(model, torch.bfloat16, gpu.device)
+    before = {name: weight.cpu() for name, weight in model.named_parameters()}
+    sampler = BuiltinSampler(model, choose_paths(model, cuda_graphs=False, merges_adapter=True)[0])
+    adapted = sum(weight.nbytes for weight in lora.adapted_weights(model).values())
+    for step in range(3):
+        live = pretend_gpu.Memory.live
+        with sampler.sync_weights(step):
+            assert pretend_gpu.Memory.live - live < adapted / 10
+            gpu.calls.clear()
+            sampler.generate([Request((5,), 8, (0,))], SamplingParams(()))
+            assert gpu.calls["mm"] < 48 * (7 + 8 * 4 + 1), "a decode step has four matmuls in each block"
+        assert_identical({name: weight.cpu() for name, weight in model.named_parameters()}, before)
+
+
+@pytest.mark.launches
+def test_a_merged_adapter_joins_its_projections_with_no_second_copy_on_the_device(tmp_path):
+    Ranks(merge_three_times, tmp_path).wait()
 
 
 def sample_batches_of_two_sizes():
@@ -321,6 +359,8 @@ def test_graphs_that_fail_on_one_rank_are_left_out_on_all_with_the_reason(toy, h
 
 def shrink_selftest():
     random_model.SHAPES["small"], paths.GPU_TOKENS, paths.GPU_LONG_TOKENS = random_model.SHAPES["tiny"], 4, 200
+    random_model.SHAPES["many heads"] |= {"num_hidden_layers": 2, "num_attention_heads": 8, "num_key_value_heads": 8}
+    runs.free_bytes = lambda device: 1e8
     selftest.native_precisions = lambda device: ["bf16"]
     layers._compiled_block = lambda: layers.run_block  # the compiler does not know this device
 
@@ -330,7 +370,10 @@ def test_selftest_on_two_ranks(tmp_path):
     output = grpo(tmp_path, "selftest", ranks=2, faults=[pretend_gpu.install, shrink_selftest]).out
     for check in (
         "sampler: cuda_graphs | bf16",
-        "sampler: fused_norms | bf16",
+        "sampler: fused_layers | bf16",
+        "sampler: joined_projections | bf16",
+        "long log-probs: fused_update | bf16",
+        "training: large cache | bf16",
         "training: replay | fp16",
         "long log-probs: tiles | bf16",
         "long log-probs: flash | bf16",

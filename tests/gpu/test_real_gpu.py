@@ -25,6 +25,7 @@ def compare_families():
             cast_weights(model, DTYPES[precision], device)
             settings, fallbacks = choose_paths(model)
             assert settings.cuda_graphs == is_packed, (family, precision, fallbacks)
+            assert settings.fused_layers == model.fusion.is_on == is_packed, (family, precision, fallbacks)
             if precision == "fp32":
                 assert token_ids(generate(model, make_requests(), settings)) == expected, family
 
@@ -40,6 +41,7 @@ def compare_kernels():
     dtypes = [DTYPES[precision] for precision in native_precisions(device)]
     for seed in range(24):
         triton_checks.compare_with_plain_attention(seed, device, dtypes)
+        triton_checks.compare_states_with_transformers(seed, device)
         if has_flash(device):
             compare_with_plain_attention(seed, device, dtypes[seed % 2], [None, None, 2, 6])
 

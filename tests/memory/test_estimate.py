@@ -16,6 +16,7 @@ from grpo.commands.check import check
 from grpo.config.recipe import Config
 from grpo.engine.layout import Layout
 from grpo.errors import InputError
+from grpo.memory.advice import with_choices
 from grpo.memory.card import parse_card
 from grpo.memory.estimate import Estimate
 from grpo.memory.model_size import model_size
@@ -31,6 +32,8 @@ from tests.support.tiny import make_lm, make_sample, make_tokenizer, save_model,
 
 SHAPES = {
     "3B": {"model_type": "qwen2", "tie_word_embeddings": True} | qwen2_shape(*RANDOM_MODELS["qwen2.5-3b"]),
+    "4B": qwen2_shape(2560, 9728, 36, 32, 151936)
+    | {"model_type": "qwen3", "num_key_value_heads": 8, "tie_word_embeddings": True},
     "8B": qwen2_shape(4096, 12288, 36, 32, 151936) | {"model_type": "qwen3", "num_key_value_heads": 8},
     "32B": qwen2_shape(5120, 27648, 64, 40, 152064) | {"model_type": "qwen2", "num_key_value_heads": 8},
     "30B-A3B": qwen2_shape(2048, 6144, 48, 32, 151936) | {
@@ -280,7 +283,7 @@ def test_any_other_card_is_refused(text):
 
 @pytest.mark.slow
 def test_a_t4_has_no_bf16_and_needs_more_without_flash_attention(plan):
-    settings = {"lora_rank": 16, "max_completion_length": 4096, "sampler_cache_tokens": 1, "micro_batch_tokens": 1}
+    settings = {"lora_rank": 16, "max_completion_length": 8192, "sampler_cache_tokens": 1, "micro_batch_tokens": 1}
     run = partial(plan, "3B", ranks=1, gradient_checkpointing=True, sampler_merges_adapter=False, **settings)
     on_t4 = run("t4")
     assert "Engine: fp16" in on_t4 and "15.8 GB on each card" in on_t4 and "Engine: bf16" in run(15.8)
@@ -317,3 +320,35 @@ def test_advice_gives_each_remedys_cost(plan_3b):
     assert re.search(r"--lora_rank 16 \([\d.]+ GB; only adapters train", output)
     host = re.search(r"--ds ds_zero2_offload.json \(.* each rank takes (\d+) GB of host memory", output)[1]
     assert int(host) == round(host_of(plan_3b("ds_zero2_offload.json", 24)))
+
+
+@pytest.mark.slow
+def test_auto_recomputes_only_as_many_blocks_as_memory_demands(plan):
+    def recomputed(gigabytes, **settings):
+        output = plan("8B", gigabytes, 1, lora_rank=16, max_completion_length=8192, micro_batch_tokens=8192, **settings)
+        assert "will not fit" not in output and "gradient checkpointing" in output, output
+        return int(found[1]) if (found := re.search(r"checkpointing in (\d+) of 36 blocks", output)) else 36
+
+    assert recomputed(80) < recomputed(48) < recomputed(28) == 36
+    assert recomputed(80, gradient_checkpointing=True) == 36 and recomputed(80, gradient_checkpointing=0.5) == 18
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "target", "length", "merges"),
+    [
+        ("3B", Target(torch.device("cpu"), 1, 64e9, 64e9), 64, False),
+        ("3B", Target(torch.device("cpu"), 1, 64e9, 64e9), 4096, True),
+        ("8B", Target.of_cards(1, 24), 2048, True),
+        ("8B", Target.of_cards(1, 24), 64, False),
+        ("8B", replace(Target.of_cards(1, 24), free_host_bytes=12e9), 2048, False),
+        ("30B-A3B", Target.of_cards(1, 141), 64, True),
+    ],
+)
+def test_auto_merges_an_adapter_if_that_is_faster_and_fits(tmp_path, name, target, length, merges):
+    settings = {"precision": "bf16", "lora_rank": 16, "max_prompt_length": 512, "max_completion_length": length}
+    config = Config(model="m", data="d", **settings)
+    size = model_size(open_model(without_weights(tmp_path, name), needs_weights=False), config, target)
+    layout = Layout({"zero_optimization": {"stage": 1}}, [])
+    chosen = with_choices(Estimate(config, size, layout, target, Workload(200, 200)))
+    assert chosen.config.sampler_merges_adapter == merges and chosen.peak < target.free_bytes

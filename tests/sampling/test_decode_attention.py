@@ -30,13 +30,13 @@ def triton_checks(tmp_path, mode, numbers):
 
 
 @pytest.mark.launches
-def test_the_kernel_equals_plain_attention_in_tritons_interpreter(tmp_path):
+def test_the_kernels_equal_plain_pytorch_in_tritons_interpreter(tmp_path):
     triton_checks(tmp_path, "interpret", range(24))
 
 
 @pytest.mark.launches
 @pytest.mark.parametrize("capability", [75, 80, 90])
-def test_the_kernel_compiles_within_the_cards_shared_memory(tmp_path, capability):
+def test_the_kernels_compile_within_the_cards_shared_memory(tmp_path, capability):
     triton_checks(tmp_path, "compile", [capability])
 
 

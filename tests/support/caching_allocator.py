@@ -26,6 +26,7 @@ class CachingAllocator(TorchDispatchMode):
     def __init__(self, capacity, resident):
         super().__init__()
         self.capacity = capacity
+        self.peak = 0  # of the bytes in use
         self.segments = []  # each is a list of blocks
         for tensor in resident:
             tensor.untyped_storage().is_counted = True
@@ -67,6 +68,7 @@ class CachingAllocator(TorchDispatchMode):
             segment.insert(segment.index(block) + 1, Block(block.size - size))
             block.size = size
         block.is_used = True
+        self.peak = max(self.peak, self.allocated())
         return segment, block
 
     def _new_segment(self, size):

@@ -8,6 +8,7 @@ import weakref
 from collections import Counter
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 
 import deepspeed
 import torch
@@ -16,6 +17,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from grpo.engine import launch
+from grpo.model import fused_ops
 from grpo.model.packed import flash_attention
 from grpo.runtime import hardware
 from tests.support import stand_in_kernels
@@ -241,7 +243,7 @@ def _patch_libraries(gpu):
 
 
 def _patch_kernels(gpu):
-    from grpo.sampling.builtin import triton_kernels
+    from grpo.sampling.builtin import triton_kernels, triton_states
 
     def decode(queries, keys, values, *arguments):
         if gpu.capturing is not None:  # a capture runs nothing, and this write could not be put back
@@ -251,7 +253,13 @@ def _patch_kernels(gpu):
         gpu.calls["sync"] = syncs  # the stand-in reads its page table on the host, which the kernel does not
         return attended
 
+    def uncompiled(formula, *arguments):
+        """The compiler does not know this device. Inside an operator, a copy of a tensor is the CPU's."""
+        return formula(*tree_map_only(torch.Tensor, torch.clone, arguments))
+
     triton_kernels.launch, flash_attention.has_flash = decode, lambda device: True
+    triton_states.launch = stand_in_kernels.advance_states
+    fused_ops.compiled = lambda formula: partial(uncompiled, formula)
     stand_in_kernels.install_flash()
 
 

@@ -22,7 +22,7 @@ def plain_attention(queries, keys, values, visible, scale, softcap=None, sinks=N
 
 def decode(queries, keys, values, address, table, rows, cached, new_slots, sinks, scale, softcap, window):
     """Stands in for `triton_kernels.launch`. Like the kernel, it knows only the address of the KV cache."""
-    assert all(tensor.is_contiguous() for tensor in (queries, keys, values, rows, cached, new_slots))
+    assert all(tensor.is_contiguous() for tensor in (queries, keys, values[0], rows, cached, new_slots))
     assert queries.dtype == keys.dtype == values.dtype and table.stride(1) == 1
     assert int(address) and int(address) % 16 == 0
     new = torch.cat([keys, values], dim=2)
@@ -37,6 +37,23 @@ def decode(queries, keys, values, address, table, rows, cached, new_slots, sinks
         outputs.append(plain_attention(queries[index, None], *states, visible, scale, softcap, sinks))
     cache[new_slots] = new
     return torch.cat(outputs).to(queries.dtype)
+
+
+def advance_states(pool, output, inputs, is_delta_rule, normalises):
+    """Stands in for `triton_states.launch`."""
+    assert all(tensor.is_contiguous() for tensor in (output, *inputs)) and pool.dtype == torch.float32
+    reads, writes = inputs[:2]
+    queries, keys, values, log_decays, betas = (tensor.float() for tensor in inputs[2:])
+    if normalises:
+        queries, keys = (own / (own.square().sum(2, keepdim=True) + 1e-6).sqrt() for own in (queries, keys))
+    queries, keys = (own.repeat_interleave(values.shape[1] // own.shape[1], 1) for own in (queries, keys))
+    states = pool[reads] * log_decays.exp()[:, :, None, None]
+    if is_delta_rule:
+        values = values - torch.einsum("bhkv,bhk->bhv", states, keys)
+        queries = queries * keys.shape[2] ** -0.5
+    states += torch.einsum("bhk,bhv,bh->bhkv", keys, values, betas)
+    pool[writes] = states
+    output.copy_(torch.einsum("bhkv,bhk->bhv", states, queries))
 
 
 def _flash_sequences(query, key, value, cum_seq_q, cum_seq_k, max_q, max_k, is_causal, window_size_left=None, **_):

@@ -138,7 +138,7 @@ def test_a_merged_adapter_gives_the_same_log_probs_and_leaves_the_weights_as_the
     for name, module in model.named_modules():
         if ".lora_A." in name:
             module.register_forward_hook(lambda *_: calls.append(1))
-    with lora.merged_in_place(model), torch.no_grad():
+    with lora.merged_in_place(model, {}), torch.no_grad():
         error = (model(samples, 1.0)[0] - expected).abs().mean()
     assert not calls and error < (1e-4 if dtype == torch.float32 else (base - expected).abs().mean() / 4)
     assert_identical({name: (w.data_ptr(), w) for name, w in model.named_parameters()}, before)

@@ -22,7 +22,7 @@ from grpo.model.adapters.saved_weights import (
 )
 from grpo.model.embeddings import embedding_names
 from grpo.model.experts import is_fused_experts
-from grpo.model.forwards import replace_forwards
+from grpo.model.forwards import is_gathered_copy, replace_forwards
 from grpo.model.language_model import LanguageModel, text_blocks
 from grpo.model.rounding import round_stochastically, store_rounded
 from grpo.model.vision.towers import tower_modules
@@ -213,20 +213,31 @@ def merged(
 
 
 @contextmanager
-def merged_in_place(model: LanguageModel) -> Iterator[None]:
+def merged_in_place(model: LanguageModel, originals: dict[nn.Parameter, Tensor]) -> Iterator[None]:
     """Merge the policy's adapter into the weights, which must be whole, and put them back exactly afterwards.
 
-    The weights keep their addresses, and so CUDA graphs stay valid. Their originals are held in a copy meanwhile.
+    The weights keep their addresses, so CUDA graphs stay valid. They are put back from host memory. A GPU's frozen
+    weights are copied there once, into `originals`, which the caller keeps for the next merge.
     """
-    layers = adapted_weights(model)
+    layers = lora_layers(model.lm).values()
     with ExitStack() as undo:
         with torch.no_grad():
-            for layer, weight in layers.items():
+            for layer in layers:
+                weight = adapted_weight(layer)
+                is_discarded = is_gathered_copy(weight) and not getattr(weight, "ds_persist", False)
+                if not is_discarded:
+                    original = originals[weight] if weight in originals else weight.to("cpu", copy=True)
+                    if weight.device.type != "cpu" and not weight.requires_grad:
+                        originals[weight] = original
+                    undo.callback(_put_back, weight, original)
                 factors = {f"layer.{name}": layer.get_parameter(name).float() for name in FACTORS}
-                undo.callback(weight.copy_, weight.clone())
                 store_rounded(weight, weight, torch.func.functional_call(_DeltaWeight(layer), factors))
         undo.enter_context(replace_forwards({layer: layer.base_layer.__call__ for layer in layers}))
         yield
+
+
+def _put_back(weight: nn.Parameter, original: Tensor) -> None:
+    weight.data.copy_(original)  # `data` is read only now, since the sampler may have moved the weight
 
 
 def has_adapted_experts(model: LanguageModel) -> bool:

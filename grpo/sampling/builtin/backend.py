@@ -1,5 +1,7 @@
 """How the built-in sampler joins a run."""
 
+from dataclasses import replace
+
 from grpo.config.dialects.trl_keys import DEFAULTS
 from grpo.sampling.backend import Backend, Policy
 from grpo.sampling.builtin.sampler import BuiltinSampler
@@ -12,7 +14,9 @@ class BuiltinBackend(Backend):
     def build(self, policy: Policy) -> BuiltinSampler:
         config = policy.config
         budgets = SamplerSettings(config.sampler_cache_tokens, config.micro_batch_tokens, config.sampler_merges_adapter)
-        return BuiltinSampler(policy.model, policy.check_fast_paths(budgets), gather_weights=policy.gathered)
+        settings = policy.check_fast_paths(budgets)
+        keeps_addresses = policy.has_room_for_gathered and settings.cuda_graphs and settings.decode_kernel
+        return BuiltinSampler(policy.model, replace(settings, keeps_addresses=keeps_addresses), policy.gathered)
 
     def describe(self) -> str:
         changed = set(self.config.changed_keys()) - DEFAULTS.keys()  # TRL's defaults are no choice of the user's

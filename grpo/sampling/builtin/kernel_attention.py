@@ -53,7 +53,10 @@ def decode_attention(
 ) -> Tensor:
     from grpo.sampling.builtin.triton_kernels import launch
 
-    queries, keys, values = (tensor.contiguous() for tensor in (queries, keys, values))
+    queries = queries.contiguous()
+    keys = keys.contiguous()
+    if not values[0].is_contiguous():  # a joined projection leaves gaps between the rows, which need no copy
+        values = values.contiguous()
     return launch(queries, keys, values, address, table, rows, cached, new_slots, sinks, scale, softcap, window)
 
 

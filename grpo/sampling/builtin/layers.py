@@ -1,4 +1,4 @@
-"""Faster forwards that the model's linear layers, norms, blocks and experts get while it samples."""
+"""Faster forwards that the model's linear layers, blocks and experts get while it samples."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -6,7 +6,6 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.integrations.moe import ExpertsInterface
 
@@ -41,16 +40,6 @@ def _packed_linear(weight: Tensor, bias: Tensor | None, inputs: Tensor, delta: T
     if delta is None:
         return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
     return torch.ops.mkldnn._linear_pointwise.binary(inputs, delta.to(inputs.dtype), weight, bias, "add")
-
-
-def fused_norms(model: LanguageModel) -> Forwards:
-    """Return forwards that compute Llama's RMSNorm, which most families copy, in one GPU operation instead of eight."""
-    norms: list[Any] = [module for module in model.text_modules() if type(module).__name__.endswith("RMSNorm")]
-    return {
-        norm: partial(F.rms_norm, normalized_shape=norm.weight.shape, weight=norm.weight, eps=norm.variance_epsilon)
-        for norm in norms
-        if hasattr(norm, "variance_epsilon") and hasattr(norm, "weight")
-    }
 
 
 def compiled_blocks(model: LanguageModel) -> Forwards:

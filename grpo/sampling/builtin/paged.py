@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from grpo.model.forwards import replace_forwards
+from grpo.model.forwards import Forwards, replace_forwards
 from grpo.model.language_model import LanguageModel
 from grpo.model.packed.attention import KEYS_MULTIPLE, round_up
 from grpo.model.upcast import is_cast
@@ -14,6 +14,7 @@ from grpo.runtime.hardware import release_idle_memory
 from grpo.sampling.builtin import layers
 from grpo.sampling.builtin.cache import PagedCache
 from grpo.sampling.builtin.extend import extend
+from grpo.sampling.builtin.projections import joined_projections
 from grpo.sampling.builtin.runners import MIN_TABLE_LENGTH, FixedShapeRunner, Runner, SharingRunner, power_of_two
 from grpo.sampling.builtin.scheduler import Scheduler
 from grpo.sampling.builtin.sequence import SequenceState
@@ -87,6 +88,7 @@ class PagedDecoder:
             gathers_keys=not is_sharing and not settings.decode_kernel,
         )
         self.scheduler = scheduler
+        self._choose_forwards(model, settings)  # this may move weights, so it precedes the runner's look at them
         self.runner: Runner
         if is_sharing:
             self.runner = SharingRunner(model, params, scheduler.max_sequences)
@@ -97,25 +99,29 @@ class PagedDecoder:
             self.runner = FixedShapeRunner(
                 model, params, scheduler.max_sequences, length, graphs=graphs, kernel=settings.decode_kernel
             )
+        self.runner.states.uses_kernel = settings.state_kernel
         self.cache = PagedCache(model, scheduler.slots, self.runner.states)
         if model.has_states and params.stop_strings and self.runner.tokens_per_sync > 1:
             # The device cannot see a stop string, so a finished sequence's recurrent state may have run past one.
             scheduler.keeps_finished = False
 
+    def _choose_forwards(self, model: LanguageModel, settings: SamplerSettings) -> None:
         # Upcasting wraps each layer's forward. `watch` needs each layer called, but must not change what is sampled.
         is_stock = not is_cast(model.head)
         self.forwards = layers.prepacked_linears(model) if is_stock and not settings.compiled else {}
-        if settings.fused_norms and is_stock:
-            self.forwards |= layers.fused_norms(model)
-        is_compiled = settings.compiled and is_stock and not model.is_watched
-        self.decode_forwards = layers.compiled_blocks(model) if is_compiled else {}
+        self.is_fused = settings.fused_layers and not settings.compiled  # the compiler fuses a whole block
+        self.decode_forwards: Forwards = {}
+        if is_stock and settings.compiled and not model.is_watched:
+            self.decode_forwards = layers.compiled_blocks(model)
+        elif is_stock and settings.joined_projections and not settings.compiled:
+            self.decode_forwards = joined_projections(model)
 
     @torch.no_grad()
     def run(self, steps: float = math.inf) -> None:
         """Decode until all sequences are done, or pause after at least `steps` decode steps."""
         scheduler = self.scheduler
         params = self.params
-        with replace_forwards(self.forwards):
+        with replace_forwards(self.forwards), self.cache.model.fusion.sampling(self.is_fused):
             while steps > 0 and (scheduler.waiting or scheduler.running):
                 admitted = scheduler.admit()
                 if admitted:

@@ -7,7 +7,6 @@ from functools import partial
 
 import torch
 
-from grpo.model.adapters.lora import merged_in_place
 from grpo.model.architecture import short_rope_length
 from grpo.model.language_model import LanguageModel
 from grpo.runtime.hardware import release_idle_memory
@@ -16,6 +15,7 @@ from grpo.sampling.builtin.paged import KeptRunner, PagedDecoder
 from grpo.sampling.builtin.pausing import PausingDecoding
 from grpo.sampling.builtin.sequence import SequenceState
 from grpo.sampling.builtin.settings import SamplerSettings
+from grpo.sampling.builtin.weights import SamplingWeights
 from grpo.sampling.protocol import Decoding, Generate
 from grpo.types import Completion, Request, SamplingParams
 
@@ -29,15 +29,17 @@ class BuiltinSampler:
     gather_weights: Callable[[], AbstractContextManager[object]] = nullcontext
     policy_version: int = 0
     kept: KeptRunner = field(default_factory=KeptRunner)
+    weights: SamplingWeights = field(default_factory=SamplingWeights)
 
     @contextmanager
     def sync_weights(self, policy_version: int) -> Iterator[None]:
         self.policy_version = policy_version
         if self.model.vision and self.model.vision.trains:
             self.model.forget_images()
-        with self.gather_weights(), merged_in_place(self.model) if self.settings.merges_adapter else nullcontext():
+        with self.gather_weights(), self.weights.prepared(self.model, self.settings):
             yield
-        self.kept.drop_if_stale(self.model)
+        if not self.settings.keeps_addresses:
+            self.kept.drop_if_stale(self.model)
         release_idle_memory(self.model.device)
 
     def generate(self, requests: Sequence[Request], params: SamplingParams) -> list[Completion]:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from grpo.model.packed.recurrences import Inputs, Recur, Recurrence
+from grpo.model.packed.recurrences import GatedDeltaRule, Inputs, Mamba2, Recur, Recurrence
 from grpo.model.packed.segments import START, Segment, SegmentScan
 
 
@@ -32,6 +32,7 @@ class StateCache:
         self.unused_row = rows  # one extra row takes the writes that nothing reads
         self.layers = range(layers)
         self.device = device
+        self.uses_kernel = False  # whether a decode step updates the large states in place, with a Triton kernel
         self.pools: dict[int, list[Tensor]] = defaultdict(list)  # by layer, in the order of its calls
 
     @staticmethod
@@ -59,11 +60,45 @@ class StateCache:
 
     def stepping(self, rows: StepRows) -> list[Recur]:
         """Return each layer's `Recur` for one decode step."""
-        return [partial(_step, list(self.pools[layer]), rows) for layer in self.layers]
+        return [partial(_step, list(self.pools[layer]), rows, self.uses_kernel) for layer in self.layers]
 
 
-def _step(pools: list[Tensor], rows: StepRows, recurrence: Recurrence, inputs: Inputs) -> Tensor:
+def _step(pools: list[Tensor], rows: StepRows, uses_kernel: bool, recurrence: Recurrence, inputs: Inputs) -> Tensor:
     pool = pools.pop(0)
+    if uses_kernel and isinstance(recurrence, GatedDeltaRule | Mamba2):
+        return step_in_place(pool, rows, recurrence, inputs)
     output, state = recurrence.step(inputs, pool.index_select(0, rows.reads))
     pool.index_copy_(0, rows.writes, state if rows.sources is None else state.index_select(0, rows.sources))
     return output
+
+
+def step_in_place(pool: Tensor, rows: StepRows, recurrence: GatedDeltaRule | Mamba2, inputs: Inputs) -> Tensor:
+    output = inputs[0].new_empty(inputs[0].shape)
+    if isinstance(recurrence, GatedDeltaRule):
+        value, query, key, log_decay, beta = inputs
+        normalises = recurrence.normalises
+        advance_states(pool, output, rows.reads, rows.writes, query, key, value, log_decay, beta, True, normalises)
+        return output
+    x, step_size, B, C = inputs
+    advance_states(pool.mT, output, rows.reads, rows.writes, C, B, x, step_size * recurrence.A, step_size, False, False)
+    return output.addcmul_(x, recurrence.D[:, None])
+
+
+@torch.library.custom_op("grpo::advance_states", mutates_args=("pool", "output"))
+def advance_states(
+    pool: Tensor,
+    output: Tensor,
+    reads: Tensor,
+    writes: Tensor,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    log_decays: Tensor,
+    betas: Tensor,
+    is_delta_rule: bool,
+    normalises: bool,
+) -> None:
+    from grpo.sampling.builtin import triton_states
+
+    inputs = [tensor.contiguous() for tensor in (reads, writes, queries, keys, values, log_decays, betas)]
+    triton_states.launch(pool, output, inputs, is_delta_rule, normalises)

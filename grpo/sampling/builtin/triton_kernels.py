@@ -1,4 +1,4 @@
-"""Flash-Decoding (https://pytorch.org/blog/flash-decoding/) over a table of slots. Only this file imports Triton.
+"""Flash-Decoding (https://pytorch.org/blog/flash-decoding/) over a table of slots.
 
 `attend_split` runs for each sequence, KV head and split of the cached keys, so that one long sequence still fills the
 GPU. It reads each key once, for all query heads that share it. `merge_splits` then joins the splits with the new
@@ -31,7 +31,7 @@ def launch(
     softcap: float,
     window: int,
 ) -> Tensor:
-    """Attend with contiguous queries [B, heads, D], keys and values. A `softcap` or `window` of 0 is none."""
+    """Attend with contiguous queries [B, heads, D], keys, and rows of values. A `softcap` or `window` of 0 is none."""
     count, heads, width = queries.shape
     _, kv_heads, value_width = values.shape
     partials = queries.new_empty(count, heads, SPLITS, value_width, dtype=torch.float32)
@@ -43,8 +43,9 @@ def launch(
         **shared, **for_splits, num_stages=STAGES,
     )  # fmt: skip
     merge_splits[count, heads](
-        queries, keys, values, address, new_slots, sinks, partials, log_sums, output, scale, softcap, **shared
-    )
+        queries, keys, values, address, new_slots, sinks, partials, log_sums, output, values.stride(0), scale, softcap,
+        **shared,
+    )  # fmt: skip
     return output
 
 
@@ -135,7 +136,7 @@ def attend_split(
 
 @triton.jit
 def merge_splits(
-    queries, keys, values, address, new_slots, sinks, partials, log_sums, output, scale, softcap,
+    queries, keys, values, address, new_slots, sinks, partials, log_sums, output, value_stride, scale, softcap,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, DV: tl.constexpr, PADDED_D: tl.constexpr,
     PADDED_DV: tl.constexpr, SPLITS: tl.constexpr, HAS_SOFTCAP: tl.constexpr,
 ):  # fmt: skip
@@ -150,7 +151,7 @@ def merge_splits(
     is_value = value_channels < DV
     query = tl.load(queries + head * D + channels, mask=is_key, other=0.0)
     key = tl.load(keys + (sequence * KV_HEADS + kv_head) * D + channels, mask=is_key, other=0.0)
-    value = tl.load(values + (sequence * KV_HEADS + kv_head) * DV + value_channels, mask=is_value, other=0.0)
+    value = tl.load(values + sequence * value_stride + kv_head * DV + value_channels, mask=is_value, other=0.0)
     if own_head % GROUP == 0:
         entry = _cache_at(address, queries) + (tl.load(new_slots + sequence) * KV_HEADS + kv_head) * (D + DV)
         tl.store(entry + channels, key, mask=is_key)

@@ -17,6 +17,7 @@ BENCHMARKS = {
     "counts": "a GPU's kernels and bytes for a token and for a micro-batch, beside an older commit",
     "tail": "the decode steps that `max_staleness` saves the built-in sampler",
     "turns": "the time to sample several turns, beside that of one",
+    "agent": "a step with an agent beside the same job with `tools`, and how a step grows with the calls",
     "view": "the cost of storing rollouts, and the speed of `grpo view`",
 }
 

@@ -14,7 +14,7 @@ from grpo.config.commands import EvalOptions, GenerateOptions, ServeOptions
 from grpo.config.dialects.trl_keys import TRL_KEYS
 from grpo.config.parts import is_mixture
 from grpo.config.recipe import Config
-from grpo.config.sections import AutoSwitch
+from grpo.config.sections import AutoShare, AutoSwitch
 from grpo.config.tags import Tag
 from grpo.errors import InputError, suggest
 
@@ -119,7 +119,7 @@ def _add_setting(group: Any, settings: type[Checked], key: str) -> None:
     shape: dict[str, Any] = {"metavar": "X"}
     if is_list or key == "reward_weights":
         shape |= {"nargs": "+"}
-    elif field.annotation in (bool, AutoSwitch):
+    elif field.annotation in (bool, AutoSwitch, AutoShare):
         shape |= {"nargs": "?", "const": "true", "metavar": "BOOL"}
     action = partial(_Setting, partial(settings.has_tag, key))
     sentences = [field.description or "", describe_choices(field.annotation)]
@@ -155,7 +155,7 @@ class _Setting(argparse.Action):
         if (value if isinstance(value, str) else value[0]).lower() in ("null", "none"):
             return None
         if isinstance(value, str):
-            return _items(value)[0] if self.dest == "environment_factory" and value.startswith("{") else value
+            return _items(value)[0] if self.dest in ("environment_factory", "agent") and value[:1] == "{" else value
         if self.has_tag(Tag.FILES):
             items = [_json(word) if word.startswith(("{", "[{")) else word for word in value]
             return items if len(items) > 1 or is_mixture(items) else items[0]

@@ -15,7 +15,8 @@ from grpo.verl import BATCH_PARAMETERS, SINGLE_PARAMETERS, from_verl
 
 KEYWORDS = ("prompts", "completions", "completion_ids", "tokenizer", "step")  # what a reward gets besides the columns
 # A reward also gets these. If the data has a column of the same name, the reward gets that column instead.
-OPTIONAL_KEYWORDS = ("trainer_state", "log_metric", "log_extra", "completion_mask", "environments")
+OPTIONAL_KEYWORDS = ("trainer_state", "log_metric", "log_extra", "completion_mask", "environments", "agent_results")
+AGENT_KEYWORDS = ("base_url", "api_key", "model", "prompt")  # what an agent gets besides the columns
 REWARD_PARAMETERS = ("completions", "completion_ids", *SINGLE_PARAMETERS, *BATCH_PARAMETERS)
 
 # A factory may load a model, so its result is cached. The entry holds the factory too, so that its id is not reused.

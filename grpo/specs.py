@@ -109,6 +109,11 @@ def is_built_in(spec: Any) -> bool:
     return isinstance(name, str) and ":" not in name and name != "judge"
 
 
+def is_tool_schema(spec: Any) -> bool:
+    """Return whether an entry of `tools` describes a function in OpenAI's form, and so names no code."""
+    return isinstance(spec, Mapping) and spec.get("type") == "function" and isinstance(spec.get("function"), Mapping)
+
+
 def is_from_python(spec: Any) -> bool:
     """Return whether a stored spec is only the label of an object, from which nothing can be loaded."""
     name = _name_in(spec)

@@ -75,22 +75,6 @@ def sharing_key(token_ids: Ids, images: Images) -> Ids:
 
 
 @dataclass(frozen=True)
-class Request:
-    """One sequence for a sampler to continue."""
-
-    prompt_ids: Ids
-    max_tokens: int
-    rng_key: tuple[int, ...]  # the seed, the prompt's draw number, the index in its group, and a later turn's number
-    earlier_tokens: int = 0  # for a later turn: how many of `prompt_ids` the previous turn's sequence covered
-    draw: int = 0  # of its prompt. A server takes the lowest first
-    images: Images = ()
-
-    @cached_property
-    def prompt_key(self) -> Ids:
-        return sharing_key(self.prompt_ids, self.images)
-
-
-@dataclass(frozen=True)
 class StopStrings:
     """Strings that end a completion. The token that completes a stop string stays in the completion."""
 
@@ -104,6 +88,24 @@ class StopStrings:
 
 
 @dataclass(frozen=True)
+class Request:
+    """One sequence for a sampler to continue."""
+
+    prompt_ids: Ids
+    max_tokens: int
+    rng_key: tuple[int, ...]  # the seed, the prompt's draw number, the index in its group, and a later turn's number
+    earlier_tokens: int = 0  # for a later turn: how many of `prompt_ids` the previous turn's sequence covered
+    draw: int = 0  # of its prompt. A server takes the lowest first
+    images: Images = ()
+    stop_strings: StopStrings | None = None  # besides those of the `SamplingParams`
+    later_tokens: int = 0  # for an agent's call: the tokens beyond `max_tokens` that later calls are likely to add
+
+    @cached_property
+    def prompt_key(self) -> Ids:
+        return sharing_key(self.prompt_ids, self.images)
+
+
+@dataclass(frozen=True)
 class SamplingParams:
     stop_ids: Ids
     temperature: float = 1.0  # 0 is greedy
@@ -112,6 +114,14 @@ class SamplingParams:
     on_tokens: Callable[[Ids], None] | None = None  # streams the first unfinished completion as it grows
     stop_strings: StopStrings | None = None
     min_p: float = 0.0
+
+    def for_request(self, request: Request) -> "SamplingParams":
+        """Return the parameters with the request's own stop strings added."""
+        own = request.stop_strings
+        if own is None:
+            return self
+        texts = own.texts + (self.stop_strings.texts if self.stop_strings else ())
+        return replace(self, stop_strings=replace(own, texts=texts))
 
     def stops(self, sampled_ids: Sequence[int]) -> bool:
         """Return whether the last token ends the completion, given that no earlier token did."""
@@ -128,6 +138,15 @@ class Completion:
     logprobs: tuple[float, ...]  # at the sampling temperature, before top-k and top-p
     finish_reason: FinishReason
     policy_version: int  # how many steps the weights had finished when it was requested
+
+
+@dataclass(frozen=True)
+class Fork:
+    """Where a rollout's history is rewritten. rollout/transcript.py has a diagram."""
+
+    start: int  # the index in `completion_ids` from which the tokens are on a new branch
+    message: int  # the same place, as an index in `messages`
+    context_ids: Ids  # what those tokens follow
 
 
 @dataclass(frozen=True)
@@ -148,10 +167,12 @@ class Rollout:
     extras: dict[str, Any] = field(default_factory=dict)  # from `log_extra`, for this rollout
     failures: dict[str, str] = field(default_factory=dict)  # by function, why a judge or a model gave no score
     images: Images = ()  # those of the prompt, and then those of the replies
-    # Only for an episode with tools or an environment:
-    counts: dict[str, int] = field(default_factory=dict)  # turns, tool_calls and tool_failures
-    prompt: Messages | None = None  # set if the environment added to the row's prompt
-    environment: Any = field(default=None, compare=False)  # held only until the rollout is scored
+    # Only for an episode with tools, an environment or an agent:
+    counts: dict[str, int] = field(default_factory=dict)  # turns, tool_calls and the like
+    prompt: Messages | None = None  # set if the model was shown another prompt than the row's
+    environment: Any = field(default=None, compare=False)  # or the agent's result; held only until it is scored
+    forks: tuple[Fork, ...] = ()
+    why_lost: str | None = None  # an agent's traceback. A lost rollout is neither scored nor trained on
 
     @property
     def text(self) -> str:
@@ -240,6 +261,7 @@ class Sample:
     group: int = 0
     location: str = ""
     images: Images = ()
+    rollout: int | None = None  # a number that the branches of one rollout share
 
     @property
     def input_ids(self) -> Ids:

@@ -34,7 +34,7 @@ SPEC = RolloutSpec(GENERATIONS, MAX_TOKENS, (), SamplingParams(()))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--steps", type=int, default=36)
     parser.add_argument("--stalenesses", type=int, nargs="+", default=[1, 2, 4])
     parser.add_argument("--sigma", type=float, default=0.8, help="of the lengths' logarithms")
     parser.add_argument("--cache_tokens", type=int, default=245_760, help="on each rank, as `grpo check` chooses it")

@@ -19,9 +19,12 @@ from grpo.engine.launch import joined_world
 from grpo.errors import InputError
 from grpo.memory.card import Card, parse_card
 from grpo.memory.estimate import Estimate
+from grpo.rollout.multi_turn import MultiTurn
+from grpo.rollout.plays import in_lockstep
 from grpo.runtime.hardware import gpu_precisions, native_precisions
 from grpo.runtime.world import World
 from grpo.training.plan import Plan, make_plan, trial_group
+from grpo.types import Completion, Group, Request, Rollout
 
 MEASURED_ROWS = 2000
 
@@ -80,6 +83,9 @@ def _describe_row(plan: Plan, console: Console) -> None:
     """Print the first row's prompt and demonstration, and what each reward gives it."""
     example = plan.data.example(0)
     prompts = plan.prompts
+    if plan.multi_turn and plan.config.agent is not None:
+        _describe_agent(plan, plan.multi_turn, console)
+        return
     [group] = plan.rewards.score([trial_group(example, prompts, plan.multi_turn, plan.config.num_generations)], step=0)
     for reward_model in plan.rewards.models:
         reward_model.offload()
@@ -89,7 +95,31 @@ def _describe_row(plan: Plan, console: Console) -> None:
     has_several_turns = len(rollout.messages) > 1
     written = prompts.tokenizer.decode(list(rollout.completion_ids)) if has_several_turns else rollout.text
     kind = "demonstration" if example.row.get("demonstration") else "stand-in completion (the row has no demonstration)"
-    console.say(f"\nThe prompt of {example.location}:\n{rendered}\n\nIts {kind}:\n{written}\n\nRewards on it:")
+    console.say(f"\nThe prompt of {example.location}:\n{rendered}\n\nIts {kind}:\n{written}")
+    _describe_rewards(rollout, console)
+
+
+def _describe_agent(plan: Plan, multi_turn: MultiTurn, console: Console) -> None:
+    """Run the agent once on the first row, with a stand-in for the model, and print its first call."""
+    example = plan.data.example(0)
+    answer_ids = plan.prompts.encode_demonstration(example.row["prompt"], "trial")
+    answer = Completion(answer_ids, (0.0,) * len(answer_ids), "stop", 0)
+    [environment] = multi_turn.environments.take([example])
+    play = multi_turn.play(environment, example, Request((), plan.config.max_completion_length, ()))
+    played = in_lockstep([play], multi_turn.environments.workers, lambda _: [answer])
+    [[rollout]] = (group.rollouts for group in plan.rewards.score([Group(example, played)], step=0))
+    if rollout.prompt_ids:
+        rendered = plan.prompts.tokenizer.decode(list(rollout.prompt_ids))
+        console.say(f"\nThe agent's first call on {example.location}:\n{rendered}")
+    console.say(f"\nWith 'trial' as every answer, the agent made {rollout.counts['turns']} call(s).")
+    if rollout.why_lost:
+        console.warn(f"That rollout was lost. To try the real model, add --sample.\n{rollout.why_lost}")
+    else:
+        _describe_rewards(rollout, console)
+
+
+def _describe_rewards(rollout: Rollout, console: Console) -> None:
+    console.say("\nRewards on it:")
     for name, score in rollout.rewards.items():
         console.say(f"  {name}: {number(score)}")
 

@@ -18,6 +18,7 @@ from grpo.files import writing
 from grpo.objective.advantages import is_flat
 from grpo.reporting.causes import MOSTLY, flatness_of, truncation_of
 from grpo.reporting.history import History
+from grpo.rollout.episodes import refuse_only_lost_rollouts
 from grpo.rollout.metrics import length_metrics, reward_metrics, reward_spread, sameness, slices_of, unscored_shares
 from grpo.run import with_trainer
 from grpo.runtime.world import World
@@ -43,6 +44,7 @@ def _report(rows: int, console: Console, trainer: Trainer) -> None:
     config = trainer.config
     began = time.perf_counter()
     groups = _sample(trainer, rows)
+    refuse_only_lost_rollouts(groups)
     sampling_seconds = (time.perf_counter() - began) / len(groups) * config.prompts_per_step
     _describe_groups(groups, trainer, console)
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from grpo.config.recipe import Config
 from grpo.config.tags import Tag
-from grpo.specs import is_built_in, map_specs
+from grpo.specs import is_built_in, is_tool_schema, map_specs
 
 WITHHELD = "..."
 # The folders of an absolute path. The label of a model that was given as an object holds its path too.
@@ -65,7 +65,7 @@ def _public_spec(spec: Any) -> Any:
 
 def _without_arguments(spec: Any) -> Any:
     """Keep only the `args` of a built-in function that name no place, such as `lyric_coach`'s number of revisions."""
-    if not isinstance(spec, Mapping):
+    if not isinstance(spec, Mapping) or is_tool_schema(spec):
         return spec
     name = _without_arguments(spec.get("name"))
     arguments = spec.get("args")

@@ -17,6 +17,7 @@ from grpo.specs import Spec
 AutoTokens = Annotated[int, Field(ge=1)] | Literal["auto"]
 AutoRate = Annotated[float, Field(ge=0)] | Literal["auto"]
 AutoSwitch = bool | Literal["auto"]
+AutoShare = AutoSwitch | Annotated[float, Field(ge=0, le=1)]
 Share = Annotated[float, Field(gt=0, lt=1)]
 Steps = Annotated[int, Field(ge=0)] | Share
 SomeSteps = Annotated[int, Field(ge=1)] | Share
@@ -307,8 +308,8 @@ class MemoryConfig(Checked):
 
     title = "Speed and memory"
 
-    gradient_checkpointing: AutoSwitch | Share = "auto"
-    """Recompute the blocks, or a share of them, in the backward pass. `auto` recomputes as few as memory allows."""
+    gradient_checkpointing: AutoShare = "auto"
+    """Recompute the blocks, or a share of them, in the backward pass. `auto` does so if memory demands it."""
     micro_batch_tokens: AutoTokens = "auto"
     """Tokens in one forward pass. `auto` is chosen once, from the free memory, and reused on resume."""
     sampler_cache_tokens: AutoTokens = "auto"

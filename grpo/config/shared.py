@@ -1,12 +1,13 @@
 """The sections of settings that mean the same to `grpo train`, `grpo eval` and `grpo generate`."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import Field
+from pydantic import Field, field_validator, model_validator
 
 from grpo.config.checked import Checked, Encoding, Keywords, NamedValues, NonEmptyText
 from grpo.config.tags import Tag
+from grpo.errors import InputError
 
 MAX_GENERATIONS = 2**16
 MAX_COMPLETION_LENGTH = 2**20
@@ -62,20 +63,38 @@ class SamplingConfig(Checked):
 class EpisodeConfig(Checked):
     """Episodes of several turns."""
 
-    title = "Tools and environments"
+    title = "Tools, environments and agents"
 
+    agent: Annotated[Any, Tag.CODE | PROMPTING] = None
+    """A function that runs your own agent against an OpenAI-compatible endpoint, as `file.py:name`."""
     tools: Annotated[list[Any], Tag.CODE | PROMPTING] = []
-    """Functions that the model can call, as `file.py:name`."""
+    """Functions that the model can call, as `file.py:name`. A JSON schema describes the function of its name."""
     environment_factory: Annotated[Any, Tag.CODE | PROMPTING] = None
     """A class that makes each episode's environment, as `file.py:name`; or several, by the `environment` column."""
     max_tool_calling_iterations: Annotated[int | None, Tag.TASK | Tag.HELD_OUT] = Field(default=None, ge=0)
     """Answer at most this many of an episode's turns with tool results."""
     max_turns: Annotated[int | None, Tag.TASK | Tag.HELD_OUT] = Field(default=None, ge=1)
-    """The most turns of the model in an episode."""
+    """The most turns of the model in an episode. By default an agent may make 256 calls."""
     tool_timeout: Annotated[float, Tag.TASK] = Field(default=120.0, gt=0, le=10**6)
-    """Seconds for one call of a tool, or of any other method of an environment."""
+    """Seconds for one call of a tool or of an environment's method, or between two calls that an agent makes."""
     tool_workers: Annotated[int, Tag.TASK] = Field(default=64, ge=0, le=4096)
-    """Tool calls that run at once on each rank, up to 4,096. 0 runs them one by one on the main thread."""
+    """Tool calls or agents that run at once on each rank, up to 4,096. 0 runs tools one by one on the main thread."""
+
+    @field_validator("tools")
+    @classmethod
+    def _schemas_in_one_form(cls, tools: list[Any]) -> list[Any]:
+        return list(map(_in_openais_form, tools))
+
+    @model_validator(mode="after")
+    def _an_agent_brings_its_own_loop(self) -> Self:
+        if self.agent is None:
+            return self
+        for key in ("tools", "environment_factory", "max_tool_calling_iterations"):
+            if getattr(self, key) not in (None, []):
+                raise InputError(f"An agent runs its own tools in its own loop, so {key} cannot apply. Remove it.")
+        if not self.tool_workers:
+            raise InputError("An agent runs beside the trainer, so tool_workers must be at least 1.")
+        return self
 
     @property
     def has_environment_kinds(self) -> bool:
@@ -84,7 +103,22 @@ class EpisodeConfig(Checked):
 
     @property
     def is_multi_turn(self) -> bool:
-        return bool(self.tools) or self.environment_factory is not None
+        return bool(self.tools) or self.makes_prompts
+
+    @property
+    def makes_prompts(self) -> bool:
+        """Whether an environment or an agent has the last word on the prompt. Either may also give a reward."""
+        return self.environment_factory is not None or self.agent is not None
+
+
+def _in_openais_form(tool: Any) -> Any:
+    """Nest a bare JSON schema under `function`. Any other entry of `tools` is returned as it is."""
+    if not isinstance(tool, Mapping) or not tool.keys() & {"function", "parameters", "description"}:
+        return tool
+    function = tool.get("function") or {key: value for key, value in tool.items() if key != "type"}
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise ValueError("a JSON schema needs the `name` of its function, and the function is an entry of its own")
+    return {"type": "function", "function": dict(function)}
 
 
 class SharedSettings(PromptConfig, SamplingConfig, EpisodeConfig):

@@ -20,7 +20,7 @@ from grpo.specs import Spec, is_built_in
 
 QUICKSTART = "quickstart.yaml"
 # With any of these, a command has its own rows or its own way to make prompts.
-TASK_KEYS = {"data", "prepare", "columns", "fill_columns", "dataset_prompt_column", "environment_factory"}
+TASK_KEYS = {"data", "prepare", "columns", "fill_columns", "dataset_prompt_column", "environment_factory", "agent"}
 # These teach and measure what the recipe's own rewards pay for. Any `rewards` flag drops its weights.
 WITH_ITS_REWARDS = ("warm_start_steps", "metrics")
 
@@ -72,7 +72,7 @@ def _why_the_task_is_another(flags: dict[str, Any], task: Task) -> str | None:
     """Return why the run is not of the recipe's task, or None. A built-in `prepare` is a variant of that task."""
     if "prepare" in flags:
         return None if is_built_in(flags["prepare"]) else "the task is your own"
-    environment = flags.get("environment_factory")
+    environment = flags.get("environment_factory") or flags.get("agent")
     if flags.get("dataset_prompt_column") or (environment and not is_built_in(environment)):
         return "the task is your own"
     if not flags.get("data"):

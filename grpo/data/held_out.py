@@ -135,7 +135,7 @@ def _is_same_dataset(first: Part, second: Part) -> bool:
 def split_table(table: Table, config: Config) -> tuple[list[int], list[int]]:
     """Return the indices to train on, in order, and those that `eval_fraction` holds out, shuffled."""
     train, held = hold_out(table.key_rows, table.key_hashes, len(table), config.eval_fraction, config.seed)
-    is_prompted_by_reset = config.environment_factory is not None and "split_keys" not in table.columns
+    is_prompted_by_reset = config.makes_prompts and "split_keys" not in table.columns
     if not held and is_prompted_by_reset and len(set(table.key_hashes)) == 1:
         train, held = hold_out(range(len(table)), table.row_hashes, len(table), config.eval_fraction, config.seed)
     if config.eval_fraction and not held:
@@ -161,7 +161,7 @@ class Overlap:
         self.table = table
         self.held_out = held_out
         self._blank_keys: set[int] = set()  # the split keys of prompts that `reset` completes
-        if table.maker.config.environment_factory is not None:
+        if table.maker.config.makes_prompts:
             self._blank_keys = {EMPTY_PROMPT}
             if "split_keys" not in table.columns and len(set(table.key_hashes)) == 1:
                 self._blank_keys.add(table.key_hashes[0])

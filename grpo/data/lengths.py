@@ -109,7 +109,7 @@ class PromptLimit:
         longest = max(self.longest, longest_held_out)
         if is_stream and self.config.use_vllm:  # vLLM must have a cache for its longest sequence
             wanted = max(RESERVED_FOR_A_STREAM, 2 * longest)
-        elif self.config.environment_factory is not None:  # the memory plan counts on prompts of this length
+        elif self.config.makes_prompts:  # the memory plan counts on prompts of this length
             wanted = max(RESERVED_FOR_RESET, 2 * longest)
         elif self.config.colocates_vllm:  # a later run in this process needs the same length to reuse the engine
             wanted = max(SHORT_PROMPT, longest)

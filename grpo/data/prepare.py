@@ -137,8 +137,8 @@ class Preparer:
         for column in MESSAGE_COLUMNS:
             if isinstance(row.get(column), str):
                 row = row | {column: self._parsed(location, row, column)}
-        if "prompt" not in row and self.episodes.environment_factory is not None:
-            row = row | {"prompt": [{"role": "user", "content": ""}]}  # for `reset` to fill
+        if "prompt" not in row and self.episodes.makes_prompts:
+            row = row | {"prompt": [{"role": "user", "content": ""}]}  # for `reset` or the agent to fill
         _check_prompt(location, row)
         prompt = row["prompt"]
         if self.system_prompt is None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from grpo.data.chat import PromptBuilder
 from grpo.data.messages import map_texts, parsed, well_formed
-from grpo.data.response_templates import FORMS, REASONING_TAGS, Field, Form
+from grpo.data.response_templates import FORMS, JSON_IN_TAGS, REASONING_TAGS, Field, Form
 from grpo.types import Ids
 
 Message = dict[str, Any]
@@ -38,12 +38,20 @@ class ResponseParser:
         if not self.reasoning_form:
             return message
         text = self._text(turn_ids, earlier_ids)
-        if text != message["content"]:
-            with suppress(ValueError):  # a tokenizer's own template may require a field
-                parts = self._parse(self.reasoning_form, text, [])
-                if parts.keys() & {"content", *REASONING_KEYS}:  # a turn that does not follow the form stays whole
-                    message |= {"content": ""} | map_texts(self.prompts.without_special, parts)
-        return message
+        return message if text == message["content"] else message | self._parts(self.reasoning_form, text)
+
+    def with_reasoning_apart(self, turn_ids: Ids, earlier_ids: Ids) -> Message:
+        """Return a turn as text, with its reasoning set apart even if ordinary `<think>` tags mark it."""
+        form = self.reasoning_form or _without_tool_calls(JSON_IN_TAGS.fields)
+        return self.without_calls(turn_ids, earlier_ids) | self._parts(form, self._text(turn_ids, earlier_ids))
+
+    def _parts(self, form: Form, text: str) -> Message:
+        """Return a turn's content and reasoning, or nothing if the turn does not follow the form."""
+        with suppress(ValueError):  # a tokenizer's own template may require a field
+            parts = self._parse(form, text, [])
+            if parts.keys() & {"content", *REASONING_KEYS}:
+                return {"content": ""} | map_texts(self.prompts.without_special, parts)
+        return {}
 
     def with_calls(self, form: Form | None, turn_ids: Ids, earlier_ids: Ids, tools: list[dict[str, Any]]) -> Message:
         """Return a turn with its `tool_calls`, or raise MalformedCall. `form` is None for the tokenizer's template."""

@@ -129,6 +129,6 @@ def with_default_rewards(config: Config) -> Config:
     if config.rewards:
         return config
     rewards = load_task(config.prepare).default_rewards
-    if not rewards and config.environment_factory is None:  # an environment may have `get_reward`
+    if not rewards and not config.makes_prompts:
         raise InputError(NO_REWARD)
     return config.replace(rewards=list(rewards), reward_weights=None)

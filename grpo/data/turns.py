@@ -1,7 +1,7 @@
 """Tokenize the turns of a conversation: the replies to what the model has sampled, and whole demonstrations.
 
-A conversation is never rendered again, since that could change the sampled tokens. A reply is rendered after a
-stand-in turn, and what follows that turn's stop token is appended:
+A conversation is rendered again only if its template rewrites earlier turns, since that ends the reuse of their
+tokens. Otherwise a reply is rendered after a stand-in turn, and what follows that turn's stop token is appended:
 
     ...assistant\\n MARK <|im_end|>   \\n<|im_start|>user\\n Again.<|im_end|>\\n<|im_start|>assistant\\n
                                      `----------------------- appended -----------------------'
@@ -10,7 +10,7 @@ stand-in turn, and what follows that turn's stop token is appended:
 import json
 import os
 import re
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import groupby
 from typing import Any
 
@@ -35,6 +35,7 @@ ASKED = {"role": "user", "content": QUESTION}
 RESULT = {"role": "tool", "name": PROBE_TOOL, "content": REPLY}
 REPLIED = {"role": "user", "content": REPLY}
 
+LONGEST_TOKEN = 256  # in characters. A text that would not fit even in tokens this long is not tokenized
 ADVICE = "Set chat_template to one that fits, or take another model."
 
 
@@ -42,15 +43,21 @@ class Turns:
     def __init__(self, prompts: PromptBuilder) -> None:
         self.prompts = prompts
         self.parser = ResponseParser(prompts)
+        self._appends = lru_cache(maxsize=256)(self._try_appending)
 
     def check(self, row: Row, *, has_tools: bool, has_user_turns: bool) -> None:
-        """Raise if tool results or user turns cannot be appended under this chat template."""
-        arguments = self.prompts.arguments(row)
+        """Raise if this chat template cannot show tool results or user turns."""
         if has_tools:
-            self._check_replies(RESULT, arguments)
+            self.can_append([RESULT], row)
             _ = self._form  # this raises if the model's tool calls cannot be read
         if has_user_turns:
-            self._check_replies(REPLIED, arguments)
+            self.can_append([REPLIED], row)
+
+    def can_append(self, replies: Messages, row: Row) -> bool:
+        """Return whether the chat template leaves the turns before these replies as they were."""
+        roles = {reply["role"] for reply in replies}
+        arguments = json.dumps(self.prompts.arguments(row), default=str)
+        return roles <= {"tool", "user"} and all(self._appends(role, arguments) for role in roles)
 
     def parse(self, turn_ids: Ids, earlier_ids: Ids, tools: list[dict[str, Any]]) -> Message:
         """Parse a turn into the assistant's message, with its `tool_calls`, or raise MalformedCall."""
@@ -63,6 +70,11 @@ class Turns:
         token_ids = self.prompts.tokenize(self._from_stop_token(text))
         has_stop_token = turn_ids[-1] in self.prompts.stop_ids  # a turn that a stop string ended still needs one
         return token_ids[1:] if has_stop_token else token_ids
+
+    def conversation_ids(self, messages: Messages, row: Row) -> Ids:
+        """Render a whole conversation anew, up to the assistant's next turn."""
+        messages = list(map(_with_thinking, messages))
+        return self.prompts.encode(self._render(messages, self.prompts.arguments(row)))
 
     def demonstration(self, row: Row) -> tuple[Ids, tuple[bool, ...]]:
         """Return the token ids of the row's `demonstration`, and their loss mask."""
@@ -150,8 +162,10 @@ class Turns:
             )
         return rest[stop.start() :]
 
-    def _check_replies(self, reply: Message, arguments: dict[str, Any]) -> None:
-        """Raise unless the chat template shows such a reply, and leaves the turns before it as they were."""
+    def _try_appending(self, role: str, arguments_as_json: str) -> bool:
+        """Render stand-in turns with a reply of this role. Raise if the template does not show it."""
+        reply = RESULT if role == "tool" else REPLIED
+        arguments = json.loads(arguments_as_json)
         turn = _stand_in(reply)
         kind = "a tool's result" if reply["role"] == "tool" else "a user's reply"
         prompt = [{"role": "system", "content": "Help."}, ASKED]
@@ -166,18 +180,16 @@ class Turns:
             raise InputError(f"{kind.capitalize()} cannot be rendered. {error} {ADVICE}") from None
         if ANSWER not in once or REPLY not in once:
             raise InputError(f"The chat template leaves out {kind}, or the turn before it. {ADVICE}")
-        appended = self._from_stop_token(once)
+        try:
+            appended = self._from_stop_token(once)
+        except InputError:
+            return False
         if once.partition(QUESTION)[0] != render().partition(QUESTION)[0] or not twice.endswith(appended):
-            raise InputError(f"The chat template rewrites earlier turns after {kind}. {ADVICE}")
+            return False
         if (self.prompts.settings.chat_template_kwargs | arguments).get("enable_thinking") is False:
-            return
+            return True
         thinking = turn | {"reasoning_content": THOUGHT, "thinking": THOUGHT}
-        if THOUGHT in render(thinking, is_finished=True) and THOUGHT not in render(thinking, reply):
-            raise InputError(
-                f"The chat template rewrites earlier turns: after {kind} it drops the model's reasoning, which "
-                "training would keep. Set chat_template_kwargs to enable_thinking=false, or chat_template to one that "
-                "keeps it."
-            )
+        return THOUGHT not in render(thinking, is_finished=True) or THOUGHT in render(thinking, reply)
 
     @cached_property
     def _form(self) -> Form | None:
@@ -250,6 +262,11 @@ def _continuation(opening: str, history: str) -> str:
         return turn if closing in turn else closing + turn
     closing = next((tag for tag in REASONING_TAGS.values() if tag in opening.removeprefix(shared)), "")
     return turn.partition(closing)[2].lstrip("\n") if closing and closing in turn else turn
+
+
+def _with_thinking(message: Message) -> Message:
+    """Also give a turn's reasoning under the key that gpt-oss's template reads."""
+    return message | {"thinking": message["reasoning_content"]} if message.get("reasoning_content") else message
 
 
 def _with_calls_as_content(message: Message) -> Message:

@@ -60,7 +60,8 @@ def _measurer(
         known = {name: values[rows][np.isfinite(values[rows])] for name, values in arrays.items()}
         means: dict[str, Score] = {name: values.mean() if len(values) else None for name, values in known.items()}
         for name in corpus_metrics:
-            means.update(metrics.apply(name, [groups[row] for row in rows], step=0))  # type: ignore[arg-type]
+            result = metrics.apply(name, [groups[row] for row in rows], step=0)
+            means.update(result if isinstance(result, dict) else {})  # a resample may hold only lost rollouts
         return means
 
     return measure

@@ -22,7 +22,7 @@ from grpo.sampling.builtin.settings import SamplerSettings
 FALLBACKS = {
     "packs": "This model takes the plain padded path, which is slower",
     "flash": "Training computes attention in tiles, which is slower for long sequences",
-    "fused_update": "Training does not fuse its norms, RoPE and SwiGLU, which is slower and takes more memory",
+    "fused_update": "Training does not fuse its norms, RoPE and SwiGLU, which is slower",
     "recurrence_kernels": "Recurrent layers train in plain PyTorch, which is slow and takes more memory than planned",
     "chunked_head": "It holds whole logits, which takes more memory",
     "left_padding": "Only prompts of equal length are sampled together",

@@ -19,7 +19,7 @@ from grpo.model.loading import cast_weights, open_model, read_chat_template, rea
 from grpo.model.survey import Survey, survey
 from grpo.numerics.guard import ForwardGuard
 from grpo.rollout.environments import Environments
-from grpo.rollout.episodes import EpisodeRunner, RolloutSpec, ScoreGroups, in_parts
+from grpo.rollout.episodes import EpisodeRunner, RolloutSpec, ScoreGroups, in_parts, refuse_only_lost_rollouts
 from grpo.rollout.multi_turn import MultiTurn
 from grpo.rollout.rewards import Scorer
 from grpo.runtime import hardware
@@ -89,7 +89,9 @@ class LoadedModel:
         if config.chat_template:
             self.files.tokenizer.chat_template = read_chat_template(config.chat_template)
         if environments and self.is_split:
-            raise InputError("Tools and environments would run on every rank of a split model. Drop --tensor_parallel.")
+            raise InputError(
+                "Tools, environments and agents would run on every rank of a split model. Drop --tensor_parallel."
+            )
         schemas = environments.schemas if environments else None
         self.prompts = PromptBuilder(self.files, self.date, config, schemas)
         if self.is_split and self.prompts.has_tower:
@@ -110,6 +112,7 @@ class LoadedModel:
             if self.multi_turn.settings.environment_factory is not None:
                 size = max(1, MAX_ENVIRONMENTS // spec.num_generations) * self.world.size
         groups = [group for part in in_parts(examples, size) for group in self._complete(part, spec, score)]
+        refuse_only_lost_rollouts(groups)
         self._warn_of_failures(rollouts_of(groups))
         return groups
 
@@ -117,8 +120,9 @@ class LoadedModel:
         reasons = {name: reason for rollout in rollouts for name, reason in rollout.failures.items()}
         for name, reason in reasons.items():
             count = sum(name in rollout.failures for rollout in rollouts)
+            kind = "agent" if any(rollout.why_lost and name in rollout.failures for rollout in rollouts) else "reward"
             self.console.warn(
-                f"The reward '{name}' failed on {count} of {len(rollouts)} completions, left unscored: {reason}."
+                f"The {kind} '{name}' failed on {count} of {len(rollouts)} completions, left unscored: {reason}."
             )
 
     def _complete(self, examples: dict[int, Example], spec: RolloutSpec, score: ScoreGroups) -> list[Group]:
@@ -184,7 +188,10 @@ class LoadedModel:
         gathers_keys = self.world.device.type != "cpu" and not has_triton()
         per_token = bytes_per_token(layers, hardware.DTYPES[self.precision], gathers_keys=gathers_keys)
         free = min(self.world.gather(hardware.free_bytes(self.world.device))) - MAX_SEQUENCES * layers.state_bytes
-        return token_budget("sampler_cache_tokens", lambda tokens: tokens * per_token, free, self.world.device)
+        has_agent = self.multi_turn is not None and self.multi_turn.environments.agent is not None
+        return token_budget(
+            "sampler_cache_tokens", lambda tokens: tokens * per_token, free, self.world.device, has_agent=has_agent
+        )
 
     def checked_length(self, example: Example, max_tokens: int) -> int:
         """Return the prompt's length plus `max_tokens`. Raise if the prompt is empty or the sum exceeds the context."""

@@ -18,7 +18,7 @@ from grpo.data.default_recipe import with_default_recipe
 from grpo.errors import InputError
 from grpo.specs import Spec, is_built_in
 
-PROMPTING_CODE = ("prepare", "tools", "environment_factory")
+PROMPTING_CODE = ("prepare", "tools", "environment_factory", "agent")
 SCORING_CODE = ("rewards", "metrics")
 FROM_PYTHON = re.compile(r"<from Python: (<lambda>|[^>]*)>")  # how a run stores an object, or a model's name
 SOME_FILE = "FILE.py"

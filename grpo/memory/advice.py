@@ -5,6 +5,7 @@ Advice is given before the run starts, from the estimate, and again if it runs o
 
 import json
 import math
+import operator
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -68,12 +69,12 @@ def with_choices(asked: Estimate) -> Estimate:
     estimate = changed(asked, **{key: PROVISIONAL[key] for key in automatic})
     for key in automatic:
         estimate = changed(estimate, **{key: _choose(key, estimate)})
-    if "gradient_checkpointing" in automatic and estimate.config.gradient_checkpointing:
-        estimate = _with_fewest_checkpoints(estimate)
     if estimate.layout.stage == 3 and estimate.has_graphs:
         keeping = replace(estimate, keeps_gathered=True)
         if keeping.peak <= OPTIONAL_SHARE * estimate.target.free_bytes:
-            return keeping
+            estimate = keeping
+    if "gradient_checkpointing" in automatic and estimate.config.gradient_checkpointing:
+        estimate = _with_fewest_checkpoints(estimate)
     return estimate
 
 
@@ -109,7 +110,8 @@ def _choose(key: str, estimate: Estimate) -> int | bool:
     if key == "sampler_merges_adapter":
         return _merging_pays(estimate) and _has_room_to_merge(estimate, spare)
     spare += estimate.workload.longest_sequence(estimate.config) * estimate.cache_bytes_per_token  # counted already
-    return token_budget(key, lambda tokens: tokens * estimate.cache_bytes_per_token, spare, target.device)
+    bytes_for = partial(operator.mul, estimate.cache_bytes_per_token)
+    return token_budget(key, bytes_for, spare, target.device, has_agent=estimate.config.agent is not None)
 
 
 def _merging_pays(estimate: Estimate) -> bool:
@@ -128,7 +130,7 @@ def _has_room_to_merge(estimate: Estimate, spare: float) -> bool:
     if not target.is_gpu:
         return estimate.merge_bytes <= spare / 2
     on_host = (estimate.host + estimate.original_bytes) * target.host_ranks
-    fits_host = target.free_host_bytes is None or on_host <= OPTIONAL_SHARE * target.free_host_bytes
+    fits_host = not estimate.original_bytes or on_host <= OPTIONAL_SHARE * (target.free_host_bytes or math.inf)
     return fits_host and estimate.merge_bytes <= spare
 
 
@@ -168,7 +170,7 @@ def remedies(estimate: Estimate, *, has_begun: bool = False) -> list[Remedy]:
         (vllm_on_gpu and not config.vllm_enable_sleep_mode, Remedy("vllm_enable_sleep_mode", [True], AFTER_LOADING)),
         (config.sampler_merges_adapter, Remedy("sampler_merges_adapter", [False], ["sampling"])),
         (True, Remedy("sampler_cache_tokens", budgets("sampler_cache_tokens"), ["sampling"])),
-        (config.gradient_checkpointing is not True, Remedy("gradient_checkpointing", [True], ["update"])),
+        (float(config.gradient_checkpointing) < 1, Remedy("gradient_checkpointing", [True], ["update"])),
         (True, Remedy("micro_batch_tokens", budgets("micro_batch_tokens"), ["reference", "update"])),
         (layout.stage < 2, Remedy("ds", ["ds_zero2.json"], [])),
         (layout.stage < 3 and not config.load_in_4bit, Remedy("ds", ["ds_zero3.json"], [])),
@@ -223,8 +225,9 @@ def memory_warnings(asked: Estimate, files: ModelFiles, *, has_begun: bool) -> l
         )
     on_host = estimate.host * target.host_ranks
     if target.free_host_bytes is not None and on_host > max(0, target.free_host_bytes):
-        user = "the merged adapter" if config.sampler_merges_adapter else "offload"
-        remedy = "--sampler_merges_adapter false" if config.sampler_merges_adapter else "--lora_rank 16 without offload"
+        keeps_originals = config.sampler_merges_adapter and estimate.original_bytes
+        user = "the merged adapter" if keeps_originals else "offload"
+        remedy = "--sampler_merges_adapter false" if keeps_originals else "--lora_rank 16 without offload"
         warnings.append(
             f"This will not fit in host memory: {user} needs about {on_host / 1e9:.1f} GB of it, and "
             f"{target.free_host_bytes / 1e9:.1f} GB is free. Take a machine with more, or {remedy}."

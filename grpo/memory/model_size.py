@@ -54,8 +54,6 @@ def model_size(files: ModelFiles, config: Config, target: Target) -> ModelSize:
     freeze(model, config.frozen_parameters, train_vision=config.train_vision)
     cast_weights(model, DTYPES[config.precision], model.device)
     is_packed = not ruled_out_by_config(model, config.max_length)
-    if target.is_gpu and target.has_triton:
-        model.fuse_layers(is_on=True)
     sizes = [weight.numel() for weight in model.parameters()]
     head = model.head.weight
     return ModelSize(

@@ -33,7 +33,7 @@ class Target:
             has_flash=flash_attention.has_flash(device),
             has_triton=has_triton(),
             host_ranks=local_ranks() if ranks == world.size else ranks,
-            free_host_bytes=free_host_bytes() * local_ranks(),
+            free_host_bytes=min(world.gather(free_host_bytes() * local_ranks())),
             total_bytes=total_bytes(device),
         )
 

@@ -37,6 +37,7 @@ class Workload(NamedTuple):
     held_out_rows: int = 0
     image_tokens: int = 0  # of the largest image
     image_values: int = 0  # the numbers that the vision tower reads for that image
+    growth: int = 0  # the tokens beyond `max_completion_length` by which an agent's calls may outgrow the prompt
 
     @classmethod
     def of(cls, data: Data, prompts: PromptBuilder, config: Config) -> Self:
@@ -47,9 +48,11 @@ class Workload(NamedTuple):
         lengths = {index: len(prompts.encode_row(data.table[index].row)) for index in {*spaced, *long}}
         held_out = heapq.nlargest(MEASURED_ROWS, data.held_out, key=lambda example: len(str(example.row["prompt"])))
         longest = max([*lengths.values(), *(len(prompts.encode_row(example.row)) for example in held_out)])
-        if config.environment_factory is not None:  # `reset` may lengthen any prompt up to the limit
+        if config.makes_prompts:  # `reset` or the agent may lengthen any prompt up to the limit
             longest = data.max_prompt_length
         typical = math.ceil(sum(lengths[index] for index in spaced) / len(spaced))
+        if config.agent is not None:
+            return cls(typical, longest, len(data.held_out), growth=longest - typical)
         image = data.table.largest_image
         if not image:
             return cls(typical, longest, len(data.held_out))
@@ -75,4 +78,4 @@ class Workload(NamedTuple):
         return self._load(config, rows, 1)
 
     def _load(self, config: RolloutConfig, prompts: float, group_size: int) -> RankLoad:
-        return RankLoad(math.ceil(prompts), group_size, self.typical_prompt, config.max_completion_length)
+        return RankLoad(math.ceil(prompts), group_size, self.typical_prompt, config.max_completion_length + self.growth)

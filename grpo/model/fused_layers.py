@@ -8,7 +8,7 @@ import copy
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
@@ -31,7 +31,16 @@ class Fusion:
 
     is_on: bool = False
     is_sampling: bool = False  # then no gradient is needed, and the rounding need not be the update's
-    is_installed: bool = False
+    modules: list[nn.Module] = field(default_factory=list)  # those that have a fused forward
+
+    @contextmanager
+    def uninstalled(self) -> Iterator[None]:
+        """Take the fused forwards off. The compiler would compile a block again for each module's own."""
+        forwards = {module: vars(module).pop("forward") for module in self.modules}
+        try:
+            yield
+        finally:
+            replace_forwards(forwards)
 
     @contextmanager
     def sampling(self, is_on: bool) -> Iterator[None]:
@@ -47,14 +56,14 @@ class Fusion:
 
 def install_fused_forwards(modules: list[nn.Module], fusion: Fusion, is_packed: Callable[[], bool]) -> None:
     """Give each recognized module a forward that is fused while `fusion` is on. Call this before any upcasting."""
-    if fusion.is_installed:
+    if fusion.modules:
         return
-    fusion.is_installed = True
     forwards: Forwards = {}
     for module in modules:
         fused = _fused_norm(module, fusion) or _fused_mlp(module) or _with_fused_rope(module)
         if fused:
             forwards[module] = partial(_fused_or_stock, fusion, is_packed, fused, module.forward)
+    fusion.modules = list(forwards)
     replace_forwards(forwards)
 
 
@@ -79,20 +88,21 @@ def _fused_norm(norm: nn.Module, fusion: Fusion) -> Callable[..., Tensor] | None
         return None
     weight = _random(PROBE_WIDTH)
     stock = _with_stand_ins(norm, weight=weight)
-    for adds_one in (False, True):
-        if _agree(stock, partial(fused_ops.normed, weight=weight, eps=eps, adds_one=adds_one), inputs=1):
-            return partial(_norm, norm, fusion, eps, adds_one)
-    if _agree(
-        stock, lambda hidden, gate: fused_ops.gated(gate, fused_ops.normed(hidden, weight, eps, False)), inputs=2
-    ):
-        return partial(_norm, norm, fusion, eps, False)
+    formulas = {flag: partial(fused_ops.normed, weight=weight, eps=eps, adds_one=flag) for flag in (False, True)}
+    for adds_one, formula in formulas.items():
+        if _agree(stock, formula, inputs=1):
+            return partial(_norm, norm, fusion, eps, adds_one, 0)
+    if _agree(stock, lambda hidden, gate: fused_ops.gated(gate, formulas[False](hidden)), inputs=2):
+        return partial(_norm, norm, fusion, eps, False, 1)
     return None
 
 
-def _norm(norm: Any, fusion: Fusion, eps: float, adds_one: bool, hidden: Tensor, gate: Tensor | None = None) -> Tensor:
+def _norm(
+    norm: Any, fusion: Fusion, eps: float, adds_one: bool, probed_gates: int, hidden: Tensor, *gates: Any, **others: Any
+) -> Tensor:
     weight = norm.weight
-    if hidden.dtype != weight.dtype or weight.dim() != 1:
-        return type(norm).forward(norm, hidden) if gate is None else type(norm).forward(norm, hidden, gate)
+    if len(gates) != probed_gates or others or hidden.dtype != weight.dtype or weight.dim() != 1:
+        return type(norm).forward(norm, hidden, *gates, **others)
     if fusion.is_sampling and (adds_one or not hidden.is_contiguous()):
         output = fused_ops.rms_norm(hidden, weight, eps, adds_one)
     elif adds_one:  # half precision cannot hold 1 + weight
@@ -100,7 +110,7 @@ def _norm(norm: Any, fusion: Fusion, eps: float, adds_one: bool, hidden: Tensor,
         output = output.addcmul(output, weight)
     else:
         output = F.rms_norm(hidden, weight.shape, weight, eps)
-    return output if gate is None else fused_ops.swiglu(gate, output)
+    return fused_ops.swiglu(gates[0], output) if gates else output
 
 
 # SwiGLU.

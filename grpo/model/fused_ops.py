@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-MAX_COMPILATIONS = 64  # of one formula. Each dtype and memory layout takes one, and so does a single row
+MAX_COMPILATIONS = 64  # of one formula. Each dtype, width and memory layout takes one, and so does a single row
 
 
 def rotated(heads: Tensor, cos: Tensor, sin: Tensor, is_backward: bool) -> Tensor:
@@ -48,13 +48,15 @@ def normed(hidden: Tensor, weight: Tensor, eps: float, adds_one: bool) -> Tensor
 
 @cache
 def compiled(formula: Callable[..., Any]) -> Callable[..., Any]:
-    # Without `deterministic`, a timing would choose the order of a sum, and a resumed run could round differently.
-    return torch.compile(formula, dynamic=True, options={"deterministic": True})
+    # A timing, or a kernel that another model has left in the cache, would choose the order of a sum. A resumed run
+    # could then round differently.
+    return torch.compile(formula, dynamic=True, options={"deterministic": True, "fx_graph_cache": False})
 
 
 @torch.no_grad()
 def _run(formula: Callable[..., Any], *arguments: Any) -> Any:
     detached = [argument.detach() if isinstance(argument, Tensor) else argument for argument in arguments]
+    torch._dynamo.mark_static(detached[0], detached[0].dim() - 1)  # each width gets a kernel that is tuned for it
     with torch._dynamo.config.patch(recompile_limit=MAX_COMPILATIONS):
         return compiled(formula)(*detached)
 

@@ -240,10 +240,15 @@ class LanguageModel(nn.Module):
 
     def pack_attention(self, pack: Pack) -> list[Attend]:
         """Return each layer's attention over this pack. Layers of one kind share theirs, and with it the masks."""
-        attention = partial(PackAttention, pack, recompute=self.checkpointed_share < 1, flash=self.uses_flash)
         two_way_layers = self.vision.two_way_layers if self.vision and min(pack.token_ids) < 0 else ()
-        kinds = [(window, layer in two_way_layers) for layer, window in enumerate(self.windows)]
-        by_kind = {(window, two_way): attention(window, self.device, two_way=two_way) for window, two_way in set(kinds)}
+        checkpointed = checkpointed_count(self.checkpointed_share, len(self.blocks))
+        kinds = [(window, layer in two_way_layers, layer >= checkpointed) for layer, window in enumerate(self.windows)]
+        by_kind = {
+            (window, two_way, recompute): PackAttention(
+                pack, window, self.device, recompute=recompute, flash=self.uses_flash, two_way=two_way
+            )
+            for window, two_way, recompute in set(kinds)
+        }
         return [by_kind[kind] for kind in kinds]
 
     def run_pack(
@@ -301,7 +306,7 @@ def text_blocks(lm: PreTrainedModel) -> dict[str, nn.Module]:
 
 
 def checkpointed_count(share: float, blocks: int) -> int:
-    return math.ceil(share * blocks)
+    return math.ceil(round(share * blocks, 6))
 
 
 def is_finite(tensor: Tensor) -> bool:

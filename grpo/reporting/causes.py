@@ -22,7 +22,7 @@ HIGH_HEIGHT = 0.75
 MANY_TRUNCATED = 0.3
 MIN_PROMPTS = 12  # that got the same answer
 LOWER_IS_BETTER = re.compile("loss|error|fail|miss|wrong|length|refus|hallucin|toxic|repe[at]|^[cwt]er$", re.IGNORECASE)
-NO_METRIC = re.compile("reward|unscored/|=|step$|turns$|tool_calls$")  # the trainer's own keys in eval.jsonl
+NO_METRIC = re.compile("reward|unscored/|=|step$|turns$|tool_calls$|branches$|^lost$")  # the trainer's own keys
 
 
 def find_causes(history: History, controller: RateController, *, lacks_gain: bool) -> list[str]:

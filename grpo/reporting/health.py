@@ -13,6 +13,7 @@ from grpo.reporting.callback import Callback
 from grpo.reporting.causes import DESTRUCTIVE_KL, collapse_of, flatness_of, is_solved, truncation_of
 from grpo.reporting.history import History
 from grpo.runtime.hardware import ROUNDING_LIMITS
+from grpo.specs import Spec
 from grpo.types import Group, StepResult, TrainState, rollouts_of
 
 FLAT_STEPS_TO_WARN = 3
@@ -79,6 +80,7 @@ class HealthWarnings(Callback):
         self._check_importance_weights(result)
         self._check_unscored_shares(result)
         self._check_tool_calls(result)
+        self._check_lost_rollouts(result)
 
     def on_end(self, final: Path | None) -> None:
         if not final or self._is_resumed:
@@ -109,7 +111,10 @@ class HealthWarnings(Callback):
         """Warn if a reward's unscored share jumps above its recent mean. A steady share may be intended."""
         rollouts = rollouts_of(result.groups)
         for name in rollouts[0].rewards:
+            if self.config.agent is not None and name == Spec.of(self.config.agent).name:  # it need not return a score
+                continue
             own = rollouts_of([group for group in result.groups if self._own_rows.include(name, group)])
+            own = [rollout for rollout in own if not rollout.why_lost]
             recent = self._unscored[name]
             if not own:
                 continue
@@ -130,7 +135,7 @@ class HealthWarnings(Callback):
             recent.append(share)
 
     def _check_tool_calls(self, result: StepResult) -> None:
-        calls = result.metrics.get("tool_calls") if self.config.is_multi_turn else None
+        calls = result.metrics.get("tool_calls") if self.config.is_multi_turn and self.config.agent is None else None
         if not calls or result.metrics["tool_failures"] < calls:
             return
         messages = [message for rollout in rollouts_of(result.groups) for message in rollout.messages]
@@ -140,6 +145,16 @@ class HealthWarnings(Callback):
             f"Every tool call of step {result.step} failed, and the model was told so: {example:.300}{advice}",
             once=f"tool_failures {result.step // STEPS_BETWEEN_WARNINGS}",
         )
+
+    def _check_lost_rollouts(self, result: StepResult) -> None:
+        rollouts = rollouts_of(result.groups)
+        reasons = [rollout.why_lost for rollout in rollouts if rollout.why_lost]
+        if reasons:
+            self.console.warn(
+                f"The agent failed in {len(reasons)} of the {len(rollouts)} rollouts of step {result.step}, which are "
+                f"neither scored nor trained on. The first:\n{reasons[0]}",
+                once=f"lost {result.step // STEPS_BETWEEN_WARNINGS}",
+            )
 
     def _check_importance_weights(self, result: StepResult) -> None:
         weight = result.metrics.get("importance_weight")

@@ -34,6 +34,7 @@ TYPES = {
     "prompt": pa.string(), "prompt_messages": MESSAGES, "completion": pa.string(), "messages": MESSAGES,
     "reward": pa.float64(), "advantage": pa.float64(), "length": pa.int64(), "finish_reason": pa.string(),
     "failures": pa.string(), "turns": pa.int64(), "tool_calls": pa.int64(), "tool_failures": pa.int64(),
+    "branches": pa.int64(), "lost": pa.int64(), "branch_starts": _list_of(pa.int64()),
     "completion_ids": _list_of(pa.int32()), "completion_mask": _list_of(pa.bool_()), "logprobs": _list_of(pa.float32()),
     "prompt_images": _list_of(pa.string()), "message_images": _list_of(_list_of(pa.string())),
 }  # fmt: skip
@@ -112,6 +113,8 @@ def records_of(group: Group, *, with_tokens: bool) -> list[Record]:
             **{f"extras/{name}": value for name, value in plain_values(rollout.extras).items()},
             **columns,
         }
+        if rollout.forks:
+            record["branch_starts"] = [fork.message for fork in rollout.forks]
         if rollout.images:
             record["prompt_images"] = [thumbnail_name(file) for file in images_of(row | {"prompt": prompt})]
             record["message_images"] = [

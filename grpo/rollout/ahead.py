@@ -108,7 +108,7 @@ class SamplingAhead:
     def _begin_at(self, cursor: Cursor) -> None:
         self._backlog = Backlog(cursor, self._take_one)
         self._restarts = self.sampler.restarts
-        self._running = FreeRunning(self.sampler, self.spec.params, self.episodes.workers)
+        self._running = FreeRunning(self.sampler, self.spec.params, self.episodes.workers, self.episodes.at_once)
         self._started: dict[int, tuple[Entry, list[Environment]]] = {}  # this rank's unfinished groups, by key
         self._ended: dict[int, list[Rollout]] = {}  # those of `_started` that only wait to be scored
         self._scored: dict[int, list[Rollout]] = {}  # this rank's finished groups, by key

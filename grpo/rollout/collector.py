@@ -15,7 +15,7 @@ from grpo.data.dataset import Data
 from grpo.errors import RewardError
 from grpo.objective.advantages import advantages, advantages_by_function, advantages_by_task, is_flat
 from grpo.rollout.ahead import SamplingAhead
-from grpo.rollout.episodes import EpisodeRunner, RolloutSpec, in_parts
+from grpo.rollout.episodes import EpisodeRunner, RolloutSpec, in_parts, refuse_only_lost_rollouts
 from grpo.rollout.partial import PartialRollouts
 from grpo.rollout.rewards import Scorer
 from grpo.runtime.phases import PhaseTimer
@@ -76,7 +76,8 @@ class Collector:
             groups, cursor = self._collect_step(state, timer)
         metrics: dict[str, float] = {}
         if self._ahead or self._partial:
-            metrics["max_policy_lag"] = state.step - min(rollout.policy_version for rollout in rollouts_of(groups))
+            versions = [rollout.policy_version for rollout in rollouts_of(groups) if not rollout.why_lost]
+            metrics["max_policy_lag"] = state.step - min(versions)
         return GroupBatch(
             groups=self._with_advantages(groups),
             cursor=cursor,
@@ -114,7 +115,9 @@ class Collector:
             replacements, cursor = self._next_groups(cursor, len(flat), timer, state.step)
             for index, replacement in zip(flat, replacements, strict=False):
                 groups[index] = replacement
+        refuse_only_lost_rollouts(groups)
         self._stop_if_a_reward_stays_dead(groups)
+        self._stop_if_nothing_scores_the_agent(groups)
         return groups, cursor
 
     def _next_groups(
@@ -162,7 +165,7 @@ class Collector:
         return groups
 
     def _stop_if_a_reward_stays_dead(self, groups: list[Group]) -> None:
-        rollouts = rollouts_of(groups)
+        rollouts = [rollout for rollout in rollouts_of(groups) if not rollout.why_lost]
         dead = [name for name in rollouts[0].failures if all(name in rollout.failures for rollout in rollouts)]
         self._dead_steps = Counter({name: self._dead_steps[name] + 1 for name in dead})
         for name in dead:
@@ -171,6 +174,13 @@ class Collector:
                     f"The reward '{name}' has failed on every completion for {DEAD_STEPS_TO_STOP} steps: "
                     f"{rollouts[0].failures[name]}. Mend that, and resume."
                 )
+
+    def _stop_if_nothing_scores_the_agent(self, groups: list[Group]) -> None:
+        scores = [score for rollout in rollouts_of(groups) for score in rollout.rewards.values()]
+        if self.config.agent is not None and not self.scorer.functions and all(score is None for score in scores):
+            raise RewardError(
+                "The agent has returned no number, and there are no rewards. Return a score, or add some."
+            )
 
     def _warn_of_non_finite_rewards(self, groups: list[Group]) -> None:
         locations = {

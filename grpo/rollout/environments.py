@@ -2,7 +2,7 @@
 
 import inspect
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -16,11 +16,12 @@ from grpo.data.messages import is_message, map_texts, parts_of, text_of, well_fo
 from grpo.errors import EpisodeError, InputError, first_line, suggest, user_traceback
 from grpo.functions import Function, copied, load_function
 from grpo.images.files import files_in, opened
+from grpo.rollout.agents.agent import Agent
 from grpo.rollout.plays import Play, in_lockstep
 from grpo.rollout.watchdog import TimedOut
 from grpo.rollout.workers import Call, Outcome, Workers
 from grpo.runtime.world import World
-from grpo.specs import Spec
+from grpo.specs import Spec, is_tool_schema
 from grpo.types import Example, Row
 
 NOT_TOOLS = ("reset", "get_reward", "user_turn")
@@ -53,19 +54,29 @@ class Environments:
     def __init__(self, settings: EpisodeConfig) -> None:
         self.settings = settings
         self.workers = Workers(settings.tool_workers, settings.tool_timeout)
-        self._tools = [_load_tool(spec) for spec in settings.tools]
+        self.agent = None if settings.agent is None else Agent(settings)
+        self._tools = [_load_tool(spec) for spec in settings.tools if not is_tool_schema(spec)]
+        given = {spec["function"]["name"]: spec for spec in settings.tools if is_tool_schema(spec)}
         self._factories = _load_factories(settings)
         self._pool: dict[PoolKey, Environment] = {}
         kinds = list(dict.fromkeys([*self._factories, None]))
         first = dict(zip(kinds, self._free(kinds), strict=True))
-        self._schemas = {kind: [_schema(name, tool) for name, tool in first[kind].tools.items()] for kind in first}
+        self._schemas = {
+            kind: [given.get(name) or _schema(name, tool) for name, tool in environment.tools.items()]
+            for kind, environment in first.items()
+        }
+        _refuse_schemas_without_a_function(given, [name for own in first.values() for name in own.tools])
         self.all_schemas = [schema for schemas in self._schemas.values() for schema in schemas]
         self.has_tools = bool(self.all_schemas)
         self.has_user_turns = any(environment.has("user_turn") for environment in first.values())
         rewarding = [environment.instance for environment in first.values() if environment.has("get_reward")]
         self.reward_names = list(dict.fromkeys(type(instance).__name__ for instance in rewarding))
+        if self.agent:
+            self.reward_names.append(self.agent.name)
 
     def describe(self) -> str:
+        if self.agent:
+            return f"the agent {self.agent.name}, {self.settings.tool_workers} rollouts at a time on each rank"
         names = dict.fromkeys(schema["function"]["name"] for schema in self.all_schemas)
         tools = f"the tools {', '.join(names)}" if names else "no tools"
         return f"{tools}, and a user who replies" if self.has_user_turns else tools
@@ -204,9 +215,15 @@ def _schema(name: str, tool: Callable[..., Any]) -> dict[str, Any]:
     except Exception as error:  # transformers' errors share no base class
         raise InputError(
             f"The tool '{name}' cannot be described to the model: {first_line(error)}\nA tool is a function with type "
-            "hints, and a docstring that lists its parameters under `Args:`. "
+            "hints, and a docstring that lists its parameters under `Args:`. Or give its JSON schema in `tools`. "
             "Begin the name of an environment's method with _ if it is no tool."
         ) from None
+
+
+def _refuse_schemas_without_a_function(described: Iterable[str], tools: list[str]) -> None:
+    for name in described:
+        if name not in tools:
+            raise InputError(f"tools has a schema for '{name}', and no function of that name.{suggest(name, tools)}")
 
 
 def _call_tool(tools: Mapping[str, Callable[..., Any]], tool_call: dict[str, Any]) -> Any:

@@ -12,7 +12,7 @@ from grpo.data.images import images_of
 from grpo.data.messages import normalised, text_of
 from grpo.data.responses import ResponseParser
 from grpo.data.turns import Turns
-from grpo.errors import Diagnosis, NumericalStop
+from grpo.errors import Diagnosis, EpisodeError, NumericalStop
 from grpo.numerics.guard import ForwardGuard
 from grpo.rollout.environments import Environment
 from grpo.rollout.multi_turn import MultiTurn
@@ -21,7 +21,7 @@ from grpo.rollout.workers import Workers
 from grpo.runtime.phases import PhaseTimer
 from grpo.runtime.world import World
 from grpo.sampling.protocol import ConcurrentSampler, NonFiniteLogits, Sampler, SamplerOverflow, WeightsLost
-from grpo.types import Completion, Example, Group, Messages, Request, Rollout, SamplingParams, StopStrings
+from grpo.types import Completion, Example, Group, Messages, Request, Rollout, SamplingParams, StopStrings, rollouts_of
 
 Interruptible = Callable[[], AbstractContextManager[None]]
 ScoreGroups = Callable[[list[Group]], list[Group]]
@@ -51,6 +51,15 @@ class RolloutSpec:
 def in_parts(examples: dict[int, Example], size: int) -> Iterator[dict[int, Example]]:
     numbered = list(examples.items())
     return (dict(numbered[start : start + size]) for start in range(0, len(numbered), size))
+
+
+def refuse_only_lost_rollouts(groups: list[Group]) -> None:
+    if all(rollout.why_lost for rollout in rollouts_of(groups)):
+        first = groups[0]
+        raise EpisodeError(
+            f"The agent failed in all {len(rollouts_of(groups))} rollouts. The first was on {first.example.location}:\n"
+            f"{first.rollouts[0].why_lost}"
+        )
 
 
 def written_group(example: Example, written: str | Messages, prompts: PromptBuilder, size: int = 1) -> Group:
@@ -159,6 +168,11 @@ class EpisodeRunner:
     def workers(self) -> Workers:
         return self.multi_turn.environments.workers if self.multi_turn else Workers(0, 0)
 
+    @property
+    def at_once(self) -> int | None:
+        """The most episodes that are under way at once, if there is a limit. Each running agent holds threads."""
+        return self.workers.count if self.multi_turn and self.multi_turn.environments.agent else None
+
     @cached_property
     def _parser(self) -> ResponseParser:
         return ResponseParser(self.prompts)
@@ -189,13 +203,13 @@ class EpisodeRunner:
         if isinstance(sampler, ConcurrentSampler):
             return self._play_freely(sampler, plays, params)
         generate = sampler.multi_turn(params) if self.multi_turn else lambda turn: sampler.generate(turn, params)
-        return in_lockstep(plays, self.workers, generate)
+        return in_lockstep(plays, self.workers, generate, self.at_once)
 
     def _play_freely(
         self, sampler: ConcurrentSampler, plays: list[Play[Rollout]], params: SamplingParams
     ) -> list[Rollout]:
         ended: dict[int, list[Rollout]] = {}
-        with closing(FreeRunning(sampler, params, self.workers)) as running:
+        with closing(FreeRunning(sampler, params, self.workers, self.at_once)) as running:
             for index, play in enumerate(plays):
                 running.add(index, 1, partial(list, [play]))
             while len(ended) < len(plays):

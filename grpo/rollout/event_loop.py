@@ -1,10 +1,10 @@
-"""The one event loop for async rewards and tools, since the clients that they keep are bound to a loop."""
+"""The one event loop for async rewards, tools and agents, since the clients that they keep are bound to a loop."""
 
 import asyncio
 import inspect
 import threading
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -12,6 +12,8 @@ from typing import Any
 from grpo.runtime.hardware import local_device, use_device
 
 Started = Future[tuple[Any, BaseException | None]]
+
+MAX_THREADS = 4096  # for `asyncio.to_thread`. Every running agent may be waiting for the model in one
 
 _starting = threading.Lock()  # otherwise two threads could each make a loop
 
@@ -38,6 +40,12 @@ def result_of(call: Callable[[], Any]) -> Any:
     return finish(start(result)) if inspect.iscoroutine(result) else result
 
 
+def is_blocked(seconds: float) -> bool:
+    """Return whether the loop runs nothing else for this long, as when a coroutine makes a blocking call."""
+    started = start(asyncio.sleep(0))
+    return not wait([started], seconds).done
+
+
 async def _outcome(coroutine: Coroutine[Any, Any, Any]) -> tuple[Any, BaseException | None]:
     """Await the coroutine, and return (result, error). An uncaught SystemExit would end the loop and hang callers."""
     try:
@@ -50,7 +58,7 @@ async def _outcome(coroutine: Coroutine[Any, Any, Any]) -> tuple[Any, BaseExcept
 def _event_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     device = local_device()  # each thread has its own current GPU, which is GPU 0 unless it is set
-    loop.set_default_executor(ThreadPoolExecutor(initializer=use_device, initargs=(device,)))
+    loop.set_default_executor(ThreadPoolExecutor(MAX_THREADS, initializer=use_device, initargs=(device,)))
 
     def run() -> None:
         use_device(device)

@@ -5,17 +5,18 @@ from typing import Any
 
 from grpo.data.chat import PromptBuilder
 from grpo.data.images import images_of
-from grpo.data.messages import text_of
+from grpo.data.messages import map_texts, text_of
 from grpo.data.responses import MalformedCall
-from grpo.data.turns import Turns, as_replies
+from grpo.data.turns import LONGEST_TOKEN, Turns, as_replies
 from grpo.errors import EpisodeError
 from grpo.functions import copied
 from grpo.images.files import files_in, opened
 from grpo.rollout.environments import Content, Environment, Environments, error_text
 from grpo.rollout.plays import Play
-from grpo.types import Completion, Example, FinishReason, Ids, Images, Messages, Request, Rollout, Score
+from grpo.rollout.transcript import Transcript
+from grpo.types import Completion, Example, Ids, Images, Messages, Request, Rollout, Score
 
-LONGEST_TOKEN = 256  # in characters. A reply that would not fit even in tokens this long is not tokenized
+MAX_POSITIONS = 2**20  # of a model that states no limit
 
 
 @dataclass(eq=False)
@@ -25,49 +26,35 @@ class Episode:
     example: Example  # with the environment's observation
     environment: Environment
     first: Request  # the request of the first turn
-    completion_ids: Ids = ()
-    loss_mask: tuple[bool, ...] = ()
-    logprobs: tuple[float, ...] = ()
-    messages: Messages = field(default_factory=list)
+    transcript: Transcript
     reply_images: Images = ()
     replies: Messages = field(default_factory=list)  # the replies to the last turn, until they are appended
-    earlier_tokens: int = 0  # the sequence's length when the last turn ended
-    turns: int = 0
+    earlier_tokens: int = 0  # of the next turn's context, which the last turn's sequence has
     tool_rounds: int = 0
     tool_calls: int = 0
     tool_failures: int = 0
-    finish_reason: FinishReason = "stop"
-    policy_version: int = 0  # of the first turn
     rewards: dict[str, Score] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
-
-    @property
-    def token_ids(self) -> Ids:
-        return self.first.prompt_ids + self.completion_ids
 
     @property
     def images(self) -> Images:
         return self.first.images + self.reply_images
 
-    @property
-    def tokens_left(self) -> int:
-        return self.first.max_tokens - len(self.completion_ids)
+    def tokens_left(self, context_ids: Ids) -> int:
+        """Return what remains of the length limit, for a turn that follows these tokens."""
+        after_prompt = len(context_ids) - len(self.first.prompt_ids)
+        return self.first.max_tokens - max(after_prompt, len(self.transcript.completion_ids))
 
     def request(self) -> Request:
-        if not self.turns:
+        transcript = self.transcript
+        if not transcript.turns:
             return self.first
-        rng_key = (*self.first.rng_key, self.turns)
+        rng_key = (*self.first.rng_key, transcript.turns)
         # Only a whole prefill can take in a new image.
         has_new_image = any(image.positions[0] >= self.earlier_tokens for image in self.reply_images)
         earlier_tokens = 0 if has_new_image else self.earlier_tokens
-        return Request(self.token_ids, self.tokens_left, rng_key, earlier_tokens, self.first.draw, self.images)
-
-    def append(self, token_ids: Ids, logprobs: tuple[float, ...] | None, messages: Messages) -> None:
-        """Extend the completion. `logprobs` is None for the environment's tokens, which are masked out of the loss."""
-        self.completion_ids += token_ids
-        self.loss_mask += (logprobs is not None,) * len(token_ids)
-        self.logprobs += logprobs or (0.0,) * len(token_ids)
-        self.messages += messages
+        max_tokens = self.tokens_left(transcript.token_ids)
+        return Request(transcript.token_ids, max_tokens, rng_key, earlier_tokens, self.first.draw, self.images)
 
     def add_result(self, name: str, content: Content, *, has_failed: bool) -> None:
         self.replies.append({"role": "tool", "name": name, "content": content})
@@ -87,16 +74,21 @@ class MultiTurn:
 
     def check(self, example: Example) -> None:
         """Raise if the chat template cannot take replies. Another row may have tools where this one has none."""
+        if self.environments.agent:
+            self.environments.agent.check(example)
         has_tools = self.environments.has_tools
         row = example.row | {"tools": self.environments.all_schemas} if has_tools else example.row
         self.turns.check(row, has_tools=has_tools, has_user_turns=self.environments.has_user_turns)
 
     def play(self, environment: Environment, example: Example, request: Request) -> Play[Rollout]:
         """Run one episode to its end. `request` is the first turn, before any observation is added to its prompt."""
+        agent = self.environments.agent
+        if agent:
+            return (yield from agent.play(self.turns, example, request, self.max_length or MAX_POSITIONS))
         observed = yield from self.environments.reset(environment, example)
         if observed is not example:
             request = self._with_prompt(request, observed)
-        episode = Episode(observed, environment, request)
+        episode = Episode(observed, environment, request, Transcript(request.prompt_ids, request.prompt_ids))
         while True:
             completion = yield episode.request()
             problem = self._record_turn(episode, completion)
@@ -119,31 +111,28 @@ class MultiTurn:
 
     def _record_turn(self, episode: Episode, completion: Completion) -> str | None:
         """Append the model's turn to the episode. Return the parse error of a malformed tool call, or None."""
-        message = self.turns.parser.without_calls(completion.token_ids, episode.token_ids)
+        transcript = episode.transcript
+        message = self.turns.parser.without_calls(completion.token_ids, transcript.token_ids)
         problem = None
         schemas = self.environments.schemas(episode.example.row)
         if schemas:
             try:
-                message = self.turns.parse(completion.token_ids, episode.token_ids, schemas)
+                message = self.turns.parse(completion.token_ids, transcript.token_ids, schemas)
             except MalformedCall as error:
                 problem = str(error)
-        episode.append(completion.token_ids, completion.logprobs, [message])
-        if not episode.turns:
-            episode.policy_version = completion.policy_version
-        episode.turns += 1
-        episode.earlier_tokens = len(episode.token_ids)
-        episode.finish_reason = completion.finish_reason
+        transcript.add_turn(completion, message)
         return problem
 
     def _get_replies(self, episode: Episode, problem: str | None) -> Play[None]:
         """Answer the last turn with its tools' results, or with the user's turn. Without replies, the episode ends."""
         environment = episode.environment
-        tool_calls = episode.messages[-1].get("tool_calls")
-        if episode.finish_reason == "length" or episode.turns == self.settings.max_turns:
+        transcript = episode.transcript
+        tool_calls = transcript.messages[-1].get("tool_calls")
+        if transcript.finish_reason == "length" or transcript.turns == self.settings.max_turns:
             return
         if not problem and not tool_calls:
             if environment.has("user_turn"):
-                messages = opened(copied(episode.example.row["prompt"] + episode.messages))
+                messages = opened(copied(episode.example.row["prompt"] + transcript.messages))
                 call = environment.bind("user_turn", as_replies, messages)
                 outcome = yield from self.environments.ask(environment, call, episode.example.location)
                 episode.replies = outcome.value or []
@@ -157,17 +146,38 @@ class MultiTurn:
 
     def _append_replies(self, episode: Episode) -> bool:
         """Append the replies and return True. If no further turn would fit, drop them and truncate the episode."""
+        transcript = episode.transcript
         replies = episode.replies
         episode.replies = []
-        if sum(len(text_of(reply)) for reply in replies) < LONGEST_TOKEN * episode.tokens_left:
-            token_ids = self.turns.reply_ids(episode.completion_ids, replies, episode.example.row)
-            if len(token_ids) < episode.tokens_left:
+        tokens_left = episode.tokens_left(transcript.token_ids)
+        if sum(len(text_of(reply)) for reply in replies) < LONGEST_TOKEN * tokens_left:
+            context_ids, episode.earlier_tokens = self._context_after(episode, replies)
+            if min(episode.tokens_left(context_ids), tokens_left - 1) > 0:
+                new_ids = context_ids[episode.earlier_tokens :]
                 files = list(files_in(replies))
-                episode.reply_images += self.prompts.place_images(token_ids, files, len(episode.token_ids))
-                episode.append(token_ids, None, replies)
+                episode.reply_images += self.prompts.place_images(new_ids, files, episode.earlier_tokens)
+                transcript.set_context(context_ids, replies)
                 return True
-        episode.finish_reason = "length"
+        transcript.finish_reason = "length"
         return False
+
+    def _context_after(self, episode: Episode, replies: Messages) -> tuple[Ids, int]:
+        """Return the tokens that the next turn follows, and how many of them are the last turn's sequence."""
+        row = episode.example.row
+        earlier = episode.transcript.token_ids
+        kinds = [reply for reply in replies if reply["role"] in ("tool", "user")]
+        if self.turns.can_append(kinds, row):
+            return earlier + self.turns.reply_ids(earlier, replies, row), len(earlier)
+        if episode.images or any(files_in(replies)):
+            raise EpisodeError(
+                f"The chat template rewrites earlier turns, and the episode of {episode.example.location} has images. "
+                "Set chat_template_kwargs to enable_thinking=false, or chat_template to one that does not."
+            )
+        later = [
+            message if message["role"] == "assistant" else map_texts(self.prompts.as_plain_text, message)
+            for message in episode.transcript.messages + replies
+        ]
+        return self.turns.conversation_ids(row["prompt"] + later, row), 0
 
     def _get_reward(self, episode: Episode) -> Play[None]:
         environment = episode.environment
@@ -179,18 +189,17 @@ class MultiTurn:
             episode.failures[name] = "get_reward failed after one of its tools had timed out"
 
     def _rollout(self, episode: Episode, example: Example) -> Rollout:
-        return Rollout(
-            prompt_ids=episode.first.prompt_ids,
-            completion_ids=episode.completion_ids,
-            loss_mask=episode.loss_mask,
-            sampler_logprobs=episode.logprobs,
-            messages=episode.messages,
-            finish_reason=episode.finish_reason,
-            policy_version=episode.policy_version,
+        transcript = episode.transcript
+        return replace(
+            transcript.rollout(),
             rewards=dict.fromkeys(self.environments.reward_names) | episode.rewards,
             failures=episode.failures,
             images=episode.images,
-            counts={"turns": episode.turns, "tool_calls": episode.tool_calls, "tool_failures": episode.tool_failures},
+            counts={
+                "turns": transcript.turns,
+                "tool_calls": episode.tool_calls,
+                "tool_failures": episode.tool_failures,
+            },
             prompt=None if episode.example is example else episode.example.row["prompt"],
             environment=episode.environment.instance,
         )

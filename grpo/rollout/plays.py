@@ -3,14 +3,16 @@
 A `Play` is one episode's coroutine: a generator that yields what the episode has to wait for, and is sent the answer.
 
     completion = yield Request(...)     the model's next turn
-    outcome = yield Call(...)           a tool, or another method of the environment
+    outcome = yield Call(...)           a tool, another method of the environment, or an agent's next move
 """
 
 import math
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
+from contextlib import ExitStack
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 from grpo.rollout.workers import Call, Workers
@@ -21,27 +23,39 @@ T = TypeVar("T")
 Play = Generator[Request | Call, Any, T]  # an episode's coroutine, or a part of one, which returns a T
 
 
-def in_lockstep(plays: Sequence[Play[T]], workers: Workers, generate: Generate | None = None) -> list[T]:
-    """Run the plays to their ends. All take their next turn in one batch, so timing changes no result."""
+def in_lockstep(
+    plays: Sequence[Play[T]], workers: Workers, generate: Generate | None = None, at_once: int | None = None
+) -> list[T]:
+    """Run the plays to their ends, `at_once` at a time. Their turns are one batch, so timing changes nothing."""
     results: dict[int, T] = {}
     waiting: dict[int, Any] = {}  # the request or the call that each play has yielded
-    answers: dict[int, Any] = dict.fromkeys(range(len(plays)))
-    while answers:
-        for index, answer in answers.items():
+    unbegun = iter(range(len(plays)))
+    answers = deque[tuple[int, Any]]((index, None) for index in islice(unbegun, at_once))
+    with ExitStack() as stack:
+        for play in plays:
+            stack.callback(play.close)  # after a failure, this stops the agents that still run
+        while answers:
+            index, answer = answers.popleft()
             try:
                 waiting[index] = plays[index].send(answer)
             except StopIteration as end:
                 results[index] = end.value
-        # Calls go first, so that the sampler waits until every play is ready for its next turn.
-        calling = sorted(index for index in waiting if isinstance(waiting[index], Call))
-        indices = calling or sorted(waiting)
-        needs = [waiting.pop(index) for index in indices]
-        run: Callable[[Any], Sequence[Any]] = generate if generate and needs and not calling else workers.run
-        try:
-            answers = dict(zip(indices, run(needs), strict=True))
-        except NonFiniteLogits as error:
-            raise NonFiniteLogits(indices[error.request_index], error.prompt_ids) from None
+                answers.extend((following, None) for following in islice(unbegun, 1))
+            if waiting and not answers:
+                answers.extend(_next_answers(waiting, workers, generate))
     return [results[index] for index in range(len(plays))]
+
+
+def _next_answers(waiting: dict[int, Any], workers: Workers, generate: Generate | None) -> list[tuple[int, Any]]:
+    """Take the calls out of `waiting` and answer them. The requests are sampled only once no play has a call left."""
+    calling = sorted(index for index in waiting if isinstance(waiting[index], Call))
+    indices = calling or sorted(waiting)
+    needs = [waiting.pop(index) for index in indices]
+    run: Callable[[Any], Sequence[Any]] = generate if generate and not calling else workers.run
+    try:
+        return list(zip(indices, run(needs), strict=True))
+    except NonFiniteLogits as error:
+        raise NonFiniteLogits(indices[error.request_index], error.prompt_ids) from None
 
 
 class _QueuedLot(NamedTuple):
@@ -57,7 +71,10 @@ class FreeRunning:
     Requests and calls go on in the background, but a play takes its next step only during `advance`.
     """
 
-    def __init__(self, sampler: ConcurrentSampler, params: SamplingParams, workers: Workers) -> None:
+    def __init__(
+        self, sampler: ConcurrentSampler, params: SamplingParams, workers: Workers, at_once: int | None = None
+    ) -> None:
+        self.at_once = at_once
         self.sampler = sampler
         self.params = params
         self.workers = workers
@@ -87,12 +104,13 @@ class FreeRunning:
 
     def close(self) -> None:
         """Cancel all that the plays are waiting for."""
-        for future in self._awaited.values():
+        for play, future in self._awaited.items():
             future.cancel()
+            play.close()
 
     def _start_queued(self) -> None:
         """Start lots while the sampler has room for them. One lot always runs, however large."""
-        limit = self.sampler.max_requests
+        limit = min(self.sampler.max_requests, self.at_once or math.inf)
         while self._queued and (not self._awaited or len(self._awaited) + self._queued[0].size <= limit):
             lot = self._queued.popleft()
             self._lots[lot.key] = dict.fromkeys(lot.make_plays())

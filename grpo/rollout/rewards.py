@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
 from statistics import fmean
 from typing import Any
 
@@ -83,6 +82,7 @@ class Scorer:
         self.steps_per_epoch = 1
         environment_rewards = environments.reward_names if environments else []  # the episodes bring these scores
         self.has_environments = bool(environments and environments.settings.environment_factory is not None)
+        self.has_agent = bool(environments and environments.agent)
         self.functions: dict[str, Function] = {}
         self._run_lengths: dict[str, int] = {}
         for value in specs:
@@ -105,6 +105,20 @@ class Scorer:
         return [function.call for function in self.functions.values() if isinstance(function.call, RewardModel)]
 
     def score(self, groups: list[Group], step: int) -> list[Group]:
+        """Return the groups with their rewards. No function sees a rollout that its agent has lost."""
+        scored = iter(self._scored(_without_lost(groups), step))
+
+        def with_rewards(rollout: Rollout) -> Rollout:
+            return self._with_rewards(rollout, {}, {}) if rollout.why_lost else next(scored)
+
+        return [Group(group.example, list(map(with_rewards, group.rollouts))) for group in groups]
+
+    def check_keywords(self, groups: list[Group]) -> None:
+        """Raise if a function needs a keyword that it would not get. No function is called."""
+        for name in self.functions:
+            self._bind_arguments(name, groups, 0, RewardLogs())
+
+    def _scored(self, groups: list[Group], step: int) -> list[Rollout]:
         if not groups:
             return []
         logs = RewardLogs()
@@ -116,8 +130,7 @@ class Scorer:
             scores = {name: column[index] for name, column in columns.items()}
             own_failures = {name: reasons[index] for name, reasons in failures.items() if index in reasons}
             scored.append(self._with_rewards(logs.attached_to(rollout, index), scores, own_failures))
-        remaining = iter(scored)
-        return [Group(group.example, list(islice(remaining, len(group.rollouts)))) for group in groups]
+        return scored
 
     def measure(self, groups: list[Group], step: int) -> dict[str, Score]:
         """Return each function's mean score. A function may instead return named metrics of all rollouts together."""
@@ -128,11 +141,13 @@ class Scorer:
         return metrics
 
     def apply(self, name: str, groups: list[Group], step: int) -> list[Score] | dict[str, Score]:
-        result = self._call([name], groups, step, RewardLogs())[name]
+        kept = _without_lost(groups)
+        result = self._call([name], kept, step, RewardLogs())[name] if kept else []
         if isinstance(result, dict):
             scores = _as_scores(name, list(result.values()), len(result))
             return dict(zip(map(str, result), scores, strict=True))
-        return self._scores(name, result, groups)
+        remaining = iter(self._scores(name, result, kept))
+        return [None if rollout.why_lost else next(remaining) for rollout in rollouts_of(groups)]
 
     def _order(self, name: str, groups: list[Group]) -> list[int]:
         return filled_order(groups, self._run_lengths[name])
@@ -228,7 +243,9 @@ class Scorer:
             "log_extra": partial(logs.log_extra, order),
             "completion_mask": [list(map(int, rollout.loss_mask)) for rollout in rollouts],
         }
-        if self.has_environments or rollouts[0].environment is not None:
+        if self.has_agent:
+            optional["agent_results"] = [rollout.environment for rollout in rollouts]
+        elif self.has_environments or rollouts[0].environment is not None:
             optional["environments"] = [rollout.environment for rollout in rollouts]
         keywords = optional | keywords | passed
         _check_required(function, keywords, columns)
@@ -243,14 +260,20 @@ def reward_scorer(config: Config, tokenizer: Any, environments: Environments | N
     return Scorer(config.rewards, config.reward_weights, tokenizer, config, environments, config.num_generations)
 
 
+def _without_lost(groups: list[Group]) -> list[Group]:
+    kept = [Group(group.example, [own for own in group.rollouts if not own.why_lost]) for group in groups]
+    return [group for group in kept if group.rollouts]
+
+
 def _check_required(function: Function, keywords: dict[str, Any], columns: list[str]) -> None:
     missing = [keyword for keyword in function.required() if keyword not in keywords]
     if not missing:
         return
-    if missing[0] == "environments":
+    setting = {"environments": "environment_factory", "agent_results": "agent"}.get(missing[0])
+    if setting:
         raise InputError(
-            f"The function '{function.name}' needs `environments`. Rewards get them when environment_factory "
-            "is set, and metrics never do."
+            f"The function '{function.name}' needs `{missing[0]}`. Rewards get them when {setting} is set, and metrics "
+            "never do."
         )
     raise InputError(
         f"The function '{function.name}' needs the column '{missing[0]}', which the data lacks. "

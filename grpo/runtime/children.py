@@ -49,15 +49,26 @@ def abandon_children(earlier: set[psutil.Process], thread: int | None) -> None:
     A subprocess that the thread waits for is killed now. Any other may be a server that later calls need, so it is
     killed when the run ends.
     """
-    frame = sys._current_frames().get(thread or 0)
-    owners = [caller.f_locals.get("self") for caller, _ in traceback.walk_stack(frame)] if frame else []
-    awaited = {owner.pid for owner in owners if isinstance(owner, subprocess.Popen | BaseProcess)}
+    awaited = _awaited_children(thread)
     pooled = {child.pid for child in multiprocessing.active_children()}  # their pool may serve a later run
     for child in current_children() - earlier:
-        if child.pid in awaited:
+        if child in awaited:
             _kill(child)
         elif child.pid not in pooled:
             _abandoned.update(_family(child))
+
+
+def kill_awaited_children(thread: int | None) -> None:
+    """Kill the subprocesses that this thread is waiting for."""
+    for child in _awaited_children(thread):
+        _kill(child)
+
+
+def _awaited_children(thread: int | None) -> set[psutil.Process]:
+    frame = sys._current_frames().get(thread or 0)
+    owners = [caller.f_locals.get("self") for caller, _ in traceback.walk_stack(frame)] if frame else []
+    awaited = {getattr(owner, "pid", None) for owner in owners if isinstance(owner, subprocess.Popen | BaseProcess)}
+    return {child for child in current_children() if child.pid in awaited} if awaited else set()
 
 
 @atexit.register

@@ -96,11 +96,16 @@ def free_host_bytes() -> int:
     return free
 
 
-def token_budget(key: str, bytes_for: Callable[[int], float], spare_bytes: float, device: torch.device) -> int:
-    """Return the most tokens for a micro-batch or the KV cache whose `bytes_for` fit in a share of the spare memory."""
+def token_budget(
+    key: str, bytes_for: Callable[[int], float], spare_bytes: float, device: torch.device, *, has_agent: bool = False
+) -> int:
+    """Return the most tokens for a micro-batch or the KV cache whose `bytes_for` fit in a share of the spare memory.
+
+    An agent's KV cache holds all running rollouts from one call to the next, so on a CPU, too, a larger one pays.
+    """
     on_gpu = device.type != "cpu"
     tokens, most_on_cpu, most_on_gpu = BUDGET_RANGES[key]
-    most = most_on_gpu if on_gpu else most_on_cpu
+    most = most_on_gpu if on_gpu or has_agent else most_on_cpu
     is_gpu_cache = on_gpu and key == "sampler_cache_tokens"
     share = GPU_CACHE_SHARE if is_gpu_cache else BUDGET_SHARE
     room = spare_bytes * share

@@ -23,7 +23,7 @@ class Sampler(Protocol):
     def multi_turn(self, params: SamplingParams) -> Generate:
         """Return a `generate` that keeps its KV cache between calls.
 
-        Each later request continues a request of the previous call, and stays within that request's length limit.
+        A later request with `earlier_tokens` continues an earlier one. Any other begins a new sequence.
         """
 
 

@@ -1,10 +1,10 @@
 """A step's samples, their weights in the loss, and their division into mini-batches and micro-batches."""
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import compress
+from itertools import compress, pairwise
 from typing import Literal
 
 import torch
@@ -53,21 +53,44 @@ def grpo_objective(config: RunConfig, term: PolicyTerm, *, corrects_sampler: boo
 
 
 def to_samples(groups: list[Group], config: LossConfig) -> list[Sample]:
-    masked_ends = ["length"] if config.mask_truncated_completions else []
-    return [
-        Sample(
+    """Return a sample for each branch of each rollout. All its branches have the rollout's advantage."""
+    samples: list[Sample] = []
+    numbered = [(index, group.example, rollout) for index, group in enumerate(groups) for rollout in group.rollouts]
+    for number, (index, example, rollout) in enumerate(numbered):
+        if rollout.why_lost:
+            continue
+        is_masked = config.mask_truncated_completions and rollout.finish_reason == "length"
+        whole = Sample(
             prompt_ids=rollout.prompt_ids,
             completion_ids=rollout.completion_ids,
-            loss_mask=(False,) * len(rollout.loss_mask) if rollout.finish_reason in masked_ends else rollout.loss_mask,
+            loss_mask=(False,) * len(rollout.loss_mask) if is_masked else rollout.loss_mask,
             sampler_logprobs=rollout.sampler_logprobs,
             advantage=rollout.advantage,
             group=index,
-            location=group.example.location,
-            images=_with_files(rollout, group.example),
+            location=example.location,
+            images=_with_files(rollout, example),
+            rollout=number,
         )
-        for index, group in enumerate(groups)
-        for rollout in group.rollouts
-    ]
+        samples += _branches(whole, rollout) if rollout.forks else [whole]
+    return samples
+
+
+def _branches(whole: Sample, rollout: Rollout) -> Iterator[Sample]:
+    """Cut a rollout at its forks. A branch keeps the first one's prompt if it can, so that they land in one pack."""
+    contexts = [whole.prompt_ids, *(fork.context_ids for fork in rollout.forks)]
+    bounds = [0, *(fork.start for fork in rollout.forks), len(whole.completion_ids)]
+    for context_ids, (start, end) in zip(contexts, pairwise(bounds), strict=True):
+        token_ids = context_ids + whole.completion_ids[start:end]
+        has_prompt = context_ids[: len(whole.prompt_ids)] == whole.prompt_ids
+        prompt_length = len(whole.prompt_ids) if has_prompt else len(context_ids) + 1  # with the fork's masked token
+        length = len(token_ids) - prompt_length
+        yield replace(
+            whole,
+            prompt_ids=token_ids[:prompt_length],
+            completion_ids=token_ids[prompt_length:],
+            loss_mask=((False,) * len(context_ids) + whole.loss_mask[start:end])[-length:],
+            sampler_logprobs=((0.0,) * len(context_ids) + rollout.sampler_logprobs[start:end])[-length:],
+        )
 
 
 def _with_files(rollout: Rollout, example: Example) -> Images:
@@ -108,10 +131,15 @@ class Batch:
 
     @cached_property
     def weights(self) -> dict[Sample, float]:
-        """The weight of each of a sample's tokens in the loss."""
-        lengths = [sample.num_loss_tokens for sample in self.samples]
-        weights = token_weights(lengths, self.objective.normalizer, self.objective.max_completion_length)
-        return dict(zip(self.samples, weights, strict=True))
+        """The weight of each of a sample's tokens in the loss. The branches of a rollout count as one completion."""
+        completions = {sample: sample if sample.rollout is None else sample.rollout for sample in self.samples}
+        lengths = Counter[Sample | int]()
+        for sample, completion in completions.items():
+            lengths[completion] += sample.num_loss_tokens
+        objective = self.objective
+        weights = token_weights(list(lengths.values()), objective.normalizer, objective.max_completion_length)
+        by_completion = dict(zip(lengths, weights, strict=True))
+        return {sample: by_completion[completion] for sample, completion in completions.items()}
 
     def assigned_to_ranks(self, num_ranks: int) -> "Batch":
         """Assign groups, largest first, to the rank with the fewest tokens. They stay whole, so a prompt runs once.

@@ -32,7 +32,7 @@ def step_result(step: int, batch: GroupBatch, stats: LearnerStats, config: Confi
         **sameness(batch.groups),
         "replaced_groups": batch.replaced_groups,
         **stats.token_metrics,
-        "policy_lag": fmean(step - 1 - rollout.policy_version for rollout in rollouts),
+        "policy_lag": fmean(step - 1 - rollout.policy_version for rollout in rollouts if not rollout.why_lost),
         **batch.metrics,
         "completion_tokens": sum(sum(rollout.loss_mask) for rollout in rollouts),
         **length_metrics(batch.groups),

@@ -90,7 +90,7 @@ class Plan:
     @property
     def may_train_on_images(self) -> bool:
         """Whether the table holds images, or a tool or a stream may bring some."""
-        may_get_more = self.multi_turn is not None or not self.data.source.size
+        may_get_more = (self.multi_turn is not None and self.config.agent is None) or not self.data.source.size
         return self.data.table.largest_image is not None or (may_get_more and not self.prompts.image_refusal)
 
     def describe(self) -> list[str]:
@@ -259,7 +259,7 @@ def _refuse_idle_staleness(config: Config) -> None:
     if not backend.can_pause:
         raise InputError(f"{key} needs a server or the built-in sampler, and {backend.name} is neither. {advice}")
     if config.is_multi_turn:
-        raise InputError(f"With tools or an environment, {key} needs a server. {advice}")
+        raise InputError(f"With tools, an environment or an agent, {key} needs a server. {advice}")
 
 
 def _open_model(
@@ -422,6 +422,11 @@ def _try_scorers(
     code: _UserCode, data: Data, prompts: PromptBuilder, multi_turn: MultiTurn | None, group_size: int
 ) -> list[str]:
     """Call the rewards and the metrics on a first row, and return a warning for each reward that failed."""
+    if multi_turn and multi_turn.environments.agent:  # only a real rollout has what the agent returns
+        trial = trial_group(data.example(0), prompts, multi_turn, group_size)
+        code.rewards.check_keywords([trial])
+        code.metrics.check_keywords([trial])
+        return []
     [tried] = code.rewards.score([trial_group(data.example(0), prompts, multi_turn, group_size)], step=0)
     if data.held_out:
         [held] = code.rewards.score([trial_group(data.held_out[0], prompts, multi_turn, group_size)], step=0)

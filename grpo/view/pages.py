@@ -237,6 +237,8 @@ class Piece(NamedTuple):
 def _turns_of(rollout: Record, tokenizer: Tokenizer | None) -> list[Record]:
     """Return the rollout's messages with their `calls`. If tokens are stored, assistant turns get `pieces`."""
     turns = [message | {"calls": json.loads(message["tool_calls"] or "[]")} for message in rollout["messages"]]
+    for number, start in enumerate(rollout.get("branch_starts") or (), 2):
+        turns[start]["branch"] = number
     if not tokenizer or not rollout.get("logprobs"):
         return turns
     tokens = zip(rollout["completion_ids"], rollout["logprobs"], rollout["completion_mask"], strict=True)

@@ -9,6 +9,7 @@ import sys
 import threading
 from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -18,6 +19,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 from trl import chat_template_utils
 
+from grpo.config.sections import LossConfig
 from grpo.config.shared import EpisodeConfig, SharedSettings
 from grpo.data.chat import PromptBuilder
 from grpo.errors import EpisodeError, InputError
@@ -26,6 +28,7 @@ from grpo.rollout.environments import Environments
 from grpo.rollout.multi_turn import MultiTurn
 from grpo.rollout.plays import in_lockstep
 from grpo.rollout.rewards import Scorer
+from grpo.training.batches import to_samples
 from grpo.types import Completion, Example, Group, Request
 from tests.data.test_chat import builder
 from tests.support.toy_episodes import Chatty, add, call
@@ -146,29 +149,71 @@ def test_a_users_replies_give_the_ids_of_the_whole_conversation(stage, name):
     assert rollout.rewards == {"Chatty": 0.3} and sum(rollout.loss_mask) == 12
 
 
+def test_a_template_that_shows_no_result_is_refused(stage):
+    with pytest.raises(InputError, match="leaves out a tool's result, or the turn before it"):
+        play(stage("smollm2", tools=[add]), ["a"])
+
+
+def branches(multi_turn, rollout):
+    """Each branch as text, with the tokens that it trains in brackets."""
+    texts = []
+    for sample in to_samples([Group(Example("", {}), [rollout])], LossConfig()):
+        runs = groupby(zip(sample.completion_ids, sample.loss_mask, strict=True), key=lambda token: token[1])
+        parts = [(multi_turn.prompts.tokenizer.decode([token for token, _ in run]), trains) for trains, run in runs]
+        prompt = multi_turn.prompts.tokenizer.decode(sample.prompt_ids)
+        texts.append(prompt + "".join(f"[{text}]" if trains else text for text, trains in parts))
+    return texts
+
+
 @pytest.mark.parametrize(
-    ("name", "settings", "reason"),
+    ("name", "turn"),
     [
-        ("smollm2", {"tools": [add]}, "leaves out a tool's result, or the turn before it"),
-        ("qwen3", {"environment_factory": Chatty}, "drops the model's reasoning.*enable_thinking=false"),
-        ("gptoss", {"environment_factory": Chatty}, "another token than the model stops on"),
+        ("qwen3", "<think>\nhm\n</think>\n\nabc<|im_end|>"),
+        ("gptoss", "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>final<|message|>abc<|return|>"),
     ],
 )
-def test_a_template_that_cannot_be_appended_to_is_refused(stage, name, settings, reason):
-    with pytest.raises(InputError, match=reason):
-        play(stage(name, **settings), ["a"], rows=[{"n": 1}])
+def test_a_template_that_drops_earlier_reasoning_begins_a_branch_with_each_reply(stage, name, turn):
+    multi_turn = stage(name, environment_factory=Chatty)
+    [rollout] = play(multi_turn, [turn], rows=[{"n": 2}])
+    history, expected = list(rollout.prompt), []
+    for reply in rollout.messages[1::2] + [None]:
+        shown = multi_turn.prompts.tokenizer.apply_chat_template(history, tokenize=False, add_generation_prompt=True)
+        expected.append(f"{shown}[{turn}]")
+        history += [{"role": "assistant", "content": "abc"}, reply]
+    assert branches(multi_turn, rollout) == expected and len(expected) == 3
 
 
 @pytest.mark.parametrize(
     "changing", ["{{ m.role }}{{ loop.index }}", "{% if loop.last %}{{ messages[0].content }}{% endif %}"]
 )
-def test_a_template_that_numbers_turns_or_moves_the_system_message_is_refused(stage, changing):
+def test_a_template_that_numbers_turns_or_moves_a_message_is_rendered_anew(stage, changing):
     multi_turn = stage(environment_factory=Chatty)
-    multi_turn.prompts.tokenizer.chat_template = (
-        "{% for m in messages[1:] %}" + changing + "{{ m.content }}<|im_end|>{% endfor %}"
-    )
-    with pytest.raises(InputError, match="rewrites earlier turns after a user's reply"):
-        play(multi_turn, ["a"], rows=[{"n": 1}])
+    tokenizer = multi_turn.prompts.tokenizer
+    tokenizer.chat_template = "{% for m in messages %}" + changing + "{{ m.content }}<|im_end|>{% endfor %}>"
+    [rollout] = play(multi_turn, said("a"), rows=[{"n": 1}])
+    shown = tokenizer.apply_chat_template(rollout.prompt + rollout.messages[:2], tokenize=False)
+    assert branches(multi_turn, rollout)[1] == f"{shown}[a<|im_end|>]"
+
+
+@pytest.mark.parametrize("max_tokens", range(20, 120, 7))
+def test_branches_keep_to_the_length_limit(stage, max_tokens):
+    turns = said("<think>\nhm\n</think>\n\nabc")
+    [rollout] = play(stage("qwen3", environment_factory=Chatty), turns, rows=[{"n": 3}], max_tokens=max_tokens)
+    samples = to_samples([Group(Example("", {}), [rollout])], LossConfig())
+    assert max(len(rollout.completion_ids), *(len(sample.completion_ids) for sample in samples)) <= max_tokens
+
+
+def test_a_json_schema_describes_the_function_of_its_name(stage):
+    def add(a, b):
+        return a + b
+
+    schema = {"name": "add", "description": "Sums it up.", "parameters": {"type": "object"}}
+    for given in (schema, {"type": "function", "function": schema}):
+        multi_turn = stage(tools=[given, add])
+        [rollout] = play(multi_turn, said(call("add", a=1, b=2), "3"))
+        assert results(rollout) == ["3"] and "Sums it up." in multi_turn.prompts.tokenizer.decode(rollout.prompt_ids)
+    with pytest.raises(InputError, match="a schema for 'ad', and no function of that name"):
+        stage(tools=[schema, schema | {"name": "ad"}, add])
 
 
 def test_qwen3_takes_a_users_replies_without_thinking(stage):

@@ -7,9 +7,11 @@ import pytest
 import torch
 from torch._inductor import metrics
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoModelForCausalLM
 
 from grpo.model import fused_ops
 from grpo.model.upcast import upcast
+from grpo.sampling.builtin import layers
 from grpo.sampling.builtin.settings import SamplerSettings
 from tests.model.test_log_probs import random_samples
 from tests.sampling.test_sampler import generate, make_requests, token_ids
@@ -121,3 +123,24 @@ def test_the_compiler_makes_each_formula_one_kernel_that_serves_any_length():
         model(random_samples(1), 1.0)[0].sum().backward()
         assert metrics.generated_kernel_count == compiled
     assert token_ids(generate(model, make_requests(), settings)) == tokens
+
+
+def test_a_norm_whose_gate_is_optional_keeps_its_own_order(uncompiled):
+    config = make_family("falcon_h1").config
+    config.update({"mamba_rms_norm": True, "mamba_norm_before_gate": False})
+    model = with_random_norms(AutoModelForCausalLM.from_config(config))
+    expected = logprobs_and_gradients(model)
+    model.fuse_layers(is_on=True)
+    torch.testing.assert_close(logprobs_and_gradients(model), expected, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_one_compiled_block_still_serves_every_layer(monkeypatch):
+    graphs = []
+    compiled = torch.compile(layers.run_block, dynamic=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    monkeypatch.setattr(layers, "_compiled_block", lambda: compiled)
+    torch.compiler.reset()
+    model = wrap(make_lm(num_hidden_layers=4))
+    model.fuse_layers(is_on=True)
+    generate(model, make_requests()[:2], SamplerSettings(paged=True, compiled=True, fused_layers=True))
+    assert len(graphs) == 1 and "forward" in vars(model.lm.model.norm)

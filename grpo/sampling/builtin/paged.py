@@ -111,17 +111,20 @@ class PagedDecoder:
         self.forwards = layers.prepacked_linears(model) if is_stock and not settings.compiled else {}
         self.is_fused = settings.fused_layers and not settings.compiled  # the compiler fuses a whole block
         self.decode_forwards: Forwards = {}
-        if is_stock and settings.compiled and not model.is_watched:
+        self.is_compiled = is_stock and settings.compiled and not model.is_watched
+        if self.is_compiled:
             self.decode_forwards = layers.compiled_blocks(model)
         elif is_stock and settings.joined_projections and not settings.compiled:
-            self.decode_forwards = joined_projections(model)
+            self.decode_forwards = joined_projections(model, is_merged=settings.merges_adapter)
 
     @torch.no_grad()
     def run(self, steps: float = math.inf) -> None:
         """Decode until all sequences are done, or pause after at least `steps` decode steps."""
         scheduler = self.scheduler
         params = self.params
-        with replace_forwards(self.forwards), self.cache.model.fusion.sampling(self.is_fused):
+        fusion = self.cache.model.fusion
+        fusing = fusion.uninstalled() if self.is_compiled else fusion.sampling(self.is_fused)
+        with replace_forwards(self.forwards), fusing:
             while steps > 0 and (scheduler.waiting or scheduler.running):
                 admitted = scheduler.admit()
                 if admitted:

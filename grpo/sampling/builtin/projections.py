@@ -24,10 +24,12 @@ from grpo.model.survey import survey
 _siblings_by_model: WeakKeyDictionary[LanguageModel, list[list[nn.Linear]]] = WeakKeyDictionary()
 
 
-def joined_projections(model: LanguageModel) -> Forwards:
+def joined_projections(model: LanguageModel, *, is_merged: bool) -> Forwards:
     """Return forwards with which the first of some siblings computes the outputs of all. The model must be whole."""
     forwards: Forwards = {}
     for layers in _siblings(model):
+        if not is_merged and any(hasattr(layer, "adds_delta") for layer in layers):
+            continue  # an adapter adds its output inside its layer's own matmul
         joined = [_joined(tensors) for tensors in _weights_and_biases(layers)]
         if all(tensor is not None for tensor in joined):
             projection = _JoinedProjection(layers, *joined)
@@ -55,7 +57,7 @@ class _JoinedProjection:
         self.outputs: dict[nn.Linear, Tensor] = {}  # those of `inputs` that their layers have not yet taken
 
     def forward(self, layer: nn.Linear, stock: Callable[..., Tensor], inputs: Tensor, *delta: Tensor) -> Tensor:
-        if delta:  # an adapter that is not merged adds its output inside the layer's own matmul
+        if delta:  # the start-up checks do not merge an adapter
             return stock(inputs, *delta)
         if inputs is not self.inputs or layer not in self.outputs:
             self.inputs = inputs

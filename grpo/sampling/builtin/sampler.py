@@ -54,10 +54,11 @@ class BuiltinSampler:
         def generate(requests: Sequence[Request]) -> list[Completion]:
             nonlocal decoder
             sequences = _sequences(self.model, requests)
-            if decoder is None:
-                decoder = PagedDecoder(self.model, sequences, params, self.settings, self.kept, keeps_finished=True)
-            else:
+            if decoder and decoder.scheduler.can_take(sequences):
                 decoder.scheduler.add_later_turns(sequences)
+            else:
+                decoder = None  # free the old KV cache before the new one takes any memory
+                decoder = PagedDecoder(self.model, sequences, params, self.settings, self.kept, keeps_finished=True)
             decoder.run()
             return [sequence.completion(self.policy_version) for sequence in sequences]
 

@@ -13,6 +13,7 @@ With pages of 4 slots, two sequences of the prompt ABCDEF and one of ABG. None s
 import math
 from collections import defaultdict, deque
 from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -28,6 +29,10 @@ PAGE_TOKENS = 16
 
 def pages_for(tokens: int) -> int:
     return max(0, -(-tokens // PAGE_TOKENS))
+
+
+def _room(sequence: SequenceState) -> int:
+    return sequence.remaining + sequence.request.later_tokens
 
 
 class Pages:
@@ -82,10 +87,12 @@ class Scheduler:
         self.waiting = deque(sequences)
         self.running: list[SequenceState] = []
         self.finished: list[SequenceState] = []
-        self.max_length = max(sequence.position + sequence.remaining for sequence in sequences)
+        self.idle: list[SequenceState] = []  # finished ones that an agent may still come back to, the oldest first
+        self.max_length = max(sequence.position + _room(sequence) for sequence in sequences)
+        self.most_at_once = len(sequences)
         prompts = {sequence.request.prompt_key for sequence in sequences}
         prompt_pages = sum(pages_for(len(ids)) for ids in prompts)
-        own_pages = sum(pages_for(len(sequence.sampled) + sequence.remaining) for sequence in sequences)
+        own_pages = sum(pages_for(len(sequence.sampled) + _room(sequence)) for sequence in sequences)
         all_at_once = prompt_pages + own_pages
         pages = max(pages_for(self.max_length), min(cache_tokens // PAGE_TOKENS, all_at_once))
         self.pages = Pages(pages)
@@ -95,19 +102,27 @@ class Scheduler:
         self.free_rows = list(reversed(range(self.max_sequences)))
         self._running_after_admission = 0
 
+    def can_take(self, sequences: Sequence[SequenceState]) -> bool:
+        """Return whether later turns stay within the number and the length that the cache was sized for."""
+        longest = max(sequence.position + sequence.remaining for sequence in sequences)
+        return longest <= self.max_length and len(sequences) <= self.most_at_once
+
     def add_later_turns(self, sequences: Sequence[SequenceState]) -> None:
         """Queue sequences, each in the slots of the finished one that it continues. Those still cached go first."""
         finished = defaultdict(list)
-        for sequence in self.finished:
+        for sequence in self.idle + self.finished:
             finished[sequence.sharing_key].append(sequence)
         for sequence in sequences:
-            earlier = finished[sequence.sharing_key[: sequence.request.earlier_tokens]]
+            earlier = finished.get(sequence.sharing_key[: sequence.request.earlier_tokens])
             if earlier:
                 sequence.take_over(earlier.pop())
-        for ended in finished.values():
-            for sequence in ended:
-                self._release(sequence)
+        self.idle = []
         self.finished = []
+        for sequence in chain.from_iterable(finished.values()):
+            if sequence.request.later_tokens:
+                self.idle.append(sequence)
+            else:
+                self._release(sequence)
         self.waiting = deque(sorted(sequences, key=lambda sequence: not sequence.kept_tokens))
 
     def admit(self) -> dict[SequenceState, int]:
@@ -173,9 +188,9 @@ class Scheduler:
         sequence.add_slots(self.pages.take(pages_for(tokens - len(prefix))))
 
     def _evict_finished(self) -> bool:
-        if not self.finished:
+        if not self.idle and not self.finished:
             return False
-        self._release(self.finished.pop())
+        self._release(self.idle.pop(0) if self.idle else self.finished.pop())
         return True
 
     def _evict_waiting(self) -> bool:

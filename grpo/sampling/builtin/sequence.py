@@ -103,6 +103,7 @@ class SequenceState:
 
     def extend(self, token_ids: Sequence[int], logprobs: Sequence[float], params: SamplingParams) -> None:
         """Append sampled tokens, and drop any that follow a stop."""
+        params = params.for_request(self.request)
         for token, logprob in zip(token_ids, logprobs, strict=True):
             if not math.isfinite(logprob):
                 raise NonFiniteLogits(self.index, self.request.prompt_ids)

@@ -119,6 +119,7 @@ class VllmSampler:
         return Probe(ids, logprobs, ROUNDING_LIMITS[precision] / min(temperature, 1), self.policy.guard.is_fp16)
 
     def _vllm_request(self, request: Request, params: SamplingParams) -> VllmRequest:
+        params = params.for_request(request)
         options: dict[str, Any] = {
             "max_tokens": request.max_tokens,
             # The worker has already divided the logits by the run's temperature.
@@ -206,6 +207,7 @@ class ServerSampler(VllmSampler):
 
 def to_completion(request: Request, output: VllmOutput, params: SamplingParams, policy_version: int) -> Completion:
     """Convert vLLM's output to a completion that ends where the built-in sampler would end it."""
+    params = params.for_request(request)
     token_ids = tuple(output.token_ids)
     checked_lengths = range(1, len(token_ids) + 1) if params.stop_strings else [len(token_ids)]
     stop = next((length for length in checked_lengths if params.stops(token_ids[:length])), None)

@@ -9,6 +9,7 @@ from pathlib import Path
 # Each is a module in bin/benchmarks/, with `add_arguments(parser)` and `main(args)`.
 BENCHMARKS = {
     "race": "the time to a trained model, beside a tuned TRL",
+    "distill": "the time to the race's targets with a teacher, beside GRPO, TRL and supervised steps",
     "step": "the speed of whole steps, beside TRL or an older commit",
     "attention": "the work, time and memory of attention on long sequences",
     "curves": "the reward curve, beside TRL's",

@@ -28,6 +28,7 @@ from grpo.runtime.phases import PhaseTimer, phase
 from grpo.training.batches import Batch, Objective, TokenValues, Update, by_sample, mini_batches
 from grpo.training.metrics import token_metrics, update_metrics
 from grpo.training.passes import ForwardPasses, LogprobEngine
+from grpo.training.teacher import Teacher
 from grpo.types import Ids, LearnerStats, Sample
 
 PROBE_SHARE = 0.25  # of a step's groups, on which `update_kl` is measured
@@ -54,6 +55,7 @@ class Learner:
         self.recovery = Recovery(self.gradient_pass, passes, scaler, guard, decode, failed_steps)
         self.deterministic = deterministic
         self.reference: LogprobEngine | None = None  # the model of the KL term, once it is loaded
+        self.teacher: Teacher | None = None
 
     def step(
         self, samples: list[Sample], objective: Objective, learning_rate: float, measures_kl: bool = False
@@ -64,6 +66,9 @@ class Learner:
         with timer.phase("reference"):
             if self.reference:
                 batches = [replace(each, reference_logprobs=self._logprobs(self.reference, each)) for each in batches]
+        if self.teacher:
+            with timer.phase("teacher"):
+                batches = [replace(batch, teacher=self.teacher.read(batch, self.passes)) for batch in batches]
 
         incidents = Incidents()
         self.engine.set_learning_rate(learning_rate)
@@ -84,6 +89,8 @@ class Learner:
                 update_kl = self._update_kl(batches, groups=len({sample.group for sample in samples}))
 
         numerics = self.recovery.finish_step(incidents)
+        if self.teacher:
+            numerics = replace(numerics, teacher_blocks=self.teacher.guard.upcast_blocks)
         numerics_metrics = {
             "loss_scale": self.scaler.scale if incidents.failure else updates[-1].loss_scale,
             "applied": incidents.failure is None,
@@ -135,7 +142,9 @@ class Learner:
         recording = nullcontext() if batch.expert_shares is None else self.engine.model.recording_routing()
         try:
             with phase("update"), recording as routing:
-                logprobs, entropy = self.engine(samples or [self.passes.filler], batch.objective.temperature)
+                inputs = samples or [self.passes.filler]
+                temperature = batch.objective.temperature
+                logprobs, entropy, *teacher_kl = self.engine(inputs, temperature, *batch.readers(samples))
         except OutOfMemory as error:
             if self.engine.sharded or not samples:  # on ZeRO-3, the other ranks wait for this pass's weights
                 raise
@@ -143,7 +152,7 @@ class Learner:
             loss, logprobs, _ = self._forward(batch, [], errors)
             return loss * torch.nan, logprobs.new_zeros(sum(sample.num_loss_tokens for sample in samples)), {}
         try:
-            loss, sums = _loss(batch, samples, logprobs, entropy)
+            loss, sums = _loss(batch, samples, logprobs, entropy, *teacher_kl)
         except LossError as error:
             errors.append(error)
             loss = logprobs.sum() * torch.nan
@@ -153,8 +162,9 @@ class Learner:
             loss = loss + batch.objective.router_aux_loss_coef * aux_loss
             sums["aux_loss"] = aux_loss.detach()
         sums |= {"loss": loss.detach(), "bad_logits": ~logprobs.isfinite().all(), "bad_loss": ~loss.isfinite()}
-        if entropy.requires_grad:  # ZeRO-3's ranks must run the same hooks, also where the loss has no use for it
-            loss = loss + entropy.sum() * 0
+        for values in (logprobs, entropy, *teacher_kl):
+            if values.requires_grad and self.engine.sharded:  # ZeRO-3's ranks must run the same hooks, used or not
+                loss = loss + values.sum() * 0
         # Clipping can hide a non-finite value from the gradient. A NaN makes the engine refuse it, without a host sync.
         loss = loss * torch.where(sums["bad_logits"] | sums["bad_loss"], torch.nan, 1.0)
         return loss, logprobs.detach(), sums
@@ -202,10 +212,10 @@ class Learner:
         return totals
 
 
-def _loss(batch: Batch, samples: list[Sample], logprobs: Tensor, entropy: Tensor) -> Loss:
+def _loss(batch: Batch, samples: list[Sample], logprobs: Tensor, entropy: Tensor, *teacher_kl: Tensor) -> Loss:
     if not samples:  # the filler's log-probs, which only keep this rank in step with the others
         return logprobs.sum() * 0, {}
-    inputs = batch.loss_inputs(samples, logprobs, entropy)
+    inputs = batch.loss_inputs(samples, logprobs, entropy, *teacher_kl)
     loss, sums = batch.objective.loss(inputs)
     sums |= {"entropy": entropy.detach().sum(), "tokens": torch.tensor(len(entropy))}
     if inputs.sampler_logprobs is not None:

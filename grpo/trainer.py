@@ -28,10 +28,11 @@ from grpo.reporting.callback import RunInfo
 from grpo.reporting.dispatch import Callbacks
 from grpo.rollout.collector import Collector
 from grpo.rollout.episodes import EpisodeRunner
+from grpo.runtime.phases import phase
 from grpo.runtime.signals import StopSignal
 from grpo.runtime.world import World
 from grpo.training import evaluation
-from grpo.training.batches import Objective, grpo_objective, to_samples
+from grpo.training.batches import Batch, Objective, grpo_objective, to_samples
 from grpo.training.budgets import Budgets
 from grpo.training.callbacks import built_in_callbacks
 from grpo.training.metrics import step_result, warm_step_result
@@ -39,6 +40,7 @@ from grpo.training.models import Models
 from grpo.training.passes import ForwardPasses
 from grpo.training.plan import Plan
 from grpo.training.stopping import saving_on_stop
+from grpo.training.teacher import Teacher
 from grpo.training.warm_start import Demonstrations
 from grpo.types import Group, Sample, Score, StepResult
 
@@ -59,7 +61,9 @@ class Trainer:
         self.console = console
         self.is_resumed = start.checkpoint is not None
         self.state = world.on_rank0(lambda: with_metric_functions(start.state, plan.config, plan.data.sets, console))
-        self.objective = grpo_objective(plan.config, plan.term, corrects_sampler=plan.corrects_sampler)
+        self.objective = grpo_objective(
+            plan.config, plan.term, corrects_sampler=plan.corrects_sampler, has_rewards=bool(plan.rewards.weights)
+        )
         self.stop_signal = StopSignal(world)
         self.models = Models(plan, self.state, start.checkpoint, folder, self.stop_signal, console, stack)
         world.on_rank0(lambda: resume.prepare_folder(folder, self.state, start.checkpoint, plan.record, plan.settings))
@@ -84,7 +88,7 @@ class Trainer:
             if self.state.in_warm_start:
                 self._warm_start()
             if not self.callbacks.stop_requested:
-                self.learner.reference = self.models.load_reference(self.state)
+                self.load_frozen_models()
                 self._evaluate_if_due()
             while not self._has_finished():
                 self.train_step()
@@ -102,7 +106,7 @@ class Trainer:
         self.callbacks.call("on_step_begin", step)
 
         batch = self.budgets.within_memory(partial(self.collector.next_batch, self.state))
-        samples = to_samples(batch.groups, self.config)
+        samples = self.samples_of(batch.groups)
         rates = self.plan.rates
         rate = rates.next_rate(self.state)
         learn = partial(self.learner.step, samples, self.objective, rate, rates.measures_next_step(self.state))
@@ -118,8 +122,15 @@ class Trainer:
         """Score the policy on the held-out rows, and rank this step among those that were evaluated."""
         state = self.state
         result = self.budgets.within_memory(partial(self.evaluator.evaluate, state.step, self._measure))
+        numerics = state.numerics
+        teacher = self.learner.teacher
+        if teacher:
+            teacher_kl = self.budgets.within_memory(partial(self._teacher_kl, teacher, result.sampled))
+            result = replace(result, metrics=result.metrics | {"teacher_kl": teacher_kl})
+            numerics = replace(numerics, teacher_blocks=teacher.guard.upcast_blocks)
+        numerics = replace(numerics, upcast_blocks=self.models.guard.upcast_blocks)
         ranking = evaluation.ranking_for(self.config, state, result.metrics, self.console)
-        state.finish_evaluation(ranking, result.metrics, self.models.guard.upcast_blocks)
+        state.finish_evaluation(ranking, result.metrics, numerics)
         result = replace(result, metrics=result.metrics | {"best_step": state.best_step()})
         self.callbacks.call("on_evaluate", result)
         return result
@@ -127,6 +138,24 @@ class Trainer:
     def save(self) -> Path:
         """Save a checkpoint of the last finished step, and return its folder."""
         return self.checkpoints.save(self.state)
+
+    def load_frozen_models(self) -> None:
+        """Load the reference and the teacher, which a warm start does not need."""
+        reference = self.models.load_reference(self.state)
+        self.learner.reference = reference if self.config.beta else None
+        self.learner.teacher = self.models.load_teacher(self.state, reference)
+
+    def samples_of(self, groups: list[Group]) -> list[Sample]:
+        samples = to_samples(groups, self.config)
+        teacher = self.learner.teacher
+        return teacher.with_own_prompts(samples, groups) if teacher else samples
+
+    def _teacher_kl(self, teacher: Teacher, groups: list[Group]) -> Score:
+        """Return the mean KL of the groups' tokens. It takes a step's worth at a time, which the memory plan holds."""
+        size = max(1, self.config.prompts_per_step * self.config.num_generations // self.config.num_generations_eval)
+        parts = [self.samples_of(groups[start : start + size]) for start in range(0, len(groups), size)]
+        with phase("teacher"):
+            return teacher.mean_kl([Batch(samples, self.objective) for samples in parts], self.learner.passes)
 
     def _warm_start(self) -> None:
         """Take supervised steps on the rows' demonstrations. The model after them is GRPO's reference."""

@@ -171,6 +171,7 @@ class Rollout:
     counts: dict[str, int] = field(default_factory=dict)  # turns, tool_calls and the like
     prompt: Messages | None = None  # set if the model was shown another prompt than the row's
     environment: Any = field(default=None, compare=False)  # or the agent's result; held only until it is scored
+    prompt_arguments: Row = field(default_factory=dict)  # an agent's `tools` and `chat_template_kwargs` for that prompt
     forks: tuple[Fork, ...] = ()
     why_lost: str | None = None  # an agent's traceback. A lost rollout is neither scored nor trained on
 
@@ -262,6 +263,7 @@ class Sample:
     location: str = ""
     images: Images = ()
     rollout: int | None = None  # a number that the branches of one rollout share
+    for_teacher: "Sample | None" = None  # the same tokens in the loss, after the teacher's prompt
 
     @property
     def input_ids(self) -> Ids:
@@ -294,6 +296,7 @@ class NumericsState:
     loss_scale: ScaleState
     upcast_blocks: tuple[str, ...] = ()
     failed_steps: int = 0  # consecutive steps with an update that could not be applied
+    teacher_blocks: tuple[str, ...] = ()  # those that are upcast in the teacher
 
 
 @dataclass(frozen=True)
@@ -385,9 +388,9 @@ class TrainState:
         self.in_warm_start = False
         self.updates = 0
 
-    def finish_evaluation(self, ranking: Ranking, metrics: dict[str, Score], upcast_blocks: tuple[str, ...]) -> None:
+    def finish_evaluation(self, ranking: Ranking, metrics: dict[str, Score], numerics: NumericsState) -> None:
         self.evaluated_step = self.step
-        self.numerics = replace(self.numerics, upcast_blocks=upcast_blocks)
+        self.numerics = numerics
         if ranking != self.ranking:
             self.ranking = ranking
             self.held_out_values = {}

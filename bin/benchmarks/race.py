@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -96,7 +97,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--log", type=Path, help="append each run here, and skip those it holds, whatever code ran them"
     )
-    # The rest are set by `run`.
+    add_worker_arguments(parser)
+
+
+def add_worker_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that `run` sets."""
     parser.add_argument("--entry", help=argparse.SUPPRESS)
     parser.add_argument("--time_limit", type=float, help=argparse.SUPPRESS)
     parser.add_argument("--folder", help=argparse.SUPPRESS)
@@ -173,7 +178,7 @@ def tune_trl(entry: Entry, log: Path | None, time_limit: float) -> tuple[Entry, 
     return best, best_result
 
 
-def run(entry: Entry, log: Path | None, time_limit: float = math.inf) -> Result:
+def run(entry: Entry, log: Path | None, time_limit: float = math.inf, benchmark: str = "race") -> Result:
     """Run an entry in a new process, unless the log holds its result."""
     lines = log.read_text().splitlines() if log and log.exists() else []
     for record in map(json.loads, lines):
@@ -182,7 +187,7 @@ def run(entry: Entry, log: Path | None, time_limit: float = math.inf) -> Result:
             return logged
     with tempfile.TemporaryDirectory() as folder:
         flags = ["--entry", json.dumps(asdict(entry)), "--folder", folder, "--time_limit", str(time_limit)]
-        result = in_new_process(entry.trainer, ["race", *flags], {})
+        result = in_new_process(entry.trainer, [benchmark, *flags], {})
     line = json.dumps({"entry": asdict(entry), "result": result})
     print(line, file=sys.stderr, flush=True)
     if log:
@@ -203,42 +208,37 @@ def run_grpo(entry: Entry, folder: str, time_limit: float) -> None:
             progress.add_step(result.metrics["seconds"], result.metrics["learning_rate"], time_limit)
 
         def on_evaluate(self, result: StepResult) -> None:
-            progress.add_score(result.metrics["greedy_reward"], task)
+            # A run without rewards has the score as a metric, which takes a prefix since its name is taken.
+            progress.add_score(result.metrics.get("metrics/reward", result.metrics["greedy_reward"]), task)
 
     rows, held_out = task.rows()
-    config = grpo.Config(
-        model=entry.model,
-        data=rows,
-        eval_data=held_out,
-        rewards=[task.reward],
-        max_completion_length=task.max_completion_length,
-        max_steps=task.max_steps,
-        lora_rank=LORA_RANK if entry.mode == "lora" else 0,
-        seed=entry.seed,
-        eval_steps=EVAL_STEPS,
-        callbacks=[Referee()],
-        output_dir=folder,
-        **entry.settings,
-    )
-    grpo.train(config)
+    settings: dict[str, Any] = {
+        "model": entry.model,
+        "data": rows,
+        "eval_data": held_out,
+        "rewards": [task.reward],
+        "max_completion_length": task.max_completion_length,
+        "max_steps": task.max_steps,
+        "lora_rank": LORA_RANK if entry.mode == "lora" else 0,
+        "seed": entry.seed,
+        "eval_steps": EVAL_STEPS,
+        "callbacks": [Referee()],
+        "output_dir": folder,
+    }
+    grpo.train(grpo.Config(**settings | entry.settings))
 
 
-def run_trl(entry: Entry, folder: str, time_limit: float) -> None:
-    import datasets
+def trl_referee(task: RaceTask, time_limit: float) -> Any:
+    """Return a callback that times TRL's steps, evaluates between them, and ends the worker."""
     import torch
-    from peft import LoraConfig
     from transformers import TrainerCallback
-    from trl import GRPOConfig, GRPOTrainer
 
-    from grpo.runtime.hardware import local_device
-
-    task = TASKS[entry.task]
-    rows, held_out = task.rows()
+    _, held_out = task.rows()
     progress = Result()
-    precision = entry.settings["precision"]
 
     class Referee(TrainerCallback):
-        def on_train_begin(self, *_: Any, **__: Any) -> None:
+        def on_train_begin(self, *_: Any, model: Any, processing_class: Any, **__: Any) -> None:
+            self.score = partial(greedy_score, model, processing_class, task, held_out)
             self.evaluate()
 
         def on_step_begin(self, *_: Any, optimizer: Any, **__: Any) -> None:
@@ -253,7 +253,22 @@ def run_trl(entry: Entry, folder: str, time_limit: float) -> None:
                 self.evaluate()
 
         def evaluate(self) -> None:
-            progress.add_score(greedy_score(trainer.model, trainer.processing_class, task, held_out), task)
+            progress.add_score(self.score(), task)
+
+    return Referee()
+
+
+def run_trl(entry: Entry, folder: str, time_limit: float) -> None:
+    import datasets
+    import torch
+    from peft import LoraConfig
+    from trl import GRPOConfig, GRPOTrainer
+
+    from grpo.runtime.hardware import local_device
+
+    task = TASKS[entry.task]
+    rows, _ = task.rows()
+    precision = entry.settings["precision"]
 
     config = GRPOConfig(
         output_dir=folder,
@@ -274,7 +289,8 @@ def run_trl(entry: Entry, folder: str, time_limit: float) -> None:
     )
     lora = LoraConfig(r=LORA_RANK, lora_alpha=LORA_RANK, target_modules="all-linear") if entry.mode == "lora" else None
     data = datasets.Dataset.from_list(rows)
-    trainer = GRPOTrainer(entry.model, task.reward, config, data, callbacks=[Referee()], peft_config=lora)
+    referee = trl_referee(task, time_limit)
+    trainer = GRPOTrainer(entry.model, task.reward, config, data, callbacks=[referee], peft_config=lora)
     # Given a strided input, torch copies a frozen output layer for each sequence, which would flatter this trainer.
     trainer.model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
     trainer.train()

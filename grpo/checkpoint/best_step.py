@@ -21,12 +21,13 @@ TRL_DEFAULT_METRICS = ("loss", "eval_loss")  # evaluation here has no loss, so t
 
 def asked_ranking(metric: str | None, greater_is_better: bool | None, names: Collection[str]) -> Ranking | None:
     """Find the metric among the names, also in TRL's spelling, such as `eval_rewards/exact/mean`."""
-    metric = metric or "reward"
+    if metric is None:
+        metric = "teacher_kl" if "teacher_kl" in names and not any("rewards/" in name for name in names) else "reward"
     spellings = (metric, metric.removeprefix("eval_"), metric.removeprefix("eval_").removesuffix("/mean"))
     for name in spellings:
         if name in names:
             if greater_is_better is None:
-                greater_is_better = not name.endswith("loss")
+                greater_is_better = not name.endswith(("loss", "teacher_kl"))
             return Ranking(name, greater_is_better)
     return None
 

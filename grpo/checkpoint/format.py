@@ -39,6 +39,7 @@ class RunRecord:
     date: str | None = None  # the one that the chat template prints
     held_out_fingerprint: str | None = None  # of the held-out rows, and of the source of the rewards that score them
     auto_budgets: dict[str, int] | None = None  # those that `auto` chose, as recipe.yaml has them. They may shrink
+    teacher_identity: dict[str, str | None] | None = None  # the fingerprint and the commit of `teacher_model`
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,10 @@ def _parse_state(progress: dict[str, Any]) -> TrainState:
     rate = rest.pop("rate", None)
     return TrainState(
         numerics=NumericsState(
-            ScaleState(**rest.pop("loss_scale")), tuple(rest.pop("widened")), rest.pop("failed_steps")
+            ScaleState(**rest.pop("loss_scale")),
+            tuple(rest.pop("widened")),
+            rest.pop("failed_steps"),
+            tuple(rest.pop("teacher_blocks", ())),
         ),
         cursor=_parse_cursor(rest.pop("cursor")),
         warm_cursor=Cursor(**rest.pop("warm_cursor")),

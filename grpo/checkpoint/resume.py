@@ -20,6 +20,7 @@ from grpo.config.parts import map_sources
 from grpo.config.public import without_arguments
 from grpo.config.recipe import Config
 from grpo.config.resolve import Settings, StoredSettings
+from grpo.config.sections import SELF
 from grpo.config.tags import Tag
 from grpo.config.trust import is_signed_by_user
 from grpo.console import Console
@@ -209,7 +210,8 @@ def _verify_models(resumed: Checkpoint, now: RunRecord) -> None:
     state = resumed.state
     model = Path(now.recipe["model"])
     start_anew = f"start anew in another output_dir, with {resumed.path} as the model"
-    if state.warm_step and not state.in_warm_start and now.recipe["beta"]:
+    needs_reference = now.recipe["beta"] or now.recipe["teacher_model"] == SELF
+    if state.warm_step and not state.in_warm_start and needs_reference:
         advice = f"The KL term needs it. Restore it, or resume with beta 0, or {start_anew}."
         checkpoint.verify(run / "reference", advice)
     if model in (run / START_MODEL, run / START_ADAPTER):

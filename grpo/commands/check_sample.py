@@ -23,7 +23,6 @@ from grpo.rollout.metrics import length_metrics, reward_metrics, reward_spread, 
 from grpo.run import with_trainer
 from grpo.runtime.world import World
 from grpo.trainer import Trainer
-from grpo.training.batches import to_samples
 from grpo.types import Cursor, Group
 
 
@@ -73,8 +72,8 @@ def _time_update(trainer: Trainer, groups: list[Group]) -> float:
     """Time a step in which no group is flat, at a rate of 0. Too few groups are scaled up to a whole step."""
     config = trainer.config
     groups = groups[: config.prompts_per_step]
-    samples = [replace(sample, advantage=1.0) for sample in to_samples(groups, config)]
-    trainer.learner.reference = trainer.models.load_reference(trainer.state)
+    trainer.load_frozen_models()
+    samples = [replace(sample, advantage=1.0) for sample in trainer.samples_of(groups)]
     stats = trainer.learner.step(samples, trainer.objective, 0.0, config.adapts_learning_rate)
     return sum(stats.seconds.values()) / len(groups) * config.prompts_per_step
 
@@ -101,7 +100,7 @@ def _describe_groups(groups: list[Group], trainer: Trainer, console: Console) ->
         return
     metrics = means | reward_spread(groups) | length_metrics(groups) | sameness(groups)
     history = History(config.replace(prompts_per_step=len(groups)), [metrics])
-    if fmean(is_flat(group.rewards) for group in groups) > MOSTLY:
+    if not config.teacher_model and fmean(is_flat(group.rewards) for group in groups) > MOSTLY:
         console.warn(f"Most groups are flat, so GRPO has little to learn from. {flatness_of(history)}")
     truncation = truncation_of(history)
     if truncation:

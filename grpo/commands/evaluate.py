@@ -21,7 +21,7 @@ from grpo.data.dataset import Data, load_data
 from grpo.data.slices import check_slices, slice_of
 from grpo.data.split import shuffled
 from grpo.data.table import Table
-from grpo.data.task import load_task, with_default_rewards
+from grpo.data.task import NO_REWARD, load_task, with_default_rewards
 from grpo.errors import InputError
 from grpo.evaluation.bootstrap import Metrics, compare
 from grpo.evaluation.pass_at_k import pass_at_k
@@ -74,6 +74,8 @@ def _evaluate_rows(options: EvalOptions, world: World, console: Console) -> None
     models = {name: LoadedModel(folder, world, console, options) for name, folder in folders.items()}
     trained = next((model.files.folder for model in models.values() if model.task), None)
     config = _config(options, trained, console)
+    if not config.rewards and not config.makes_prompts:
+        raise InputError(NO_REWARD)
     environments = load_environments(config, world) if models else None
     prompts = _set_up_prompts(models, config, environments, options)
 

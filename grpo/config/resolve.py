@@ -16,6 +16,7 @@ from grpo.config.dialects.trl import Translation, step_sizes
 from grpo.config.files import find_config, read_settings
 from grpo.config.parts import map_sources
 from grpo.config.recipe import PERMISSIONS, Config, is_list_of_settings, map_values, plain_value
+from grpo.config.sections import SELF
 from grpo.config.tags import Replaces, Tag
 from grpo.config.trust import refuse_untrusted
 from grpo.errors import InputError, Problems
@@ -227,6 +228,8 @@ def _absolute(value: Any, key: str) -> Any:
     if not isinstance(value, str | os.PathLike):
         return value
     text = os.path.expanduser(value)
+    if (key, text) == ("teacher_model", SELF):
+        return text
     if Config.has_tag(key, Tag.PATH) or (key in ("rewards", "metrics") and is_model_folder(text)):
         return str(Path(text).absolute()) if text and os.path.exists(text) else text
     file, _, function = text.rpartition(":")

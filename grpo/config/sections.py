@@ -22,6 +22,7 @@ Share = Annotated[float, Field(gt=0, lt=1)]
 Steps = Annotated[int, Field(ge=0)] | Share
 SomeSteps = Annotated[int, Field(ge=1)] | Share
 BUILT_IN_LOSSES = ("dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo")
+SELF = "self"  # as `teacher_model`, the model that GRPO starts from
 DATA_SOURCE = Tag.PATH | Tag.FILES | Tag.ROWS | Tag.DATA
 REWARDING = Tag.TASK | Tag.HELD_OUT
 
@@ -112,8 +113,8 @@ class RolloutConfig(Checked):
 
     prompts_per_step: int = Field(default=8, ge=1)
     """Prompts in one step, over all ranks."""
-    num_generations: Annotated[int, Tag.TASK] = Field(default=8, le=MAX_GENERATIONS)
-    """Completions for each prompt, from 2 to 65,536."""
+    num_generations: Annotated[int, Tag.TASK] = Field(default=8, ge=1, le=MAX_GENERATIONS)
+    """Completions for each prompt, from 2 to 65,536. A teacher needs only 1, which is the default without rewards."""
     dynamic_sampling_rounds: int = Field(default=0, ge=0)
     """Replace a step's flat groups with new prompts, at most this many times."""
     max_prompt_length: Annotated[AutoTokens, Tag.TASK | Tag.DATA] = "auto"
@@ -133,8 +134,6 @@ class RolloutConfig(Checked):
 
     @model_validator(mode="after")
     def _gives_something_to_compare(self) -> Self:
-        if self.num_generations < 2:
-            raise InputError("num_generations must be at least 2: GRPO learns by comparing a prompt's completions.")
         if self.temperature <= 0:
             raise InputError("temperature must be above 0: greedy completions are all alike, so none can be preferred.")
         return self
@@ -162,7 +161,13 @@ class LossConfig(Checked):
     loss_type: Annotated[Any, Tag.CODE] = "dapo"
     """The policy term and its normaliser: `dapo`, `grpo`, `dr_grpo`, `bnpo`, `cispo`, `sapo`, or `file.py:function`."""
     beta: float = Field(default=0.04, ge=0)
-    """Weight of the KL term; 0 loads no reference."""
+    """Weight of the KL term; 0 loads no reference. With a teacher, the default is 0."""
+    teacher_model: Annotated[NonEmptyText | None, Tag.PATH | Tag.HELD_OUT] = None
+    """A model or a run folder to distil, with the same tokens. With the column `teacher_prompt`, by default `self`."""
+    teacher_model_revision: Annotated[NonEmptyText | None, Tag.HELD_OUT, BelongsTo("teacher_model")] = None
+    """The branch, tag or commit of a teacher from the hub."""
+    teacher_coef: float = Field(default=1.0, ge=0)
+    """Weight of the reverse KL from the teacher."""
     sync_ref_model: bool = False
     """Move the reference towards the policy every `ref_model_sync_steps`. It needs `beta`, and no LoRA."""
     ref_model_sync_steps: int = Field(default=512, ge=1)
@@ -232,6 +237,10 @@ class LossConfig(Checked):
                 f"vllm_importance_sampling_clip_min ({low}) must be below vllm_importance_sampling_clip_max ({high})."
             )
         return self
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.beta > 0 or self.teacher_model == SELF
 
     @property
     def has_own_loss(self) -> bool:
@@ -384,7 +393,7 @@ class EvaluationConfig(Checked):
     metric_for_best_model: NonEmptyText | None = None
     """The held-out metric that decides the best step, by default `reward`. If it is set, each new best is saved."""
     greater_is_better: bool | None = None
-    """Whether the best step has that metric's highest value. By default it has, unless the name ends in `loss`."""
+    """Whether the best step has that metric's highest value. By default not for a `loss` or for `teacher_kl`."""
     load_best_model_at_end: bool = False
     """Save each new best step, and write the best to `final/` in place of the last."""
 

@@ -16,7 +16,7 @@ from grpo.readers.tables import canonical
 from grpo.types import Row
 
 CORE_COLUMNS = ("prompt", "demonstration")
-MESSAGE_COLUMNS = ("prompt", "demonstration", "demonstration_prompt")
+MESSAGE_COLUMNS = ("prompt", "demonstration", "demonstration_prompt", "teacher_prompt")
 
 
 def filled(row: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from grpo.config.recipe import Config
-from grpo.errors import InputError
 from grpo.functions import Function, load_function
 from grpo.specs import BUILT_IN_PACKAGE
 from grpo.types import Row
@@ -129,6 +128,4 @@ def with_default_rewards(config: Config) -> Config:
     if config.rewards:
         return config
     rewards = load_task(config.prepare).default_rewards
-    if not rewards and not config.makes_prompts:
-        raise InputError(NO_REWARD)
     return config.replace(rewards=list(rewards), reward_weights=None)

@@ -17,7 +17,7 @@ from grpo.engine.optimizer import OptimizerState, build_adamw, load_unsharded, u
 from grpo.model.adapters.lora import as_reference, has_adapted_experts
 from grpo.model.architecture import short_rope_length
 from grpo.model.experts import receive_from_holder
-from grpo.model.language_model import LanguageModel
+from grpo.model.language_model import LanguageModel, ReadLogits
 from grpo.model.loading import cast_weight, cast_weights
 from grpo.model.vision.towers import vision_weights
 from grpo.runtime.hardware import DTYPES
@@ -26,56 +26,16 @@ from grpo.runtime.world import World
 from grpo.types import PlacedImage, Sample
 
 
-class FrozenEngine:
-    """A model that does not train. On ZeRO-3 it is sharded, and all ranks must make the same calls."""
+class _Running:
+    """A model on its device, which DeepSpeed may have sharded. On ZeRO-3, all ranks must make the same calls."""
 
-    def __init__(self, model: LanguageModel, layout: Layout, config: RunConfig, world: World) -> None:
-        self.model = model.requires_grad_(False)
-        self.sharded = layout.stage == 3
-        _move_to_device(model, layout, config, world)
-        self._engine: Any = deepspeed.initialize(model=model, config=layout.ds_config)[0] if self.sharded else model
+    model: LanguageModel
+    sharded: bool
+    world: World
+    _engine: Any
 
-    def __call__(self, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]:
-        return _forward(self._engine, samples, temperature, is_sharded=self.sharded)
-
-    def weight(self, name: str) -> Tensor:
-        return unsharded(self.model.lm.get_parameter(name), torch.device("cpu"))
-
-    def load_weight(self, name: str, value: Tensor) -> None:
-        load_unsharded(self.model.lm.get_parameter(name), value)
-
-    def close(self) -> None:
-        if self.sharded:
-            self._engine.destroy()
-
-
-class AdapterReference:
-    """The reference under LoRA: the policy's frozen weights, with the warm start's adapter or with none."""
-
-    def __init__(self, policy: "Engine") -> None:
-        self.model = policy.model
-        self._policy = policy
-
-    def __call__(self, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]:
-        with as_reference(self.model):
-            return self._policy(samples, temperature)
-
-
-class Engine:
-    """The policy, with fp32 master weights and AdamW."""
-
-    def __init__(self, model: LanguageModel, layout: Layout, config: RunConfig, world: World) -> None:
-        self.model = model
-        self.sharded = layout.stage == 3
-        self.world = world
-        self.is_accumulating = False  # stays True if an update breaks off, which DeepSpeed cannot take back
-        self._adamw = build_adamw(model, config)
-        _move_to_device(model, layout, config, world)
-        self._engine = deepspeed.initialize(model=model, optimizer=self._adamw, config=layout.ds_config)[0]
-        self.optimizer_state = OptimizerState(self._engine.optimizer, model, world)
-
-    def __call__(self, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]:
-        return _forward(self._engine, samples, temperature, is_sharded=self.sharded)
+    def __call__(self, samples: Sequence[Sample], temperature: float, read: ReadLogits | None = None) -> Any:
+        return _forward(self._engine, samples, temperature, read, is_sharded=self.sharded)
 
     @contextmanager
     def gathered(self, weights: Sequence[Tensor] | None = None) -> Iterator[LanguageModel]:
@@ -104,6 +64,56 @@ class Engine:
         if any(self.world.gather(has_new_image)):
             with self.gathered(list(vision_weights(self.model.lm).values())):
                 self.world.together(lambda: vision.encode(images))
+
+
+class FrozenEngine(_Running):
+    """A model that does not train: the reference, or a teacher."""
+
+    def __init__(self, model: LanguageModel, layout: Layout, config: RunConfig, world: World) -> None:
+        self.model = model.requires_grad_(False)
+        self.sharded = layout.stage == 3
+        self.world = world
+        _move_to_device(model, layout, config, world)
+        self._engine = deepspeed.initialize(model=model, config=layout.ds_config)[0] if self.sharded else model
+
+    def weight(self, name: str) -> Tensor:
+        return unsharded(self.model.lm.get_parameter(name), torch.device("cpu"))
+
+    def load_weight(self, name: str, value: Tensor) -> None:
+        load_unsharded(self.model.lm.get_parameter(name), value)
+
+    def close(self) -> None:
+        if self.sharded:
+            self._engine.destroy()
+
+
+class AdapterReference:
+    """The reference under LoRA: the policy's frozen weights, with the warm start's adapter or with none."""
+
+    def __init__(self, policy: "Engine") -> None:
+        self.model = policy.model
+        self._policy = policy
+
+    def __call__(self, samples: Sequence[Sample], temperature: float, read: ReadLogits | None = None) -> Any:
+        with as_reference(self.model):
+            return self._policy(samples, temperature, read)
+
+    def encode_images(self, images: Sequence[PlacedImage]) -> None:
+        self._policy.encode_images(images)
+
+
+class Engine(_Running):
+    """The policy, with fp32 master weights and AdamW."""
+
+    def __init__(self, model: LanguageModel, layout: Layout, config: RunConfig, world: World) -> None:
+        self.model = model
+        self.sharded = layout.stage == 3
+        self.world = world
+        self.is_accumulating = False  # stays True if an update breaks off, which DeepSpeed cannot take back
+        self._adamw = build_adamw(model, config)
+        _move_to_device(model, layout, config, world)
+        self._engine = deepspeed.initialize(model=model, optimizer=self._adamw, config=layout.ds_config)[0]
+        self.optimizer_state = OptimizerState(self._engine.optimizer, model, world)
 
     def close(self) -> None:
         """Destroy the engine. DeepSpeed's hooks on the weights would keep its memory until the process ends."""
@@ -146,15 +156,15 @@ class Engine:
         return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else None
 
 
-def _forward(engine: Any, samples: Sequence[Sample], temperature: float, *, is_sharded: bool) -> tuple[Tensor, Tensor]:
+def _forward(engine: Any, *arguments: Any, is_sharded: bool) -> Any:
     """Run a forward pass through the engine. Calling its `module` would skip DeepSpeed's handling of the gradient."""
     if not is_sharded:
-        return engine(samples, temperature)
+        return engine(*arguments)
     coordinator = getattr(engine.optimizer, "parameter_offload", engine.optimizer).get_param_coordinator()
     # peft moves the experts to another module while they run, which breaks the trace that DeepSpeed prefetches by.
     if has_adapted_experts(engine.module) and not coordinator.is_invalid_trace():
         coordinator._invalidate_trace()
-    result = engine(samples, temperature)
+    result = engine(*arguments)
     # DeepSpeed has prefetched weights for a backward pass, and a weight in flight cannot be gathered.
     if not torch.is_grad_enabled():
         coordinator._clean_inflight_param_registry()

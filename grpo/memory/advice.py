@@ -12,6 +12,7 @@ from functools import cache, partial
 from importlib import resources
 from typing import Any, NamedTuple
 
+from grpo.config.sections import SELF
 from grpo.engine.layout import Layout
 from grpo.memory.estimate import Estimate
 from grpo.memory.model_size import model_size
@@ -19,7 +20,7 @@ from grpo.model.loading import ModelFiles
 from grpo.runtime.hardware import token_budget
 from grpo.sampling.builtin.settings import MAX_SEQUENCES
 
-MODEL_PASSES = ("sampling", "reference", "update")
+MODEL_PASSES = ("sampling", "reference", "teacher", "update")
 AFTER_LOADING = (*MODEL_PASSES, "rewards", "the optimizer's step", "a check or a save")
 ANY_PHASE = (*AFTER_LOADING, "loading the model", "starting vLLM")
 
@@ -165,20 +166,21 @@ def remedies(estimate: Estimate, *, has_begun: bool = False) -> list[Remedy]:
     can_offload = trains_all and on_gpu and not layout.offloads_optimizer
     can_offload_weights = can_offload or (trains_all and on_gpu and layout.stage < 3)
     can_adapt = not has_begun and not config.sync_ref_model
+    can_drop_reference = config.beta > 0 and not config.sync_ref_model and config.teacher_model != SELF
     table = [
         (vllm_on_gpu, Remedy("vllm_gpu_memory_utilization", [vllm_share], ["starting vLLM", "sampling"])),
         (vllm_on_gpu and not config.vllm_enable_sleep_mode, Remedy("vllm_enable_sleep_mode", [True], AFTER_LOADING)),
         (config.sampler_merges_adapter, Remedy("sampler_merges_adapter", [False], ["sampling"])),
         (True, Remedy("sampler_cache_tokens", budgets("sampler_cache_tokens"), ["sampling"])),
         (float(config.gradient_checkpointing) < 1, Remedy("gradient_checkpointing", [True], ["update"])),
-        (True, Remedy("micro_batch_tokens", budgets("micro_batch_tokens"), ["reference", "update"])),
+        (True, Remedy("micro_batch_tokens", budgets("micro_batch_tokens"), MODEL_PASSES[1:])),
         (layout.stage < 2, Remedy("ds", ["ds_zero2.json"], [])),
         (layout.stage < 3 and not config.load_in_4bit, Remedy("ds", ["ds_zero3.json"], [])),
         (can_offload and layout.stage < 3, Remedy("ds", ["ds_zero2_offload.json"], ANY_PHASE)),
         (can_offload_weights, Remedy("ds", ["ds_zero3_offload.json"], ANY_PHASE if can_offload else [])),
         (config.use_vllm, Remedy("use_vllm", [False], [])),
         (trains_all and can_adapt, Remedy("lora_rank", [16], ANY_PHASE)),
-        (trains_all and config.beta > 0 and not config.sync_ref_model, Remedy("beta", [0], ANY_PHASE)),  # no reference
+        (trains_all and can_drop_reference, Remedy("beta", [0], ANY_PHASE)),
         (can_adapt and on_gpu and not config.load_in_4bit, Remedy("load_in_4bit", [True], [])),
         (True, Remedy("max_completion_length", lengths, MODEL_PASSES)),
     ]

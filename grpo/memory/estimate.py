@@ -6,8 +6,10 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from grpo.config.recipe import Config
+from grpo.config.sections import SELF
 from grpo.engine.layout import Layout
 from grpo.memory.activations import mask_pairs
 from grpo.memory.model_size import ModelSize
@@ -31,6 +33,11 @@ CPU_HEAP_WASTE = 1.7  # the heap's size over that of its live activations, since
 CHECKED_TOKENS = 700  # the tokens that a GPU's start-up check runs on the plain path
 
 
+class TeacherSize(NamedTuple):
+    size: ModelSize
+    longest_prompt: int  # of the column `teacher_prompt`
+
+
 @dataclass(frozen=True)
 class Estimate:
     """One rank's memory for a run. `config` must have no `auto` left by the time `parts` or `peak` is read."""
@@ -41,6 +48,7 @@ class Estimate:
     target: Target
     workload: Workload
     reward_model_bytes: int = 0
+    teacher: TeacherSize | None = None
     keeps_gathered: bool = False  # whether ZeRO-3's gathered weights keep their memory, so that CUDA graphs last
 
     @property
@@ -68,6 +76,7 @@ class Estimate:
         checks = self.activations(CHECKED_TOKENS, is_check=True) if self.target.is_gpu else 0
         return {
             "sampling": max([self._sampling_elsewhere, *map(self._sampling, loads)]),
+            "the teacher's pass": self._teachers_pass,
             "the update": self._update,
             "the optimizer's step": self._optimizer_step,
             "the start-up checks": checks + (self.gathered if built_in else self._if_sharded(self.size.excerpt)),
@@ -94,7 +103,8 @@ class Estimate:
         states = {}
         if not (layout.offloads_weights and self.target.is_gpu):
             states["weights"] = self.weight_bytes
-            states["reference"] = self.weight_bytes if config.beta and not config.lora_rank else 0
+            states["reference"] = self.weight_bytes if config.needs_reference and not config.lora_rank else 0
+            states["teacher"] = self._teacher_weight_bytes
         if not self.offloads_optimizer:
             states["master weights and AdamW"] = 12 * self.trained / ranks
             states["gradients"] = self.itemsize * self.trained / ranks if layout.stage == 3 else 0
@@ -142,11 +152,40 @@ class Estimate:
         largest_bytes = self.size.largest_weight * self.itemsize
         return self.backend.memory(self.target.total_bytes, block_bytes, largest_bytes, is_gpu=self.target.is_gpu)
 
+    # The teacher.
+
+    @property
+    def _teacher_weight_bytes(self) -> float:
+        if self.teacher is None or self.config.teacher_model == SELF:
+            return 0
+        return self.teacher.size.weights * self.itemsize / (self.target.ranks if self.layout.stage == 3 else 1)
+
+    @property
+    def _teacher_logits(self) -> float:
+        """The teacher's states of a step's tokens, and for each mini-batch its output layer, if that is sharded."""
+        if self.teacher is None:
+            return 0
+        size = self.teacher.size
+        states = self.step_load.sequences * self.step_load.completion_tokens * size.width * self.itemsize
+        return states + self.config.num_mini_batches * self._if_sharded(size.vocabulary * size.width)
+
+    @property
+    def _teachers_pass(self) -> float:
+        """A pass without a gradient holds one block's activations at a time, and no logits."""
+        if self.teacher is None:
+            return 0
+        size = self.teacher.size
+        longest = max(self.workload.longest_prompt, self.teacher.longest_prompt) + self.config.max_completion_length
+        tokens = max(longest, self.micro_batch_tokens)
+        in_a_block = max(block.of(tokens, longest) for block in size.activations.blocks)
+        gathered = self._if_sharded(2 * size.largest_block + size.largest_weight)
+        return self._teacher_logits + in_a_block + gathered
+
     # The update.
 
     @property
     def _update(self) -> float:
-        return self.gradients_in_update + self.activations(self.micro_batch_tokens)
+        return self.gradients_in_update + self._teacher_logits + self.activations(self.micro_batch_tokens)
 
     @property
     def micro_batch_tokens(self) -> int:
@@ -331,8 +370,8 @@ class Estimate:
         """The bytes that a GPU keeps in host memory. torch rounds each pinned buffer up to a power of two."""
         total = self._offloaded_optimizer if self.offloads_optimizer else 0.0
         if self.layout.offloads_weights and self.target.is_gpu:
-            copies = 2 if self.config.beta and not self.config.lora_rank else 1
-            total += copies * _pinned(self.weight_bytes)
+            copies = 2 if self.config.needs_reference and not self.config.lora_rank else 1
+            total += copies * _pinned(self.weight_bytes) + _pinned(self._teacher_weight_bytes)
         if self.target.is_gpu and self.config.sampler_merges_adapter and self.backend.runs_the_policy:
             total += self.original_bytes
         return total

@@ -50,7 +50,7 @@ def model_size(files: ModelFiles, config: Config, target: Target) -> ModelSize:
     if settings:
         with torch.device("meta"):
             with_reference = bool(files.adapter or config.warm_start_steps)
-            lora.add_adapters(model, settings, 0, with_reference=with_reference, has_kl=config.beta > 0)
+            lora.add_adapters(model, settings, 0, with_reference=with_reference, has_kl=config.needs_reference)
     freeze(model, config.frozen_parameters, train_vision=config.train_vision)
     cast_weights(model, DTYPES[config.precision], model.device)
     is_packed = not ruled_out_by_config(model, config.max_length)

@@ -1,6 +1,6 @@
 """The output layer and its softmax, computed forwards and backwards in chunks of the vocabulary."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -23,24 +23,29 @@ class Targets(NamedTuple):
     trains_entropy: bool = False
 
 
-def head_forward(head: nn.Linear, hidden: Tensor, targets: Targets | None = None) -> Any:
-    """Return the head's logits, or with `targets` their log-probs and entropies."""
+def head_forward(head: nn.Linear, hidden: Tensor, read: Callable[[Tensor, Tensor, Any], Any] = F.linear) -> Any:
+    """Return the head's logits, or what `read(hidden, weight, bias)` computes in their place."""
     # This replaces the module's forward, so that ZeRO-3 all-gathers the weight as it does for any other layer.
-    if targets is None:
-        return F.linear(hidden, head.weight, head.bias)
-    return ChunkedLogProbs.apply(hidden, head.weight, head.bias, targets)
+    return read(hidden, head.weight, head.bias)
+
+
+def chunked_logprobs(targets: Targets, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    return ChunkedLogProbs.apply(hidden, weight, bias, targets)
+
+
+def vocabulary_chunks(hidden: Tensor, vocabulary: int) -> list[slice]:
+    budget = CPU_CHUNK_LOGITS if hidden.device.type == "cpu" else GPU_CHUNK_LOGITS
+    width = max(1, budget // len(hidden) // 256) * 256
+    return [slice(start, min(start + width, vocabulary)) for start in range(0, vocabulary, width)]
 
 
 def _chunks(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets
 ) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
     """Yield each chunk's slice, its fp32 logits [N, width], each target's column [T], and whether the chunk has it."""
-    budget = CPU_CHUNK_LOGITS if hidden.device.type == "cpu" else GPU_CHUNK_LOGITS
-    width = max(1, budget // len(hidden) // 256) * 256
-    for start in range(0, len(weight), width):
-        chunk = slice(start, start + width)
+    for chunk in vocabulary_chunks(hidden, len(weight)):
         logits = F.linear(hidden, weight[chunk], None if bias is None else bias[chunk]).float()
-        offsets = targets.token_ids - start
+        offsets = targets.token_ids - chunk.start
         columns = offsets.clamp(0, logits.shape[1] - 1)
         yield chunk, targets.transform.apply_(logits), columns, columns == offsets
 

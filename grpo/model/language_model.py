@@ -14,10 +14,11 @@ from transformers import PreTrainedModel
 
 from grpo.errors import InputError
 from grpo.model.architecture import layer_windows, logit_transform, short_rope_length
+from grpo.model.divergence import Logits
 from grpo.model.experts import Routing
 from grpo.model.forwards import replace_forwards
 from grpo.model.fused_layers import Fusion, install_fused_forwards
-from grpo.model.head import Targets, head_forward
+from grpo.model.head import Targets, chunked_logprobs, head_forward
 from grpo.model.longrope import split_at_limit
 from grpo.model.packed.attention import Attend
 from grpo.model.packed.mixers import ATTENTION_NAME, Mixer, install_delegates
@@ -27,6 +28,9 @@ from grpo.model.packed.segments import SegmentScan, pack_segments
 from grpo.model.vision.features import Features, Vision
 from grpo.model.vision.towers import tower_blocks, tower_modules
 from grpo.types import Sample
+
+ReadLogits = Callable[[Logits, Tensor], Any]
+Pass = Callable[[Sequence[Sample]], Sequence[Tensor]]
 
 
 class LanguageModel(nn.Module):
@@ -176,31 +180,42 @@ class LanguageModel(nn.Module):
         finally:
             self._routing = None
 
-    def forward(self, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]:
-        """Return the fp32 log-prob and entropy of each token that the loss masks keep, one sample after another."""
+    def forward(self, samples: Sequence[Sample], temperature: float, read: ReadLogits | None = None) -> Any:
+        """Return the fp32 log-prob and entropy of each token that the loss masks keep, one sample after another.
+
+        With `read`, return what that makes of those tokens' logits and ids. It needs packs or the chunked head.
+        """
         features = self.vision.trained_features(samples) if self.vision and self.vision.trains else None
+        if read is None:
+            path = self.padded_logprobs if self.chunks_head else self.plain_logprobs
+            path = self.packed_logprobs if self.packed else path
+            return self._in_passes(lambda part: path(part, temperature, features), samples)
+        [hidden] = self._in_passes(lambda part: [self._states_in_loss(part, features)], samples)
+        transform = logit_transform(self.config).at_temperature(temperature)
+        token_ids = self._target_ids(samples)
+        return self.head(hidden, lambda states, weight, bias: read(Logits(states, weight, bias, transform), token_ids))
+
+    def _in_passes(self, run: Pass, samples: Sequence[Sample]) -> tuple[Tensor, ...]:
+        """Return `run`'s values for each token in the loss. Under LongRoPE, they come from up to two passes."""
         limit = short_rope_length(self.config)
         if not limit:
-            return self._one_pass(samples, temperature, features)
+            return self._one_pass(run, samples)
         parts = split_at_limit(samples, limit)
-        passes = [part for part in (parts.short, parts.long) if part or self.runs_both_ropes]
-        logprobs, entropies = zip(*(self._one_pass(part, temperature, features) for part in passes), strict=True)
+        results = [self._one_pass(run, part) for part in (parts.short, parts.long) if part or self.runs_both_ropes]
         order = torch.tensor(parts.order, device=self.device)
-        return torch.cat(logprobs)[order], torch.cat(entropies)[order]
+        return tuple(torch.cat(values)[order] for values in zip(*results, strict=True))
 
-    def _one_pass(
-        self, samples: Sequence[Sample], temperature: float, features: Features | None
-    ) -> tuple[Tensor, Tensor]:
-        """Run the samples on the chosen path. Without any, run a filler, and return empty slices of its results."""
-        path = self.padded_logprobs if self.chunks_head else self.plain_logprobs
-        if self.packed:
-            path = self.packed_logprobs
+    def _one_pass(self, run: Pass, samples: Sequence[Sample]) -> tuple[Tensor, ...]:
+        """Run the samples. Without any, run a filler, and return empty slices of its results."""
         if not samples:
-            logprobs, entropy = path([Sample((0,), (0,), (True,))], temperature, features)
-            return logprobs[:0], entropy[:0]
+            return tuple(values[:0] for values in run([Sample((0,), (0,), (True,))]))
         recording = self._routing.recording(self.lm, self._token_paths(samples)) if self._routing else nullcontext()
         with recording:
-            return path(samples, temperature, features)
+            return tuple(run(samples))
+
+    def _states_in_loss(self, samples: Sequence[Sample], features: Features | None) -> Tensor:
+        hidden, paths = (self._packed_states if self.packed else self._padded_states)(samples, features)
+        return hidden.index_select(0, torch.tensor(_all_logit_indices(samples, paths), device=self.device))
 
     def _token_paths(self, samples: Sequence[Sample]) -> Sequence[Sequence[int]]:
         """Return the indices of each sample's tokens in the pack, or in the flattened padded batch."""
@@ -213,18 +228,23 @@ class LanguageModel(nn.Module):
     def packed_logprobs(
         self, samples: Sequence[Sample], temperature: float, features: Features | None = None
     ) -> tuple[Tensor, Tensor]:
-        pack = pack_samples(samples)
-        scan = SegmentScan(pack_segments(pack), self.device)
-        mixers = [Mixer(attend, scan) for attend in self.pack_attention(pack)]
-        hidden = self.run_pack(pack, mixers, samples, features)
-        return self._chunked_head(hidden, samples, pack.paths, temperature)
+        return self._chunked_head(*self._packed_states(samples, features), samples, temperature)
 
     def padded_logprobs(
         self, samples: Sequence[Sample], temperature: float, features: Features | None = None
     ) -> tuple[Tensor, Tensor]:
+        return self._chunked_head(*self._padded_states(samples, features), samples, temperature)
+
+    def _packed_states(self, samples: Sequence[Sample], features: Features | None) -> tuple[Tensor, list[list[int]]]:
+        """Return the last hidden states [N, hidden], and the indices of each sample's tokens among them."""
+        pack = pack_samples(samples)
+        scan = SegmentScan(pack_segments(pack), self.device)
+        mixers = [Mixer(attend, scan) for attend in self.pack_attention(pack)]
+        return self.run_pack(pack, mixers, samples, features), pack.paths
+
+    def _padded_states(self, samples: Sequence[Sample], features: Features | None) -> tuple[Tensor, list[list[int]]]:
         inputs, paths = self._padded(samples, features)
-        hidden = self.lm.base_model(**inputs, use_cache=False)[0]
-        return self._chunked_head(hidden.flatten(0, 1), samples, paths, temperature)
+        return self.lm.base_model(**inputs, use_cache=False)[0].flatten(0, 1), paths
 
     def plain_logprobs(
         self, samples: Sequence[Sample], temperature: float, features: Features | None = None
@@ -282,14 +302,14 @@ class LanguageModel(nn.Module):
         return {"input_ids": rows.to(self.device)} | images, paths
 
     def _chunked_head(
-        self, hidden: Tensor, samples: Sequence[Sample], paths: list[list[int]], temperature: float
+        self, hidden: Tensor, paths: list[list[int]], samples: Sequence[Sample], temperature: float
     ) -> tuple[Tensor, Tensor]:
         distinct, rows = torch.tensor(_all_logit_indices(samples, paths)).unique(return_inverse=True)
         distinct = distinct.to(self.device)
         rows = rows.to(self.device)
         transform = logit_transform(self.config).at_temperature(temperature)
         targets = Targets(rows, self._target_ids(samples), transform, self.trains_entropy)
-        return self.head(hidden.index_select(0, distinct), targets)
+        return self.head(hidden.index_select(0, distinct), partial(chunked_logprobs, targets))
 
     def _target_ids(self, samples: Sequence[Sample]) -> Tensor:
         token_ids = [token for sample in samples for token in compress(sample.completion_ids, sample.loss_mask)]

@@ -40,7 +40,7 @@ def patch_for_training(
     settings = adapter_settings(model, files, config, resumed)
     if settings:
         with_reference = has_warm_start or bool(files.adapter)
-        lora.add_adapters(model, settings, config.seed, with_reference=with_reference, has_kl=config.beta > 0)
+        lora.add_adapters(model, settings, config.seed, with_reference=with_reference, has_kl=config.needs_reference)
     if files.adapter:
         lora.load_adapter(model, files.adapter, DTYPES[config.precision])
     freeze(model, config.frozen_parameters, train_vision=config.train_vision)

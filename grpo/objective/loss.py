@@ -28,6 +28,7 @@ class LossInputs:
     entropy: Tensor | None = None  # [T]; it has a gradient under entropy_coef, or a user's loss
     high_entropy: Tensor | None = None  # [T] whether top_entropy_quantile keeps the token; None keeps all
     kept_tokens: int = 1  # how many tokens top_entropy_quantile keeps in the whole mini-batch
+    teacher_kl: Tensor | None = None  # [T] over the whole vocabulary; None without a teacher
 
     def per_token(self, values: Tensor) -> Tensor:
         return values.repeat_interleave(self.lengths, output_size=len(self.logprobs))  # [C] -> [T]
@@ -99,10 +100,21 @@ def policy_loss(inputs: LossInputs, term: PolicyTerm, config: LossConfig, *, cor
         terms = terms + config.beta * kl
         sums["kl"] = kl.detach().sum()
     loss = (terms * inputs.per_token(inputs.weights)).sum()
+    if inputs.teacher_kl is not None:
+        teacher_loss, teacher_sums = distillation_loss(inputs, config)
+        loss = loss + teacher_loss
+        sums |= teacher_sums
     if config.entropy_coef and inputs.entropy is not None:
         entropy = inputs.entropy if inputs.high_entropy is None else inputs.entropy * inputs.high_entropy
         loss = loss - config.entropy_coef * entropy.sum() / max(inputs.kept_tokens, 1)
     return loss, sums | {"bounded": bounded.sum()}
+
+
+def distillation_loss(inputs: LossInputs, config: LossConfig) -> Loss:
+    """Return on-policy distillation's loss: GKD with the reverse KL, https://arxiv.org/abs/2306.13649"""
+    assert inputs.teacher_kl is not None
+    loss = config.teacher_coef * (inputs.teacher_kl * inputs.per_token(inputs.weights)).sum()
+    return loss, {"teacher_kl": inputs.teacher_kl.detach().sum()}
 
 
 def balancing_loss(probabilities: Tensor, expert_shares: Tensor, routed_tokens: int) -> Tensor:

@@ -20,9 +20,10 @@ LEAST_GAIN = 0.1  # of what the greedy answers lacked at the start
 LOW_HEIGHT = 0.25
 HIGH_HEIGHT = 0.75
 MANY_TRUNCATED = 0.3
+MANY_LOST = 0.2
 MIN_PROMPTS = 12  # that got the same answer
 LOWER_IS_BETTER = re.compile("loss|error|fail|miss|wrong|length|refus|hallucin|toxic|repe[at]|^[cwt]er$", re.IGNORECASE)
-NO_METRIC = re.compile("reward|unscored/|=|step$|turns$|tool_calls$|branches$|^lost$")  # the trainer's own keys
+NO_METRIC = re.compile("reward|unscored/|=|step$|turns$|tool_calls$|branches$|^lost$|teacher_kl")  # the trainer's keys
 
 
 def find_causes(history: History, controller: RateController, *, lacks_gain: bool) -> list[str]:
@@ -37,8 +38,8 @@ def find_causes(history: History, controller: RateController, *, lacks_gain: boo
         main_cause = flatness_of(history) if _ends_flat(history) else _idle_policy(history, controller)
     main_cause = main_cause or _settled(history)
     truncation = truncation_of(history) if lacks_gain or not _is_truncation_harmless(history) else None
-    causes = [main_cause, _gamed_reward(history), truncation]
-    return [cause for cause in causes if cause]
+    causes = [_many_lost(history), main_cause, _gamed_reward(history), truncation]
+    return list(dict.fromkeys(filter(None, causes)))
 
 
 def collapse_of(history: History) -> str | None:
@@ -49,7 +50,7 @@ def is_solved(history: History) -> bool:
     """Return whether the late rewards are near the highest of the run."""
     reward = history.late("reward")
     is_high = reward is not None and (history.height(reward) or 0) >= HIGH_HEIGHT
-    return is_high and not _one_answer(history) and not _unpaid_functions(history)
+    return is_high and not (_one_answer(history) or _unpaid_functions(history) or _many_lost(history))
 
 
 def flatness_of(history: History) -> str:
@@ -58,9 +59,9 @@ def flatness_of(history: History) -> str:
     if reward is None:
         return "No function gives a number. Check why the rewards return None."
     height = history.height(reward)
-    one_answer = _one_answer(history)
-    if one_answer:
-        return one_answer
+    first_cause = _many_lost(history) or _one_answer(history)
+    if first_cause:
+        return first_cause
     if is_solved(history):
         return (
             f"Most completions earn about {reward:.2g}, near the best of this run. If that is all that the task pays, "
@@ -82,6 +83,16 @@ def flatness_of(history: History) -> str:
             "so use harder rows. Otherwise add a reward that tells completions apart."
         )
     return "The reward is too coarse to tell a prompt's completions apart. Add a continuous one."
+
+
+def _many_lost(history: History) -> str | None:
+    share = max([history.late("lost") or 0, *history.values("lost", history.evaluations[-1:])])
+    if share < MANY_LOST:
+        return None
+    return (
+        f"The agent loses {share:.0%} of its rollouts, and the reward counts only the others. If the model is at "
+        "fault, have the agent stop in time and return a low score."
+    )
 
 
 def truncation_of(history: History) -> str | None:

@@ -26,10 +26,13 @@ TRAINING_TITLES = {
     "flat_groups": "Share of flat groups",
     "grad_norm": "Gradient norm",
     "learning_rate": "Learning rate",
+    "teacher_kl": "KL from the teacher",
     "update_kl": "KL of one step's update",
     "turns": "Turns in an episode",
     "tool_calls": "Tool calls in an episode",
     "tool_failures": "Failed tool calls in an episode",
+    "branches": "Branches in an agent's rollout",
+    "lost": "Share of rollouts that the agent lost",
 }
 HELD_OUT_TOTALS = {"reward": "Held-out reward, sampled", "greedy_reward": "Held-out greedy_reward"}
 SLICE_KEY = re.compile(

@@ -73,14 +73,17 @@ class HealthWarnings(Callback):
         if self._last_update_kl >= DESTRUCTIVE_KL:
             self._check_collapse()
         self._last_update_kl = result.metrics["update_kl"] or 0.0
-        if self.state.flat_steps % STEPS_BETWEEN_WARNINGS == FLAT_STEPS_TO_WARN:
+        if self.state.flat_steps % STEPS_BETWEEN_WARNINGS == FLAT_STEPS_TO_WARN and not self.config.teacher_model:
             self._explain_flatness()
         if not result.metrics["policy_lag"]:  # a sampler with older weights is expected to differ
             self._check_sampler_gap(result)
         self._check_importance_weights(result)
         self._check_unscored_shares(result)
         self._check_tool_calls(result)
-        self._check_lost_rollouts(result)
+        self._check_lost_rollouts(result.groups, f"step {result.step}", result.step // STEPS_BETWEEN_WARNINGS)
+
+    def on_evaluate(self, result: StepResult) -> None:
+        self._check_lost_rollouts(result.sampled + result.groups, "this evaluation", f"evaluation {result.step}")
 
     def on_end(self, final: Path | None) -> None:
         if not final or self._is_resumed:
@@ -111,8 +114,9 @@ class HealthWarnings(Callback):
         """Warn if a reward's unscored share jumps above its recent mean. A steady share may be intended."""
         rollouts = rollouts_of(result.groups)
         for name in rollouts[0].rewards:
-            if self.config.agent is not None and name == Spec.of(self.config.agent).name:  # it need not return a score
-                continue
+            is_agent = self.config.agent is not None and name == Spec.of(self.config.agent).name
+            if is_agent and not self._unscored.get(name) and result.metrics[f"rewards/{name}"] is None:
+                continue  # an agent need not return a score
             own = rollouts_of([group for group in result.groups if self._own_rows.include(name, group)])
             own = [rollout for rollout in own if not rollout.why_lost]
             recent = self._unscored[name]
@@ -122,7 +126,7 @@ class HealthWarnings(Callback):
             share = fmean(score is None or math.isnan(score) for score in scores)
             failure = next((rollout.failures[name] for rollout in rollouts if name in rollout.failures), None)
             usual = fmean(recent) if recent else 0.0
-            if share - usual >= UNSCORED_JUMP and (recent or failure or share == 1):
+            if share - usual >= UNSCORED_JUMP and (recent or failure or share == 1 or is_agent):
                 if failure:
                     effect = f"It failed ({failure}), so those completions teach nothing."
                 else:
@@ -146,14 +150,14 @@ class HealthWarnings(Callback):
             once=f"tool_failures {result.step // STEPS_BETWEEN_WARNINGS}",
         )
 
-    def _check_lost_rollouts(self, result: StepResult) -> None:
-        rollouts = rollouts_of(result.groups)
+    def _check_lost_rollouts(self, groups: list[Group], where: str, occasion: object) -> None:
+        rollouts = rollouts_of(groups)
         reasons = [rollout.why_lost for rollout in rollouts if rollout.why_lost]
         if reasons:
             self.console.warn(
-                f"The agent failed in {len(reasons)} of the {len(rollouts)} rollouts of step {result.step}, which are "
-                f"neither scored nor trained on. The first:\n{reasons[0]}",
-                once=f"lost {result.step // STEPS_BETWEEN_WARNINGS}",
+                f"The agent failed in {len(reasons)} of the {len(rollouts)} rollouts of {where}, which are neither "
+                f"scored nor trained on. The first:\n{reasons[0]}",
+                once=f"lost {occasion}",
             )
 
     def _check_importance_weights(self, result: StepResult) -> None:

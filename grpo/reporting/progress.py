@@ -17,7 +17,7 @@ from grpo.types import Group, StepResult, TrainState
 
 STEP_METRICS = ("flat_groups", "kl", "entropy", "completion_length", "loss", "grad_norm", "learning_rate")
 SLICE_METRICS = ("reward", "flat_groups", "completion_length", "truncated")
-EPISODE_METRICS = ("turns", "tool_calls", "tool_failures")
+EPISODE_METRICS = ("turns", "tool_calls", "tool_failures", "branches", "lost")
 WARM_STEP_METRICS = ("loss", "grad_norm")
 
 
@@ -49,19 +49,22 @@ class ProgressPrinter(Callback):
         reward_names = result.groups[0].rollouts[0].rewards
         rewards = ", ".join(f"{name} {number(metrics[f'rewards/{name}'])}" for name in reward_names)
         left = tqdm.format_interval(metrics["seconds"] * (self.total_steps - step))
-        self.console.say(
-            f"step {step}/{self.total_steps}: reward {number(metrics['reward'])} ({rewards})  "
-            f"{self._format(metrics, STEP_METRICS)}  left {left}"
-        )
+        reward = f"reward {number(metrics['reward'])} ({rewards})  " if rewards else ""
+        keys: tuple[str, ...] = STEP_METRICS if rewards else STEP_METRICS[1:]
+        keys = ("teacher_kl", *keys) if "teacher_kl" in metrics else keys
+        self.console.say(f"step {step}/{self.total_steps}: {reward}{self._format(metrics, keys)}  left {left}")
         for name in slices_of(result.groups, self.config.slice_column):
             figures = "  ".join(f"{key} {number(metrics[f'{name}/{key}'])}" for key in SLICE_METRICS)
             self.console.say(f"  {name}: {figures}")
-        if self.console.is_terminal:
+        if self.console.is_terminal and rewards and self.config.num_generations > 1:
             self._show_best_and_worst(result.groups[0])
 
     def on_evaluate(self, result: StepResult) -> None:
         lines = defaultdict(list)  # metrics that share a prefix share a line
+        has_rewards = any(name.startswith("rewards/") for name in result.metrics)
         for name, value in result.metrics.items():
+            if name.endswith("reward") and value is None and not has_rewards:
+                continue
             prefix, _, short_name = name.rpartition("/")
             heading = f"  {prefix}" if prefix else f"eval at step {result.step}"
             label = "reward (sampled)" if short_name == "reward" and prefix != "rewards" else short_name

@@ -51,7 +51,7 @@ def reward_spread(groups: list[Group]) -> dict[str, Score]:
 
 def sameness(groups: list[Group]) -> dict[str, Score]:
     """Return the share of groups whose completions are all the same, and the share of the commonest completion."""
-    answers = [list(map(_answer, group.rollouts)) for group in groups]
+    answers = [[_answer(rollout) for rollout in group.rollouts if not rollout.why_lost] for group in groups]
     counts = Counter(chain.from_iterable(answers))
     return {
         "identical_groups": fmean(len(set(group)) == 1 for group in answers),

@@ -64,6 +64,14 @@ def kill_awaited_children(thread: int | None) -> None:
         _kill(child)
 
 
+def kill_children_given(key: str) -> None:
+    """Kill the programs that were started with this key among their arguments or in their environment."""
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            if any(key in text for text in (*child.cmdline(), *child.environ().values())):
+                _kill(child)
+
+
 def _awaited_children(thread: int | None) -> set[psutil.Process]:
     frame = sys._current_frames().get(thread or 0)
     owners = [caller.f_locals.get("self") for caller, _ in traceback.walk_stack(frame)] if frame else []

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import compress, pairwise
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,12 +13,19 @@ from torch import Tensor
 from grpo.config.recipe import RunConfig
 from grpo.config.sections import LossConfig
 from grpo.data.images import images_of_rollout
-from grpo.objective.loss import Loss, LossInputs, policy_loss, supervised_loss, token_weights
+from grpo.model.divergence import Logits, beside_teacher
+from grpo.model.language_model import ReadLogits
+from grpo.objective.loss import Loss, LossInputs, distillation_loss, policy_loss, supervised_loss, token_weights
 from grpo.objective.terms import Normalizer, PolicyTerm
 from grpo.runtime.world import World
 from grpo.types import Example, Group, Images, Rollout, Sample
 
 TokenValues = dict[Sample, Tensor]  # one value for each token in the loss. A rank holds only its own samples
+
+
+class TeacherLogits(NamedTuple):
+    hidden: TokenValues  # the teacher's last hidden state before each token
+    filler: Logits  # its output layer, with one state of zeros
 
 
 @dataclass(frozen=True)
@@ -34,21 +41,26 @@ class Objective:
     skips_zero_advantage: bool = False
     top_entropy_quantile: float = 1.0
     router_aux_loss_coef: float = 0.0
+    trains_entropy: bool = False
 
 
-def grpo_objective(config: RunConfig, term: PolicyTerm, *, corrects_sampler: bool = False) -> Objective:
-    balances = config.router_aux_loss_coef != 0
-    needs_every_token = config.beta or config.entropy_coef or config.top_entropy_quantile < 1 or balances
+def grpo_objective(
+    config: RunConfig, term: PolicyTerm, *, corrects_sampler: bool = False, has_rewards: bool = True
+) -> Objective:
+    has_other_terms = config.beta or config.entropy_coef or not term.skips_zero_advantage
+    needs_every_token = config.top_entropy_quantile < 1 or config.router_aux_loss_coef or config.teacher_model
+    loss = partial(policy_loss, term=term, config=config, corrects_sampler=corrects_sampler)
     return Objective(
-        loss=partial(policy_loss, term=term, config=config, corrects_sampler=corrects_sampler),
+        loss=loss if has_rewards or has_other_terms else partial(distillation_loss, config=config),
         normalizer=term.normalizer,
         max_completion_length=config.max_completion_length,
         temperature=config.temperature,
         num_iterations=config.num_iterations,
         num_mini_batches=config.num_mini_batches,
-        skips_zero_advantage=term.skips_zero_advantage and not needs_every_token,
+        skips_zero_advantage=not (has_other_terms or needs_every_token),
         top_entropy_quantile=config.top_entropy_quantile,
         router_aux_loss_coef=config.router_aux_loss_coef,
+        trains_entropy=config.entropy_coef != 0 or config.has_own_loss,
     )
 
 
@@ -115,6 +127,7 @@ class Batch:
     objective: Objective
     group_ranks: dict[int, int] = field(default_factory=dict)
     reference_logprobs: TokenValues | None = None  # None without a KL term
+    teacher: TeacherLogits | None = None
     old_logprobs: TokenValues | None = None  # None while the policy has not moved
     high_entropy: TokenValues | None = None  # masks of the tokens that top_entropy_quantile keeps; None keeps all
     high_entropy_tokens: int | None = None  # on all ranks
@@ -162,8 +175,9 @@ class Batch:
         return replace(self, samples=[sample for sample in self.samples if sample.group not in groups])
 
     def first_varied_groups(self, count: int) -> "Batch":
-        """Return the batch of only the first `count` groups that are not flat. Each stays on its rank."""
-        varied = list(dict.fromkeys(sample.group for sample in self.trained if sample.advantage))[:count]
+        """Return the batch of only the first `count` groups that teach something. Each stays on its rank."""
+        teaching = [sample.group for sample in self.trained if sample.advantage or self.teacher]
+        varied = list(dict.fromkeys(teaching))[:count]
         return replace(self, samples=[sample for sample in self.samples if sample.group in varied])
 
     def micro_batches(
@@ -179,7 +193,18 @@ class Batch:
         count = max(1, *map(len, splits))
         return micro_batches + [[] for _ in range(count - len(micro_batches))]
 
-    def loss_inputs(self, samples: list[Sample], logprobs: Tensor, entropy: Tensor) -> LossInputs:
+    def readers(self, samples: list[Sample]) -> list[ReadLogits]:
+        """Return the engine's further argument, if there is a teacher: it adds the KL to a micro-batch's results."""
+        if self.teacher is None:
+            return []
+        hidden, logits = self.teacher
+        if samples:
+            logits = logits._replace(hidden=torch.cat([hidden[sample] for sample in samples]))
+        return [partial(beside_teacher, logits, trains_entropy=self.objective.trains_entropy)]
+
+    def loss_inputs(
+        self, samples: list[Sample], logprobs: Tensor, entropy: Tensor, teacher_kl: Tensor | None = None
+    ) -> LossInputs:
         def joined(values: TokenValues | None) -> Tensor | None:
             return None if values is None else torch.cat([values[sample] for sample in samples])
 
@@ -192,6 +217,7 @@ class Batch:
             weights=logprobs.new_tensor([self.weights[sample] for sample in samples]),
             sampler_logprobs=_sampler_logprobs(samples, logprobs.device),
             entropy=entropy,
+            teacher_kl=teacher_kl,
             high_entropy=joined(self.high_entropy),
             kept_tokens=self.high_entropy_tokens or sum(sample.num_loss_tokens for sample in self.samples),
         )

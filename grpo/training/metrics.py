@@ -71,6 +71,8 @@ def token_metrics(updates: list[Update], batches: list[Batch]) -> dict[str, Scor
         "bounded_tokens": int(sums["bounded"]),
         "sampler_gap": _per_token(first_sums, "sampler_gap"),
     }
+    if "teacher_kl" in sums:
+        metrics["teacher_kl"] = _per_token(sums, "teacher_kl")
     if "aux_loss" in sums:
         metrics["aux_loss"] = sums["aux_loss"] / len(updates)
     return metrics | {key: _per_token(sums, key) for key in sums if key.startswith(("importance_", "loss/"))}

@@ -1,6 +1,6 @@
-"""Load the models of a run onto their devices: the policy with its sampler, and the reference."""
+"""Load the models of a run onto their devices: the policy with its sampler, the reference and the teacher."""
 
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -9,16 +9,18 @@ from grpo.checkpoint.format import Checkpoint
 from grpo.checkpoint.run_folder import RunFolder
 from grpo.checkpoint.sampler_weights import WeightsFolder, sampler_weights
 from grpo.console import Console
+from grpo.data.chat import PromptBuilder
 from grpo.engine.engine import AdapterReference, Engine, FrozenEngine
-from grpo.errors import SamplerError
+from grpo.errors import InputError, SamplerError
 from grpo.fast_paths.choose import PathChooser
 from grpo.model.adapters import lora
 from grpo.model.experts import dealing_out_experts
 from grpo.model.language_model import LanguageModel
-from grpo.model.loading import load_weights
+from grpo.model.loading import ModelFiles, load_weights
 from grpo.model.patches import patch_for_training
 from grpo.model.vision.towers import vision_weights
 from grpo.numerics.guard import ForwardGuard
+from grpo.runtime.hardware import DTYPES
 from grpo.runtime.phases import phase
 from grpo.runtime.signals import StopSignal
 from grpo.sampling.backend import Backend, Policy
@@ -28,6 +30,7 @@ from grpo.sampling.protocol import Sampler, SamplerOverflow
 from grpo.training.passes import LogprobEngine
 from grpo.training.plan import Plan
 from grpo.training.reference import ReferenceSync
+from grpo.training.teacher import Teacher
 from grpo.types import TrainState
 
 
@@ -71,8 +74,8 @@ class Models:
         self.reference_sync = ReferenceSync(self.engine.optimizer_state, config, checkpoint)
 
     def load_reference(self, state: TrainState) -> LogprobEngine | None:
-        """Load the model that GRPO started from, or return None if there is no KL term."""
-        if not self.config.beta:
+        """Load the model that GRPO started from, or return None if neither the KL term nor the teacher needs it."""
+        if not self.config.needs_reference:
             return None
         source = self.folder.path / "reference" if state.warm_step else self.plan.files.folder
         with phase("loading the model"):
@@ -88,6 +91,47 @@ class Models:
             self.guard.add(model)
         self.reference_sync.attach(reference)
         return reference
+
+    def load_teacher(self, state: TrainState, reference: LogprobEngine | None) -> Teacher | None:
+        plan = self.plan
+        if plan.teacher is None:
+            return None
+        if plan.teacher.files:
+            with phase("loading the model"):
+                engine = self._load_frozen(plan.teacher.files)
+            blocks = state.numerics.teacher_blocks
+            guard = ForwardGuard(engine.model, blocks, self.world, self.console, is_fp16=self.guard.is_fp16)
+            guard.check_weights()
+            teacher = Teacher(engine, guard, plan.prompts)
+        else:
+            assert reference
+            teacher = Teacher(reference, self.guard, plan.prompts)
+        for model in (self.engine.model, teacher.engine.model):
+            if not model.chunks_head:
+                name = type(model.lm).__name__
+                raise InputError(f"{name} changes its logits in an unknown way, so it cannot teach or be taught.")
+        return teacher
+
+    def _load_frozen(self, files: ModelFiles) -> FrozenEngine:
+        """Load another model than the policy, which takes the fast paths that pass its own checks."""
+        plan = self.plan
+        with self._dealing_out_experts() if not files.adapter else nullcontext():
+            model = self.world.together(partial(files.load, DTYPES[self.config.precision]))
+        paths = PathChooser(model, files.tokenizer, self.world)
+        paths.on_host(self.config.max_length + (plan.teacher.longest_prompt if plan.teacher else 0))
+        engine = FrozenEngine(model, plan.layout, self.config, self.world)
+        self._stack.callback(engine.close)
+        sees_images = self.engine.model.vision is not None
+        tower = vision_weights(model.lm).values() if sees_images else ()
+        with engine.gathered([*paths.excerpt.weights, *tower]):
+            paths.for_forward_passes(trains=True)
+            if sees_images:
+                paths.for_images(PromptBuilder(files, plan.prompts.date, self.config), is_needed=plan.data.has_images)
+        if sees_images and model.vision is None:
+            plan.prompts.image_refusal = f"The teacher {files.name} cannot be shown images. Take one that can."
+        for line in paths.fallbacks():
+            self.console.say(f"The teacher: {line}")
+        return engine
 
     def fall_back(self, overflow: SamplerOverflow) -> Sampler:
         """Return the built-in sampler, which can compute a block in fp32, in place of one that has overflowed."""
@@ -127,10 +171,13 @@ class Models:
         return engine, paths
 
     def _load_weights(self, folder: Path, adapter: Path | None = None) -> LanguageModel:
-        is_sharded = self.plan.layout.stage == 3 and self.world.size > 1
         load = partial(load_weights, folder, adapter, trust_remote_code=self.config.trust_remote_code)
-        with dealing_out_experts(self.world) if is_sharded else nullcontext():
+        with self._dealing_out_experts():
             return self.world.together(load)
+
+    def _dealing_out_experts(self) -> AbstractContextManager[None]:
+        is_sharded = self.plan.layout.stage == 3 and self.world.size > 1
+        return dealing_out_experts(self.world) if is_sharded else nullcontext()
 
     def _check_passes(self) -> bool:
         """Check the fast paths of the forward and backward passes. Return whether the updates are deterministic."""

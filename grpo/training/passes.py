@@ -3,14 +3,14 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from grpo.errors import LossError
-from grpo.model.language_model import LanguageModel
+from grpo.model.language_model import LanguageModel, ReadLogits
 from grpo.model.matmul import bf16_matmul_in_fp32
 from grpo.runtime.world import World
 from grpo.training.batches import Batch, TokenValues, by_sample
@@ -18,18 +18,20 @@ from grpo.types import PlacedImage, Sample
 
 
 class LogprobEngine(Protocol):
-    """The policy or the reference, as the learner sees it. grpo/engine implements it on DeepSpeed."""
+    """The policy, the reference or a teacher, as the learner sees it. grpo/engine implements it on DeepSpeed."""
 
     model: LanguageModel
 
-    def __call__(self, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]: ...
+    def __call__(self, samples: Sequence[Sample], temperature: float, read: ReadLogits | None = None) -> Any:
+        """Return the samples' log-probs and entropies, or else what `read` makes of their logits."""
+
+    def encode_images(self, images: Sequence[PlacedImage]) -> None: ...
 
 
 class TrainingEngine(LogprobEngine, Protocol):
     sharded: bool
     is_accumulating: bool
 
-    def encode_images(self, images: Sequence[PlacedImage]) -> None: ...
     def set_learning_rate(self, learning_rate: float) -> None: ...
     def begin_update(self, loss_scale: float) -> None: ...
     def begin_micro_batch(self, *, is_last: bool) -> None: ...
@@ -50,6 +52,16 @@ class ForwardPasses:
     def logprobs(self, engine: LogprobEngine, batch: Batch) -> TokenValues:
         return self._logprobs_and_entropies(engine, batch)[0]
 
+    @torch.no_grad()
+    def teacher_kl(self, batch: Batch) -> TokenValues:
+        """Return the policy's KL from the teacher, whose logits the batch holds."""
+        values: TokenValues = {}
+        for samples in self.micro_batches(batch):
+            self.check_stop()
+            with bf16_matmul_in_fp32(self.engine.model):
+                values |= by_sample(samples, self.forward(self.engine, samples, batch, *batch.readers(samples))[2])
+        return values
+
     def with_entropy_mask(self, batch: Batch) -> Batch:
         """Mark the high-entropy tokens. The threshold is the whole batch's, whatever the ranks and micro-batches."""
         entropies = self._logprobs_and_entropies(self.engine, batch)[1]
@@ -68,7 +80,7 @@ class ForwardPasses:
         for samples in self.micro_batches(batch):
             self.check_stop()
             with torch.no_grad(), bf16_matmul_in_fp32(self.engine.model), self.engine.model.recording_routing() as own:
-                self._forward(self.engine, samples, batch)
+                self.forward(self.engine, samples, batch)
             if samples:
                 choices = choices + own.choices.cpu().double()
                 tokens += own.tokens
@@ -80,14 +92,15 @@ class ForwardPasses:
         shares = reduce(torch.add, self.world.gather(choices)) / tokens
         return replace(batch, expert_shares=shares.to(self.world.device, torch.float32), routed_tokens=tokens)
 
-    def micro_batches(self, batch: Batch, groups: Collection[int] | None = None) -> list[list[Sample]]:
-        """Return this rank's micro-batches of these groups, or of all, with their images encoded."""
-        split = partial(self.engine.model.split, max_tokens=self.micro_batch_tokens)
+    def micro_batches(
+        self, batch: Batch, groups: Collection[int] | None = None, engine: LogprobEngine | None = None
+    ) -> list[list[Sample]]:
+        """Return this rank's micro-batches of these groups, or of all, with their images encoded for the engine."""
+        engine = engine or self.engine
+        split = partial(engine.model.split, max_tokens=self.micro_batch_tokens)
         micro_batches = batch.micro_batches(batch.group_ranks if groups is None else groups, split, self.world)
         if any(sample.images for sample in batch.trained):
-            self.engine.encode_images(
-                [image for samples in micro_batches for sample in samples for image in sample.images]
-            )
+            engine.encode_images([image for samples in micro_batches for sample in samples for image in sample.images])
         return micro_batches
 
     @torch.no_grad()
@@ -97,12 +110,12 @@ class ForwardPasses:
         for samples in self.micro_batches(batch):
             self.check_stop()
             with bf16_matmul_in_fp32(engine.model):
-                outputs = self._forward(engine, samples, batch)
+                outputs = self.forward(engine, samples, batch)
             logprobs |= by_sample(samples, outputs[0])
             entropies |= by_sample(samples, outputs[1])
         return logprobs, entropies
 
-    def _forward(self, engine: LogprobEngine, samples: list[Sample], batch: Batch) -> tuple[Tensor, Tensor]:
+    def forward(self, engine: LogprobEngine, samples: list[Sample], batch: Batch, *read: ReadLogits) -> Any:
         """Run a micro-batch. Unless the pass has collectives, a rank's lack of memory is raised on all ranks."""
-        run = partial(engine, samples or [self.filler], batch.objective.temperature)
+        run = partial(engine, samples or [self.filler], batch.objective.temperature, *read)
         return run() if self.engine.sharded else self.world.together(run)

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 import xxhash
@@ -23,7 +24,7 @@ from grpo.engine.layout import Layout, plan_layout
 from grpo.errors import InputError
 from grpo.memory.advice import memory_warnings, with_choices
 from grpo.memory.card import Card
-from grpo.memory.estimate import Estimate
+from grpo.memory.estimate import Estimate, TeacherSize
 from grpo.memory.model_size import ModelSize, model_size
 from grpo.memory.target import Target
 from grpo.memory.workload import Workload
@@ -50,6 +51,7 @@ from grpo.sampling.backend import Backend
 from grpo.sampling.choose import backend_for
 from grpo.specs import Spec
 from grpo.training.rates import LearningRates
+from grpo.training.teacher_plan import TeacherPlan, identity_of, plan_teacher, with_teacher_defaults
 from grpo.training.warm_start import check_demonstrations
 from grpo.types import Example, Group, Ids
 
@@ -71,6 +73,7 @@ class Plan:
     metrics: Scorer
     term: PolicyTerm
     callbacks: list[Callback]  # the user's, on rank 0 only
+    teacher: TeacherPlan | None
     layout: Layout
     total_steps: int
     rates: LearningRates
@@ -115,7 +118,12 @@ class Plan:
         lines.append(f"Learning rate: {self._describe_rates()}")
         if self.multi_turn:
             lines.append(f"Episodes: {self.multi_turn.environments.describe()}")
-        lines.append(f"Rewards: {', '.join(f'{name} x {weight:g}' for name, weight in self.rewards.weights.items())}")
+        rewards = [f"{name} x {weight:g}" for name, weight in self.rewards.weights.items()]
+        lines.append(f"Rewards: {', '.join(rewards) or 'none'}")
+        if self.teacher:
+            name = self.teacher.files.name if self.teacher.files else "the starting model"
+            own_prompts = ", prompted with teacher_prompt" if self.teacher.longest_prompt else ""
+            lines.append(f"Teacher: {name} x {config.teacher_coef:g}{own_prompts}")
         lines.append(f"Run folder: {config.output_dir}")
         lines += [f"Warning: {warning}" for warning in self._device_warnings() + self.warnings]
         return lines + self.layout.notes + data.notes
@@ -189,6 +197,10 @@ def make_plan(
     data = _load_data(config, prompts, rules, resumed, world)
     asked_prompt_length = config.max_prompt_length
     config = config.replace(max_prompt_length=data.max_prompt_length)
+    config = with_teacher_defaults(config, data, has_rewards=bool(code.rewards.weights))
+    teacher = plan_teacher(config, data, prompts, resumed, world, needs_weights=not card)
+    if not code.rewards.weights and not teacher:
+        raise InputError(NO_REWARD + " Or give the environment a method get_reward." * bool(environments))
     multi_turn = MultiTurn(environments, prompts, config.max_length) if environments else None
     _require_held_out_rows(config, data)
     steps = _count_steps(config, data)
@@ -208,6 +220,8 @@ def make_plan(
 
     # The memory, which settles the remaining `auto` settings
     asked_memory = _estimate_memory(config, layout, data, prompts, code, world, ranks, card)
+    if teacher:
+        asked_memory = world.together(lambda: _with_teacher(asked_memory, teacher))
     memory = with_choices(asked_memory)
     config = memory.config
 
@@ -222,6 +236,8 @@ def make_plan(
     recipe = config.stored() | {"max_prompt_length": asked_prompt_length}
     record = _make_record(recipe, settings, config, files, data, date, world)
     record = replace(record, auto_budgets=_auto_budgets(asked_memory.config, config, resumed))
+    if teacher and teacher.files:
+        record = replace(record, teacher_identity=world.on_rank0(partial(identity_of, teacher.files)))
     warnings += world.on_rank0(lambda: signing_warnings(record.recipe))
 
     plan = Plan(
@@ -238,6 +254,7 @@ def make_plan(
         metrics=code.metrics,
         term=code.term,
         callbacks=code.callbacks,
+        teacher=teacher,
         layout=layout,
         total_steps=steps,
         rates=LearningRates(run_config, steps, recipe_rate),
@@ -318,8 +335,6 @@ class _UserCode:
 
 def _load_user_code(config: Config, files: ModelFiles, environments: Environments | None, world: World) -> _UserCode:
     rewards = world.together(lambda: reward_scorer(config, files.tokenizer, environments))
-    if not rewards.weights:
-        raise InputError(f"{NO_REWARD} Or give the environment a method get_reward.")
     metrics = world.together(lambda: Scorer(config.metrics, None, files.tokenizer, config))
     term = world.together(lambda: load_term(config))
     world.together(lambda: try_term(term, config))
@@ -467,6 +482,12 @@ def _estimate_memory(
 
     size, workload = world.together(measure)
     return Estimate(config, size, layout, target, workload, sum(model.device_bytes for model in reward_models))
+
+
+def _with_teacher(estimate: Estimate, teacher: TeacherPlan) -> Estimate:
+    whole = estimate.config.replace(lora_rank=0, frozen_parameters=[], train_vision=False)
+    size = model_size(teacher.files, whole, estimate.target) if teacher.files else estimate.size
+    return replace(estimate, teacher=TeacherSize(size, teacher.longest_prompt))
 
 
 def _auto_budgets(asked: Config, chosen: Config, resumed: RunRecord | None) -> dict[str, int]:

@@ -14,6 +14,7 @@ from grpo.training.plan import Plan
 from grpo.types import TrainState
 
 UNEXPLAINED = "No cause stands out. Raise max_steps, or measure more finely with more held-out rows."
+NO_CLOSER = "If teacher_kl is near 0, the model already answers as its teacher does. Otherwise raise max_steps."
 
 
 class VerdictWriter(Callback):
@@ -36,17 +37,34 @@ class VerdictWriter(Callback):
 
     def _give_verdict(self) -> None:
         history = History.read(self.folder.path, self.config, self.state, len(self.plan.data.held_out))
-        change, outcome = self._held_out_outcome(history) or self._training_outcome(history)
-        lacks_gain = not change.is_rise if change else _has_no_reward(history)
-        causes = find_causes(history, self.plan.rates.controller, lacks_gain=lacks_gain)
-        if lacks_gain and not causes:
-            causes = [UNEXPLAINED]
-        suspects = self._suspects() if change else []
+        if self.plan.rewards.weights:
+            outcome, causes, suspects = self._judge_rewards(history)
+        else:
+            outcome, causes = self._judge_distillation(history)
+            suspects = []
         verdict = {"step": self.state.step, "outcome": outcome, "causes": causes, "suspects": suspects}
         self.folder.append("verdict.jsonl", [verdict])
         self.console.say("\n  ".join([f"Verdict: {outcome}", *causes]))
         if suspects:
             self.console.say(f"  Check that you meant these: {'; '.join(suspects)}. `grpo view` shows more.")
+
+    def _judge_distillation(self, history: History) -> tuple[str, list[str]]:
+        held_out = [number(value, ".3g") for value in history.values("teacher_kl", history.evaluations)]
+        on_held_out = f" On held-out rows it went from {held_out[0]} to {held_out[-1]}." if len(held_out) > 1 else ""
+        change = history.change("teacher_kl")
+        if change is None:
+            return f"The run is too short to tell whether the KL from the teacher has fallen.{on_held_out}", []
+        judgement = "The model moved towards its teacher." if change.is_fall else "The run shows no clear gain."
+        return f"{judgement} In training, teacher_kl went {change}.{on_held_out}", [] if change.is_fall else [NO_CLOSER]
+
+    def _judge_rewards(self, history: History) -> tuple[str, list[str], list[str]]:
+        """Return the outcome, the likely causes of a poor one, and the suspects."""
+        change, outcome = self._held_out_outcome(history) or self._training_outcome(history)
+        lacks_gain = not change.is_rise if change else _has_no_reward(history)
+        causes = find_causes(history, self.plan.rates.controller, lacks_gain=lacks_gain)
+        if lacks_gain and not causes:
+            causes = [UNEXPLAINED]
+        return outcome, causes, self._suspects() if change else []
 
     def _held_out_outcome(self, history: History) -> tuple[Change, str] | None:
         """Compare the first evaluation with the exported step's, or else the last. Both need their rows' rewards."""

@@ -12,7 +12,7 @@ from grpo.console import Console
 from grpo.data.chat import PromptBuilder
 from grpo.data.dataset import Data
 from grpo.data.images import images_of
-from grpo.data.messages import is_demonstration
+from grpo.data.messages import is_demonstration, last_text
 from grpo.data.turns import Turns
 from grpo.errors import InputError, StreamError
 from grpo.images.files import files_in
@@ -33,6 +33,8 @@ def check_demonstrations(data: Data, prompts: PromptBuilder, config: Config, wor
     def check() -> None:
         too_long = []
         for example in examples:
+            if config.agent is not None and not last_text(_with_demonstration_prompt(example).row["prompt"]):
+                raise InputError(f"{example.location} has no prompt, and the warm start runs no agent. Add the column.")
             token_ids, _ = turns.demonstration(_with_demonstration_prompt(example).row)
             if len(token_ids) > config.max_completion_length:
                 too_long.append((len(token_ids), example.location))

@@ -33,7 +33,7 @@ class GRPOConfig(TrlFields):
     def __post_init__(self) -> None:
         self.__dict__.update({key: _parsed(vars(self)[key]) for key in vars(self).keys() & MAPPINGS})
         if self.metric_for_best_model and self.greater_is_better is None:
-            self.greater_is_better: bool | None = not self.metric_for_best_model.endswith("loss")
+            self.greater_is_better: bool | None = not self.metric_for_best_model.endswith(("loss", "teacher_kl"))
         settings = settings_of(self).for_the_run
         rewards = [""] * len(self.reward_weights) if isinstance(self.reward_weights, list | tuple) else [""]
         Config(**{"model": "", "data": "", "rewards": rewards} | settings)

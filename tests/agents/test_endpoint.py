@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import random
 import socket
 import subprocess
@@ -14,6 +15,7 @@ from urllib.request import Request, urlopen
 import openai
 import psutil
 import pytest
+import torch
 
 from grpo.config.shared import EpisodeConfig
 from grpo.errors import InputError
@@ -160,7 +162,7 @@ def test_a_stop_string_is_cut_from_the_answer_and_trained_with_it(stage):  # noq
     episode = multi_turn.play(None, Example("", {"prompt": QUESTION}), SamplerRequest((), 99, (0,)))
     [rollout] = in_lockstep([episode], multi_turn.environments.workers, sample)
     first, second = branches(multi_turn, rollout)
-    assert rollout.environment == ("Act. ", "Act.") and rollout.finish_reason == "length"
+    assert rollout.environment == ("Act. ", "Act.") and rollout.finish_reason == "stop", "the agent chose that limit"
     assert first.endswith("[Act. Seen:]") and "Seen" not in second
 
 
@@ -273,18 +275,21 @@ def test_each_way_to_fail_loses_only_its_own_rollout(stage):  # noqa: F811
         if kind == "hangs":
             release.wait()
         if kind == "program":
-            programs.append(subprocess.Popen(["sleep", "60"]))
-            programs[0].wait()
+            programs.append(program := subprocess.Popen(["sleep", "60"]))
+            program.wait()
+        if kind == "program with the key":
+            programs.append(subprocess.Popen(["sleep", "60"], env=os.environ | {"OPENAI_API_KEY": api_key}))
+            release.wait()
         try:
             for _ in range({"overruns": 1, "loops": 9}.get(kind, 0)):
                 post(base_url, api_key, [user("a" * 7000)] if kind == "overruns" else QUESTION)
         except HTTPError:
             return 0.0
-        return True
+        return torch.tensor(1.0)
 
     reasons = {
         "raises": "SystemExit: bad KEY", "hangs": "tool_timeout", "program": "tool_timeout", "silent": "never called",
-        "overruns": "maximum context length", "loops": "may make 3 calls",
+        "overruns": "maximum context length", "loops": "may make 3 calls", "program with the key": "tool_timeout",
     }  # fmt: skip
     rows = [{"kind": kind} for kind in ("works", *reasons)]
     works, *lost = play(stage(agent=agent, tool_timeout=0.5, max_turns=3), *[said("a")] * len(rows), rows=rows)
@@ -292,8 +297,8 @@ def test_each_way_to_fail_loses_only_its_own_rollout(stage):  # noqa: F811
     assert works.rewards == {"agent": 1.0} and not works.why_lost
     for rollout, reason in zip(lost, reasons.values(), strict=True):
         assert reason in rollout.failures["agent"] and rollout.rewards == {"agent": None} and rollout.counts["lost"]
-    assert "in agent" in lost[0].why_lost and "grpo-" not in lost[0].why_lost
-    wait_until(lambda: programs[0].poll() is not None, timeout=5)
+    assert "in agent" in lost[0].why_lost and "grpo-" not in lost[0].why_lost and "release.wait()" in lost[1].why_lost
+    wait_until(lambda: all(program.poll() is not None for program in programs), timeout=5)
 
 
 def test_coroutines_share_a_loop_and_may_call_at_once_or_from_threads(stage):  # noqa: F811

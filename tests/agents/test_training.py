@@ -105,6 +105,12 @@ def test_lost_rollouts_are_counted_and_shown_and_neither_scored_nor_trained(acti
     assert line["reward"] == pytest.approx(sum(len(row["completion"]) for row in kept) / len(kept))
     assert re.search(rf"(?s)failed in {len(lost)} of the 28 rollouts.*in unreliable", output)
     assert "returned None" not in output and "unscored" not in output
+    assert re.search(r"lost 0\.\d.*Verdict.*The agent loses \d+% of its rollouts", output, re.S)
+
+
+def test_lost_held_out_rollouts_are_shown_too(acting):
+    run = acting(agent=f"{AGENTS}:unreliable", rewards=[f"{AGENTS}:text_length"], eval_data=[{"prompt": "a", "n": 0}])
+    assert re.search(r"(?s)failed in 2 of the 2 rollouts of this evaluation.*in unreliable", run.train().out)
 
 
 def test_if_all_rollouts_fail_the_run_saves_and_stops_with_the_traceback(acting):

@@ -282,3 +282,34 @@ def fail_to_sample_images():
 def test_a_model_that_fails_an_image_check_still_trains_on_a_stream_of_text(toy, seeing, saved):
     toy("text", model=saved(), dataset_streaming=True, max_steps=1).train(faults=[fail_to_sample_images])
     assert "cannot be shown images" in seeing().train(code=2, faults=[fail_to_sample_images]).err
+
+
+@pytest.mark.parametrize("is_own", [True, False])
+def test_a_teacher_sees_the_images_beside_its_own_prompt(seeing, tmp_path, is_own):
+    model = save_vlm(tmp_path / "model", "qwen3_5", without_marks(make_vlm("qwen3_5")))
+    other = without_marks(make_vlm("qwen3_5"))
+    for weight in tower_weights(other).values():
+        weight.data *= 1.5
+    teacher = model if is_own else save_vlm(tmp_path / "teacher", "qwen3_5", other)
+    run = seeing(model=model, teacher_model=None if is_own else teacher, max_steps=1)
+    write_rows(
+        tmp_path / "rows.jsonl", [row | {"teacher_prompt": "say two"} for row in read_log(tmp_path / "rows.jsonl")]
+    )
+    run.train(**TWO_SHARDS)
+
+    processor = make_processor("qwen3_5", model)
+
+    def distributions(name, question, own):
+        images = images_of(own["n"])
+        content = [*({"type": "image"} for _ in images), {"type": "text", "text": question}]
+        lm = AutoModelForImageTextToText.from_pretrained(name)
+        logits = []
+        lm.lm_head.register_forward_hook(lambda _module, _inputs, output: logits.append(output[0]))
+        stock_logprobs(lm, processor, [{"role": "user", "content": content}], images, own["ids"])
+        return logits[0][-len(own["ids"]) - 1 : -1].log_softmax(-1)
+
+    rollouts = [own for group in run.groups(1) for own in group]
+    student = torch.cat([distributions(model, "how many?", own) for own in rollouts])
+    theirs = torch.cat([distributions(teacher, "say two", own) for own in rollouts])
+    expected = (student.exp() * (student - theirs)).sum(1).mean().item()
+    assert run.column("teacher_kl") == pytest.approx([expected], rel=1e-3) and expected > 1e-4

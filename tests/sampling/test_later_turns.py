@@ -70,3 +70,17 @@ def test_a_later_turn_reads_only_what_is_new():
     later = [(request, own) for request, own in played if request.earlier_tokens]
     new = sum(len(request.prompt_ids) - request.earlier_tokens for request, _ in later)
     assert sum(read) <= 3 * 40 + new + sum(len(completion.token_ids) for _, completion in played)
+
+
+def test_an_agents_turn_that_was_cut_at_its_limit_stays_in_the_cache():
+    model, read, played = wrap(make_lm()), [], []
+    model.lm.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: read.append(inputs[0].numel()))
+    generate = BuiltinSampler(model, SamplerSettings(paged=True)).multi_turn(SamplingParams(stop_ids=()))
+    past = ()
+    for turn in range(14):
+        request = Request((*past, 9, 10, 11), 4, (turn,), len(past), later_tokens=100)
+        [completion] = generate([request])
+        played.append((request, completion))
+        past = request.prompt_ids + completion.token_ids
+    assert_exact(make_lm(), played)
+    assert sum(read) < len(past) + 3

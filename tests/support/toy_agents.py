@@ -44,6 +44,11 @@ def branching(base_url, api_key, prompt, n):
     return len(str(last)) % 7 / 7
 
 
+def two_calls(base_url, api_key, prompt):
+    messages = [{"role": "system", "content": "act"}, user(f"please {prompt[0]['content']}")]
+    post(base_url, api_key, with_replies(messages, post(base_url, api_key, messages, tools=TOOLS)), tools=TOOLS)
+
+
 def unreliable(base_url, api_key, prompt, n):
     answer = post(base_url, api_key, prompt)
     if n == 0 or len(answer["content"]) % 3 == 0:

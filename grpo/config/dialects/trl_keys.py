@@ -22,7 +22,7 @@ TRL_REWARDS: dict[str, Any] = {
 RENAMED = {
     "model_name_or_path": "model", "dataset_name": "data", "dataset_id_or_path": "data",
     "lora_r": "lora_rank", "deepspeed": "ds", "activation_checkpointing": "gradient_checkpointing",
-    "vllm_importance_sampling_cap": "vllm_importance_sampling_clip_max",
+    "teacher_model_name_or_path": "teacher_model", "vllm_importance_sampling_cap": "vllm_importance_sampling_clip_max",
 }  # fmt: skip
 GENERATION_KEYS = ("generation_batch_size", "steps_per_generation")
 BATCH_KEYS = ("per_device_train_batch_size", "gradient_accumulation_steps", *GENERATION_KEYS)

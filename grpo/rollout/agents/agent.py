@@ -1,13 +1,12 @@
 """Load a user's agent, and play its rollouts. An agent is one more thing that answers the model's turns."""
 
+import inspect
 import os
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from numbers import Real
 from typing import Any
-
-import numpy as np
 
 from grpo.config.shared import EpisodeConfig
 from grpo.console import Console
@@ -20,7 +19,7 @@ from grpo.rollout.agents.conversation import Conversation
 from grpo.rollout.agents.session import Session
 from grpo.rollout.plays import Play
 from grpo.rollout.workers import Call, Outcome
-from grpo.types import Example, Request, Rollout
+from grpo.types import Example, Request, Rollout, Score
 
 MAX_REASON_CHARACTERS = 300
 
@@ -38,6 +37,8 @@ class Agent:
         self.name = self.function.name
         if not {"base_url", "api_key"} <= set(self.function.accepted(AGENT_KEYWORDS)):
             raise InputError(f"The agent '{self.name}' must take the keywords base_url and api_key, to call the model.")
+        if inspect.isgeneratorfunction(self.function.call) or inspect.isasyncgenfunction(self.function.call):
+            raise InputError(f"The agent '{self.name}' is a generator. Wrap it in a function that runs it to its end.")
         self.model_name = server.MODEL_NAME
         self.endpoint = server.Endpoint()
         self.console = Console(sys.stderr, silent=os.environ.get("RANK", "0") != "0")
@@ -68,17 +69,20 @@ class Agent:
             "turns": transcript.turns,
             "tool_calls": conversation.tool_calls,
             "tool_failures": conversation.malformed_calls,
-            "branches": len(transcript.forks) + 1,
+            "branches": len(transcript.forks) + bool(transcript.turns),
             "lost": int(loss is not None),
         }
-        rollout = replace(transcript.rollout(), counts=counts, prompt=conversation.prompt)
+        rollout = replace(
+            transcript.rollout(),
+            counts=counts,
+            prompt=conversation.prompt,
+            prompt_arguments=conversation.prompt_arguments,
+        )
         if loss:
             reason, details = (text.replace(session.key, "KEY") for text in loss)
             failures = {self.name: reason[:MAX_REASON_CHARACTERS].rstrip(".")}
             return replace(rollout, rewards={self.name: None}, failures=failures, why_lost=details)
-        is_number = isinstance(outcome.value, Real | np.bool_)
-        score = float(outcome.value) if is_number else None
-        return replace(rollout, rewards={self.name: score}, environment=outcome.value)
+        return replace(rollout, rewards={self.name: _as_score(outcome.value)}, environment=outcome.value)
 
     def _keywords(self, example: Example, session: Session) -> dict[str, Any]:
         own = {"base_url": self.endpoint.base_url, "api_key": session.key, "model": self.model_name}
@@ -92,7 +96,7 @@ class Agent:
         while refused_calls <= conversation.max_calls:
             waited = yield Call(None, self.name, session.events.get)
             if waited.error:
-                return Outcome(error=self._timeout()), refusal
+                return Outcome(error=self._timeout(session)), refusal
             if isinstance(waited.value, Outcome):
                 return waited.value, refusal
             refusal = yield from self._answer(waited.value, conversation)
@@ -119,11 +123,18 @@ class Agent:
         pending.answer.set_result(conversation.answer(call, context, completion))
         return None
 
-    def _timeout(self) -> TimeoutError:
+    def _timeout(self, session: Session) -> TimeoutError:
         return TimeoutError(
             f"it neither called the model nor returned for tool_timeout ({self.settings.tool_timeout:g} s). Raise "
             "that, or if the rollouts share a lock or a pool, set tool_workers to the number that can run at once"
+            f"\n{session.stack()}"
         )
+
+
+def _as_score(result: Any) -> Score:
+    with suppress(TypeError, ValueError, OverflowError, RuntimeError):  # an array of several numbers is no score
+        return float(result) if hasattr(result, "__float__") else None
+    return None
 
 
 def _why_lost(outcome: Outcome, refusal: Refusal | None, turns: int) -> tuple[str, str] | None:

@@ -15,7 +15,7 @@ MAX_STOP_CHARACTERS = 256
 # These parameters do not change the answer.
 IDLE = {
     "metadata", "store", "user", "safety_identifier", "service_tier", "storage_routing", "prompt_cache_key",
-    "prompt_cache_options", "prompt_cache_retention", "prediction", "include",
+    "prompt_cache_options", "prompt_cache_retention", "prediction", "include", "continue_final_message",
 }  # fmt: skip
 # The run's settings replace these, since the loss assumes that they drew the tokens.
 OVERRIDDEN = ("temperature", "top_p", "top_k", "min_p", "seed")

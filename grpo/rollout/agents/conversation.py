@@ -6,6 +6,7 @@ Any other call is rendered anew, and begins a branch.
 """
 
 import json
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -40,6 +41,7 @@ class Conversation:
         self.max_calls = max_calls or MAX_CALLS
         self.transcript = Transcript()
         self.prompt: Messages | None = None  # the first call's messages
+        self.prompt_arguments: Row = {}
         self.tool_calls = 0
         self.malformed_calls = 0
         self._row_arguments = {key: value for key, value in template_arguments(row).items() if key != "tools"}
@@ -84,7 +86,8 @@ class Conversation:
         sampled = self._parse(call, context, completion)
         message = _as_asked(sampled, call)
         transcript.set_context(context.token_ids, self._not_yet_shown(call))
-        transcript.add_turn(completion, message)
+        is_as_long_as_asked = len(completion.token_ids) == call.max_tokens  # then the run's limit has cut nothing off
+        transcript.add_turn(replace(completion, finish_reason="stop") if is_as_long_as_asked else completion, message)
         if message == sampled:  # otherwise the agent's history lacks some of the sampled tokens
             self._sequences[_digest(context.history, message)] = transcript.token_ids
         functions = [tool_call["function"] for tool_call in message.get("tool_calls", ())]
@@ -106,7 +109,7 @@ class Conversation:
         )
 
     def _context_of(self, call: ModelCall) -> Context:
-        row = {"tools": call.tools, "chat_template_kwargs": self._row_arguments | call.template_arguments}
+        row = self._as_row(call)
         histories = list(accumulate(call.messages, _digest, initial=hash(json.dumps(row, sort_keys=True))))
         answered = _length_up_to_last_answer(call.messages)
         earlier = self._sequences.get(histories[answered])
@@ -137,8 +140,12 @@ class Conversation:
         self._shown.update((turn["role"], turn["content"]) for turn in new)
         if self.prompt is None:
             self.prompt = call.messages
+            self.prompt_arguments = self._as_row(call)
             return []
         return new
+
+    def _as_row(self, call: ModelCall) -> Row:
+        return {"tools": call.tools, "chat_template_kwargs": self._row_arguments | call.template_arguments}
 
     def _template_reads(self, text: str) -> bool:
         return text in str(self.prompts.tokenizer.chat_template)

@@ -2,15 +2,18 @@
 
 import inspect
 import secrets
+import sys
 import threading
+import traceback
 from collections.abc import Callable
+from itertools import takewhile
 from queue import SimpleQueue
 from typing import Any
 
 from grpo.rollout import event_loop
 from grpo.rollout.agents.calls import PendingCall, Refusal
 from grpo.rollout.workers import Outcome
-from grpo.runtime.children import kill_awaited_children
+from grpo.runtime.children import kill_awaited_children, kill_children_given
 from grpo.runtime.hardware import local_device, use_device
 from grpo.types import Messages
 
@@ -27,6 +30,7 @@ class Session:
         self.is_async = False
         self._unanswered: list[PendingCall] = []
         self._is_closed = False
+        self._has_returned = False
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
         self._coroutine: event_loop.Started | None = None
@@ -50,10 +54,19 @@ class Session:
             for pending in self._unanswered:
                 pending.refuse(ENDED)
         self.events.put(Outcome())  # a worker may still wait for an event
+        if self._has_returned:
+            return
         if self._coroutine:
             self._coroutine.cancel()
-        if self._thread and self._thread.is_alive():
-            kill_awaited_children(self._thread.ident)
+        kill_awaited_children(self._thread.ident if self._thread else None)
+        kill_children_given(self.key)
+
+    def stack(self) -> str:
+        """Return where a plain function stands. A coroutine's thread only waits for the event loop."""
+        frame = sys._current_frames().get(self._thread.ident or 0) if self._thread and not self.is_async else None
+        callers = traceback.extract_stack(frame) if frame else []
+        own = takewhile(lambda caller: caller.filename != __file__, reversed(callers))
+        return "".join(traceback.format_list(list(own)[::-1])).rstrip()
 
     def _run(self, agent: Callable[[], Any]) -> None:
         use_device(local_device())
@@ -63,6 +76,8 @@ class Session:
                 self.is_async = True
                 self._coroutine = event_loop.start(result)
                 result = event_loop.finish(self._coroutine)
-            self.events.put(Outcome(result))
+            outcome = Outcome(result)
         except BaseException as error:
-            self.events.put(Outcome(error=error))
+            outcome = Outcome(error=error)
+        self._has_returned = True
+        self.events.put(outcome)

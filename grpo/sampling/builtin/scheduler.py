@@ -96,6 +96,7 @@ class Scheduler:
         all_at_once = prompt_pages + own_pages
         pages = max(pages_for(self.max_length), min(cache_tokens // PAGE_TOKENS, all_at_once))
         self.pages = Pages(pages)
+        self._may_take_all_room = set(sequences) if pages >= all_at_once else set()
         self.slots = pages * PAGE_TOKENS
         most_gathered = max(1, GATHERED_PER_SLOT * cache_tokens // self.max_length) if gathers_keys else MAX_SEQUENCES
         self.max_sequences = min(len(sequences), max_sequences, most_gathered)
@@ -116,6 +117,7 @@ class Scheduler:
             earlier = finished.get(sequence.sharing_key[: sequence.request.earlier_tokens])
             if earlier:
                 sequence.take_over(earlier.pop())
+        self._may_take_all_room = set()
         self.idle = []
         self.finished = []
         for sequence in chain.from_iterable(finished.values()):
@@ -172,7 +174,8 @@ class Scheduler:
 
     def retire(self) -> None:
         for sequence in self.running:
-            if sequence.has_stopped and self.keeps_finished:
+            may_go_on = sequence.has_stopped or sequence.request.later_tokens  # an agent goes on after a cut, too
+            if sequence.is_done and may_go_on and self.keeps_finished:
                 self.finished.append(sequence)
             elif sequence.is_done:
                 self._release(sequence)
@@ -184,7 +187,8 @@ class Scheduler:
             self.pages.share(prefix)
             sequence.add_slots(prefix)
         # With a whole reserve, all pages are taken now. They are then adjacent, which a CPU's attention wants.
-        tokens = sequence.position + (sequence.remaining if self.reserve >= 1 else 1)
+        room = _room(sequence) if sequence in self._may_take_all_room else sequence.remaining
+        tokens = sequence.position + (room if self.reserve >= 1 else 1)
         sequence.add_slots(self.pages.take(pages_for(tokens - len(prefix))))
 
     def _evict_finished(self) -> bool:

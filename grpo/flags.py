@@ -81,12 +81,18 @@ def _make_parser() -> tuple[Parser, Mapping[str, Parser]]:
     report.add_argument("--output", type=Path, help="By default RUN/report.html, or report.html for several runs.")
     view = add("view", "explore the curves and rollouts of one or more runs in a browser", "RUN [RUN ...] ")
     view.add_argument("runs", nargs="+", type=Path, metavar="RUN")
-    view.add_argument("--port", type=int, choices=range(2**16), metavar="N", help="By default 8400, or a free one.")
+    view.add_argument("--port", type=_port, metavar="N", help="By default 8400, or a free one.")
     serve = add("serve", "start a vLLM server for a run to sample from", epilog="Other flags go to vLLM.")
     _add_settings(serve, ServeOptions)
     selftest = add("selftest", "check that the trainer works on these devices")
     selftest.add_argument("--model", help="Check the fast paths on this model, and not on a random one.")
     return parser, commands.choices
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**16:
+        raise argparse.ArgumentTypeError(f"give a number from 0 to 65535, not {text!r:.40}")
+    return int(text)
 
 
 def _add_training_flags(parser: Parser) -> None:

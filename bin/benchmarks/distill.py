@@ -18,7 +18,7 @@ from bin.benchmarks.race_tasks import LARGER_MODEL, TASKS
 
 PROMPTS_PER_STEP = 8
 TEACHER_STEPS = 12
-RATES = (1e-3, 2e-3, 5e-4)  # TRL and the supervised steps take the best of these, by the first seed
+RATES = (1e-3, 2e-3, 5e-4)  # "tuned", TRL and the supervised steps take the best of these, by the first seed
 LORA = {"r": LORA_RANK, "lora_alpha": LORA_RANK, "target_modules": "all-linear"}
 
 
@@ -51,7 +51,7 @@ def main(args: argparse.Namespace) -> None:
 
 
 def tuned(entry: Entry, log: Path | None) -> Entry:
-    if entry.trainer not in ("trl", "supervised"):
+    if entry.trainer not in ("tuned", "trl", "supervised"):
         return entry
     best = entry
     best_time = 120.0  # a trial is given up after this many seconds, or once it is slower than the best
@@ -116,8 +116,8 @@ def run_trl(entry: Entry, folder: str, time_limit: float) -> None:
         max_completion_length=task.max_completion_length,
         max_steps=task.max_steps,
         seed=entry.seed,
-        model_init_kwargs={"dtype": torch.bfloat16},
-        teacher_model_init_kwargs={"dtype": torch.bfloat16},
+        model_init_kwargs={"dtype": "bfloat16"},
+        teacher_model_init_kwargs={"dtype": "bfloat16"},
         bf16=False,
         gradient_checkpointing=False,
         use_cpu=not torch.accelerator.is_available(),
@@ -166,6 +166,7 @@ def run_supervised(entry: Entry, _folder: str, time_limit: float) -> None:
 
 WORKERS = {
     "distillation": run_distillation,
+    "tuned": run_distillation,
     "sampled_token": run_sampled_token,
     "grpo": race.run_grpo,
     "trl": run_trl,

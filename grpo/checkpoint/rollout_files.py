@@ -125,6 +125,15 @@ def is_rollout_file(path: Path) -> bool:
         return False
 
 
+def is_intact(path: Path) -> bool:
+    """Read the whole file, and return whether that worked."""
+    try:
+        _read(path).validate(full=True)
+    except (DamagedRollouts, *READ_ERRORS):
+        return False
+    return True
+
+
 def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType:
     """Return a type that holds the values of both: a float for two kinds of number, and otherwise text."""
     if first == pa.null():

@@ -6,12 +6,13 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import chain, pairwise
 from statistics import fmean
+from typing import NamedTuple
 
 from grpo.reporting.logs import Log, RunLogs, weigh_differently
 
-# The edges of the plot, in a view of 400 by 195.
-LEFT = 52
-RIGHT = 388
+# The plot lies in a view of 400 by 195. Its left and right edges leave room for the labels.
+WIDTH = 400
+DIGIT_WIDTH = 8.5
 TOP = 10
 BOTTOM = 170
 MAX_POINTS = 400
@@ -37,7 +38,8 @@ TRAINING_TITLES = {
 HELD_OUT_TOTALS = {"reward": "Held-out reward, sampled", "greedy_reward": "Held-out greedy_reward"}
 SLICE_KEY = re.compile(
     r"(?!rewards/)(?P<slice>[^=]+=.*?)/"
-    r"(?P<metric>rewards/.+|(?:greedy_)?reward|completion_length|truncated|flat_groups)"
+    r"(?P<metric>rewards/.+|(?:greedy_)?reward|completion_length|truncated|flat_groups)",
+    re.DOTALL,
 )
 
 Point = tuple[float, float]
@@ -50,6 +52,13 @@ class Line:
     colour: int
     points: list[Point]
     marks: list[tuple[Point, str]] = field(default_factory=list)  # each marked point, with its CSS class
+
+
+class Band(NamedTuple):
+    left: float
+    width: float
+    step: int
+    values: list[tuple[str, float]]  # each with its line's label
 
 
 class Chart:
@@ -66,9 +75,13 @@ class Chart:
         self.x_range = first, last
         self.x_ticks = [x for x in _ticks(first, last) if first <= x <= last and x == int(x)]
         self.y_ticks = _ticks(min(ys), max(ys))
+        self.y_labels = {tick: f"{tick:.12g}" for tick in self.y_ticks}
+        self.left = 8 + DIGIT_WIDTH * max(4, *map(len, self.y_labels.values()))
+        self.right = WIDTH - max(12, DIGIT_WIDTH * len(str(int(last))) / 2)
 
     def x(self, value: float) -> float:
-        return round(LEFT + (RIGHT - LEFT) * (value - self.x_range[0]) / (self.x_range[1] - self.x_range[0]), 1)
+        first, last = self.x_range
+        return round(self.left + (self.right - self.left) * (value - first) / (last - first), 1)
 
     def y(self, value: float) -> float:
         return round(BOTTOM - (BOTTOM - TOP) * (value - self.y_ticks[0]) / (self.y_ticks[-1] - self.y_ticks[0]), 1)
@@ -82,13 +95,18 @@ class Chart:
             coordinates.append(f"{self.x(fmean(xs))},{self.y(fmean(ys))}")
         return " ".join(coordinates)
 
-    def bands(self) -> list[tuple[float, float, int]]:
-        """Divide the plot into upright bands that can be clicked. Return each one's left edge, width and step."""
+    def bands(self) -> list[Band]:
+        """Divide the plot into upright bands, each of which shows one step's values under the pointer."""
         steps = sorted({x for line in self.lines for x, _ in line.points})
-        stride = math.ceil(len(steps) / MAX_BANDS)
+        stride = math.ceil(len(steps) / MAX_BANDS) or 1
         steps = sorted(steps[::-stride])  # counted from the end, so that the latest step has a band
-        edges = [LEFT - 6, *(self.x((step + later) / 2) for step, later in pairwise(steps)), RIGHT + 6]
-        return [(left, round(right - left, 1), int(x)) for (left, right), x in zip(pairwise(edges), steps, strict=True)]
+        edges = [self.left - 6, *(self.x((step + later) / 2) for step, later in pairwise(steps)), self.right + 6]
+        by_step = [(line.label, dict(line.points)) for line in self.lines]
+        bands = []
+        for (left, right), step in zip(pairwise(edges), steps, strict=False):
+            values = [(label, points[step]) for label, points in by_step if step in points]
+            bands.append(Band(left, round(right - left, 1), int(step), values))
+        return bands
 
 
 def _ticks(low: float, high: float) -> list[float]:
@@ -172,6 +190,8 @@ def _keys(logs: list[Log]) -> list[str]:
 
 
 def _points(log: Log, key: str) -> list[Point]:
+    if key == "kl" and not any(line.get(key) for line in log):  # a run that does not measure it logs 0
+        return []
     return [(line["step"], value) for line in log if isinstance(value := line.get(key), (int, float))]
 
 

@@ -20,6 +20,7 @@ from grpo.data.messages import last_text
 from grpo.errors import InputError
 from grpo.files import read_log
 from grpo.reporting.callback import Callback
+from grpo.reporting.rollouts import image_names
 from grpo.rollout.metrics import finite_mean
 from grpo.types import Group, Ranking, Rollout, StepResult
 
@@ -83,6 +84,7 @@ def _describe(step: int, group: Group, rollout: Rollout) -> dict[str, Any]:
         "extras": rollout.extras,
         "failures": rollout.failures,
         "messages": rollout.messages if rollout.counts else None,
+        **image_names(rollout, row),
     }
     return line | {key: value for key, value in optional.items() if value}
 
@@ -123,12 +125,13 @@ class RunLogs:
         return yaml.safe_dump(self.settings, allow_unicode=True, sort_keys=False)
 
     @property
-    def weights(self) -> dict[str, Any]:
+    def weights(self) -> dict[str, float]:
         """Each reward function's weight in the total, as the run has it now."""
         latest = (self.steps or self.evaluations or [{}])[-1]
         names = [key.removeprefix("rewards/") for key in latest if key.startswith("rewards/")]
         weights = self.settings.get("reward_weights")
-        given = dict(zip(names, weights, strict=False)) if isinstance(weights, list) else {}
+        pairs = zip(names, weights if isinstance(weights, list) else [], strict=False)
+        given = {name: weight for name, weight in pairs if isinstance(weight, int | float)}
         return dict.fromkeys(names, 1.0) | given
 
     @property
@@ -151,11 +154,13 @@ class RunLogs:
             first = first or last
         return first, last
 
-    def before_and_after(self) -> list[tuple[dict[str, Any], dict[str, Any]]]:
-        """Pair each held-out row's sample from the first evaluation with that from the last."""
+    def before_and_after(self) -> list[Log]:
+        """Return each held-out row's sample from the first evaluation and from the last, if that is another one."""
         first, last = self.first_and_last_step("eval_samples")
+        if first is last:
+            return [[line] for line in last]
         before = {line["row"]: line for line in first}
-        return [(before[line["row"]], line) for line in last if line["row"] in before]
+        return [[before[line["row"]], line] for line in last if line["row"] in before]
 
     def groups(self) -> list[Log]:
         """Return the stored groups of the last and the first logged step, each with its best completion first."""

@@ -3,11 +3,14 @@
 from pathlib import Path
 
 from grpo.checkpoint.run_folder import RunFolder
+from grpo.checkpoint.thumbnails import Thumbnails
 from grpo.console import Console
 from grpo.errors import first_line
 from grpo.reporting.callback import Callback
 from grpo.reporting.charts import overall_sections, slice_sections
-from grpo.reporting.logs import RunLogs, run_names
+from grpo.reporting.logs import Log, RunLogs, run_names
+from grpo.reporting.rollouts import Record
+from grpo.reporting.shown import Presenter, record_of_sample
 from grpo.reporting.templates import render
 
 
@@ -29,4 +32,15 @@ class ReportWriter(Callback):
 def render_report(folders: list[Path]) -> str:
     runs = [RunLogs(name, folder) for name, folder in zip(run_names(folders), folders, strict=True)]
     slices = slice_sections(runs, [run.steps for run in runs], [run.evaluations for run in runs])
-    return render("reporting/report.html", runs=runs, sections=overall_sections(runs) | slices)
+    samples = [(_shown(run, run.before_and_after()), _shown(run, run.groups())) for run in runs]
+    return render("reporting/report.html", runs=runs, sections=overall_sections(runs) | slices, samples=samples)
+
+
+def _shown(run: RunLogs, groups: list[Log]) -> list[list[Record]]:
+    presenter = Presenter(Thumbnails(run.folder), run.weights)
+    return [[presenter.shown(record_of_sample(_shareable(line))) for line in group] for group in groups]
+
+
+def _shareable(line: Record) -> Record:
+    """Leave out what a reward has logged, and why it failed. Either may quote a server."""
+    return line | {"extras": {}, "failures": dict.fromkeys(line.get("failures", ()))}

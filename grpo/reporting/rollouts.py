@@ -6,6 +6,7 @@ docs/runs.md describes the columns.
 import json
 import math
 from functools import reduce
+from itertools import groupby
 from typing import Any
 
 import pyarrow as pa
@@ -19,7 +20,7 @@ from grpo.data.messages import last_text, normalised, text_of
 from grpo.errors import InputError
 from grpo.images.files import files_in
 from grpo.reporting.callback import Callback, RunInfo
-from grpo.types import Group, Messages, Row, StepResult
+from grpo.types import Group, Messages, Rollout, Row, StepResult
 
 
 def _list_of(kind: pa.DataType) -> pa.DataType:
@@ -34,7 +35,7 @@ TYPES = {
     "prompt": pa.string(), "prompt_messages": MESSAGES, "completion": pa.string(), "messages": MESSAGES,
     "reward": pa.float64(), "advantage": pa.float64(), "length": pa.int64(), "finish_reason": pa.string(),
     "failures": pa.string(), "turns": pa.int64(), "tool_calls": pa.int64(), "tool_failures": pa.int64(),
-    "branches": pa.int64(), "lost": pa.int64(), "branch_starts": _list_of(pa.int64()),
+    "branches": pa.int64(), "lost": pa.int64(), "branch_starts": _list_of(pa.int64()), "sampled_text": pa.string(),
     "completion_ids": _list_of(pa.int32()), "completion_mask": _list_of(pa.bool_()), "logprobs": _list_of(pa.float32()),
     "prompt_images": _list_of(pa.string()), "message_images": _list_of(_list_of(pa.string())),
 }  # fmt: skip
@@ -65,7 +66,7 @@ class RolloutWriter(Callback):
         records = [
             {"step": result.step, "group": index} | record
             for index, group in enumerate(result.groups)
-            for record in records_of(group, with_tokens=self.with_tokens)
+            for record in records_of(group, self.tokenizer, with_tokens=self.with_tokens)
         ]
         self._add_thumbnails(result.groups)
         self.training.append(to_table(records))
@@ -74,7 +75,7 @@ class RolloutWriter(Callback):
         records = []
         for groups, is_greedy in ((result.groups, True), (result.sampled, False)):
             common = {"step": result.step, "greedy": is_greedy}
-            records += held_out_records(groups, common, with_tokens=self.with_tokens)
+            records += held_out_records(groups, common, self.tokenizer, with_tokens=self.with_tokens)
         if self.set_names:
             for record in records:
                 record["eval_set"] = self.set_names[record["group"]]
@@ -89,7 +90,7 @@ class RolloutWriter(Callback):
             Thumbnails(self.folder.path).add(file)
 
 
-def records_of(group: Group, *, with_tokens: bool) -> list[Record]:
+def records_of(group: Group, tokenizer: Any = None, *, with_tokens: bool) -> list[Record]:
     """Describe each rollout of the group. The caller adds the step and the group's number."""
     row = group.example.row
     columns = _data_columns(row)
@@ -115,11 +116,9 @@ def records_of(group: Group, *, with_tokens: bool) -> list[Record]:
         }
         if rollout.forks:
             record["branch_starts"] = [fork.message for fork in rollout.forks]
-        if rollout.images:
-            record["prompt_images"] = [thumbnail_name(file) for file in images_of(row | {"prompt": prompt})]
-            record["message_images"] = [
-                [thumbnail_name(file) for file in files_in(message)] for message in rollout.messages
-            ]
+        record |= image_names(rollout, row)
+        if tokenizer and (rollout.counts or rollout.reasoning):
+            record["sampled_text"] = _sampled_text(rollout, tokenizer)
         if with_tokens:
             record["completion_ids"] = rollout.completion_ids
             record["completion_mask"] = rollout.loss_mask
@@ -128,12 +127,30 @@ def records_of(group: Group, *, with_tokens: bool) -> list[Record]:
     return records
 
 
-def held_out_records(groups: list[Group], common: Record, *, with_tokens: bool) -> list[Record]:
+def image_names(rollout: Rollout, row: Row) -> Record:
+    """Name the thumbnails of the prompt's images, and of each message's."""
+    if not rollout.images:
+        return {}
+    shown = row | {"prompt": rollout.prompt or row["prompt"]}
+    return {
+        "prompt_images": [thumbnail_name(file) for file in images_of(shown)],
+        "message_images": [[thumbnail_name(file) for file in files_in(message)] for message in rollout.messages],
+    }
+
+
+def _sampled_text(rollout: Rollout, tokenizer: Any) -> str:
+    """Return the model's turns as it wrote them, before their reasoning and their tool calls were parsed."""
+    spans = groupby(zip(rollout.completion_ids, rollout.loss_mask, strict=True), key=lambda token: token[1])
+    turns = [[token_id for token_id, _ in span] for is_sampled, span in spans if is_sampled]
+    return "\n".join(tokenizer.decode(turn, clean_up_tokenization_spaces=False) for turn in turns)
+
+
+def held_out_records(groups: list[Group], common: Record, tokenizer: Any = None, *, with_tokens: bool) -> list[Record]:
     """Describe held-out rollouts, which have no advantage. A rollout's `group` is the number of its row."""
     return [
         common | {"group": index} | record | {"advantage": None}
         for index, group in enumerate(groups)
-        for record in records_of(group, with_tokens=with_tokens)
+        for record in records_of(group, tokenizer, with_tokens=with_tokens)
     ]
 
 

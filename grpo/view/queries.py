@@ -1,10 +1,10 @@
-"""The queries behind the pages: searching the rollouts, a step's groups, a held-out prompt, and curves by slice."""
+"""The queries behind the pages: searching the rollouts, a step's groups, and curves by slice."""
 
-import re
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
+import pyarrow as pa
 from pydantic import Field
 
 from grpo.config.checked import Checked
@@ -14,6 +14,7 @@ from grpo.reporting.charts import Point
 from grpo.reporting.logs import Log
 from grpo.reporting.rollouts import Record
 from grpo.view.store import Store, quoted
+from grpo.view.texts import Within, literal_pattern, text_sql
 
 PAGE_SIZE = 50
 MAX_PAGE = 200
@@ -24,13 +25,6 @@ PROBLEMS = {
     "reward failed": "failures IS NOT NULL",
     "tool failed": "tool_failures > 0",
 }
-TEXT_KEYS = ("reasoning_content", "content", "tool_calls")  # of a message
-# The names that a query makes up start with _ or #, so that they are not taken for a column of the data.
-_IN_TURN = " OR ".join(f"regexp_matches(_turn.{key}, $text)" for key in TEXT_KEYS)
-HOLDS_TEXT = {
-    "prompt": f"(regexp_matches(prompt, $text) OR len(list_filter(prompt_messages, lambda _turn: {_IN_TURN})) > 0)",
-    "completion": f"len(list_filter(messages, lambda _turn: {_IN_TURN})) > 0",
-}
 Count = Annotated[int, Field(ge=0)]
 Condition = tuple[str, dict[str, Any]]  # SQL, and its parameters
 
@@ -39,7 +33,8 @@ class Filter(Checked):
     """The fields of the search form."""
 
     text: str | None = Field(default=None, max_length=MAX_TEXT)
-    within: Literal["completion", "prompt"] = "completion"
+    within: Within = "completion"
+    whole_words: bool = False
     column: str | None = None
     value: str | None = None
     problem: str | None = None
@@ -51,6 +46,10 @@ class Filter(Checked):
     sort: str = "step"
     order: Literal["highest", "lowest"] = "highest"
     page: int = Field(default=1, ge=1, le=MAX_PAGE)
+
+    @property
+    def pattern(self) -> str | None:
+        return literal_pattern(self.text, whole_words=self.whole_words) if self.text else None
 
 
 @dataclass(frozen=True)
@@ -79,15 +78,35 @@ def one_of(name: str, allowed: list[str]) -> str:
     return name
 
 
+def slice_sql(store: Store, column: str) -> str:
+    """Return the SQL for a column's value as text, spelt as `slice_of` spells it in the logs."""
+    name = quoted(column)
+    kind = store.types[column]
+    if kind == pa.bool_():
+        return f"CASE {name} WHEN true THEN 'True' WHEN false THEN 'False' END"
+    if kind == pa.float64():
+        return rf"regexp_replace({name}::VARCHAR, '\.0$', '')"
+    if kind == pa.int64():
+        return f"{name}::VARCHAR"
+    return rf"nullif(trim(regexp_replace({name}::VARCHAR, '[\s\pZ]+', ' ', 'g')), '')"
+
+
 def slice_condition(store: Store, column: str | None, value: str | None) -> Condition:
-    if not column or value is None:
+    """Select the rollouts that have the value in this column, or else in any column of the data."""
+    if value is None:
         return "true", {}
-    return f"{quoted(one_of(column, store.data_columns))}::VARCHAR = $value", {"value": value}
+    tests = ["false"]
+    parameters = {}
+    for index, name in enumerate([one_of(column, store.data_columns)] if column else store.data_columns):
+        tests.append(f"{slice_sql(store, name)} = $value{index}")
+        parameters[f"value{index}"] = _spelt_as(store.types[name], " ".join(value.split()))
+    return f"({' OR '.join(tests)})", parameters
 
 
-def literal_pattern(text: str) -> str:
-    """Return a regular expression that matches this text, in any letter case."""
-    return "(?i)" + re.sub(r"[^\w\x80-\U0010ffff]", lambda match: f"\\x{ord(match[0]):02x}", text)
+def _spelt_as(kind: pa.DataType, typed: str) -> str:
+    if kind == pa.bool_():
+        return typed.capitalize()
+    return typed.removesuffix(".0") if kind in (pa.float64(), pa.int64()) else typed
 
 
 def search(store: Store, asked: Filter) -> Found:
@@ -131,8 +150,8 @@ def _matches(store: Store, asked: Filter) -> Condition:
     if asked.problem:
         sql += f" AND {PROBLEMS[one_of(asked.problem, problems(store))]}"
     if asked.text:
-        sql += f" AND {HOLDS_TEXT[asked.within]}"
-        parameters["text"] = literal_pattern(asked.text)
+        sql += f" AND regexp_matches({text_sql(store, asked.within)}, $text)"
+        parameters["text"] = asked.pattern
     return sql, parameters
 
 
@@ -147,23 +166,12 @@ def _read_whole(store: Store, keys: list[list[int]], greedy: str) -> list[Record
     columns = ", ".join(
         quoted(name) for name in store.columns if name not in ("completion_ids", "completion_mask", "logprobs")
     )
-    sql = f"""SELECT {columns} FROM (
+    texts = ", ".join(f'{text_sql(store, within)} AS "#{within}"' for within in get_args(Within))
+    sql = f"""SELECT {columns}, {texts} FROM (
         SELECT *, list_position($keys, [step, "group", sample, {greedy}::BIGINT]) AS "#place" FROM rollouts
     ) WHERE "#place" IS NOT NULL ORDER BY "#place"
     """
     return store.query(sql, steps=[key[0] for key in keys], keys=keys)
-
-
-def excerpt(rollout: Record, text: str | None, size: int = 300) -> tuple[str, str, str]:
-    """Return a part of the rollout's turns, as the text before the first match, the match, and the text after it."""
-    whole = "\n".join(message[key] for message in rollout["messages"] for key in TEXT_KEYS if message[key])
-    match = re.search(re.escape(text), whole, re.IGNORECASE) if text else None
-    start, end = match.span() if match else (0, 0)
-    first = max(0, start - size // 2)
-    last = first + size
-    opening = "…" if first > 0 else ""
-    closing = "…" if len(whole) > last else ""
-    return opening + whole[first:start], whole[start:end], whole[end:last] + closing
 
 
 def nearby_steps(store: Store, step: int) -> tuple[int | None, int | None, int | None]:
@@ -180,14 +188,16 @@ def nearby_steps(store: Store, step: int) -> tuple[int | None, int | None, int |
 
 
 def groups_of_step(store: Store, step: int, column: str | None) -> list[Record]:
-    """Summarise each group of a step. Those with the widest range of rewards, which teach the most, come first."""
-    images = "prompt_images" if "prompt_images" in store.columns else "NULL"
+    """Summarise each group of a step, with a held-out prompt's greedy rollout apart. The widest ranges come first."""
+    greedy = "greedy" if store.is_held_out else "false"
+    sampled = f"FILTER (NOT {greedy})"
     sql = f"""
-        SELECT "group", first(prompt) AS prompt, first({images}) AS prompt_images,
-            first({quoted(column) if column else "NULL"}) AS slice,
-            avg(reward) AS mean, min(reward) AS lowest, max(reward) AS highest, avg(length) AS length
+        SELECT "group", first(prompt) AS prompt, first({store.or_null("prompt_images")}) AS prompt_images,
+            first({slice_sql(store, column) if column else "NULL"}) AS slice,
+            avg(reward) {sampled} AS mean, count(reward) {sampled} AS scored, avg(length) {sampled} AS length,
+            min(reward) {sampled} AS lowest, max(reward) {sampled} AS highest, avg(reward) FILTER ({greedy}) AS greedy
         FROM rollouts WHERE step = $step GROUP BY "group"
-        ORDER BY max(reward) - min(reward) DESC NULLS LAST, "group"
+        ORDER BY max(reward) {sampled} - min(reward) {sampled} DESC NULLS LAST, "group"
     """
     return store.query(sql, [step], step=step)
 
@@ -200,20 +210,10 @@ def group_rollouts(store: Store, step: int, group: int) -> list[Record]:
     return store.query(sql, [step], step=step, number=group)
 
 
-def follow(store: Store, rollout: Record) -> dict[int, list[Record]]:
-    """Return a held-out prompt's rollouts by step, the greedy one first. The given rollout may be another run's."""
-    sql = """SELECT * FROM rollouts WHERE prompt = $prompt
-        QUALIFY "group" = arg_min("group", ("row" != $location, "group")) OVER (PARTITION BY step)
-        ORDER BY step, greedy DESC, sample"""
-    by_step = defaultdict[int, list[Record]](list)
-    for own in store.query(sql, prompt=rollout["prompt"], location=rollout["row"]):
-        by_step[own["step"]].append(own)
-    return by_step
-
-
 def slice_values(store: Store, column: str) -> list[str]:
     """Return a column's values in a sample of the files, up to one more than a chart can take."""
-    sql = f"SELECT DISTINCT {quoted(column)}::VARCHAR AS value FROM rollouts WHERE {quoted(column)} IS NOT NULL"
+    value = slice_sql(store, column)
+    sql = f"SELECT DISTINCT {value} AS value FROM rollouts WHERE {value} IS NOT NULL"
     rows = store.query(f"{sql} LIMIT {MAX_SLICES + 1}", store.spaced_steps())
     return sorted(row["value"] for row in rows)
 
@@ -232,12 +232,12 @@ def slice_log(store: Store, column: str) -> Log:
         SELECT step, slice, {means} avg(length) AS completion_length, avg(truncated) AS truncated,
             avg(is_flat::INTEGER) FILTER (size > 1) AS flat_groups
         FROM (
-            SELECT step, {quoted(column)}::VARCHAR AS slice, {sums} avg(length) AS length, count(*) AS size,
+            SELECT step, {slice_sql(store, column)} AS slice, {sums} avg(length) AS length, count(*) AS size,
                 avg((finish_reason = 'length')::INTEGER) AS truncated,
                 coalesce(min(reward) = max(reward), true) AS is_flat
             FROM rollouts WHERE {quoted(column)} IS NOT NULL {only_sampled}
             GROUP BY 1, 2, "group"
-        ) GROUP BY step, slice ORDER BY step
+        ) WHERE slice IS NOT NULL GROUP BY step, slice ORDER BY step
     """)
     lines = defaultdict[int, Record](dict)
     for row in rows:

@@ -1,6 +1,7 @@
 """The web application. It serves no file, and answers only requests that have its token and a loopback host name."""
 
 import hmac
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from threading import Lock
@@ -20,9 +21,10 @@ from grpo.checkpoint.rollout_files import HELD_OUT, TRAINING
 from grpo.errors import InputError, first_line
 from grpo.reporting.logs import run_names
 from grpo.reporting.templates import render
-from grpo.view.pages import PAGES, Address, Run, Visit
-from grpo.view.queries import Filter
+from grpo.view import queries
+from grpo.view.pages import PAGES
 from grpo.view.store import connect
+from grpo.view.visit import Address, Run, Visit
 
 # A page on the web can point its own name at 127.0.0.1, and would then be allowed to read the answers.
 HOSTS = ["127.0.0.1", "localhost"]
@@ -65,19 +67,32 @@ def _render(page: str, query: dict[str, Any], runs: list[Run]) -> tuple[str, int
         given = {key: value for key, value in values.items() if value is not None}
         return f"/{to.removeprefix('curves')}?{urlencode(given)}"
 
-    common = {"page": page, "runs": runs, "link": link, "query": query}
+    common = {"page": page, "runs": runs, "link": link, "query": query, "queries": queries}
     try:
-        address = Address(**{key: value for key, value in query.items() if key in Address.model_fields})
-        form = Filter(**{key: value for key, value in query.items() if key not in Address.model_fields})
-        if address.run not in range(len(runs)):
-            raise InputError(f"There is no run {address.run}. They are numbered from 0 to {len(runs) - 1}.")
-        visit = Visit(runs, address, form)
-        values = PAGES[page](visit)
-        return render(f"view/{page}.html", **common, visit=visit, **values), 200
-    except InputError as error:
-        return render("view/error.html", **common, message=str(error)), 400
+        try:
+            visit = _visit(runs, query)
+            return render(f"view/{page}.html", **common, **PAGES[page](visit), visit=visit), 200
+        except InputError as error:
+            visit = _visit(runs, _valid_part(runs, query))
+            return render(f"view/{page}.html", **common, error=str(error), visit=visit), 400
     except (duckdb.Error, ArrowException, OSError) as error:
         message = (
             f"The run's files could not be read: {first_line(error)} If the run was just resumed, reload the page."
         )
-        return render("view/error.html", **common, message=message), 500
+        return render("view/base.html", **common, error=message), 500
+
+
+def _visit(runs: list[Run], query: dict[str, Any]) -> Visit:
+    address = Address(**{key: value for key, value in query.items() if key in Address.model_fields})
+    form = queries.Filter(**{key: value for key, value in query.items() if key not in Address.model_fields})
+    return Visit(runs, address, form)
+
+
+def _valid_part(runs: list[Run], query: dict[str, Any]) -> dict[str, Any]:
+    """Return the query without its bad values. That is enough to draw the page's form again."""
+    valid = {}
+    for key, value in query.items():
+        with suppress(InputError):
+            _visit(runs, {key: value})
+            valid[key] = value
+    return valid

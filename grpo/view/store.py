@@ -3,24 +3,25 @@
 import glob
 import math
 from bisect import bisect_right
-from collections.abc import Iterator
-from itertools import groupby, islice, takewhile
+from collections.abc import Iterable, Iterator
+from itertools import filterfalse, groupby, islice, takewhile
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
 
 import duckdb
+import pyarrow as pa
 import pyarrow.parquet as pq
 
-from grpo.checkpoint.rollout_files import HELD_OUT, RolloutFiles
+from grpo.checkpoint.rollout_files import HELD_OUT, READ_ERRORS, RolloutFiles, is_intact, is_rollout_file
 from grpo.files import read_log
-from grpo.reporting.rollouts import TYPES, Record, as_text, flat_messages, plain_values, to_table
+from grpo.reporting.rollouts import TYPES, Record, to_table
+from grpo.reporting.shown import record_of_sample
 
 MEMORY_LIMIT = "400MB"  # DuckDB spills larger results to disk
 MAX_THREADS = 4
 SAMPLED_FILES = 200
 STEPS_AT_ONCE = 128  # when a log's samples are converted to Parquet
-SAMPLE_KEYS = ("step", "row", "prompt", "completion", "reward", "advantage", "length", "finish_reason", "reference")
 
 
 def connect(folders: list[Path], scratch: Path) -> duckdb.DuckDBPyConnection:
@@ -53,7 +54,8 @@ class Store:
         self.database = database
         self.scratch = scratch
         self.files: dict[int, Path] = {}  # by first step
-        self.columns: list[str] = []
+        self.types: dict[str, pa.DataType] = {}  # by column
+        self.damaged: dict[Path, int] = {}  # the files that are left out, with the time of their last change
         self.samples: dict[int, Path] = {}  # the part of `files` that was made from the log
         self._samples_version: tuple[int, float] | None = None
 
@@ -66,9 +68,17 @@ class Store:
         if version != self._samples_version:
             self.samples = self._samples_as_parquet(first_step)
             self._samples_version = version
-        self.files = self.samples | stored
-        latest = [list(files.values())[-1] for files in (stored, self.samples) if files]
-        self.columns = list(dict.fromkeys(name for path in latest for name in pq.read_schema(path).names))
+        self.damaged = {path: time for path, time in self.damaged.items() if _changed_at(path) == time}
+        latest = next((path for path in reversed(stored.values()) if is_rollout_file(path)), None)
+        self._leave_out(path for path in stored.values() if latest is None or path > latest)
+        self.files = {step: path for step, path in (self.samples | stored).items() if path not in self.damaged}
+        self.types = {}
+        for path in filter(None, [latest, *list(self.samples.values())[-1:]]):
+            self.types |= {field.name: field.type for field in pq.read_schema(path) if field.name not in self.types}
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self.types)
 
     @property
     def functions(self) -> list[str]:
@@ -82,14 +92,35 @@ class Store:
             names.append("eval_set")
         return names
 
+    def or_null(self, column: str) -> str:
+        """Return the SQL for a column that only some runs have."""
+        return quoted(column) if column in self.types else "NULL"
+
     def spaced_steps(self) -> list[int]:
         """Return a step of each file, or of evenly spaced files if there are many."""
         stride = math.ceil(len(self.files) / SAMPLED_FILES) or 1
         return list(self.files)[::stride]
 
     def query(self, sql: str, steps: list[int] | None = None, **parameters: Any) -> list[Record]:
-        """Run SQL in which the table is called `rollouts`. With `steps`, only those steps' files are read."""
+        """Run SQL in which the table is called `rollouts`. With `steps`, only those steps' files are read.
+
+        A damaged file is left out from then on. Files are only checked after a failure, since that reads them whole.
+        """
         paths = self._files_with(steps)
+        try:
+            return self._execute(sql, paths, parameters)
+        except (duckdb.Error, *READ_ERRORS):
+            damaged = list(filterfalse(is_rollout_file, paths)) or list(filterfalse(is_intact, paths))
+            if not damaged:
+                raise
+        self._leave_out(damaged)
+        return self.query(sql, steps, **parameters)
+
+    def _leave_out(self, paths: Iterable[Path]) -> None:
+        self.damaged |= {path: path.stat().st_mtime_ns for path in paths}
+        self.files = {step: path for step, path in self.files.items() if path not in self.damaged}
+
+    def _execute(self, sql: str, paths: list[Path], parameters: dict[str, Any]) -> list[Record]:
         if not paths:
             return []
         source = f"read_parquet($files, hive_partitioning = false, union_by_name = {bool(self.samples)})"
@@ -121,18 +152,13 @@ class Store:
         return files.by_first_step()
 
     def _records(self, lines: Iterator[Record]) -> Iterator[Record]:
-        """Describe one step's samples as rollouts. They have no tokens, and so no length."""
+        """Describe one step's samples as rollouts."""
+        kind = {"greedy": True} if self.is_held_out else {}
         numbered = ((line.get("group", index), line) for index, line in enumerate(lines))
         for group, members in groupby(numbered, key=lambda pair: pair[0]):
             for index, (_, line) in enumerate(members):
-                yield self._record(line, group, index)
+                yield record_of_sample(line) | {"group": group, "sample": index} | kind
 
-    def _record(self, line: Record, group: int, index: int) -> Record:
-        turn = {"role": "assistant", "content": line["completion"], "reasoning_content": line.get("reasoning_content")}
-        record = {key: line.get(key) for key in SAMPLE_KEYS}
-        record |= {"group": group, "sample": index, "messages": flat_messages(line.get("messages") or [turn])}
-        record |= {f"rewards/{name}": score for name, score in line["rewards"].items()}
-        record |= {f"extras/{name}": value for name, value in plain_values(line.get("extras", {})).items()}
-        if self.is_held_out:
-            record["greedy"] = True
-        return record | {"prompt_messages": None, "failures": as_text(line.get("failures"))}
+
+def _changed_at(path: Path) -> int | None:
+    return path.stat().st_mtime_ns if path.exists() else None

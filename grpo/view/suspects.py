@@ -9,14 +9,15 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from itertools import combinations, pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from grpo.reporting.charts import Point
 from grpo.reporting.rollouts import Record
-from grpo.view.queries import TEXT_KEYS, Condition, literal_pattern
+from grpo.view.queries import Condition
 from grpo.view.store import Store, quoted
+from grpo.view.texts import literal_pattern, text_sql
 
 MAX_ROLLOUTS = 20_000  # in the sample
 MAX_TOKENS = 30_000_000  # in the sample
@@ -30,9 +31,6 @@ MIN_GROUPS = 8
 BLOCK = 128  # the number of rollouts over which a phrase's share is measured
 HAN = "\u3040-\u30ff\u3400-\u9fff"  # and kana. Both are written without spaces, so each character counts as a word
 WORD = re.compile(rf"[{HAN}]|[^\W{HAN}]+|[^\w\s]")
-_KEYS = ", ".join(f"_turn.{key}" for key in TEXT_KEYS)
-_OWN_TURNS = "list_filter(messages, lambda _turn: _turn.role = 'assistant')"
-OWN_TEXT = f"lower(array_to_string(list_transform({_OWN_TURNS}, lambda _turn: concat_ws(' ', {_KEYS})), chr(10)))"
 
 
 class Disagreement(NamedTuple):
@@ -84,6 +82,13 @@ class Sample:
         """Sum the values within each group."""
         return np.bincount(self.groups, values)
 
+    def varied_groups(self, first: str, second: str) -> int:
+        """Count the groups in which both columns vary."""
+        if not self.rollouts:
+            return 0
+        one, other = self.centred(self.column(first), self.column(second))
+        return int(np.count_nonzero(self.sums(one**2) * self.sums(other**2)))
+
     def centred(self, first: np.ndarray, second: np.ndarray) -> list[np.ndarray]:
         """Subtract each group's mean from both columns. A rollout that lacks either value is left out, as a 0."""
         known = np.isfinite(first) & np.isfinite(second)
@@ -92,7 +97,7 @@ class Sample:
         return [np.round(known * (values - (self.sums(values) / counts)[self.groups]), 12) for values in both]
 
 
-def take_sample(store: Store, weights: dict[str, Any], column: str | None, scope: Condition) -> Sample:
+def take_sample(store: Store, weights: dict[str, float], column: str | None, scope: Condition) -> Sample:
     """Sample whole groups. `column` holds each group's task, if the run has several."""
     in_scope, parameters = scope
     steps = store.spaced_steps()
@@ -103,14 +108,14 @@ def take_sample(store: Store, weights: dict[str, Any], column: str | None, scope
     tests = (f"contains(text, $phrases[{n}]) AND regexp_matches(text, $pattern{n})" for n in range(1, len(phrases) + 1))
     sql = f""", sampled AS MATERIALIZED (
             SELECT step, "group", sample, length, {", ".join(map(quoted, ["reward", *store.functions]))},
-                {quoted(column) if column else "NULL"}::VARCHAR AS task, {OWN_TEXT if phrases else "''"} AS text
+                {quoted(column) if column else "NULL"}::VARCHAR AS task, {_own_text(store) if phrases else "''"} AS text
             FROM rollouts WHERE {in_scope} AND hash(step, "group") % {every} = 0
         ) SELECT * EXCLUDE (text), [{", ".join(tests)}] AS holds FROM sampled ORDER BY step, "group", sample"""
-    patterns = {f"pattern{n}": _as_whole_words(phrase) for n, phrase in enumerate(phrases, 1)}
+    patterns = {f"pattern{n}": literal_pattern(phrase, whole_words=True) for n, phrase in enumerate(phrases, 1)}
     if phrases:
         parameters = parameters | patterns | {"phrases": phrases}
     rollouts = store.query(sql, steps, **parameters)
-    by_column = {f"rewards/{name}": weight for name, weight in weights.items() if isinstance(weight, int | float)}
+    by_column = {f"rewards/{name}": weight for name, weight in weights.items()}
     return Sample(rollouts, by_column, phrases)
 
 
@@ -121,7 +126,7 @@ def _proposed_phrases(store: Store, scope: Condition, count: int, tokens: int) -
         return []
     in_scope, parameters = scope
     steps = store.spaced_steps()
-    select = f"SELECT {OWN_TEXT} AS text FROM rollouts WHERE {in_scope}"
+    select = f"SELECT {_own_text(store)} AS text FROM rollouts WHERE {in_scope}"
     first = store.query(f'{select} ORDER BY step, "group", sample LIMIT {block}', steps, **parameters)
     is_taken = f'hash(step, "group", sample) % {count // (4 * block)} = 0'
     later = store.query(f'{select} AND {is_taken} ORDER BY step, "group", sample', steps, **parameters)
@@ -143,10 +148,18 @@ def _count_phrases(rollouts: list[Record]) -> Counter[str]:
     return counts
 
 
-def _as_whole_words(phrase: str) -> str:
-    start = r"\b" if re.match(r"\w", phrase[0], re.ASCII) else ""
-    end = r"\b" if re.match(r"\w", phrase[-1], re.ASCII) else ""
-    return start + literal_pattern(phrase) + end
+def _own_text(store: Store) -> str:
+    return f"lower({text_sql(store, 'completion')})"
+
+
+def can_tell(sample: Sample, functions: list[str]) -> dict[str, bool]:
+    """Return, for each rule, whether the sample is large enough for it to mean something if it finds nothing."""
+    has_course = len(sample.rollouts) >= 4 * MIN_GROUPS and len(set(sample.steps)) > 1
+    return {
+        "phrases": has_course and sample.varied_groups("reward", "reward") > MIN_Z**2,
+        "lengths": sample.varied_groups("reward", "length") >= MIN_GROUPS,
+        "disagreements": any(sample.varied_groups(*pair) >= MIN_GROUPS for pair in combinations(functions, 2)),
+    }
 
 
 def disagreements(sample: Sample, functions: list[str]) -> list[Disagreement]:
@@ -167,8 +180,8 @@ def length_effects(sample: Sample, functions: list[str]) -> list[LengthEffect]:
     scores = ["reward", *functions] if len(functions) > 1 else ["reward"]
     found = []
     for name in scores:
-        score, length = sample.centred(sample.column(name), sample.column("length"))
-        if np.count_nonzero(sample.sums(score**2) * sample.sums(length**2)) >= MIN_GROUPS:
+        if sample.varied_groups(name, "length") >= MIN_GROUPS:
+            score, length = sample.centred(sample.column(name), sample.column("length"))
             found.append(LengthEffect(name, _correlation(score, length)))
     return [effect for effect in found if abs(effect.correlation) >= STRONG_CORRELATION]
 

@@ -62,7 +62,7 @@ def test_a_killed_run_resumes_bit_for_bit(playing):
     assert all(killed.log(name) == whole.log(name) for name in ("metrics", "samples", "eval", "eval_samples"))
     assert whole.log("eval")[0]["turns"] > 1
     report = (whole.path / "report.html").read_text()
-    assert 'class="turn reply"' in report and "Turns in an episode" in report and "<tool_call>" not in report
+    assert 'class="turn text reply"' in report and "Turns in an episode" in report and "<tool_call>" not in report
 
 
 def test_a_pretend_gpu_plays_the_cpus_episodes(playing):

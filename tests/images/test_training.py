@@ -292,9 +292,8 @@ def test_a_teacher_sees_the_images_beside_its_own_prompt(seeing, tmp_path, is_ow
         weight.data *= 1.5
     teacher = model if is_own else save_vlm(tmp_path / "teacher", "qwen3_5", other)
     run = seeing(model=model, teacher_model=None if is_own else teacher, max_steps=1)
-    write_rows(
-        tmp_path / "rows.jsonl", [row | {"teacher_prompt": "say two"} for row in read_log(tmp_path / "rows.jsonl")]
-    )
+    rows = [row | {"teacher_prompt": "say two"} for row in read_log(tmp_path / "rows.jsonl")]
+    write_rows(tmp_path / "rows.jsonl", rows)
     run.train(**TWO_SHARDS)
 
     processor = make_processor("qwen3_5", model)

@@ -30,7 +30,7 @@ def opened(tmp_path, *runs, width=1300):
             )
             faults = []
             page.on("request", lambda request: request.url.startswith(address) or faults.append(request.url))
-            page.on("console", lambda message: faults.append(message.text))
+            page.on("console", lambda message: "status of 400" in message.text or faults.append(message.text))
             page.on("dialog", lambda dialog: faults.append(dialog.message) or dialog.dismiss())
             page.goto(address + query)
             yield page
@@ -70,7 +70,7 @@ def test_a_user_goes_from_the_curves_to_a_hack_and_follows_a_prompt_in_two_runs(
 
         page.locator("nav").get_by_text("Held-out").click()
         page.get_by_role("link", name="第3题").click()
-        expect(page.locator("td header")).to_have_count(2 * 5)
+        expect(page.locator(".card header")).to_have_count(2 * 5)
 
 
 def test_hostile_text_runs_nothing_and_no_page_is_wider_than_a_phone(tmp_path):

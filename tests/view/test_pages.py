@@ -10,9 +10,10 @@ import pytest
 
 from grpo.checkpoint import rollout_files
 from grpo.files import read_log
-from grpo.view.pages import PAGES, Run
+from grpo.view.pages import PAGES
 from grpo.view.queries import PAGE_SIZE, Filter, search, slice_log
 from grpo.view.store import connect
+from grpo.view.visit import Run
 from tests.reporting.test_reports import HOSTILE, SHOWN
 from tests.support.launch import ROOT
 from tests.support.written_runs import WrittenRun, make_group, make_rollout, write_learning_run
@@ -82,8 +83,9 @@ def test_text_stays_text_on_every_page_and_a_search_is_never_sql_or_a_pattern(vi
         assert response.status_code == 200 and not re.search("<script|<b>run|\x1b", response.text), page
         assert "default-src 'none'" in response.headers["Content-Security-Policy"]
         assert SHOWN in browser.text(page.removeprefix("curves"), **query), page
-    counts = {"%": 1, "a_b": 1, "_": 1, ".*": 0, "[bold": 1, "a\\": 0, "' OR 1=1 --": 0, "$files": 0, "select 月": 1}
+    counts = {"%": 1, "a_b": 1, "_": 1, ".*": 0, "[bold": 1, "a\\": 0, "' OR 1=1 --": 0, "$files": 0, "rows: 3": 0}
     assert {text: int(browser.text("rollouts", text=text).partition(" of 2 ")[0][-1]) for text in counts} == counts
+    assert "1 of 2 " in browser.text("rollouts", text="rows: 3", within="replies")
     for key in ("sort", "figure", "problem", "column"):
         assert "These rollouts have no" in browser.text("rollouts", 400, value="a", **{key: "1; DROP TABLE rollouts"})
 

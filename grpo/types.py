@@ -264,6 +264,7 @@ class Sample:
     images: Images = ()
     rollout: int | None = None  # a number that the branches of one rollout share
     for_teacher: "Sample | None" = None  # the same tokens in the loss, after the teacher's prompt
+    is_taught: bool = True  # False if the teacher is the starting model, and has no prompt of its own for this one
 
     @property
     def input_ids(self) -> Ids:

@@ -100,7 +100,7 @@ def _describe_groups(groups: list[Group], trainer: Trainer, console: Console) ->
         return
     metrics = means | reward_spread(groups) | length_metrics(groups) | sameness(groups)
     history = History(config.replace(prompts_per_step=len(groups)), [metrics])
-    if not config.teacher_model and fmean(is_flat(group.rewards) for group in groups) > MOSTLY:
+    if not config.is_taught and fmean(is_flat(group.rewards) for group in groups) > MOSTLY:
         console.warn(f"Most groups are flat, so GRPO has little to learn from. {flatness_of(history)}")
     truncation = truncation_of(history)
     if truncation:

@@ -54,8 +54,6 @@ class Config(
                 f"reward_weights has {len(self.reward_weights)} entries and rewards has {len(self.rewards)}. "
                 "Give one weight for each reward, or none."
             )
-        if self.num_generations < 2 and self.rewards and self.teacher_model is None:
-            raise InputError("num_generations must be at least 2: GRPO learns by comparing a prompt's completions.")
         if self.sampler is not None and self.use_vllm:
             raise InputError("sampler and use_vllm both choose what samples. Keep one.")
         return self

@@ -111,7 +111,7 @@ def resolve(
         sizes, note = step_sizes(given.batch, config.num_generations, ranks)
         if stored and sizes["prompts_per_step"] != stored.recipe["prompts_per_step"]:
             note += f" The run had {stored.recipe['prompts_per_step']} prompts so far."
-        config = config.replace(**sizes)
+        config = config.replace(**sizes, num_generations=config.num_generations)  # no later default may change it
         notes.append(note)
     _check_combination(config)
     return Settings(config, ds, notes + ds.notes)

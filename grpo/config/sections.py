@@ -243,6 +243,10 @@ class LossConfig(Checked):
         return self.beta > 0 or self.teacher_model == SELF
 
     @property
+    def is_taught(self) -> bool:
+        return self.teacher_model is not None and self.teacher_coef > 0
+
+    @property
     def has_own_loss(self) -> bool:
         return Spec.of(self.loss_type).target not in BUILT_IN_LOSSES
 

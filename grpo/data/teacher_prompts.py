@@ -2,7 +2,7 @@
 
 from grpo.data.chat import PromptBuilder
 from grpo.data.images import images_of
-from grpo.data.messages import is_message, last_text, parts_of, text_of
+from grpo.data.messages import has_prefill, is_message, parts_of, text_of
 from grpo.errors import InputError
 from grpo.readers.image_values import is_image_part
 from grpo.types import Example, Ids, Images, Messages, Prompt, Row
@@ -10,19 +10,25 @@ from grpo.types import Example, Ids, Images, Messages, Prompt, Row
 COLUMN = "teacher_prompt"
 
 
-def teacher_prompt_of(example: Example, shown: Row, prompts: PromptBuilder) -> tuple[Ids, Images] | None:
-    """Return the tokens and images of the teacher's prompt, or None if the row has none.
-
-    `shown` is the row as the student was prompted with it, which an environment or an agent may have changed.
-    """
+def given_prompt(example: Example) -> Prompt | None:
     given = example.row.get(COLUMN)
     if given is None or given == "":
         return None
     if not _is_text_prompt(given):
         raise InputError(f"{example.location}: '{COLUMN}' must be text, or messages of text: {given!r:.80}")
-    prompt: Prompt = given
+    return given
+
+
+def teacher_prompt_of(example: Example, shown: Row, prompts: PromptBuilder) -> tuple[Ids, Images] | None:
+    """Return the tokens and images of the teacher's prompt, or None if the row has none.
+
+    `shown` is the row as the student was prompted with it, which an environment or an agent may have changed.
+    """
+    prompt = given_prompt(example)
+    if prompt is None:
+        return None
     if not isinstance(shown["prompt"], str):
-        prompt = _in_place_of(shown["prompt"], given, question=last_text(example.row["prompt"]))
+        prompt = _in_place_of(shown["prompt"], prompt, question=_question_of(example.row["prompt"]))
     row = shown | {"prompt": prompt}
     token_ids = prompts.encode_row(row)
     return token_ids, prompts.place_images(token_ids, images_of(row))
@@ -39,6 +45,8 @@ def _in_place_of(shown: Messages, given: Prompt, question: str) -> Messages:
     """Replace the question by a text, or all messages by others. Images, and what was added to the question, stay."""
     own_index = _question_index(shown)
     messages = shown if isinstance(given, str) else given
+    if has_prefill(shown) and not has_prefill(messages):  # the student's tokens go on from it
+        messages = [*messages, shown[-1]]
     index = _question_index(messages)
     text = given if isinstance(given, str) else text_of(messages[index])
     own_text = text_of(shown[own_index])
@@ -49,6 +57,10 @@ def _in_place_of(shown: Messages, given: Prompt, question: str) -> Messages:
     images = list(filter(is_image_part, parts_of(shown[own_index])))
     content = [*images, {"type": "text", "text": text}] if images else text
     return [*messages[:index], messages[index] | {"content": content}, *messages[index + 1 :]]
+
+
+def _question_of(prompt: Prompt) -> str:
+    return prompt if isinstance(prompt, str) else text_of(prompt[_question_index(prompt)])
 
 
 def _question_index(messages: Messages) -> int:

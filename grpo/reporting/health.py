@@ -73,7 +73,7 @@ class HealthWarnings(Callback):
         if self._last_update_kl >= DESTRUCTIVE_KL:
             self._check_collapse()
         self._last_update_kl = result.metrics["update_kl"] or 0.0
-        if self.state.flat_steps % STEPS_BETWEEN_WARNINGS == FLAT_STEPS_TO_WARN and not self.config.teacher_model:
+        if self.state.flat_steps % STEPS_BETWEEN_WARNINGS == FLAT_STEPS_TO_WARN and not self.config.is_taught:
             self._explain_flatness()
         if not result.metrics["policy_lag"]:  # a sampler with older weights is expected to differ
             self._check_sampler_gap(result)

@@ -208,6 +208,9 @@ class Batch:
         def joined(values: TokenValues | None) -> Tensor | None:
             return None if values is None else torch.cat([values[sample] for sample in samples])
 
+        if teacher_kl is not None:
+            is_taught = [sample.is_taught for sample in samples for _ in range(sample.num_loss_tokens)]
+            teacher_kl = teacher_kl * teacher_kl.new_tensor(is_taught)
         return LossInputs(
             logprobs=logprobs,
             old_logprobs=joined(self.old_logprobs),

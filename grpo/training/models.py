@@ -105,7 +105,7 @@ class Models:
             teacher = Teacher(engine, guard, plan.prompts)
         else:
             assert reference
-            teacher = Teacher(reference, self.guard, plan.prompts)
+            teacher = Teacher(reference, self.guard, plan.prompts, is_starting_model=True)
         for model in (self.engine.model, teacher.engine.model):
             if not model.chunks_head:
                 name = type(model.lm).__name__

@@ -124,6 +124,8 @@ class Plan:
             name = self.teacher.files.name if self.teacher.files else "the starting model"
             own_prompts = ", prompted with teacher_prompt" if self.teacher.longest_prompt else ""
             lines.append(f"Teacher: {name} x {config.teacher_coef:g}{own_prompts}")
+            if rewards and config.num_generations == 1:
+                lines.append("With one completion a prompt, the rewards are only logged. See num_generations.")
         lines.append(f"Run folder: {config.output_dir}")
         lines += [f"Warning: {warning}" for warning in self._device_warnings() + self.warnings]
         return lines + self.layout.notes + data.notes
@@ -197,9 +199,10 @@ def make_plan(
     data = _load_data(config, prompts, rules, resumed, world)
     asked_prompt_length = config.max_prompt_length
     config = config.replace(max_prompt_length=data.max_prompt_length)
-    config = with_teacher_defaults(config, data, has_rewards=bool(code.rewards.weights))
-    teacher = plan_teacher(config, data, prompts, resumed, world, needs_weights=not card)
-    if not code.rewards.weights and not teacher:
+    has_rewards = bool(code.rewards.weights)
+    config = with_teacher_defaults(config, data, has_rewards=has_rewards, is_resumed=resumed is not None)
+    teacher = plan_teacher(config, data, prompts, resumed, world, needs_weights=not card, has_rewards=has_rewards)
+    if not has_rewards and not teacher:
         raise InputError(NO_REWARD + " Or give the environment a method get_reward." * bool(environments))
     multi_turn = MultiTurn(environments, prompts, config.max_length) if environments else None
     _require_held_out_rows(config, data)

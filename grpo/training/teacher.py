@@ -7,6 +7,7 @@ import torch
 
 from grpo.data.chat import PromptBuilder
 from grpo.data.teacher_prompts import teacher_prompt_of
+from grpo.errors import InputError, StreamError
 from grpo.model.adapters.saved_weights import ROWS
 from grpo.model.divergence import kept_for_later
 from grpo.model.language_model import is_finite
@@ -22,11 +23,20 @@ class Teacher:
     engine: LogprobEngine
     guard: ForwardGuard  # a teacher that is not the starting model has blocks of its own to upcast
     prompts: PromptBuilder
+    is_starting_model: bool = False  # it then knows more only where it has a prompt of its own
 
     def with_own_prompts(self, samples: list[Sample], groups: list[Group]) -> list[Sample]:
         """Give each of the groups' samples the form in which the teacher reads it."""
         rollouts = [(group.example, rollout) for group in groups for rollout in group.rollouts]
-        return [replace(each, for_teacher=self._as_read(each, *rollouts[each.rollout or 0])) for each in samples]
+        prompted = []
+        for sample in samples:
+            try:
+                as_read = self._as_read(sample, *rollouts[sample.rollout or 0])
+            except InputError as error:  # the plan has checked all rows but a stream's
+                raise StreamError(str(error)) from None
+            is_taught = not self.is_starting_model or as_read.prompt_ids != sample.prompt_ids
+            prompted.append(replace(sample, for_teacher=as_read, is_taught=is_taught))
+        return prompted
 
     def read(self, batch: Batch, passes: ForwardPasses) -> TeacherLogits:
         """Return the teacher's logits of this rank's tokens. A block that overflows fp16 is upcast."""
@@ -44,9 +54,9 @@ class Teacher:
         for batch in batches:
             assigned = batch.assigned_to_ranks(passes.world.size)
             values = passes.teacher_kl(replace(assigned, teacher=self.read(assigned, passes)))
-            own_sums += [kl.double().sum().item() for kl in values.values()]
+            own_sums += [kl.double().sum().item() for sample, kl in values.items() if sample.is_taught]
         sums = [value for shard in passes.world.gather(own_sums) for value in shard]
-        tokens = sum(sample.num_loss_tokens for batch in batches for sample in batch.trained)
+        tokens = sum(sample.num_loss_tokens for batch in batches for sample in batch.trained if sample.is_taught)
         return math.fsum(sums) / tokens if tokens and all(map(math.isfinite, sums)) else None
 
     @torch.no_grad()

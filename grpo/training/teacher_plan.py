@@ -1,6 +1,7 @@
 """Settle whether a run has a teacher, and check that it can read what the student writes, before any weights load."""
 
 import heapq
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from grpo.checkpoint.format import RunRecord, starting_model
@@ -9,11 +10,12 @@ from grpo.config.sections import SELF
 from grpo.data.chat import PromptBuilder
 from grpo.data.dataset import Data
 from grpo.data.lengths import context_length
-from grpo.data.teacher_prompts import COLUMN, teacher_prompt_of
+from grpo.data.teacher_prompts import COLUMN, given_prompt, teacher_prompt_of
 from grpo.errors import InputError
 from grpo.memory.workload import MEASURED_ROWS
 from grpo.model.loading import ModelFiles, open_model
 from grpo.runtime.world import World
+from grpo.types import Example
 
 
 @dataclass(frozen=True)
@@ -22,13 +24,13 @@ class TeacherPlan:
     longest_prompt: int  # of the column `teacher_prompt`; 0 without one
 
 
-def with_teacher_defaults(config: Config, data: Data, *, has_rewards: bool) -> Config:
+def with_teacher_defaults(config: Config, data: Data, *, has_rewards: bool, is_resumed: bool) -> Config:
     """Take the starting model as the teacher of rows with `teacher_prompt`, and fill in what a teacher changes."""
-    if config.teacher_model is None and COLUMN in data.table.columns and config.teacher_coef:
+    if config.teacher_model is None and COLUMN in data.table.columns and config.teacher_coef and not is_resumed:
         config = config.replace(teacher_model=SELF)
+    if config.num_generations < 2 and not config.is_taught:
+        raise InputError("num_generations must be at least 2 without a teacher: GRPO compares a prompt's completions.")
     if config.teacher_model is None:
-        if config.num_generations < 2:
-            raise InputError("num_generations must be at least 2 without a teacher: GRPO compares completions.")
         if config.teacher_coef not in (0, 1) or config.teacher_model_revision:
             raise InputError(f"The run has no teacher to apply its settings to. Set teacher_model, or add '{COLUMN}'.")
         return config
@@ -47,7 +49,14 @@ def _refuse_what_needs_rewards(config: Config) -> None:
 
 
 def plan_teacher(
-    config: Config, data: Data, prompts: PromptBuilder, resumed: RunRecord | None, world: World, *, needs_weights: bool
+    config: Config,
+    data: Data,
+    prompts: PromptBuilder,
+    resumed: RunRecord | None,
+    world: World,
+    *,
+    needs_weights: bool,
+    has_rewards: bool,
 ) -> TeacherPlan | None:
     if config.teacher_model is None:
         return None
@@ -56,9 +65,18 @@ def plan_teacher(
         files = _open_teacher(config, resumed, world, needs_weights=needs_weights)
         _refuse_other_tokens(files, prompts.files)
         _refuse_other_images(files, config, data, prompts)
-    elif COLUMN not in data.table.columns:
-        raise InputError(f"teacher_model is {SELF}, so the rows need the column '{COLUMN}', from which it knows more.")
-    longest_prompt = world.together(lambda: _longest_prompt(data, prompts))
+    training = world.together(lambda: _prompted(map(data.table.__getitem__, data.train_indices), data))
+    held_out = world.together(lambda: _prompted(data.held_out, data))
+    if files is None and not training:
+        raise InputError(
+            f"The teacher is the starting model, so the rows need the column '{COLUMN}', from which it knows more. No "
+            "training row has a value there. Fill the column, or remove it."
+        )
+    if files is None and data.held_out and not held_out and not has_rewards:
+        raise InputError(
+            f"No held-out row has a '{COLUMN}', and there are no rewards to score them by. Add the column."
+        )
+    longest_prompt = world.together(lambda: _longest_prompt(training + held_out, prompts))
     context = context_length(files or prompts.files)
     longest = max(longest_prompt, int(config.max_prompt_length)) + config.max_completion_length
     own_context = context_length(prompts.files)
@@ -121,12 +139,13 @@ def _refuse_other_images(teacher: ModelFiles, config: Config, data: Data, prompt
         )
 
 
-def _longest_prompt(data: Data, prompts: PromptBuilder) -> int:
+def _prompted(examples: Iterable[Example], data: Data) -> list[Example]:
+    """Return the rows that have a teacher's prompt. A malformed one is refused."""
+    return list(filter(given_prompt, examples)) if COLUMN in data.table.columns else []
+
+
+def _longest_prompt(examples: list[Example], prompts: PromptBuilder) -> int:
     """Tokenize only the teacher's prompts that have the most characters."""
-    if COLUMN not in data.table.columns:
-        return 0
-    examples = [*map(data.table.__getitem__, data.train_indices), *data.held_out]
-    one_of_each_type = {type(example.row.get(COLUMN)): example for example in examples}.values()
-    long = heapq.nlargest(MEASURED_ROWS, examples, key=lambda example: len(str(example.row.get(COLUMN))))
-    encoded = [teacher_prompt_of(example, example.row, prompts) for example in (*long, *one_of_each_type)]
+    long = heapq.nlargest(MEASURED_ROWS, examples, key=lambda example: len(str(example.row[COLUMN])))
+    encoded = [teacher_prompt_of(example, example.row, prompts) for example in long]
     return max((len(token_ids) for token_ids, _ in filter(None, encoded)), default=0)

@@ -7,37 +7,44 @@ from typing import NamedTuple
 from grpo.reporting.rollouts import Record
 from grpo.view.queries import slice_sql
 from grpo.view.store import Store, quoted
+from grpo.view.visit import Run
 
 NOT_CONTENT = ("eval_set", "image", "images")  # an image counts by its pixels, and not by the name of its file
 
 
-def identities(stores: list[Store]) -> list[str]:
-    """Return the SQL, for each store, of a number that is equal for rows with the same content.
+def identities(first: Run, second: Run) -> list[str]:
+    """Return the SQL, for each of two runs, of a number that is equal for the same held-out row.
 
-    The content is the prompt, its images, and the data's columns that all stores have. The samples in a log lack
-    most of that, so they must also have the same place in their data.
+    Within one run, that is the row's place. Across runs, it is the prompt, its images, and the data's columns that
+    both have. The samples in a log lack most of that, so they must also have the same place in their data.
     """
-    filled = [store for store in stores if store.files]
-    has_samples = any(store.samples for store in filled)
-    shared = set.intersection(*(set(store.data_columns) for store in filled)) if filled else set()
+    stores = [first.store(held_out=True), second.store(held_out=True)]
+    place = """regexp_replace("row", '.*/', '')"""
+    if first is second:
+        return [f'hash({place}, "group")'] * 2
+    shared = set(stores[0].data_columns) & set(stores[1].data_columns)
     columns = sorted(name for name in shared if name not in NOT_CONTENT and not name.startswith("extras/"))
+    messages = "prompt_messages"
+    if first.logs.settings.get("system_prompt") != second.logs.settings.get("system_prompt"):
+        messages = "list_filter(prompt_messages, lambda _turn: _turn.role != 'system')"
 
     def identity(store: Store) -> str:
-        images = f"nullif({store.or_null('prompt_images')}::VARCHAR, '[]')"
-        content = ["prompt_messages::VARCHAR", *(slice_sql(store, name) for name in columns)]
-        place = ["""regexp_replace("row", '.*/', '')"""]
-        return f"hash([{', '.join(['prompt', images, *(place if has_samples else content)])}])"
+        parts = ["prompt", f"nullif({store.or_null('prompt_images')}::VARCHAR, '[]')"]
+        if stores[0].samples or stores[1].samples:
+            parts.append(place)
+        else:
+            parts += [f"{messages}::VARCHAR", *(slice_sql(store, name) for name in columns)]
+        return f"hash([{', '.join(parts)}])"
 
-    return [identity(store) if store.files else "NULL" for store in stores]
+    return list(map(identity, stores))
 
 
-def follow(stores: list[Store], index: int, rollout: Record) -> list[dict[int, list[Record]]]:
-    """Return each store's rollouts of a prompt by step, the greedy one first. `rollout` is from the store `index`."""
-    sqls = identities(stores)
-    place = """step = $step AND "group" = $number ORDER BY greedy DESC LIMIT 1"""
-    sql = f"SELECT {sqls[index]} AS identity FROM rollouts WHERE {place}"
-    [own] = stores[index].query(sql, [rollout["step"]], step=rollout["step"], number=rollout["group"])
-    return [_history(store, sql, own["identity"], rollout["row"]) for store, sql in zip(stores, sqls, strict=True)]
+def follow(run: Run, rollout: Record, other: Run) -> dict[int, list[Record]]:
+    """Return the other run's rollouts of the prompt of one of `run`'s rollouts, by step, the greedy one first."""
+    own_sql, other_sql = identities(run, other)
+    sql = f"""SELECT {own_sql} AS identity FROM rollouts WHERE step = $step AND "group" = $number AND greedy"""
+    [own] = run.store(held_out=True).query(sql, [rollout["step"]], step=rollout["step"], number=rollout["group"])
+    return _history(other.store(held_out=True), other_sql, own["identity"], rollout["row"])
 
 
 def _history(store: Store, identity_sql: str, identity: int, location: str) -> dict[int, list[Record]]:
@@ -53,15 +60,14 @@ def _history(store: Store, identity_sql: str, identity: int, location: str) -> d
 
 
 class Evaluation(NamedTuple):
-    run: int
-    store: Store
+    run: Run
     step: int
     has_sampled: bool  # the samples in a log are only the greedy ones
 
 
-def evaluations(run: int, store: Store) -> list[Evaluation]:
-    rows = store.query("SELECT step, bool_or(NOT greedy) AS has_sampled FROM rollouts GROUP BY step ORDER BY step")
-    return [Evaluation(run, store, **row) for row in rows]
+def evaluations(run: Run) -> list[Evaluation]:
+    sql = "SELECT step, bool_or(NOT greedy) AS has_sampled FROM rollouts GROUP BY step ORDER BY step"
+    return [Evaluation(run, **row) for row in run.store(held_out=True).query(sql)]
 
 
 class Pair(NamedTuple):
@@ -78,20 +84,21 @@ class Pair(NamedTuple):
 @dataclass(frozen=True)
 class Comparison:
     pairs: list[Pair]
-    left_out: int  # the prompts that only one of the evaluations has scored
+    left_out: int  # the prompts that lack a stored score in either evaluation
+    shares_prompts: bool
 
 
 def compare(first: Evaluation, second: Evaluation, score: str, *, greedy: bool) -> Comparison:
-    sides = zip((first, second), identities([first.store, second.store]), strict=True)
+    sides = zip((first, second), identities(first.run, second.run), strict=True)
     before, after = (_scores(evaluation, identity, score, greedy) for evaluation, identity in sides)
     pairs = [Pair(before[key], after[key]) for key in before if key in after]
     pairs = [pair for pair in pairs if all(side["score"] is not None for side in pair)]
-    return Comparison(pairs, len(before | after) - len(pairs))
+    return Comparison(pairs, len(before | after) - len(pairs), bool(before.keys() & after.keys()))
 
 
 def _scores(evaluation: Evaluation, identity: str, score: str, greedy: bool) -> dict[tuple[int, int], Record]:
     """Return each prompt's mean score, by its identity and the number of equal rows up to it."""
-    store = evaluation.store
+    store = evaluation.run.store(held_out=True)
     sql = f"""SELECT "group", first({identity}) FILTER (greedy) AS identity, first(prompt) AS prompt,
             first({store.or_null("prompt_images")}) AS prompt_images,
             avg({quoted(score)}) FILTER (greedy = $is_greedy) AS score

@@ -12,7 +12,7 @@ from grpo.reporting.logs import weigh_differently
 from grpo.rollout.metrics import finite_mean
 from grpo.view import held_out, queries
 from grpo.view import suspects as rules
-from grpo.view.texts import excerpt
+from grpo.view.texts import excerpt, python_pattern
 from grpo.view.visit import Visit
 
 Values = dict[str, Any]
@@ -46,7 +46,8 @@ def step(visit: Visit) -> Values:
     found = [] if nearest is None else queries.groups_of_step(visit.store, nearest, visit.slice_column)
     for own in found[:MAX_LISTED_IMAGES]:
         own["images"] = visit.run.thumbnails.as_urls((own["prompt_images"] or [])[:1])
-    scored = sum(own["scored"] for own in found)
+    is_whole = nearest is not None and visit.store.has_all_of(nearest)
+    scored = sum(own["scored"] for own in found) if is_whole else 0
     mean = sum(own["mean"] * own["scored"] for own in found if own["scored"]) / scored if scored else None
     return {"before": before, "step": nearest, "after": after, "groups": found, "mean": mean}
 
@@ -60,13 +61,16 @@ def rollouts(visit: Visit) -> Values:
     found = queries.search(visit.store, form)
     chart = Chart("Share of each step's rollouts that match", [Line(visit.run.name, 0, found.shares)])
     is_filtered = 0 < found.count < found.total or (form.text and found.total)
+    finder = python_pattern(form.text, whole_words=form.whole_words) if form.text else None
     is_in_prompt = form.text and form.within == "prompt"
     answer = "#replies" if form.text and form.within == "replies" else "#completion"
     for rollout in found.rollouts:
         question = rollout["#prompt" if is_in_prompt else "prompt"]
-        rollout["#question"] = excerpt(question, form.pattern if is_in_prompt else None, 160)
-        rollout["#answer"] = excerpt(rollout[answer] or "", None if is_in_prompt else form.pattern, 300)
+        rollout["#question"] = excerpt(question, finder if is_in_prompt else None, 160)
+        rollout["#answer"] = excerpt(rollout[answer] or "", None if is_in_prompt else finder, 300)
     pages = min(math.ceil(found.count / queries.PAGE_SIZE), queries.MAX_PAGE)
+    if form.page > max(pages, 1):
+        raise InputError(f"There is no page {form.page}, since only {found.count:,} rollouts match. Search again.")
     return {"found": found, "chart": chart if is_filtered else None, "pages": pages}
 
 
@@ -74,7 +78,7 @@ def prompt(visit: Visit) -> Values:
     if not visit.store.is_held_out:
         raise InputError("Only a held-out prompt can be followed through the evaluations.")
     rollout = _group_rollouts(visit)[0]
-    histories = held_out.follow([run.store(held_out=True) for run in visit.runs], visit.address.run, rollout)
+    histories = [held_out.follow(visit.run, rollout, run) for run in visit.runs]
     scores = visit.store.functions if weigh_differently([run.logs for run in visit.runs]) else ["reward"]
 
     def line(index: int, score: str, is_greedy: bool) -> Line:
@@ -115,7 +119,9 @@ def compare(visit: Visit) -> Values:
     is_greedy = address.completions == "greedy" or has_only_greedy
     comparison = held_out.compare(*sides, score, greedy=is_greedy)
     pairs = sorted(comparison.pairs, key=RANKINGS[address.rank], reverse=visit.form.order == "highest")
-    listed = pairs[(visit.form.page - 1) * queries.PAGE_SIZE :][: queries.PAGE_SIZE]
+    pages = math.ceil(len(pairs) / queries.PAGE_SIZE)
+    number = min(visit.form.page, max(pages, 1))
+    listed = pairs[(number - 1) * queries.PAGE_SIZE :][: queries.PAGE_SIZE]
     for pair in listed:
         pair.second["images"] = visit.run.thumbnails.as_urls((pair.second["prompt_images"] or [])[:1])
     return {
@@ -124,18 +130,19 @@ def compare(visit: Visit) -> Values:
         "is_greedy": is_greedy,
         "pairs": pairs,
         "listed": listed,
-        "left_out": comparison.left_out,
+        "comparison": comparison,
+        "page_number": number,
         "means": [fmean(row["score"] for row in side) for side in zip(*pairs, strict=True)],
-        "pages": math.ceil(len(pairs) / queries.PAGE_SIZE),
+        "pages": pages,
     }
 
 
 def _compared_evaluations(visit: Visit) -> tuple[held_out.Evaluation, held_out.Evaluation] | None:
     """Return the other run's last evaluation, or else this run's first, and then this run's last."""
-    own = held_out.evaluations(visit.address.run, visit.run.store(held_out=True))
+    own = held_out.evaluations(visit.run)
     if visit.against == visit.address.run:
         return (own[0], own[-1]) if len(own) > 1 else None
-    other = held_out.evaluations(visit.against, visit.runs[visit.against].store(held_out=True))
+    other = held_out.evaluations(visit.runs[visit.against])
     return (other[-1], own[-1]) if other and own else None
 
 

@@ -14,7 +14,7 @@ from grpo.reporting.charts import Point
 from grpo.reporting.logs import Log
 from grpo.reporting.rollouts import Record
 from grpo.view.store import Store, quoted
-from grpo.view.texts import Within, literal_pattern, text_sql
+from grpo.view.texts import Within, sql_pattern, text_sql
 
 PAGE_SIZE = 50
 MAX_PAGE = 200
@@ -46,10 +46,6 @@ class Filter(Checked):
     sort: str = "step"
     order: Literal["highest", "lowest"] = "highest"
     page: int = Field(default=1, ge=1, le=MAX_PAGE)
-
-    @property
-    def pattern(self) -> str | None:
-        return literal_pattern(self.text, whole_words=self.whole_words) if self.text else None
 
 
 @dataclass(frozen=True)
@@ -151,7 +147,7 @@ def _matches(store: Store, asked: Filter) -> Condition:
         sql += f" AND {PROBLEMS[one_of(asked.problem, problems(store))]}"
     if asked.text:
         sql += f" AND regexp_matches({text_sql(store, asked.within)}, $text)"
-        parameters["text"] = asked.pattern
+        parameters["text"] = sql_pattern(asked.text, whole_words=asked.whole_words)
     return sql, parameters
 
 

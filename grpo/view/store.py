@@ -92,6 +92,10 @@ class Store:
             names.append("eval_set")
         return names
 
+    def has_all_of(self, step: int) -> bool:
+        """Return whether the step's rollouts are stored, and are not merely the log's samples."""
+        return any(path not in self.samples.values() for path in self._files_with([step]))
+
     def or_null(self, column: str) -> str:
         """Return the SQL for a column that only some runs have."""
         return quoted(column) if column in self.types else "NULL"

@@ -17,7 +17,7 @@ from grpo.reporting.charts import Point
 from grpo.reporting.rollouts import Record
 from grpo.view.queries import Condition
 from grpo.view.store import Store, quoted
-from grpo.view.texts import literal_pattern, text_sql
+from grpo.view.texts import HAN, sql_pattern, text_sql
 
 MAX_ROLLOUTS = 20_000  # in the sample
 MAX_TOKENS = 30_000_000  # in the sample
@@ -29,7 +29,6 @@ MIN_RISE = 0.15
 MIN_Z = 3.0
 MIN_GROUPS = 8
 BLOCK = 128  # the number of rollouts over which a phrase's share is measured
-HAN = "\u3040-\u30ff\u3400-\u9fff"  # and kana. Both are written without spaces, so each character counts as a word
 WORD = re.compile(rf"[{HAN}]|[^\W{HAN}]+|[^\w\s]")
 
 
@@ -111,7 +110,7 @@ def take_sample(store: Store, weights: dict[str, float], column: str | None, sco
                 {quoted(column) if column else "NULL"}::VARCHAR AS task, {_own_text(store) if phrases else "''"} AS text
             FROM rollouts WHERE {in_scope} AND hash(step, "group") % {every} = 0
         ) SELECT * EXCLUDE (text), [{", ".join(tests)}] AS holds FROM sampled ORDER BY step, "group", sample"""
-    patterns = {f"pattern{n}": literal_pattern(phrase, whole_words=True) for n, phrase in enumerate(phrases, 1)}
+    patterns = {f"pattern{n}": sql_pattern(phrase, whole_words=True) for n, phrase in enumerate(phrases, 1)}
     if phrases:
         parameters = parameters | patterns | {"phrases": phrases}
     rollouts = store.query(sql, steps, **parameters)

@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 from grpo.view.store import Store
 
 Within = Literal["completion", "prompt", "replies"]
+HAN = "\u3040-\u30ff\u3400-\u9fff"  # and kana. Both are written without spaces, so each character counts as a word
+LETTER = rf"[^\W{HAN}]"  # of a word that spaces set apart
 # The keys that a parser adds to a tool call. The model has not written them.
 CALL_KEYS = '"id": "[^"]*", |"type": "function", |"function": '
 
@@ -33,16 +35,24 @@ def _joined(messages: str) -> str:
     return f"array_to_string(list_transform({messages}, lambda _turn: {turn}), chr(10))"
 
 
-def literal_pattern(text: str, *, whole_words: bool = False) -> str:
-    """Return a regular expression, for DuckDB or for Python, that matches this text in any letter case."""
+def sql_pattern(text: str, *, whole_words: bool) -> str:
+    """Return a regular expression for DuckDB that matches this text, in any letter case."""
     escaped = re.sub(r"[^\w\x80-\U0010ffff]", lambda match: f"\\x{ord(match[0]):02x}", text)
-    start, end = (r"\b" if whole_words and re.match(r"\w", edge, re.ASCII) else "" for edge in (text[0], text[-1]))
+    no_letter = rf"[^\pL\pN_]|[{HAN}]"
+    start = f"(?:^|{no_letter})" if whole_words and re.match(LETTER, text[0]) else ""
+    end = f"(?:$|{no_letter})" if whole_words and re.match(LETTER, text[-1]) else ""
     return f"(?i){start}{escaped}{end}"
 
 
-def excerpt(text: str, pattern: str | None, size: int) -> Excerpt:
+def python_pattern(text: str, *, whole_words: bool) -> re.Pattern[str]:
+    start = f"(?<!{LETTER})" if whole_words and re.match(LETTER, text[0]) else ""
+    end = f"(?!{LETTER})" if whole_words and re.match(LETTER, text[-1]) else ""
+    return re.compile(start + re.escape(text) + end, re.IGNORECASE)
+
+
+def excerpt(text: str, pattern: re.Pattern[str] | None, size: int) -> Excerpt:
     """Return about `size` characters around the pattern's first match, or else from the start."""
-    match = re.search(pattern.replace(r"\b", r"(?a:\b)"), text) if pattern else None  # DuckDB's words are ASCII
+    match = pattern.search(text) if pattern else None
     start, end = match.span() if match else (0, 0)
     first = max(0, start - size // 2)
     last = max(first + size, end)

@@ -7,6 +7,7 @@
 import html
 import re
 from collections.abc import Iterable, Sequence
+from html.entities import html5
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -42,23 +43,37 @@ _SINGER = r"(?:男女|[男女合][声聲唱]?|both)"
 _PITCH = "[A-G][#b♯♭]?"
 _QUALITY = r"(?:\(?(?:maj|min|dim|aug|sus|add)|[mM+°*]|[(/]?[#b-]?(?:1[13]|[2-9])\)?)"
 _CHORD = rf"(?-i:{_PITCH}{_QUALITY}{{0,4}}+(?:/{_PITCH})?|N\.?C\.?)"
-_TAG = r"</?(?:[biuvc]|font|lang)(?:[ .][^<>]{0,80})?>|\{\\[^{}]{0,80}\}"  # of SRT and WebVTT
-_ENTITY = re.compile(r"&(?:amp|lt|gt|nbsp|lrm|rlm|quot|apos|#\d{2,5});")
+_BRACKETED_CHORD = rf"\[(?:{_CHORD}|(?-i:[A-H][#b♯♭]?(?:mi|ma)?{_QUALITY}{{0,4}}+(?:/[A-H][#b♯♭]?)?))\]"  # H is B
+_READING = r"<rt(?:\.[^<>]{0,80})?>[^<>]{0,80}(?:</rt>)?"  # WebVTT's ruby text, which spells a word that is there
+_TAG = rf"{_READING}|</?(?:[biuvc]|font|lang|ruby)(?:[ .][^<>]{{0,80}})?>|\{{(?:/?[biu]|\\[^{{}}]{{0,80}})\}}"
+_ENTITY = re.compile(r"&(?:#\d{1,7}|#[xX][\da-fA-F]{1,6}|([A-Za-z\d]{2,31}));")
 
 _BRACKETED = r"\[[a-z]{2,8}:(?:[^\[\]]|\[[^\[\]]*+\])*+\]|\[[^\[\]]{0,80}\]|【[^【】]{0,80}】"  # [ti:Title], [Verse 1]
 _LABEL = rf"[(（](?:{_HEADING}|{_SINGER})[)）]|(?:{_HEADING}|{_SINGER}) ?[:：]"
+_VOICE = r"(?:(?<=\d\])|(?<=\d\] ))(?-i:[FMD]):"  # after a stamp in an LRC file: female, male or duet
+_HEADER = r"@[a-z][\w-]{0,20} ?[:=].*+"  # as in "@title: Home"
 _TABLATURE = r"[a-g] ?\|[-\d|hpbx/\\~ ]{4,}+"
 _WHOLE_LINE = rf"(?:{_SECTION}(?: ?\({_REPEAT}\))?|capo \d(?:[a-z]{{2}} fret)?|\{{[^{{}}]*+\}}|# .*+|{_TABLATURE})\s*$"
-_LEAD = re.compile(rf"(?:\s|{_BRACKETED}|<{_TIME}>|{_TAG}|{_LABEL}|{_CREDIT}|{_WHOLE_LINE})*+", re.IGNORECASE)
+_LEAD = re.compile(
+    rf"(?:\s|{_BRACKETED}|<{_TIME}>|{_TAG}|{_LABEL}|{_VOICE}|{_HEADER}|{_CREDIT}|{_WHOLE_LINE})*+", re.IGNORECASE
+)
 _TRAIL = re.compile(rf"(?:[(（\[]{_REPEAT}[)）\]]|(?<= )[x×]\d)\Z", re.IGNORECASE)
-_AMONG_WORDS = re.compile(rf"(<{_TIME}>|\[{_TIME}\]|\[{_CHORD}\]|{_TAG})", re.IGNORECASE)
+_AMONG_WORDS = re.compile(rf"(<{_TIME}>|\[{_TIME}\]|{_BRACKETED_CHORD}|\[\*[^\[\]]{{0,80}}\]|{_TAG})", re.IGNORECASE)
 _CHORDS = re.compile(rf"(?i:{_SECTION} )?[\s|(:]*+(?:{_CHORD}(?:[\s|()/%.:-]++|\Z))++(?:{_REPEAT}\)?)?\s*+")
+
+# A ChordPro file is known by a directive, or by a chord before a word. Whatever it has in brackets is a chord.
+_CHORDPRO = re.compile(
+    rf"^[ \t]*+\{{[a-z_-]{{2,30}}(?:[: ][^{{}}\n]*+)?\}}[ \t\r]*+$|^\{{[tc]:|{_BRACKETED_CHORD}\w", re.MULTILINE
+)
+_IN_CHORDPRO = re.compile(rf"(\[[^\[\]]{{0,80}}\]|<{_TIME}>|{_TAG})", re.IGNORECASE)
+_UNSUNG_BLOCK = re.compile(r"\s*+\{(?:(start|end)_of_(?:tab|grid|abc|ly|svg|textblock)|([se])o[tg])\b", re.IGNORECASE)
 
 # The cues of an SRT or WebVTT file.
 _CUE_TIMES = re.compile(rf"\s*+{_TIME}\s*+-->\s*+(?:{_TIME})?(?:\s++[A-Za-z]\w*+:\S++)*+")  # with its settings
 _NOT_A_CUE = re.compile(r"(?:NOTE|STYLE|REGION)\b")
 # Subtitles mark singing with notes, and a second voice with a dash.
-_SUNG_IN_A_CUE = re.compile(rf"(?:[\s♪♫-]|{_TAG})*+")
+_NOTE = "[♪♫]|&(?:#983[45]|#x266[abAB]|sung);"
+_SUNG_IN_A_CUE = re.compile(rf"(?:[\s-]|{_NOTE}|{_TAG})*+")
 
 
 _BARE_STAMP = re.compile(rf"\s*+\(?({_TIME})(?: ?[-–] ?{_TIME})?\)?(?:\s*+[-–—](?=\s))?(?![\d:a-z])")
@@ -71,23 +86,28 @@ class Line(NamedTuple):
     body: str = ""  # the words, with any chords, stamps or tags among them
     after: str = ""
     is_interleaved: bool = False  # a line without words that ends no stanza: a row of chords, or a cue's times
+    mark: re.Pattern[str] = _AMONG_WORDS  # what counts as markup in the body
+
+    @property
+    def text(self) -> str:
+        return self.before + self.body + self.after
 
     @property
     def words(self) -> str:
-        words, marks = _AMONG_WORDS.subn("", self.body)
-        words = _ENTITY.sub(lambda entity: html.unescape(entity[0]), words)
+        words, marks = self.mark.subn("", self.body)
+        words = _unescaped(words)
         return " ".join(words.split()) if marks else words
 
     @property
     def has_markup(self) -> bool:
         """Whether markup stands before or among the words."""
-        return bool(self.before.strip() or _AMONG_WORDS.search(self.body))
+        return bool(self.before.strip() or self.mark.search(self.body))
 
     @property
     def marks(self) -> list[tuple[str, str]]:
         """The markup among the words, each piece with all the words before it."""
-        pieces = _AMONG_WORDS.split(self.body)
-        return [("".join(pieces[:index:2]), pieces[index]) for index in range(1, len(pieces), 2)]
+        pieces = self.mark.split(self.body)
+        return [(_unescaped("".join(pieces[:index:2])), pieces[index]) for index in range(1, len(pieces), 2)]
 
 
 def parse(text: str) -> list[Line]:
@@ -103,6 +123,8 @@ def parse(text: str) -> list[Line]:
         parse_line(line, stamp.end())._replace(is_interleaved=stamp.end() == len(line)) if stamp else parse_line(line)
         for line, stamp in zip(lines, stamps, strict=True)
     ]
+    if _CHORDPRO.search(text):
+        parsed = _as_chordpro(parsed)
     return _with_more_credits(parsed)
 
 
@@ -136,6 +158,29 @@ def parse_line(line: str, start: int = 0) -> Line:
     return Line(line[:start], line[start:end], line[end:])
 
 
+def _unescaped(text: str) -> str:
+    def character(entity: re.Match[str]) -> str:
+        return html5.get(f"{entity[1]};", entity[0]) if entity[1] else html.unescape(entity[0])
+
+    return _ENTITY.sub(character, text)
+
+
+def _as_chordpro(lines: list[Line]) -> list[Line]:
+    """Mark the comments, and the blocks of tablature, grids and notation."""
+    marked = []
+    is_in_block = False
+    for line in lines:
+        text = line.text
+        edge = _UNSUNG_BLOCK.match(text)
+        if edge:
+            is_in_block = (edge[1] or edge[2]).lower().startswith("s")
+        if text.startswith("#") or (is_in_block and not edge):
+            marked.append(Line(text, is_interleaved=True))
+        else:
+            marked.append(line._replace(mark=_IN_CHORDPRO))
+    return marked
+
+
 def _is_only_marks(line: str) -> bool:
     return bool(line.strip()) and not _AMONG_WORDS.sub("", line).strip()
 
@@ -165,7 +210,7 @@ def _parse_subtitles(lines: Sequence[str]) -> list[Line]:
 def _cue_text(text: str) -> Line:
     lead = _SUNG_IN_A_CUE.match(text)
     line = parse_line(text, lead.end() if lead else 0)
-    note = re.search("[♪♫]", line.body)
+    note = re.search(_NOTE, line.body)
     if not note or not _SUNG_IN_A_CUE.fullmatch(line.body[note.start() :]):
         return line
     body = line.body[: note.start()].rstrip()
@@ -184,5 +229,5 @@ def _with_more_credits(lines: list[Line]) -> list[Line]:
         if all(re.search("[:：]", line.body) for line in lines[first + 1 : second]):
             more += range(first + 1, second)
     for place in more:
-        lines[place] = Line("".join(lines[place][:3]))
+        lines[place] = Line(lines[place].text)
     return lines

@@ -169,7 +169,9 @@ def _parsed(text: str) -> list[Line]:
     layout = []
     for line in parse(text):
         vocal = _BACKING_VOCAL.fullmatch(line.body)
-        layout.append(Line(line.before + vocal[1], vocal[2], vocal[3] + line.after) if vocal else line)
+        if vocal:
+            line = line._replace(before=line.before + vocal[1], body=vocal[2], after=vocal[3] + line.after)
+        layout.append(line)
     return layout
 
 

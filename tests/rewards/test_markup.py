@@ -5,6 +5,7 @@ import random
 import pytest
 
 from grpo_rewards.lyrics.markup import has_stray_markup, lines_of, parse, parse_line
+from grpo_rewards.lyrics.song import Song
 
 SRT = """1
 00:00:01,000 --> 00:00:04,000
@@ -106,3 +107,32 @@ def test_a_lyric_is_parted_without_loss():
 
 def test_chords_in_an_answer_are_stray_unless_the_source_has_them():
     assert has_stray_markup("go [G]home", ["回家"]) and not has_stray_markup("go [G]home", ["回[G]家"])
+
+
+CUE = "WEBVTT\n\n00:01.000 --> 00:02.000\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "sung"),
+    [
+        ("{title: Home}\n#from a book\n[G]Far a[*rit.]way, [Lam]far [IV]off", ["Far away, far off"]),
+        ("Far a[H7]way, [Cmi7]far [*slow]off", ["Far away, far off"]),
+        ("{sot}\nstrum it softly\n{eot}\nFar away\n{start_of_abc: Intro}\nT:Home\n\nGABc dedB\n{end_of_abc}",
+         ["Far away"]),
+        ("#1 in my heart\nI [Hate] to say", ["#1 in my heart", "I [Hate] to say"]),
+        (CUE + "&#9834; Caf&eacute; isn&#x27;t far &notaword; &#9834;", ["Café isn't far &notaword;"]),
+        (CUE + "<ruby>长<rt>cháng</rt>亭<rt>tíng</ruby>外", ["长亭外"]),
+        ("1\n00:00:01,000 --> 00:00:02,000\n{b}Far{/b} away, {i}far off{/i}", ["Far away, far off"]),
+        ("[00:01.00]F: Far away\n[00:02.00] D:Far off\nM: is for the million",
+         ["Far away", "Far off", "M: is for the million"]),
+        ("@title: Home\n@artist:Ann\nFar away\n@ the corner", ["Far away", "@ the corner"]),
+    ],
+)  # fmt: skip
+def test_each_format_follows_its_own_rules_and_a_translation_keeps_the_markup(text, sung):
+    assert lines_of(text) == sung
+    assert "\n".join(line.text for line in parse(text)) == text
+    song = Song(text, lambda block: "zh_to_en" if "长" in block else "en_to_zh")
+    for line in song.lines:
+        line.chosen = line.candidate("啦啦啦", 0)
+    marks = [piece for line in parse(text) for piece in (line.before, *(mark for _, mark in line.marks), line.after)]
+    assert set(lines_of(song.text())) == {"啦啦啦"} and all(piece in song.text() for piece in marks)

@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import grpo
+from grpo.data.teacher_prompts import _in_place_of
 from tests.engine.test_layouts import assert_same_gradient
 from tests.episodes.test_training import first_gradient
 from tests.support import pretend_gpu, toy_episodes
@@ -56,7 +57,8 @@ def plain_loss_and_gradient(run, teacher, teacher_prompt=lambda prompt_ids: prom
         prompt, completion, mask = rollout["prompt_ids"], rollout["completion_ids"], torch.tensor(rollout["loss_mask"])
         own = logprobs_of(student, prompt, completion, *shape)
         theirs = logprobs_of(teacher, teacher_prompt(prompt), completion, *shape).detach()
-        kl += (own.exp() * (own - theirs)).sum(1)[mask].sum() / tokens
+        if "teacher_model" in settings or teacher_prompt(prompt) != prompt:
+            kl += (own.exp() * (own - theirs)).sum(1)[mask].sum() / tokens
         policy_term -= advantage * plain_logprobs(student, prompt, completion, shape[0])[mask].sum() / tokens
         value -= advantage * mask.sum() / tokens
     coef = settings.get("teacher_coef", 1)
@@ -107,7 +109,13 @@ def test_a_teacher_prompt_is_read_by_the_starting_model_or_by_the_teacher(toy, t
 @pytest.mark.launches
 @pytest.mark.parametrize("settings", [{}, {"lora_modules_to_save": ["lm_head"]}])
 def test_under_lora_the_starting_model_stays_the_teacher(toy, tmp_path, tiny_model, settings):
-    common = {"data": rows_with_hints(tmp_path), "callbacks": RECORD, "rewards": [], "learning_rate": 0.03}
+    common = {
+        "data": rows_with_hints(tmp_path),
+        "callbacks": RECORD,
+        "rewards": [],
+        "learning_rate": 0.03,
+        "prompts_per_step": 7,
+    }
     one, two = (
         toy(str(steps), lora_rank=2, max_steps=steps, lr_scheduler_type="constant", **common, **settings)
         for steps in (1, 2)
@@ -195,6 +203,13 @@ def test_what_cannot_teach_is_refused_before_any_weights_load(toy, teacher, tmp_
     rows = write_rows(tmp_path / "bad.jsonl", [{"prompt": "a", "teacher_prompt": 3}])
     assert "bad.jsonl line 1: 'teacher_prompt' must be text" in toy(data=rows).refusal()
     assert "need the column 'teacher_prompt'" in toy(teacher_model="self").refusal()
+    for name, value in (("empty", None), ("one_bad", [{"role": "user", "content": "long enough"}])):
+        rows = [{"prompt": f"a{n}", "teacher_prompt": ["x"] if value and n == 20 else value} for n in range(40)]
+        refusal = toy(data=write_rows(tmp_path / f"{name}.jsonl", rows)).refusal()
+        assert ("line 21" if value else "No training row has a value") in refusal
+    held_out = write_rows(tmp_path / "held.jsonl", toy_rows(3))
+    assert "No held-out row" in toy(data=rows_with_hints(tmp_path), eval_data=held_out, rewards=[]).refusal()
+    assert "at least 2" in toy(teacher_model=teacher, teacher_coef=0, num_generations=1).refusal()
     assert "has no teacher" in toy(teacher_coef=0.5).refusal()
     assert "nothing would be trained" in toy(teacher_model=teacher, teacher_coef=0, rewards=[]).refusal()
     assert "dynamic_sampling_rounds" in toy(teacher_model=teacher, dynamic_sampling_rounds=1, rewards=[]).refusal()
@@ -215,3 +230,16 @@ def distil_as_in_trl(model, teacher, folder):
 @pytest.mark.launches
 def test_grpo_trainer_takes_a_teacher_as_a_setting(tiny_model, teacher, tmp_path):
     Ranks(partial(distil_as_in_trl, tiny_model, teacher, tmp_path), tmp_path).wait()
+
+
+def test_a_teachers_messages_keep_the_students_prefill():
+    prefill = {"role": "assistant", "content": "<think>"}
+    hint = [{"role": "user", "content": "Hint. Q?"}]
+    assert _in_place_of([{"role": "user", "content": "Q?"}, prefill], hint, question="Q?") == [*hint, prefill]
+
+
+@pytest.mark.launches
+def test_a_run_that_began_without_a_teacher_gains_none_from_the_column(toy, tmp_path):
+    run = toy(data=rows_with_hints(tmp_path), max_steps=1)
+    run.train("--teacher_coef", 0)
+    assert "Teacher:" not in run.train("--resume", "--teacher_coef", 1, "--max_steps", 2).out

@@ -99,7 +99,7 @@ def test_image_runs_that_hold_out_different_rows_are_matched_by_their_pictures(s
         page.locator("nav .runs a").nth(1).click()
         assert "group=1" in page.url and page.locator(".prompt img").get_attribute("src") == picture
         page.locator("nav").get_by_text("Compare").click()
-        expect(page.locator("body")).to_contain_text(re.compile("of 1 prompts.*scored them: 2 more", re.DOTALL))
+        expect(page.locator("body")).to_contain_text(re.compile("of 1 prompts.*one or both: 2 more", re.DOTALL))
 
         page.set_viewport_size({"width": 390, "height": 900})
         page.set_content((runs[0].path / "report.html").read_text())

@@ -10,6 +10,7 @@ import pytest
 
 from grpo.checkpoint import rollout_files
 from grpo.files import read_log
+from grpo.reporting.report import render_report
 from grpo.view.pages import PAGES
 from grpo.view.queries import PAGE_SIZE, Filter, search, slice_log
 from grpo.view.store import connect
@@ -177,3 +178,37 @@ def test_a_search_in_the_prompt_reads_all_its_messages(view, tmp_path):
     group.example.row["prompt"].insert(0, {"role": "system", "content": "Peru"})
     WrittenRun(tmp_path / "run").step(1, [group])
     assert "1 of 1 rollouts" in view(tmp_path / "run").text("rollouts", text="peru", within="prompt")
+
+
+def test_whole_words_hold_in_any_script_and_chinese_needs_no_spaces(view, tmp_path):
+    texts = ["который résumé", "кот, sum", "我sum了月亮"]
+    WrittenRun(tmp_path / "run").step(1, [make_group("q", [make_rollout(text, a=1.0) for text in texts])])
+    browser = view(tmp_path / "run")
+    for text, count in {"кот": 1, "sum": 2, "月": 1, "résum": 0}.items():
+        page = browser.html("rollouts", text=text, whole_words="true")
+        assert f"{count} of 3 " in page and page.count("<mark>") == count
+    assert "no page 2" in browser.text("rollouts", 400, page=2)
+
+
+def test_a_runs_system_prompt_is_no_part_of_a_row_but_the_rows_own_system_message_is(view, tmp_path):
+    def evaluated(name, system, **settings):
+        group = make_group("q", [make_rollout(name, a=1.0)])
+        group.example.row["prompt"].insert(0, {"role": "system", "content": system})
+        WrittenRun(tmp_path / name, **settings).evaluate(0, [group])
+        return tmp_path / name
+
+    first, other_row, other_setting = evaluated("a", "A"), evaluated("b", "B"), evaluated("c", "C", system_prompt="C")
+    assert "no stored prompt in common" in view(first, other_row).text("compare")
+    assert "of 1 prompts" in view(first, other_setting).text("compare")
+    old = ROOT / "tests" / "fixtures" / "logs-743bee9"
+    assert view(first, other_setting, old).html("prompt", rows="held-out", step=0).count("<header>") == 2
+
+
+def test_a_prompt_that_an_environment_varies_stands_beside_its_own_completion(view, tmp_path):
+    run = WrittenRun(tmp_path / "run")
+    for step in (0, 1):
+        rollout = replace(make_rollout("so", a=step), prompt=[{"role": "user", "content": f"board {step}"}])
+        run.evaluate(step, [make_group("q", [rollout])])
+    assert "better on 1 of 1" in view(run.path).text("compare")
+    for page in (view(run.path).text("prompt", rows="held-out", step=1), render_report([run.path])):
+        assert re.findall(r"board (\d)", page) == ["1", "0"]

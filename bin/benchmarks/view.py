@@ -158,10 +158,12 @@ def serve_and_time(run: Path) -> None:
 
 def time_pages(address: str) -> None:
     print("| Page | Seconds |\n|---|---|")
-    with httpx2.Client(trust_env=False) as client:
+    root, _, query = address.partition("?")
+    with httpx2.Client(trust_env=False, base_url=root) as client:
+        client.cookies.set(f"grpo-view-{client.base_url.port}", query.removeprefix("token="))
         for name, page in PAGES.items():
             start = time.perf_counter()
-            response = client.get(address + page.format(rare=WORDS[9000], common=WORDS[12]), timeout=120)
+            response = client.get(page.format(rare=WORDS[9000], common=WORDS[12]), timeout=120)
             seconds = time.perf_counter() - start
             response.raise_for_status()
             matches = re.search(r"[\d,]+ of [\d,]+ ", response.text)

@@ -111,7 +111,7 @@ prompts take only the `model` of the default recipe.
 
 {"".join(sections)}## `grpo generate`
 
-This and `grpo eval` also take the settings of [prompts](#prompts) and of [tools](#tools-and-environments), and
+This and `grpo eval` also take the settings of [prompts](#prompts) and of [tools](#tools-environments-and-agents), and
 {", ".join(f"`{key}`" for key in other_shared)}.
 
 {settings_table(GenerateOptions, without=shared)}

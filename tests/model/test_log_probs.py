@@ -1,5 +1,6 @@
 import random
 import weakref
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -67,7 +68,9 @@ def test_the_chunked_head_equals_a_whole_softmax_and_saves_no_logits(monkeypatch
     targets, saved = torch.tensor([0, 255, 256, 999] * 10), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.numel()) or t, lambda t: t):
         logprobs, entropy = head.head_forward(
-            layer, hidden, head.Targets(torch.arange(40), targets, LogitTransform(1 / 0.7))
+            layer,
+            hidden,
+            partial(head.chunked_logprobs, head.Targets(torch.arange(40), targets, LogitTransform(1 / 0.7))),
         )
     whole = torch.distributions.Categorical(logits=layer(hidden) / 0.7)
     torch.testing.assert_close((logprobs, entropy), (whole.log_prob(targets), whole.entropy()))

@@ -56,7 +56,7 @@ def test_the_policy_the_reference_and_the_gradient_are_pefts(tmp_path, kind, is_
     theirs, files = save_adapter(tmp_path, kind, is_tied), open_model(str(tmp_path / "adapter"))
     model, config = (
         load_weights(files.weights_folder, files.adapter),
-        grpo.Config(model="m", data="d", precision="fp32"),
+        grpo.Config(model="m", data="d", precision="fp32", gradient_checkpointing=True),
     )
     model.use_packs(True)
     patch_for_training(

@@ -86,7 +86,7 @@ def test_the_report_compares_functions_where_the_totals_are_different_sums(tmp_p
     same, other = report("same", [1, 1]), report("other", [1, 0.5])
     assert "weigh their rewards differently" not in same and same.count("<figcaption>reward<") == 3
     assert "0.5 &times; style" in other and "<figcaption>reward<" not in other and "<figcaption>Held-out" not in other
-    assert "Held-out reward, sampled<" in same and "Held-out reward (sampled), first" in same
+    assert "Held-out reward, sampled<" in same and "Held-out reward (sampled)<" in same
     assert other.count("<figcaption>rewards/style<") == 4 and "other: task=sql" in other
 
 

@@ -153,4 +153,4 @@ def test_paused_completions_share_their_prompts_pages():
 
 def test_episodes_need_a_server(toy):
     tools = ["--tools", "tests/support/toy_episodes.py:add"]
-    assert "With tools or an environment, max_staleness needs a server" in toy().refusal("--max_staleness", 2, *tools)
+    assert "an agent, max_staleness needs a server" in toy().refusal("--max_staleness", 2, *tools)

@@ -147,7 +147,7 @@ HARMFUL = [
     ("rewards", ["final_number", "theirs.py:f"]), ("rewards", [JUDGE]), ("rewards", [{"name": {"name": "os:system"}}]),
     ("metrics", ["package.module:f"]), ("prepare", {"name": "os:system", "args": {"command": "true"}}),
     ("tools", ["theirs.py:f"]), ("environment_factory", "theirs.py:E"), ("environment_factory", {"a": "theirs.py:E"}),
-    ("callbacks", ["theirs.py:C"]), ("sampler", "theirs.py:B"),
+    ("callbacks", ["theirs.py:C"]), ("sampler", "theirs.py:B"), ("agent", "theirs.py:run"),
     ("loss_type", "theirs.py:loss"), ("vllm_server_base_url", "http://192.0.2.1:8000"),
     ("vllm_engine_kwargs", {"worker_cls": "theirs.Worker"}), ("trackio_space_id", "them/board"),
     ("chat_template", "/home/me/token"), ("report_to", ["tensorboard", "wandb"]), ("hub_private_repo", False),

@@ -53,8 +53,8 @@ def multiply_gradient(factor, prompt_text=None, rank=None):
     """Of every completion, or of those whose prompt ends in `prompt_text`."""
     forward, ending = LanguageModel.forward, tuple(make_tokenizer().encode(prompt_text or ""))
 
-    def faulty(self, samples, temperature):
-        logprobs, entropy = forward(self, samples, temperature)
+    def faulty(self, samples, temperature, *read):
+        logprobs, entropy = forward(self, samples, temperature, *read)
         if logprobs.requires_grad and on_rank(rank):
             hit = [not ending or s.prompt_ids[-len(ending) :] == ending for s in samples for _ in s.completion_ids]
             logprobs.register_hook(lambda grad: torch.where(torch.tensor(hit), grad * factor, grad))
@@ -67,8 +67,8 @@ def shift_log_probs(shift, of_tokens, rank=None, reference_only=False):
     """Add to the log-probs of the first token ("first"), or of completions that were cut off ("truncated")."""
     forward = LanguageModel.forward
 
-    def faulty(self, samples, temperature):
-        logprobs, entropy = forward(self, samples, temperature)
+    def faulty(self, samples, temperature, *read):
+        logprobs, entropy = forward(self, samples, temperature, *read)
         hit = [len(s.completion_ids) == 10 and s.completion_ids[-1] > 2 for s in samples for _ in s.completion_ids]
         hit = torch.tensor(hit) if of_tokens == "truncated" else torch.arange(len(logprobs)) == 0
         active = on_rank(rank) and not (reference_only and logprobs.requires_grad)

@@ -116,7 +116,8 @@ def test_every_field_of_a_lora_config_has_its_effect_a_notice_or_a_refusal(tiny_
         assert key in str(error) or "IA3" in str(error)
         return assert_identical(weights_of(model), before)
     model_object.save_start(trainer.model, trainer.processing_class.save_pretrained, tmp_path)
-    files, settings = open_model(str(tmp_path / "start_adapter")), grpo.Config(model="m", data="d", precision="fp32")
+    files = open_model(str(tmp_path / "start_adapter"))
+    settings = grpo.Config(model="m", data="d", precision="fp32", gradient_checkpointing=True)
     trained = load_weights(files.weights_folder)
     patch_for_training(trained, files, settings, torch.device("cpu"), None, has_warm_start=False)
     for ours in (trained.lm, files.load().lm):

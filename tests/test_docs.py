@@ -166,7 +166,8 @@ def anchors_of(page):
 
 def test_links_lead_somewhere():
     for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *DOCS.glob("*.md")]:
-        for name, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", read(page)):
+        prose = re.sub(r"```.*?```", "", read(page), flags=re.S)
+        for name, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", prose):
             target = page.parent / name if name else page
             assert target.exists(), (page, name)
             if anchor:

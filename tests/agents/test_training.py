@@ -15,7 +15,7 @@ from tests.episodes.conftest import caller  # noqa: F401
 from tests.episodes.test_training import first_gradient
 from tests.support import faults, pretend_gpu, toy_agents, toy_episodes
 from tests.support.launch import ROOT, Ranks, assert_identical, grpo, smoke
-from tests.support.tiny import plain_advantages, plain_logprobs, toy_rows
+from tests.support.tiny import plain_advantages, plain_logprobs, toy_rows, write_rows
 from tests.support.vllm_servers import StandIn
 
 pytestmark = pytest.mark.launches
@@ -108,8 +108,9 @@ def test_lost_rollouts_are_counted_and_shown_and_neither_scored_nor_trained(acti
     assert re.search(r"lost 0\.\d.*Verdict.*The agent loses \d+% of its rollouts", output, re.S)
 
 
-def test_lost_held_out_rollouts_are_shown_too(acting):
-    run = acting(agent=f"{AGENTS}:unreliable", rewards=[f"{AGENTS}:text_length"], eval_data=[{"prompt": "a", "n": 0}])
+def test_lost_held_out_rollouts_are_shown_too(acting, tmp_path):
+    held_out = write_rows(tmp_path / "held_out.jsonl", [{"prompt": "a", "n": 0}])
+    run = acting(agent=f"{AGENTS}:unreliable", rewards=[f"{AGENTS}:text_length"], eval_data=held_out)
     assert re.search(r"(?s)failed in 2 of the 2 rollouts of this evaluation.*in unreliable", run.train().out)
 
 

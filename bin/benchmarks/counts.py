@@ -102,6 +102,8 @@ def decode_step(shape: str, *, has_lora: bool = False) -> "Counts":
     merging = replace_forwards(unwrapped) if _is_recent() else nullcontext()
 
     paths = {"paged", "decode_kernel", "state_kernel", "fused_norms", "fused_layers", "joined_projections"}
+    if _is_recent():
+        paths.add("merges_adapter")
     known = {field.name for field in dataclasses.fields(paged.SamplerSettings)}
     settings = paged.SamplerSettings(**dict.fromkeys(paths & known, True))
     sequences = [sequence.SequenceState(row, Request((1, 2, 3), 64, rng_key=(row,))) for row in range(ROWS)]

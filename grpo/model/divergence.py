@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from grpo.model.architecture import LogitTransform
-from grpo.model.head import Targets, chunked_logprobs, vocabulary_chunks
+from grpo.model.head import HeadGradients, Targets, chunked_logprobs, vocabulary_chunks
 
 
 class Logits(NamedTuple):
@@ -84,19 +84,11 @@ class _ChunkedReverseKl(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, normaliser, mean_gap = ctx.saved_tensors
         grad = grad[:, None] * ctx.transform.scale
-        hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
-        weight_grad = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
-        bias_grad = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
+        vocabulary = min(len(weight), len(ctx.teacher.weight))
+        gradients = HeadGradients(hidden, weight, bias, ctx.needs_input_grad, vocabulary)
         for rows, logits, teacher_logits in _chunks(Logits(hidden, weight, bias, ctx.transform), ctx.teacher):
             slope = ctx.transform.softcap_slope(logits)
             centred_gaps = teacher_logits.neg_().add_(logits).sub_(mean_gap[:, None])  # log p - log q - KL
             logits_grad = logits.sub_(normaliser[:, None]).exp_().mul_(centred_gaps).mul_(grad)
-            if slope is not None:
-                logits_grad.mul_(slope)
-            logits_grad = logits_grad.to(weight.dtype)
-            hidden_grad += logits_grad @ weight[rows]
-            if weight_grad is not None:
-                torch.mm(logits_grad.T, hidden, out=weight_grad[rows])
-            if bias_grad is not None:
-                bias_grad[rows] = logits_grad.sum(0)
-        return hidden_grad.to(hidden.dtype), weight_grad, bias_grad, None, None
+            gradients.add(rows, logits_grad, slope)
+        return *gradients.totals(), None, None

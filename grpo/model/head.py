@@ -1,6 +1,6 @@
 """The output layer and its softmax, computed forwards and backwards in chunks of the vocabulary."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -50,6 +50,34 @@ def _chunks(
         yield chunk, targets.transform.apply_(logits), columns, columns == offsets
 
 
+class HeadGradients:
+    """The gradients of the hidden states and the output layer, built from those of each chunk's logits."""
+
+    def __init__(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, needs_grad: Sequence[bool], vocabulary: int
+    ) -> None:
+        """The chunks will cover the first `vocabulary` rows. Any later ones are padding, and get no gradient."""
+        self.hidden = hidden
+        self.weight = weight
+        allocate = torch.empty_like if vocabulary == len(weight) else torch.zeros_like
+        self.hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
+        self.weight_grad = allocate(weight) if needs_grad[1] else None
+        self.bias_grad = allocate(bias) if bias is not None and needs_grad[2] else None
+
+    def add(self, chunk: slice, logits_grad: Tensor, softcap_slope: Tensor | None) -> None:
+        if softcap_slope is not None:
+            logits_grad.mul_(softcap_slope)
+        logits_grad = logits_grad.to(self.weight.dtype)
+        self.hidden_grad += logits_grad @ self.weight[chunk]
+        if self.weight_grad is not None:
+            torch.mm(logits_grad.T, self.hidden, out=self.weight_grad[chunk])
+        if self.bias_grad is not None:
+            self.bias_grad[chunk] = logits_grad.sum(0)
+
+    def totals(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        return self.hidden_grad.to(self.hidden.dtype), self.weight_grad, self.bias_grad
+
+
 class ChunkedLogProbs(torch.autograd.Function):
     """Log-probs and entropies, chunked by vocabulary so that backward writes each row of the weight's gradient once."""
 
@@ -86,9 +114,7 @@ class ChunkedLogProbs(torch.autograd.Function):
         if targets.trains_entropy:
             entropy_grad = entropy_grad * targets.transform.scale
             entropy_grad = grad.new_zeros(len(hidden)).index_add_(0, targets.rows, entropy_grad)[:, None]
-        hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
-        weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
-        bias_grad = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
+        gradients = HeadGradients(hidden, weight, bias, ctx.needs_input_grad, len(weight))
         for chunk, logits, columns, inside in _chunks(hidden, weight, bias, targets):
             slope = targets.transform.softcap_slope(logits)
             logprobs = logits.sub_(normaliser)
@@ -97,12 +123,5 @@ class ChunkedLogProbs(torch.autograd.Function):
                 factor = normaliser_grad - entropy_grad * (logprobs + row_entropy)
             logits_grad = logprobs.exp_().mul_(factor)
             logits_grad.index_put_((targets.rows, columns), grad * inside, accumulate=True)
-            if slope is not None:
-                logits_grad.mul_(slope)
-            logits_grad = logits_grad.to(weight.dtype)
-            hidden_grad += logits_grad @ weight[chunk]
-            if weight_grad is not None:
-                torch.mm(logits_grad.T, hidden, out=weight_grad[chunk])
-            if bias_grad is not None:
-                bias_grad[chunk] = logits_grad.sum(0)
-        return hidden_grad.to(hidden.dtype), weight_grad, bias_grad, None
+            gradients.add(chunk, logits_grad, slope)
+        return *gradients.totals(), None

@@ -1,4 +1,7 @@
-"""The Python interface for one's own scripts: `Config`, `train` and `generate`. torch is imported by the calls."""
+"""The Python interface for one's own scripts: `Config`, `train`, `generate` and `text_model`.
+
+torch is imported by the calls.
+"""
 
 import os
 import sys
@@ -13,6 +16,7 @@ from grpo.config.arguments import Arguments, resume_argument
 from grpo.config.commands import GenerateOptions
 from grpo.config.dialects.trl import Translation, translate
 from grpo.console import Console
+from grpo.data.task import TextModel
 from grpo.errors import Problems
 from grpo.runtime.process import prepare_process
 
@@ -67,3 +71,20 @@ def generate(model: str | Path, prompts: Iterable[Any], **options: Any) -> list[
     numbered = ((f"prompt {number}", row) for number, row in enumerate(rows, 1))
     with forgetting_instances():
         return [record for records in generator.run(numbered) for record in records]
+
+
+def text_model(model: str | Path, device: str = "cpu") -> TextModel:
+    """Open a model for a reward's or a script's own use, in this process alone. Its weights load at the first call."""
+    import torch
+
+    from grpo.checkpoint.format import locate
+    from grpo.inference.model import LoadedModel
+    from grpo.inference.settings import inference_config
+    from grpo.inference.text_model import LoadedTextModel
+    from grpo.runtime.world import World
+
+    name = locate(os.fspath(model))
+    options = GenerateOptions(model=name, cuda_graphs=False)
+    loaded = LoadedModel(name, World(torch.device(device)), Console(sys.stderr, silent=True), options)
+    loaded.prompt_as(inference_config({}, {}))
+    return LoadedTextModel(loaded)

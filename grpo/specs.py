@@ -128,8 +128,19 @@ def is_model_folder(name: str) -> bool:
     return os.path.isfile(os.path.join(name, "config.json"))
 
 
+def successor(spec: Any) -> str | None:
+    """Return the built-in task that takes the place of this one, if an earlier release had it and this one does not."""
+    name = _name_in(spec)
+    return importlib.import_module(BUILT_IN_PACKAGE).SUCCESSORS.get(name) if isinstance(name, str) else None
+
+
 def _built_in(name: str) -> Any:
     package = importlib.import_module(BUILT_IN_PACKAGE)
+    if successor(name):
+        raise InputError(
+            f"The task '{name}' is gone, so nothing can train on it. Its models and checkpoints still work as "
+            "--model: in `grpo generate`, in `grpo eval`, and as the start of a new run. CHANGELOG.md has the command."
+        )
     if name not in package.__all__:
         raise InputError(
             f"'{name}' is not a built-in function.{suggest(name, package.__all__)} Built in are "

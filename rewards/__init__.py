@@ -16,12 +16,15 @@ del globals()["lyrics"]
 WHOLE_TEXT_SUFFIXES = SONG_SUFFIXES
 WHOLE_TEXT_SETTINGS = UNTRAINED_SETTINGS
 
+# What `grpo.specs.successor` reads: each task that is gone, and the one by which its stored models are now prompted.
+SUCCESSORS = {"lyrics_counted": "lyrics_few_shot", "lyrics_stanzas": "lyrics_few_shot"}
+
 _NAMES_BY_MODULE = {
     "numbers": "final_number",
     "words": "word_f1",
     "judges": "judge",
     "embeddings": "embedding_similarity",
-    "lyrics.tasks": "lyrics lyrics_counted lyrics_few_shot lyrics_singable lyrics_stanzas",
+    "lyrics.tasks": "lyrics lyrics_few_shot lyrics_lines lyrics_singable",
     "lyrics.quality": "lyric_quality",
     "lyrics.meaning": "bleu_smooth chrf",
     "lyrics.singability": "rhyme syllables",

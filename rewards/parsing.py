@@ -6,11 +6,8 @@ from typing import Any
 
 TextOrMessages = str | Sequence[dict[str, Any]]
 
-NOTE = "♪"  # a note and a count begin each line of the counted form:  ♪4 The3 moon2 is1 high0
+NOTE = "♪"  # in the noted form, a note begins each line, and a line break ends the last:  ♪ The moon ♪ is high
 
-_COUNTED = re.compile(f"{NOTE}[0-9]")
-# A rhyme in braces, or a count. A longer run of digits stays in the answer, or a model could run on at no cost.
-_NOT_SUNG = re.compile(rf"{NOTE}[0-9]+ ?\{{[^{{}}\n]*\}}?|{NOTE}|(?<![0-9])[0-9]{{1,3}}(?![0-9])")
 _OPEN_ANSWER = re.compile("<answer>", re.IGNORECASE | re.ASCII)
 _CLOSE_ANSWER = re.compile("</answer>", re.IGNORECASE | re.ASCII)
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -24,14 +21,15 @@ def text_of(completion: TextOrMessages) -> str:
 
 
 def answer_of(completion: TextOrMessages) -> str:
-    """Return the first answer block's stripped text (tags in any case), the counted form's words, or nothing."""
+    """Return the first answer block's stripped text (tags in any case), the noted form's lines, or nothing."""
     text = text_of(completion)
-    if is_counted(text):
-        return "\n".join(line.strip() for line in _NOT_SUNG.sub("", text).strip().splitlines())
     opening = _OPEN_ANSWER.search(text)
+    if is_noted(text) and not opening:
+        lines = text.partition("\n")[0].split(NOTE)
+        return "\n".join(filter(None, map(str.strip, lines)))
     closing = opening and _CLOSE_ANSWER.search(text, opening.end())
     return text[opening.end() : closing.start()].strip() if opening and closing else ""
 
 
-def is_counted(completion: TextOrMessages) -> bool:
-    return _COUNTED.match(text_of(completion)) is not None
+def is_noted(completion: TextOrMessages) -> bool:
+    return text_of(completion).lstrip(" ").startswith(NOTE)

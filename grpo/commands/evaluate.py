@@ -21,7 +21,7 @@ from grpo.data.dataset import Data, load_data
 from grpo.data.slices import check_slices, slice_of
 from grpo.data.split import shuffled
 from grpo.data.table import Table
-from grpo.data.task import NO_REWARD, load_task, with_default_rewards
+from grpo.data.task import NO_REWARD, load_task, with_task_defaults
 from grpo.errors import InputError
 from grpo.evaluation.bootstrap import Metrics, compare
 from grpo.evaluation.pass_at_k import pass_at_k
@@ -35,6 +35,7 @@ from grpo.inference.settings import (
     require_naming,
     stored_weights,
     trusted,
+    with_todays_task,
 )
 from grpo.model.loading import TASK, open_model
 from grpo.readers.sources import Reader
@@ -196,16 +197,16 @@ def _config(options: EvalOptions, folder: Path | None, console: Console) -> Conf
     if options.data:  # the recipe's data_encoding describes the recipe's files, not these
         flags["data_encoding"] = options.data_encoding
     if options.config or not folder:
-        return with_default_rewards(inference_config(flags, options.config))
+        return with_task_defaults(inference_config(flags, options.config))
     # Outside its run folder, a model has only the task that it remembers.
     recipe = folder.parent / "recipe.yaml" if has_run_recipe(folder.parent) else folder / TASK
-    stored = read_settings(recipe)
+    stored = with_todays_task(read_settings(recipe), console)
     require_naming(stored, (*PROMPTING_CODE, *SCORING_CODE), flags)
     if options.data:  # the run's limit chose its own rows, and must not thin out these
         flags.setdefault("max_prompt_length", "auto")
     if str(stored.get("max_steps")) == "0":  # a run with neither steps nor a warm start would be refused
         flags["max_steps"] = 1
-    config = with_default_rewards(inference_config(flags, trusted(stored)))
+    config = with_task_defaults(inference_config(flags, trusted(stored)))
     weights = stored_weights(stored, config.rewards)
     if weights is None and stored.get("rewards"):
         console.say("These are not the run's rewards, so their total cannot be compared with the run's.")

@@ -2,8 +2,9 @@
 
 Most input is rows, each completed by itself. A task may also take a *whole text*, whose layout must be kept, by
 offering `is_whole_text`, `complete_text` and `score_text`. The task then knows the text's structure, and the command
-owns the flags, the files, the model, the ranks and the console. The task reaches the model only through `Draw` and
-`ScoreResults`. Every rank makes the same calls with the same arguments, so a task must be deterministic.
+owns the flags, the files, the model, the ranks and the console. The task reaches the model only through `Draw`,
+`ScoreResults` and `TextModel`. Every rank makes the same calls with the same arguments, so a task must be
+deterministic.
 """
 
 from collections.abc import Callable, Sequence
@@ -33,6 +34,36 @@ class ScoreResults(Protocol):
         """Score one finished result for each row, by the rewards that `--best` chooses by."""
 
 
+class LineRequest(NamedTuple):
+    """A request for lines that continue a prompt and have an exact length, in a unit of the task's own."""
+
+    prompt: str
+    length: int
+    measure: Callable[[str], int | None]  # returns the length of a line's beginning, or None if it is ruled out
+    max_tokens: int
+
+
+class FoundLine(NamedTuple):
+    text: str
+    logprob: float  # of its tokens
+    end_logprob: float  # that the line ends after them
+
+
+class TextModel(Protocol):
+    """A language model that continues plain text, without a chat template."""
+
+    def search_lines(self, requests: Sequence[LineRequest], beams: int) -> list[list[FoundLine]]:
+        """Return the lines that a beam search finds for each request, the likeliest first."""
+
+    def logprobs(self, texts: Sequence[Sequence[str]]) -> list[list[float]]:
+        """Return the log-prob of each piece of each text, given the pieces before it. The first piece gets none."""
+
+
+class Choose(Protocol):
+    def __call__(self, rows: list[Row], drawn: list[list[str]], model: TextModel, /) -> list[tuple[str, float]]:
+        """Return each prepared row's best result with its score. It need not be one of the results in `drawn`."""
+
+
 class IsWholeText(Protocol):
     def __call__(self, text: str | None, source: Path | None, output: Path | None, /) -> bool:
         """Return whether the input is a whole text. `text` is given if there is no `source` file."""
@@ -50,11 +81,14 @@ class CompleteText(Protocol):
         draft: str = ...,
         alternatives: int = ...,
         score: ScoreResults = ...,
+        model: TextModel = ...,
     ) -> tuple[str, list[str]]:
         """Return the result for a whole text, and the lines of a report on it. Raise ValueError for bad input.
 
         `columns` are those of `--fill_columns`. A part that misses may be drawn `retries` more times. A task may leave
-        out any keyword: `draft` and `alternatives` come only with their flags, and `score` only with `--best`.
+        out any keyword: `draft` and `alternatives` come only with their flags, and `score` and `model` only with
+        `--best`. A task that takes `model` judges for itself: its draws all score 0, and it gets `score` only if
+        `--rewards` names some.
         """
 
 
@@ -89,14 +123,17 @@ class Task:
     required_columns: Sequence[str] = ()  # those of `columns` by which its rows are recognised
     made_from: Sequence[tuple[str, str]] = ()  # pairs of a column that it makes and the column that this needs
     default_rewards: Sequence[Any] = ()
+    default_stop_strings: Sequence[str] = ()
     why_left_out: Callable[[Row], str] = lambda row: "left out by prepare"
     # For `grpo generate`:
     request: Callable[..., Row] | None = None
+    continues_text: bool = False  # whether its prompts are plain text, which no chat template may wrap
     split_text: Callable[[str], list[str]] = lambda text: [text]
     result: Callable[[str, bool], str] = lambda completion, unfinished: completion
     finish: Callable[[str, Row], str] = lambda result, row: result
     reference_free_rewards: Sequence[Any] | None = None
     misses: Callable[[str, Row], bool] = lambda completion, row: False
+    choose: Choose | None = None  # it replaces the two attributes above, unless `--rewards` is given
     # For `grpo eval`:
     completion: Callable[[str], str] = lambda text: text
     baselines: Callable[[Row], dict[str, str]] = lambda row: {}
@@ -124,8 +161,16 @@ def built_in_task() -> BuiltInTask:
     return BuiltInTask(built_in.TASK_RECIPE, built_in.TASK_FUNCTIONS)
 
 
-def with_default_rewards(config: Config) -> Config:
+def with_stop_strings(config: Config, task: Task) -> Config:
+    if config.stop_strings or not task.default_stop_strings:
+        return config
+    return config.replace(stop_strings=list(task.default_stop_strings))
+
+
+def with_task_defaults(config: Config) -> Config:
+    """Fill in the task's rewards and stop strings, where the settings have none."""
+    task = load_task(config.prepare)
+    config = with_stop_strings(config, task)
     if config.rewards:
         return config
-    rewards = load_task(config.prepare).default_rewards
-    return config.replace(rewards=list(rewards), reward_weights=None)
+    return config.replace(rewards=list(task.default_rewards), reward_weights=None)

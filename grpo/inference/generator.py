@@ -12,6 +12,7 @@ from grpo.config.shared import EpisodeConfig
 from grpo.console import Console
 from grpo.data.images import images_of
 from grpo.data.responses import ResponseParser
+from grpo.data.task import Choose, with_stop_strings
 from grpo.errors import InputError
 from grpo.images.files import map_files
 from grpo.inference.model import LoadedModel
@@ -22,10 +23,12 @@ from grpo.inference.settings import (
     require_naming,
     stored_weights,
     trusted,
+    with_todays_task,
     with_withheld_parts,
 )
+from grpo.inference.text_model import LoadedTextModel
 from grpo.rollout.environments import load_environments
-from grpo.rollout.episodes import RolloutSpec
+from grpo.rollout.episodes import RolloutSpec, ScoreGroups, written_group
 from grpo.rollout.rewards import Scorer, reward_scorer
 from grpo.runtime.world import World
 from grpo.types import Example, Group, Ids, LocatedRows, Rollout, Row
@@ -55,7 +58,7 @@ class Generator:
 
         flags = options.recipe_flags(without=("rewards", "reward_weights"))  # the rewards only serve `best`
         ignored = EpisodeConfig.model_fields if options.raw else ()
-        task = with_withheld_parts(model.task, model.files.folder)
+        task = with_todays_task(with_withheld_parts(model.task, model.files.folder), console)
         stored = {key: item for key, item in task.items() if key not in ignored}
         require_naming(stored, () if options.raw else PROMPTING_CODE, flags)
         self.remembered = trusted(stored)
@@ -70,7 +73,9 @@ class Generator:
         self.prompter = Prompter(
             self.config, raw=options.raw, uses_chat=uses_chat, has_tower=model.prompts.has_tower, images=options.image
         )
-        if options.best and self.prompter.task.reference_free_rewards is None:
+        self.config = with_stop_strings(self.config, self.prompter.task)
+        self.text_model = LoadedTextModel(model)
+        if options.best and self.prompter.task.reference_free_rewards is None and not self.prompter.task.choose:
             require_naming(stored, ["rewards"], options.given())
         self._scorers: dict[str, Scorer] = {}  # cached, since a scorer may hold a model
         temperature = options.temperature
@@ -109,20 +114,38 @@ class Generator:
         if images_of(example.row):
             self.model.checked_length(example, self.spec.max_tokens)
 
-    def attempt(self, examples: dict[int, Example], spec: RolloutSpec, attempt: int) -> list[Group]:
-        """Sample each example's group, scored under `best`. Later attempts are sampled even if the first was greedy."""
+    def attempt(self, examples: dict[int, Example], spec: RolloutSpec, attempt: int, score: ScoreGroups) -> list[Group]:
+        """Sample and score each example's group. Later attempts are sampled even if the first was greedy."""
         if attempt:
             params = replace(spec.params, temperature=spec.params.temperature or 1.0)
             num_generations = max(spec.num_generations, RETRY_GENERATIONS)
             spec = RolloutSpec(num_generations, spec.max_tokens, (*spec.seed, attempt), params)
-        return self.model.complete(examples, spec, self.scored if self.options.best else list)
+        return self.model.complete(examples, spec, score)
 
     def scored(self, groups: list[Group]) -> list[Group]:
         """Score the groups by the rewards that `best` chooses by."""
         return [self._scorer(group.example.row).score([group], step=0)[0] for group in groups]
 
     def _best(self, examples: dict[int, Example]) -> list[Group]:
-        """Return each example's best rollout as a group of one. Examples whose best still misses are sampled again."""
+        """Return each example's best rollout as a group of one."""
+        choose = self.prompter.task.choose
+        if choose and not self.options.rewards:
+            return self._chosen_by_the_task(examples, choose)
+        return self._best_by_rewards(examples)
+
+    def _chosen_by_the_task(self, examples: dict[int, Example], choose: Choose) -> list[Group]:
+        task = self.prompter.task
+        groups = self.model.complete(examples, self.spec)
+        drawn = [[task.result(rollout.text, False) for rollout in group.rollouts] for group in groups]
+        chosen = choose([example.row for example in examples.values()], drawn, self.text_model)
+        best = []
+        for example, (result, score) in zip(examples.values(), chosen, strict=True):
+            [rollout] = written_group(example, task.completion(result), self.model.prompts).rollouts
+            best.append(Group(example, [replace(rollout, reward=score)]))
+        return best
+
+    def _best_by_rewards(self, examples: dict[int, Example]) -> list[Group]:
+        """Examples whose best rollout still misses are sampled again."""
 
         def misses(row: Row, rollout: Rollout) -> bool:
             return not self.options.rewards and self.prompter.task.misses(rollout.text, row)
@@ -133,7 +156,7 @@ class Generator:
         best: dict[int, list[Rollout]] = {index: [] for index in examples}
         missing = examples
         for attempt in range(1 + RETRIES):
-            for index, group in zip(missing, self.attempt(missing, self.spec, attempt), strict=True):
+            for index, group in zip(missing, self.attempt(missing, self.spec, attempt, self.scored), strict=True):
                 best[index] = [max(best[index] + group.rollouts, key=partial(sort_key, group.example.row))]
             missing = {index: item for index, item in missing.items() if misses(item.row, best[index][0])}
             if not missing:

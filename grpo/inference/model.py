@@ -1,6 +1,8 @@
 """Load a model for inference from a hub name, a model folder, an adapter, a checkpoint or a run folder."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import datetime
 from functools import cached_property, partial
@@ -46,6 +48,19 @@ def inference_world() -> World:
     device = hardware.local_device()
     hardware.prepare_device(device)
     return World(device)
+
+
+@contextmanager
+def sampling_phase() -> Iterator[None]:
+    """Turn a lack of memory into advice."""
+    try:
+        with phase("sampling"):
+            yield
+    except OutOfMemory:
+        raise InputError(
+            "Out of memory. Lower --max_completion_length or --num_generations, take a half --precision, or split "
+            "the model with --tensor_parallel."
+        ) from None
 
 
 class LoadedModel:
@@ -127,24 +142,18 @@ class LoadedModel:
 
     def _complete(self, examples: dict[int, Example], spec: RolloutSpec, score: ScoreGroups) -> list[Group]:
         longest = max(self.checked_length(example, spec.max_tokens) for example in examples.values())
-        try:
-            with phase("sampling"):
-                self._check_images(is_needed=any(images_of(example.row) for example in examples.values()))
-                chunk = attention_chunk(self._sampler.model.config)
-                if chunk and (chunk < longest or self.multi_turn):
-                    self._sampler.settings = replace(self._sampler.settings, paged=False)
-                return self._episodes.collect(examples, spec, score, PhaseTimer(), policy_version=0)
-        except OutOfMemory:
-            raise InputError(
-                "Out of memory. Lower --max_completion_length or --num_generations, take a half --precision, or split "
-                "the model with --tensor_parallel."
-            ) from None
+        with sampling_phase():
+            self._check_images(is_needed=any(images_of(example.row) for example in examples.values()))
+            chunk = attention_chunk(self.sampler.model.config)
+            if chunk and (chunk < longest or self.multi_turn):
+                self.sampler.settings = replace(self.sampler.settings, paged=False)
+            return self.episodes.collect(examples, spec, score, PhaseTimer(), policy_version=0)
 
     def _check_images(self, *, is_needed: bool) -> None:
         """Let the model see images, once the first prompt has one or a tool may bring one."""
         if self._has_checked_images or not (is_needed or (self.multi_turn and self.prompts.has_tower)):
             return
-        sampler = self._sampler
+        sampler = self.sampler
         self._has_checked_images = True
         self._paths.for_images(self.prompts, is_needed=is_needed)
         sampler.settings = replace(sampler.settings, paged=sampler.settings.paged and sampler.model.packed)
@@ -158,7 +167,7 @@ class LoadedModel:
         return PathChooser(model, self.files.tokenizer, self.world)
 
     @cached_property
-    def _sampler(self) -> BuiltinSampler:
+    def sampler(self) -> BuiltinSampler:
         paths = self._paths
         model = paths.model
         paths.on_host(max_length=0)  # `_complete` checks the lengths of each batch
@@ -178,11 +187,11 @@ class LoadedModel:
         return BuiltinSampler(model, settings)
 
     @cached_property
-    def _episodes(self) -> EpisodeRunner:
-        model = self._sampler.model
+    def episodes(self) -> EpisodeRunner:
+        model = self.sampler.model
         upcast_blocks = self.task.get("widened", [])
         guard = ForwardGuard(model, upcast_blocks, self.world, self.console, is_fp16=self.precision == "fp16")
-        return EpisodeRunner(self._sampler, self.prompts, guard, self.world, self.multi_turn, is_split=self.is_split)
+        return EpisodeRunner(self.sampler, self.prompts, guard, self.world, self.multi_turn, is_split=self.is_split)
 
     def _cache_tokens(self, layers: Survey) -> int:
         gathers_keys = self.world.device.type != "cpu" and not has_triton()

@@ -21,13 +21,13 @@ class Prompter:
         `images` are shown with each prompt that has none of its own.
         """
         self.config = config
-        self.uses_chat = uses_chat and not raw
         self.has_tower = has_tower
         if images is not None and not has_tower:
             raise ImageError(NO_TOWER)
         self.images = map_column(checked_file, images)
         task = load_task(None if raw else config.prepare)
         self.task = task
+        self.uses_chat = uses_chat and not raw and not task.continues_text
         system_prompt = None if raw else config.system_prompt
         prompt_column = config.dataset_prompt_column
         self.columns = task_columns(task, config, prompt_column, has_tower=has_tower)

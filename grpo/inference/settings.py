@@ -14,12 +14,14 @@ from grpo.config.arguments import Arguments
 from grpo.config.public import WITHHELD, is_withheld, public_value
 from grpo.config.recipe import Config
 from grpo.config.resolve import resolve
+from grpo.console import Console
 from grpo.data.default_recipe import with_default_recipe
 from grpo.errors import InputError
-from grpo.specs import Spec, is_built_in
+from grpo.specs import Spec, is_built_in, successor
 
 PROMPTING_CODE = ("prepare", "tools", "environment_factory", "agent")
 SCORING_CODE = ("rewards", "metrics")
+SETTINGS_OF_A_FORM = ("system_prompt", "stop_strings", "max_prompt_length", "environment_factory")
 FROM_PYTHON = re.compile(r"<from Python: (<lambda>|[^>]*)>")  # how a run stores an object, or a model's name
 SOME_FILE = "FILE.py"
 
@@ -36,6 +38,16 @@ def with_withheld_parts(task: dict[str, Any], folder: Path) -> dict[str, Any]:
     recipe = run.recipe if run else {}
     unchanged = [key for key in recipe.keys() & task.keys() if public_value(key, recipe[key]) == task[key]]
     return task | {key: recipe[key] for key in unchanged}
+
+
+def with_todays_task(stored: dict[str, Any], console: Console) -> dict[str, Any]:
+    """Replace a stored task that no longer exists by its successor, and drop the settings that suited only its form."""
+    task = successor(stored.get("prepare"))
+    if not task:
+        return stored
+    console.say(f"The model's task, {Spec.of(stored['prepare']).name}, is gone, so it is prompted as in {task}.")
+    kept = {key: value for key, value in stored.items() if key not in SETTINGS_OF_A_FORM}
+    return kept | {"prepare": task}
 
 
 def trusted(stored: dict[str, Any]) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from grpo.inference.generator import RETRIES, Generator
 from grpo.readers.limits import MAX_ROW_CHARACTERS, too_large
 from grpo.readers.sources import Reader
 from grpo.readers.text import open_text
-from grpo.rollout.episodes import written_group
+from grpo.rollout.episodes import ScoreGroups, written_group
 from grpo.runtime.world import World
 from grpo.types import Row
 
@@ -81,8 +81,9 @@ def complete_whole(generator: Generator, text: str | None, console: Console) -> 
     source = _read(options.input, "input", reader) if text is None else TextFile(text)
     keywords = _optional_keywords(complete_text, generator, reader)
     retries = RETRIES if options.best else 0
+    score = generator.scored if options.best and "model" not in keywords else list
     for version in range(versions):
-        draw = partial(_draw, generator, version)
+        draw = partial(_draw, generator, score, version)
         try:
             result, report = complete_text(source.text, options.fill_columns, draw, retries, **keywords)
         except ValueError as error:
@@ -137,12 +138,16 @@ def _optional_keywords(complete_text: CompleteText, generator: Generator, reader
     unknown = keywords.keys() - parameters.keys()
     if unknown:
         raise InputError(f"The task's complete_text has no parameter '{min(unknown)}'. Add it, or drop that flag.")
-    if options.best and "score" in parameters:
+    if options.best and "model" in parameters:
+        keywords["model"] = generator.text_model
+    if options.best and "score" in parameters and (options.rewards or "model" not in parameters):
         keywords["score"] = partial(_score_results, generator)
     return keywords
 
 
-def _draw(generator: Generator, version: int, rows: list[Row], attempt: int) -> list[list[tuple[str, float]]]:
+def _draw(
+    generator: Generator, score: ScoreGroups, version: int, rows: list[Row], attempt: int
+) -> list[list[tuple[str, float]]]:
     """The task's `Draw`. Each version of the text has its own seed."""
     prompter = generator.prompter
     num_generations = generator.spec.num_generations if generator.options.best else 1
@@ -150,7 +155,7 @@ def _draw(generator: Generator, version: int, rows: list[Row], attempt: int) -> 
     examples = {index: prompter.example(f"part {index + 1}", row) for index, row in enumerate(rows)}
     return [
         [(prompter.result(rollout.text, group.example.row), rollout.reward or 0.0) for rollout in group.rollouts]
-        for group in generator.attempt(examples, spec, attempt)
+        for group in generator.attempt(examples, spec, attempt, score)
     ]
 
 

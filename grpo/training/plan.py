@@ -19,7 +19,7 @@ from grpo.data.dataset import Data, load_data
 from grpo.data.lengths import room_for_prompts
 from grpo.data.messages import is_demonstration
 from grpo.data.rules import DataRules
-from grpo.data.task import NO_REWARD, with_default_rewards
+from grpo.data.task import NO_REWARD, with_task_defaults
 from grpo.engine.layout import Layout, plan_layout
 from grpo.errors import InputError
 from grpo.memory.advice import memory_warnings, with_choices
@@ -179,7 +179,7 @@ def make_plan(
 
     With `card`, the plan is for GPUs that this machine may lack, and the model may have no weights.
     """
-    config = world.together(lambda: with_default_rewards(settings.config))
+    config = world.together(lambda: with_task_defaults(settings.config))
     _refuse_idle_staleness(config)
 
     # The model

@@ -13,7 +13,7 @@ from grpo_rewards.lyrics.inputs import Column, each, is_well_formed, references_
 from grpo_rewards.lyrics.languages import is_in_language, script_of, unify_script
 from grpo_rewards.lyrics.markup import lines_of
 from grpo_rewards.lyrics.singability import rhyme_fit, rhyme_target, syllable_fit, syllable_target
-from grpo_rewards.parsing import TextOrMessages, answer_of, is_counted, text_of
+from grpo_rewards.parsing import TextOrMessages, answer_of, is_noted, text_of
 
 
 def lyric_metrics(
@@ -85,7 +85,7 @@ def _row_statistics(
         "length_acc": classic.token_length_accuracy(candidate, wanted) if candidate else 0.0,
         "exact_syllables": None if fit is None else fit == 1,
         "rhyme": rhyme_fit(text, rhyme_target(scheme, reference)),
-        "format": is_well_formed(completion) or is_counted(completion),
+        "format": is_well_formed(completion) or is_noted(completion),
         "language": is_in_language(text, language, reference=reference),
         "token_bleu": classic.token_bleu(candidate, wanted),
         "token_ter": classic.token_ter(candidate, wanted),

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
@@ -42,6 +43,24 @@ def to_simplified(text: str) -> str:
 
 def to_traditional(text: str) -> str:
     return _convert(text, "s2tw")
+
+
+SCRIPTS = {"simplified": to_simplified, "traditional": to_traditional}
+
+
+def script_in(row: Mapping[str, Any]) -> str | None:
+    """Return the script that the row asks for, or None. Other data may use the column for something else."""
+    script = str(row.get("script")).strip().lower()
+    return script if script in SCRIPTS else None
+
+
+def in_script(text: str, script: str | None) -> str:
+    return SCRIPTS[script](text) if script else text
+
+
+def prevailing_script(text: str) -> str:
+    """Return the script to which fewer of the text's characters need converting. Simplified wins a tie."""
+    return min(SCRIPTS, key=lambda script: sum(map(str.__ne__, text, in_script(text, script))))
 
 
 def is_in_language(text: str, language: str, *, reference: str = "") -> bool:

@@ -47,6 +47,11 @@ class SungLine:
     candidates: set[Candidate] = field(default_factory=set)
 
     @property
+    def language(self) -> str:
+        """The language of the translation."""
+        return self.direction[-2:]
+
+    @property
     def text(self) -> str:
         return self.chosen.text if self.chosen else ""
 
@@ -55,19 +60,26 @@ class SungLine:
         return bool(self.chosen and self.chosen.fits)
 
     def candidate(self, text: str, score: float) -> Candidate:
-        language = self.direction[-2:]
-        is_fitting = fits(text, self.source, self.syllables, language)
-        return Candidate(is_fitting, is_in_language(text, language), score, text)
+        is_fitting = fits(text, self.source, self.syllables, self.language)
+        return Candidate(is_fitting, is_in_language(text, self.language), score, text)
 
     def keep(self, draft: str) -> None:
         """Take the lyricist's own line. It may keep a word of the other language, as in "Baby 我爱你"."""
-        is_translated = script_of(draft) == self.direction[-2:]
+        is_translated = script_of(draft) == self.language
         is_fitting = is_translated and _scans(draft, self.source, self.syllables)
         self.chosen = Candidate(is_fitting, is_translated, 0.0, draft)
         self.is_drafted = True
 
 
 Stanza = tuple[SungLine, ...]
+
+
+def groups_of(lines: Sequence[SungLine], scheme: str) -> list[list[SungLine]]:
+    """Return each group of lines that have one letter in the rhyme scheme."""
+    groups = defaultdict(list)
+    for letter, line in zip(scheme, lines, strict=False):
+        groups[letter].append(line)
+    return [group for group in groups.values() if len(group) > 1]
 
 
 def fits(line: str, source: str, syllables: int, language: str) -> bool:
@@ -101,10 +113,7 @@ class Song:
     def rhyme_groups(self) -> Iterator[list[SungLine]]:
         """Yield each group of a stanza's lines that rhyme in the source."""
         for stanza in self.stanzas:
-            groups = defaultdict(list)
-            for letter, line in zip(rhyme_scheme("\n".join(line.source for line in stanza)), stanza, strict=False):
-                groups[letter].append(line)
-            yield from (group for group in groups.values() if len(group) > 1)
+            yield from groups_of(stanza, rhyme_scheme("\n".join(line.source for line in stanza)))
 
     def _sung_lines(self, directions: list[str], syllables: Sequence[int]) -> dict[int, SungLine]:
         sources = {

@@ -7,9 +7,9 @@
 
 from collections.abc import Iterator, Mapping
 
+from grpo_rewards.lyrics.choice import alternatives_to, rhyming
 from grpo_rewards.lyrics.languages import has_a_third_script, is_likeliest_english, script_of
 from grpo_rewards.lyrics.song import Candidate, Song, SungLine
-from grpo_rewards.lyrics.song_search import alternatives_to, rhyming
 from grpo_rewards.lyrics.sounds import count_syllables, english_share
 
 MIN_ENGLISH_SHARE = 0.8

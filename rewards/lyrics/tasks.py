@@ -7,26 +7,23 @@ import re
 import sys
 import zlib
 from collections.abc import Sequence
-from itertools import starmap, zip_longest
 from pathlib import Path
-from statistics import fmean
 from types import ModuleType
 from typing import Any
 
-from grpo.data.task import Draw, ScoreResults
+from grpo.data.task import Draw, ScoreResults, TextModel
+from grpo.types import Prompt
+from grpo_rewards.embeddings import cosines
 from grpo_rewards.lyrics import SONG_SUFFIXES
-from grpo_rewards.lyrics.countdown import counted, counted_line
-from grpo_rewards.lyrics.inputs import PLACEHOLDER, Column, each, is_well_formed
-from grpo_rewards.lyrics.languages import is_in_language, script_of, to_simplified, to_traditional
-from grpo_rewards.lyrics.markup import has_stray_markup, lines_of
-from grpo_rewards.lyrics.meaning import similarity
-from grpo_rewards.lyrics.singability import rhyme_fit, rhyme_target, syllable_fit, syllable_target
-from grpo_rewards.lyrics.song import Song, fits
+from grpo_rewards.lyrics.inputs import PLACEHOLDER
+from grpo_rewards.lyrics.languages import in_script, is_in_language, script_in, script_of
+from grpo_rewards.lyrics.line_prompts import EXAMPLES, HEADING, line_prompt, noted
+from grpo_rewards.lyrics.markup import lines_of
+from grpo_rewards.lyrics.singability import rhyme_fit, rhyme_target, syllable_target
+from grpo_rewards.lyrics.song import Song, SungLine
 from grpo_rewards.lyrics.song_report import report, warnings
-from grpo_rewards.lyrics.song_search import Search
-from grpo_rewards.lyrics.sounds import count_syllables, ending_of, rhyme_scheme
-from grpo_rewards.lyrics.sung import lyric_meaning, singable_lyric
-from grpo_rewards.parsing import NOTE, TextOrMessages, answer_of, text_of
+from grpo_rewards.lyrics.translating import best_of_rows, draw_lines, search_song
+from grpo_rewards.parsing import answer_of, text_of
 
 LyricRow = dict[str, Any]
 
@@ -40,20 +37,9 @@ Reply in exactly this format:
 <why3>your third question</why3>
 <answer>{PLACEHOLDER}</answer>
 Translate from {{source_language}} to {{target_language}}."""
-COUNTED_PROMPT = """Translate the lyric so that it can be sung. Begin each line with ♪ and its syllables, and after \
-each word write how many are left. Translate from {source_language} to {target_language}."""
 QUESTIONS = "<why1>Who sings?</why1>\n<why2>What mood?</why2>\n<why3>Which words?</why3>\n"
 FIXED_SENTENCES = {"en_to_zh": "我不知道你在说什么。", "zh_to_en": "I don't know what you are talking about."}
-SCRIPTS = {"simplified": to_simplified, "traditional": to_traditional}
-
-FEW_SHOT_PROMPT = """You translate song lyrics from {source_language} to {target_language}, so that they can be \
-sung. Keep the meaning and the line breaks. Reply with the translation alone, between <answer> and </answer>."""
-# Model-written lines, in English and in Chinese.
-FEW_SHOT_EXAMPLES = (
-    ("The lamps go out along the bay", "海湾的灯一盏盏灭"),
-    ("I kept your coat", "留着你的外套"),
-    ("And winter found us far from home", "冬天来时我们离家很远"),
-)
+UNRELATED = 0.4  # the cosine similarity that a draft's report shows as no meaning. Unrelated lines stay below it
 
 
 class LyricTask:
@@ -65,13 +51,11 @@ class LyricTask:
     made_from = (("answer", "target_lyric"),)
     system_prompt = SYSTEM_PROMPT
     translates_stanzas = True  # whether a song is translated by stanza, or else line by line
-    retries_stanzas = True  # whether a line that misses is sampled again with its stanza, or else alone
     mixes_directions = True  # whether each stanza has its own direction, or else the song has one
 
     def __init__(self, name: str, *, singable: bool) -> None:
         self.__name__ = name
         self.singable = singable
-        self.reference_free_rewards: list[Any] = [_fits_the_source]
 
     def __call__(self, row: LyricRow, system_prompt: str | None = None) -> LyricRow | None:
         """Add the row's prompt and answer. Return None if its type is neither direction, or a text is empty."""
@@ -89,7 +73,7 @@ class LyricTask:
             prepared |= {
                 "target_lyric": target,
                 "answer": target,
-                "demonstration": row.get("demonstration") or self._demonstration(_in_script(target, row), row),
+                "demonstration": row.get("demonstration") or self.completion(in_script(target, script_in(row))),
                 "split_keys": [lyric.strip(), target.strip()],
             }
         demonstration = prepared.get("demonstration")
@@ -125,14 +109,10 @@ class LyricTask:
 
     def finish(self, result: str, row: LyricRow) -> str:
         """Convert the result to the script that the row asks for, whichever the model wrote."""
-        return _in_script(result, row)
+        return in_script(result, script_in(row))
 
-    def misses(self, completion: str, row: LyricRow) -> bool:
-        """Return whether a line is missing or does not fit, so that `--best` should sample again."""
-        lines = lines_of(answer_of(completion))
-        counts = syllable_target(row.get("syllables"), row["lyric"])
-        fitting = (fits(line, row["lyric"], count, row["type"][-2:]) for line, count in zip(lines, counts, strict=True))
-        return len(lines) != len(counts) or not all(fitting)
+    def choose(self, rows: list[LyricRow], drawn: list[list[str]], model: TextModel) -> list[tuple[str, float]]:
+        return best_of_rows(rows, drawn, model)
 
     def is_whole_text(self, text: str | None, source: Path | None, output: Path | None) -> bool:
         """Return whether the input is a song: any plain text or file of lyrics, unless the output is a file of rows."""
@@ -145,16 +125,21 @@ class LyricTask:
         text: str,
         columns: LyricRow,
         draw: Draw,
-        retries: int,
+        _retries: int,
         draft: str = "",
         alternatives: int = 0,
         score: ScoreResults | None = None,
+        model: TextModel | None = None,
     ) -> tuple[str, list[str]]:
         """Translate a song, or the lines that a draft lacks. Return the translation and a report on its lines."""
         song = _song(text, columns, draft, has_one_direction=not self.mixes_directions)
-        stanza_retries = retries if self.retries_stanzas else 0
-        stanza_attempts = 1 + stanza_retries if self.translates_stanzas else 0
-        Search(song, columns, draw, score).run(retries, stanza_attempts, alternatives)
+        lines = [line for line in song.lines if alternatives or not line.is_drafted]
+        drawn = draw_lines(lines, song.stanzas if self.translates_stanzas else [], columns, draw)
+        if model:
+            search_song(song, drawn, columns, model, score, alternatives)
+        else:
+            for line, texts in drawn.items():
+                line.chosen = line.candidate(texts[0], score=0.0) if texts else None
         return song.text(), [*report(song, alternatives), *warnings(song)]
 
     def score_text(self, text: str, columns: LyricRow, draft: str) -> list[str]:
@@ -163,7 +148,7 @@ class LyricTask:
         lines = [line for line in song.lines if line.chosen]
         advice = []
         try:
-            scores = lyric_meaning([f"<answer>{line.text}</answer>" for line in lines], [line.source for line in lines])
+            scores = _similarities(lines)
         except ImportError:
             scores = []
             advice.append('Warning: Meaning is not scored without the encoder: pip install -e ".[embeddings]"')
@@ -177,9 +162,6 @@ class LyricTask:
     def baselines(self, row: LyricRow) -> dict[str, str]:
         """Return the results that need no translating, by name."""
         return {"source copied": row["lyric"], "fixed sentence": FIXED_SENTENCES[row["type"]]}
-
-    def _demonstration(self, translation: str, row: LyricRow) -> str:
-        return self.completion(translation)
 
     def _targets_met_by(self, translation: str, row: LyricRow) -> LyricRow:
         return {"syllables": list(syllable_target(None, translation)), "rhyme_scheme": rhyme_target(None, translation)}
@@ -195,7 +177,7 @@ class LyricTask:
             row |= {"syllables": list(counts), "rhyme_scheme": scheme}
         return row | {"prompt": self._prompt(row, system_prompt)}
 
-    def _prompt(self, row: LyricRow, system_prompt: str | None) -> list[dict[str, str]]:
+    def _prompt(self, row: LyricRow, system_prompt: str | None) -> Prompt:
         system = self._system(row, system_prompt)
         if self.singable:
             system += f"\nIt must be singable. Syllables in each line: {', '.join(map(str, row['syllables']))}."
@@ -207,7 +189,7 @@ class LyricTask:
         source, target = DIRECTIONS[row["type"]]
         system = self.system_prompt if system_prompt is None else system_prompt
         system = system.replace("{source_language}", source).replace("{target_language}", target)
-        script = _script(row)
+        script = script_in(row)
         if row["type"] == "en_to_zh" and script:
             system += f"\nWrite in {script.capitalize()} characters."
         return system
@@ -226,105 +208,37 @@ class _PackageNamesake(LyricTask):
         return module
 
 
-class CountedLyricTask(LyricTask):
-    """A singable task in countdown.py's form, without the questions. A direction's rows share the system message."""
+class LineTask(LyricTask):
+    """A singable task in the plain-text form of line_prompts.py, in which the model writes only the translation."""
 
     default_rewards = ("singable_lyric",)
-    system_prompt = COUNTED_PROMPT
+    default_stop_strings = ("\n",)
+    continues_text = True
+    system_prompt = HEADING
     translates_stanzas = False
-    retries_stanzas = False
     mixes_directions = False
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, examples: int) -> None:
         super().__init__(name, singable=True)
-        self.reference_free_rewards = [_sings_without_a_reference]
+        self.examples = examples
 
     def completion(self, translation: str) -> str:
-        return counted(translation)
-
-    def _prompt(self, row: LyricRow, system_prompt: str | None) -> list[dict[str, str]]:
-        request = "\n".join([*lines_of(row["lyric"]), f"♪{','.join(map(str, row['syllables']))}"])
-        if _has_rhymes(row["rhyme_scheme"]):
-            request += f" {row['rhyme_scheme']}"
-        return [{"role": "system", "content": self._system(row, system_prompt)}, {"role": "user", "content": request}]
-
-
-class StanzaLyricTask(CountedLyricTask):
-    """The task for whole stanzas, in countdown.py's form with its rhymes.
-
-    Each line of the prompt begins as its translation must: with its syllables, and with braces if it answers a rhyme.
-    The braces hold how many lines back that rhyme is, or else the word that a single line should rhyme with.
-
-        ♪6 月亮正在升起        ♪6 The5 moon4 is3 rising1 now0
-        ♪6 {1} 光穿过了树隙    ♪6 {now, bough} And5 shining3 through2 the1 bough0
-    """
-
-    system_prompt = "Translate the lyric, to be sung, into {target_language}."
-    translates_stanzas = True
-
-    def completion(self, translation: str) -> str:
-        lines = lines_of(translation)
-        endings = [ending and ending.word for ending in map(ending_of, lines)]
-        distances = enumerate(_rhyme_distances(rhyme_scheme(translation)))
-        answered = [endings[index - distance] if distance else None for index, distance in distances]
-        return "\n".join(map(counted_line, lines, answered))
-
-    def _demonstration(self, translation: str, row: LyricRow) -> str:
-        if word := _rhyme_met_by(translation, row):
-            return counted_line(lines_of(translation)[0], word)
-        return self.completion(translation)
+        return noted(lines_of(translation))
 
     def _targets_met_by(self, translation: str, row: LyricRow) -> LyricRow:
-        return super()._targets_met_by(translation, row) | {"rhymes_with": _rhyme_met_by(translation, row)}
+        word = row.get("rhymes_with")
+        is_met = word and len(lines_of(translation)) == 1 and rhyme_fit(translation, "A", word)
+        return super()._targets_met_by(translation, row) | {"rhymes_with": word if is_met else None}
 
-    def _prompt(self, row: LyricRow, system_prompt: str | None) -> list[dict[str, str]]:
+    def _prompt(self, row: LyricRow, system_prompt: str | None) -> Prompt:
+        rhyme = ""
+        if _has_rhymes(row["rhyme_scheme"]):
+            rhyme = f"rhyming {row['rhyme_scheme']}"
+        elif row.get("rhymes_with"):
+            rhyme = f"rhyming with {row['rhymes_with']}"
+        heading = self._system(row, system_prompt)
         lines = lines_of(row["lyric"])
-        rhymes = _rhyme_distances(row["rhyme_scheme"]) if len(lines) > 1 else [row.get("rhymes_with")]
-        request = "\n".join(starmap(_asked_line, zip_longest(row["syllables"], rhymes, lines)))
-        return [{"role": "system", "content": self._system(row, system_prompt)}, {"role": "user", "content": request}]
-
-
-class FewShotLyricTask(LyricTask):
-    """A task for a chat model that has not been trained on one. Examples in the prompt show the model the format."""
-
-    default_rewards = ("singable_lyric",)
-    system_prompt = FEW_SHOT_PROMPT
-    translates_stanzas = False
-    retries_stanzas = False
-    mixes_directions = False
-
-    def __init__(self, name: str) -> None:
-        super().__init__(name, singable=True)
-        self.reference_free_rewards = [agreement]
-
-    def completion(self, translation: str) -> str:
-        return f"<answer>{translation}</answer>"
-
-    def _prompt(self, row: LyricRow, system_prompt: str | None) -> list[dict[str, str]]:
-        messages = [{"role": "system", "content": self._system(row, system_prompt)}]
-        for pair in FEW_SHOT_EXAMPLES:
-            source, target = pair if row["type"] == "en_to_zh" else reversed(pair)
-            example = {"type": row["type"], "lyric": source, "syllables": [count_syllables(target)]}
-            messages += [_question(example), {"role": "assistant", "content": self.completion(target)}]
-        return [*messages, _question(row)]
-
-
-def agreement(completions: Sequence[TextOrMessages], lyric: Sequence[str], type: Sequence[str]) -> list[float]:
-    """Score each of one line's translations by its mean chrF with the others: mistakes seldom agree with each other.
-
-    This is minimum Bayes risk decoding, which needs no second model. The best translation scores 1.
-    """
-    answers = {
-        index: answer
-        for index, answer in enumerate(map(answer_of, completions))
-        if is_in_language(answer, type[index][-2:]) and not has_stray_markup(answer, [lyric[index]])
-    }
-    scores = [0.0] * len(completions)
-    for index, answer in answers.items():
-        others = [similarity(answer, [other]) for place, other in answers.items() if place != index]
-        scores[index] = fmean(others) if others else 1.0
-    best = max(scores)
-    return [score / best for score in scores] if best else scores
+        return line_prompt(lines, row["type"], row["syllables"], examples=self.examples, heading=heading, rhyme=rhyme)
 
 
 def _song(text: str, columns: LyricRow, draft: str, *, has_one_direction: bool) -> Song:
@@ -336,30 +250,11 @@ def _song(text: str, columns: LyricRow, draft: str, *, has_one_direction: bool) 
     return Song(text, direction_of, syllable_target(columns.get("syllables"), None), draft)
 
 
-def _fits_the_source(
-    completions: list[TextOrMessages],
-    lyric: list[str],
-    type: list[str],
-    syllables: Column = None,
-    rhyme_scheme: Column = None,
-) -> list[float]:
-    """Score what can be judged without a model: the language first, then the format, syllables and rhyme."""
-    scores = []
-    for completion, source, direction, counts, scheme in zip(
-        completions, lyric, type, each(syllables, lyric), each(rhyme_scheme, lyric), strict=True
-    ):
-        text = answer_of(completion)
-        syllable_share = syllable_fit(text, syllable_target(counts, source)) or 0
-        rhyme_share = rhyme_fit(text, rhyme_target(scheme, source)) or 0
-        singability = syllable_share + rhyme_share
-        scores.append(4 * is_in_language(text, direction[-2:]) + is_well_formed(completion) + singability)
-    return scores
-
-
-def _sings_without_a_reference(
-    completions: list[TextOrMessages], lyric: list[str], syllables: Column, rhyme_scheme: Column
-) -> list[float]:
-    return singable_lyric(completions, lyric, syllables, rhyme_scheme)
+def _similarities(lines: Sequence[SungLine]) -> list[float]:
+    """Return how near each translation is to its source under a sentence encoder, from 0 to 1."""
+    found = cosines([line.text for line in lines], [line.source for line in lines])
+    scaled = [max(0.0, (cosine - UNRELATED) / (1 - UNRELATED)) for cosine in found]
+    return [score * is_in_language(line.text, line.language) for line, score in zip(lines, scaled, strict=True)]
 
 
 def _tune(row: LyricRow) -> str:
@@ -374,17 +269,6 @@ def _tune(row: LyricRow) -> str:
 
 def _has_rhymes(scheme: str) -> bool:
     return len(set(scheme)) < len(scheme)
-
-
-def _script(row: LyricRow) -> str | None:
-    """Return the script that the row asks for, or None. Other data may use the column for something else."""
-    script = str(row.get("script")).strip().lower()
-    return script if script in SCRIPTS else None
-
-
-def _in_script(text: str, row: LyricRow) -> str:
-    script = _script(row)
-    return SCRIPTS[script](text) if script else text
 
 
 def _direction(kind: Any) -> str:
@@ -406,35 +290,7 @@ def _text(row: LyricRow, column: str) -> str:
     return "" if value is None else str(value)
 
 
-def _question(row: LyricRow) -> dict[str, str]:
-    language, unit = ("Chinese", "characters") if row["type"] == "en_to_zh" else ("English", "syllables")
-    request = f"Translate into {language}, in {', '.join(map(str, row['syllables']))} {unit}"
-    scheme = row.get("rhyme_scheme", "")
-    if row.get("rhymes_with"):
-        request += f', and end on a rhyme with "{row["rhymes_with"]}"'
-    elif _has_rhymes(scheme):
-        request += f", with the rhyme scheme {scheme}"
-    return {"role": "user", "content": "\n".join([f"{request}:", *lines_of(row["lyric"])])}
-
-
-def _asked_line(count: int | None, rhyme: int | str | None, line: str | None) -> str:
-    """Write a line of a stanza's prompt. Any part may be missing, if the reference has another number of lines."""
-    return " ".join(filter(None, [f"{NOTE}{count}" if count else "", f"{{{rhyme}}}" if rhyme else "", line]))
-
-
-def _rhyme_distances(scheme: str) -> list[int]:
-    """Return how many lines back each line's letter last stood, or 0 if it is new."""
-    earlier = [scheme.rfind(letter, 0, index) for index, letter in enumerate(scheme)]
-    return [index - place if place >= 0 else 0 for index, place in enumerate(earlier)]
-
-
-def _rhyme_met_by(translation: str, row: LyricRow) -> str | None:
-    word = row.get("rhymes_with")
-    return word if len(lines_of(translation)) == 1 and rhyme_fit(translation, "A", word) else None
-
-
 lyrics = _PackageNamesake("lyrics", singable=False)
 lyrics_singable = LyricTask("lyrics_singable", singable=True)  # the prompt states the source's targets
-lyrics_counted = CountedLyricTask("lyrics_counted")
-lyrics_stanzas = StanzaLyricTask("lyrics_stanzas")
-lyrics_few_shot = FewShotLyricTask("lyrics_few_shot")
+lyrics_lines = LineTask("lyrics_lines", examples=0)  # for training, which teaches the form
+lyrics_few_shot = LineTask("lyrics_few_shot", examples=EXAMPLES)

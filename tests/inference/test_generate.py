@@ -40,9 +40,9 @@ def require_half_the_heads():
     def checking(self, *args):
         groups = complete(self, *args)
         whole = dict(AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(self.files.folder)).named_parameters())
-        split = {name: part for name, part in self._sampler.model.lm.named_parameters() if "_proj.weight" in name}
+        split = {name: part for name, part in self.sampler.model.lm.named_parameters() if "_proj.weight" in name}
         assert len(split) == 14 and all(2 * part.numel() == whole[name].numel() for name, part in split.items())
-        assert self._sampler.settings.paged
+        assert self.sampler.settings.paged
         return groups
 
     LoadedModel.complete = checking

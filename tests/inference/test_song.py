@@ -1,6 +1,8 @@
 """`grpo generate` on whole songs, with a stand-in for a model that can translate."""
 
 import json
+import math
+import re
 import sys
 from functools import partial
 from pathlib import Path
@@ -8,14 +10,15 @@ from pathlib import Path
 import pytest
 
 from grpo.config.commands import GenerateOptions
+from grpo.inference import generator
 from grpo.inference.model import LoadedModel
 from grpo.inference.whole_text import default_task
 from grpo.types import Group, Rollout
-from grpo_rewards import lyrics, lyrics_counted, lyrics_few_shot
-from grpo_rewards.lyrics import sung
-from grpo_rewards.lyrics.countdown import counted
+from grpo_rewards import lyrics, lyrics_lines
+from grpo_rewards.lyrics import tasks
 from tests.support.launch import grpo
 from tests.support.tiny import save_model, write_rows
+from tests.support.translator import TableModel
 
 SONG = "[ti:Song]\n[Chorus]\n[00:01.82]回家\n[00:04.91]月光 (x2)\n\n  Oh yeah\n[00:09.00]\n[00:11.00][00:20.00]回家！\n"
 TRANSLATED = SONG.replace("回家！", "回家").replace("回家", "go home").replace("月光", "moonlight")
@@ -24,33 +27,29 @@ PLAIN = {"回家": [["go home"]], "月光": [["moonlight"]], "回家\n月光": [
 
 
 def a_model_that_replies(replies):
-    """Each lyric has a list of replies for each attempt. The last is repeated."""
-    attempts = dict.fromkeys(replies, 0)
+    """Each lyric has two lists of replies: those that are drawn, and perhaps those that only a search finds."""
 
     def complete(self, examples, spec, score=list):
         groups = []
         for example in examples.values():
-            lyric = example.row["lyric"]
-            texts = replies[lyric][min(attempts[lyric], len(replies[lyric]) - 1)]
-            assert (spec.params.temperature > 0) == (spec.num_generations > 1)
-            attempts[lyric] += 1
-            print("asked", repr(lyric), file=sys.stderr)
-            is_few_shot = len(example.row["prompt"]) > 2
-            assert not is_few_shot or spec.params.stop_strings.texts == ("</answer>",)
-            written = lyrics_few_shot.completion if is_few_shot else counted
-            turns = [[{"role": "assistant", "content": written(text)}] for text in texts]
+            is_plain_text = isinstance(example.row["prompt"], str)
+            assert not is_plain_text or spec.params.stop_strings.texts == ("\n",)
+            print("prompted as", "text" if is_plain_text else "chat", file=sys.stderr)
+            written = (lyrics_lines if is_plain_text else lyrics).completion
+            turns = [[{"role": "assistant", "content": written(text)}] for text in replies[example.row["lyric"]][0]]
             groups.append(Group(example, [Rollout((), (), (), (), turn, "stop", 0) for turn in turns]))
         return score(groups)
 
     LoadedModel.complete = complete
-    sung.cosines = lambda texts, _: [0.45 if "ana" in text else 0.9 - len(text) / 1000 for text in texts]
+    generator.LoadedTextModel = lambda _: TableModel({lyric: texts[-1] for lyric, texts in replies.items()})
+    tasks.cosines = lambda texts, _: [0.9 - len(text) / 1000 for text in texts]
 
 
 @pytest.fixture
 def translate(tmp_path):
     model = save_model(tmp_path / "model")
 
-    def run(*flags, replies=PLAIN, task="lyrics_counted", **options):
+    def run(*flags, replies=PLAIN, task="lyrics_lines", **options):
         if task:
             (tmp_path / "model" / "task.json").write_text(json.dumps({"prepare": task}))
         faults = [partial(a_model_that_replies, replies)]
@@ -63,8 +62,8 @@ def translate(tmp_path):
 @pytest.mark.parametrize(
     ("task", "suffix", "encoding", "newline", "flags"),
     [
-        ("lyrics_counted", "lrc", "utf-8", "\n", []),
-        ("lyrics_counted", "txt", "utf-16", "\r\n", []),
+        ("lyrics_lines", "lrc", "utf-8", "\n", []),
+        ("lyrics_lines", "txt", "utf-16", "\r\n", []),
         ("lyrics", "lrc", "gb18030", "\r\n", ["--data_encoding", "gb18030", *INTO_ENGLISH]),
         ("lyrics_singable", "txt", "utf-8", "\n", ["--whole", *INTO_ENGLISH]),
     ],
@@ -90,30 +89,16 @@ def test_a_text_file_is_a_song_unless_the_output_is_a_file_of_rows(translate, tm
 
 @pytest.mark.smoke
 @pytest.mark.launches
-def test_best_chooses_line_by_line_draws_again_and_marks_what_still_misses(translate):
+def test_best_searches_line_by_line_and_marks_what_still_misses(translate):
     replies = {
         "回家": [["go home"]],
-        "我想你": [["miss you"], ["miss you oh", "I do miss you"], ["I miss you", "banana"]],
+        "我想你": [["miss you"], ["miss you oh", "banana", "I miss you"]],
         "风": [["the wind"]],
         "山": [[""]],
     }
     ranks = translate("--prompt", "回家\n我想你\n风\n山\n回家", "--best", replies=replies)
     assert ranks.out == "go home\nI miss you\nthe wind\n山\ngo home\n"
-    assert [ranks.err.count(f"asked '{lyric}'") for lyric in replies] == [1, 3, 5, 5]
     assert "  3/3   I miss you\n  2/1   the wind  <- misses\n  0/1   山  <- not translated\n" in ranks.err
-
-
-@pytest.mark.launches
-def test_best_prefers_a_whole_line_to_one_that_is_cut_off(translate):
-    ranks = translate("--prompt", "回家", "--best", replies={"回家": [["go to"], ["go home"]]})
-    assert ranks.out == "go home\n"
-
-
-@pytest.mark.launches
-def test_best_takes_each_line_from_whichever_stanza_has_it(translate):
-    replies = {"回家\n月光": [["go home\nthe moonlight", "we go home\nmoonlight", "one line"]]}
-    ranks = translate("--prompt", "回家\n月光", "--best", "--num_generations", 3, replies=replies, task="lyrics")
-    assert ranks.out == "go home\nmoonlight\n"
 
 
 @pytest.mark.launches
@@ -126,20 +111,15 @@ def test_a_stanza_that_comes_back_with_other_lines_is_translated_line_by_line(tr
 
 
 @pytest.mark.launches
-def test_best_looks_for_the_sources_rhymes_but_not_at_any_price(translate):
-    replies = {"月光": [["moonbeam"], ["moonlight"]], "晚上": [["at dusk"], ["tonight", "moonlight"]]}
-    assert translate("--prompt", "月光\n晚上", "--best", replies=replies).out == "moonlight\ntonight\n"
-    replies = {"月的光": [["the moonbeam"], ["banana"]], "在晚上": [["in the dusk"], ["Havana"]]}
-    assert translate("--prompt", "月的光\n在晚上", "--best", replies=replies).out == "the moonbeam\nin the dusk\n"
-
-
-@pytest.mark.launches
-def test_best_draws_rows_again_for_their_own_targets_and_script(translate, tmp_path):
+def test_best_searches_rows_for_their_own_targets_and_script(translate, tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", [{"lyric": "wind", "syllables": 3}, {"lyric": "rain"}])
-    replies = {"wind": [["风"], ["风风风", "大风"], ["起风了"]], "rain": [["雨"]]}
+    replies = {"wind": [["风"], ["风风风", "大风", "起风了"]], "rain": [["雨"]]}
     flags = ["--input", rows, "--best", "--fill_columns", "script=traditional"]
     ranks = translate(*flags, replies=replies)
-    assert ranks.out == "起風了\n雨\n" and ranks.err.count("asked") == 4
+    assert ranks.out == "起風了\n雨\n"
+    translate(*flags, "--output", tmp_path / "out.jsonl", replies=replies, task="lyrics")
+    first = json.loads((tmp_path / "out.jsonl").read_text("utf-8").splitlines()[0])
+    assert (first["completion"], first["score"]) == (lyrics.completion("起風了"), pytest.approx(math.exp(-0.02)))
 
 
 @pytest.mark.launches
@@ -217,14 +197,45 @@ def test_eval_scores_a_songs_translation_without_a_model(tmp_path):
 )  # fmt: skip
 def test_which_files_are_songs(source, output, is_song):
     paths = [name and Path(name) for name in (source, output)]
-    assert [task.is_whole_text("回家", *paths) for task in (lyrics, lyrics_counted)] == [is_song, is_song]
+    assert [task.is_whole_text("回家", *paths) for task in (lyrics, lyrics_lines)] == [is_song, is_song]
 
 
 @pytest.mark.launches
-def test_best_scores_each_line_of_a_stanza_by_itself(translate):
-    replies = {"回家\n月光": [["go home\nnana", "nana\nmoonlight"]]}
-    flags = ["--prompt", "回家\n月光", "--best", "--num_generations", "2", "--fill_columns", "syllables=2 2"]
-    assert translate(*flags, replies=replies, task="lyrics_stanzas").out == "go home\nmoonlight\n"
+def test_best_chooses_by_the_rewards_that_are_named(translate, tmp_path):
+    (tmp_path / "mine.py").write_text("def odd(completions): return [float('ana' in text) for text in completions]")
+    flags = ["--prompt", "回家", "--best", "--rewards", f"{tmp_path}/mine.py:odd"]
+    assert translate(*flags, replies={"回家": [["go home"], ["homeward", "Ghana"]]}).out == "Ghana\n"
+
+
+@pytest.mark.launches
+@pytest.mark.parametrize("task", ["lyrics_counted", "lyrics_stanzas"])
+def test_a_model_whose_task_is_gone_still_translates_and_is_evaluated(translate, tmp_path, task):
+    ranks = translate("--prompt", "回家", "--best", task=task)
+    assert ranks.out == "go home\n" and f"{task}, is gone, so it is prompted as in lyrics_few_shot" in ranks.err
+    assert "prompted as text" in ranks.err
+    rows = write_rows(tmp_path / "rows.jsonl", [{"type": "zh_to_en", "lyric": "回家", "target_lyric": "go home"}])
+    command = ["--model", tmp_path / "model", "--data", rows, "--rewards", "chrf"]
+    grpo(tmp_path, "eval", *command, "--output", tmp_path / "eval.json", faults=[partial(a_model_that_replies, PLAIN)])
+    assert "is gone, so nothing can train" in grpo(tmp_path, "train", *command, "--prepare", task, code=2).err
+
+
+@pytest.mark.launches
+def test_best_draws_again_while_a_task_of_ones_own_says_that_a_row_misses(tmp_path, tiny_model):
+    (tmp_path / "task.py").write_text(MISSING_TASK)
+    command = ["generate", "--model", tiny_model, "--prepare", f"{tmp_path}/task.py:Task", "--prompt", "a", "--best"]
+    assert re.fullmatch("[0-9]\n", grpo(tmp_path, *command, "--max_completion_length", 1).out)
+
+
+MISSING_TASK = """
+class Task:
+    reference_free_rewards = [lambda completions: [float(not text) for text in completions]]
+
+    def __call__(self, row):
+        return row
+
+    def misses(self, completion, row):
+        return not completion.isdigit()
+"""
 
 
 OWN_TASK = """

@@ -12,7 +12,7 @@ import grpo_rewards
 from grpo.specs import Spec
 from tests.support.launch import ROOT
 
-LEAVES = {"grpo.errors", "grpo.types", "grpo.data.task"}
+LEAVES = {"grpo", "grpo.errors", "grpo.types", "grpo.data.task"}
 ABOUT_LYRICS = re.compile("lyric|song|stanza|syllable|rhyme|lrc", re.IGNORECASE)
 
 
@@ -30,7 +30,7 @@ def imports_in(pattern):
             yield path, node.module or ""
 
 
-def test_rewards_import_only_the_leaves_of_grpo():
+def test_rewards_import_only_the_interface_and_the_leaves_of_grpo():
     modules = {module for _, module in imports_in("rewards/**/*.py") if module.partition(".")[0] == "grpo"}
     assert modules and modules <= LEAVES
 

@@ -1,7 +1,7 @@
 """Lyrics as people have them: with stamps and headings, in either script, with numbers, and without translations."""
 
 import json
-import re
+import math
 import subprocess
 import sys
 from functools import partial
@@ -9,9 +9,10 @@ from functools import partial
 import pytest
 
 import grpo_rewards as rewards
+from grpo import text_model
 from grpo.readers.sources import Reader
 from grpo_rewards.lyrics import sung
-from grpo_rewards.lyrics.countdown import counted
+from grpo_rewards.lyrics.back_translation import posteriors
 from grpo_rewards.lyrics.singability import syllable_target
 from grpo_rewards.lyrics.sounds import count_syllables, rhyme_scheme
 from grpo_rewards.lyrics.tasks import FIXED_SENTENCES, QUESTIONS
@@ -23,6 +24,7 @@ from tests.support.launch import ROOT
 
 SONG = "[ti:Song]\n[00:01.82]月亮照着回家的路\n[00:04.91]风吹过安静的湖\n"
 ROWS = [row for _, row in Reader().rows(ROOT / "data" / "lyrics.jsonl")]
+noted = rewards.lyrics_lines.completion
 
 
 def test_stamps_and_tags_are_not_syllables():
@@ -52,19 +54,21 @@ def test_the_two_scripts_count_as_equal(name):
 
 
 def test_metrics_and_rhymes_take_either_script():
-    metrics = rewards.lyric_metrics([counted("風吹過安靜的湖")], ["风吹过安静的湖"], tokenizer=Words())
+    metrics = rewards.lyric_metrics([noted("風吹過安靜的湖")], ["风吹过安静的湖"], tokenizer=Words())
     assert (metrics["en_to_zh/chrf"], metrics["en_to_zh/format"], metrics["en_to_zh/exact_syllables"]) == (100, 1, 1)
     assert rhyme_scheme("大风\n微風") == "AB"
 
 
-@pytest.mark.parametrize("task", [rewards.lyrics, rewards.lyrics_counted])
+@pytest.mark.parametrize("task", [rewards.lyrics, rewards.lyrics_lines])
 def test_a_row_can_ask_for_a_script(task):
     row = task({"type": "en_to_zh", "lyric": "wind", "target_lyric": "风过", "script": "Traditional"})
-    assert row["prompt"][0]["content"].endswith("Write in Traditional characters.")
+    assert "\\nWrite in Traditional characters." in repr(row["prompt"])
     assert answer_of(row["demonstration"]) == task.finish("风过", row) == "風過"
 
 
-@pytest.mark.parametrize(("task", "asked"), [(rewards.lyrics_singable, "line: {}."), (rewards.lyrics_counted, "♪{}")])
+@pytest.mark.parametrize(
+    ("task", "asked"), [(rewards.lyrics_singable, "line: {}."), (rewards.lyrics_lines, "({} characters)")]
+)
 def test_a_demonstrations_prompt_states_the_targets_that_it_meets(task, asked):
     row = task({"type": "en_to_zh", "lyric": "I walk alone at night", "target_lyric": "我独自走在夜里"})
     assert asked.format(6) in str(row["prompt"]) and asked.format(7) in str(row["demonstration_prompt"])
@@ -75,29 +79,10 @@ def test_the_targets_may_come_from_the_reference_or_from_either():
     rows = [row for row in ROWS if syllable_target(None, row["lyric"]) != syllable_target(None, row["target_lyric"])]
 
     def share(choice):
-        prepared = [rewards.lyrics_counted(row | {"syllables": choice}) for row in rows]
-        return sum(row["prompt"][1]["content"] == row["demonstration_prompt"][1]["content"] for row in prepared) / len(
-            rows
-        )
+        prepared = [rewards.lyrics_lines(row | {"syllables": choice}) for row in rows]
+        return sum(row["prompt"] == row["demonstration_prompt"] for row in prepared) / len(rows)
 
     assert (share(None), share("source"), share("reference")) == (0, 0, 1) and 0.35 < share("either") < 0.65
-
-
-def test_a_count_that_runs_on_is_not_free():
-    completions = ["♪2 Go1 home0", "♪2 Go1 home" + "0" * 80]
-    assert rewards.syllables(completions, syllables=[2, 2]) == [1, 0]
-
-
-def test_the_counted_form():
-    assert counted("[Intro]\nThe moon’s rising, 2 by two.\n\n月亮 升起！") == (
-        "♪7 The6 moon’s5 rising3, two2 by1 two0.\n♪4月亮2 升起0！"
-    )
-    for row in ROWS:
-        text = row["target_lyric"]
-        assert answer_of(counted(text)) == text
-        for line, total in zip(counted(text).splitlines(), syllable_target(None, text), strict=True):
-            counts = list(map(int, re.findall("[0-9]+", line)))
-            assert (counts[0], counts[-1]) == (total, 0) and counts == sorted(set(counts), reverse=True)
 
 
 @pytest.mark.parametrize(
@@ -121,21 +106,22 @@ def test_padding(line, source, expected):
 
 
 @pytest.fixture
-def credulous_encoder(monkeypatch):
-    """As the real one, it is hardly put off by filler or by a copy. The manual has the real one's figures."""
+def credulous_model(monkeypatch):
+    """It is put off by neither filler nor a copy, so the rules alone must catch those."""
     fixed = set(FIXED_SENTENCES.values())
-    monkeypatch.setattr(sung, "cosines", lambda texts, _: [0.3 if text in fixed else 0.92 for text in texts])
+    monkeypatch.setattr(sung, "_model", lambda *_: None)
+    monkeypatch.setattr(sung, "posteriors", lambda _, rows: [0.01 if text in fixed else 0.9 for _, text, _ in rows])
 
 
 @pytest.mark.parametrize("has_references", [False, True])
-def test_no_shortcut_earns_a_quarter_of_a_translation(credulous_encoder, has_references):
+def test_no_shortcut_earns_a_quarter_of_a_translation(credulous_model, has_references):
     def mean(write):
         columns = {"lyric": [row["lyric"] for row in ROWS]}
         if has_references:
             columns["answer"] = [row["target_lyric"] for row in ROWS]
         texts = list(map(write, ROWS))
         counts = [syllable_target(None, text) for text in texts]  # each shortcut meets its targets
-        return sum(rewards.singable_lyric(list(map(counted, texts)), syllables=counts, **columns)) / len(ROWS)
+        return sum(rewards.singable_lyric(list(map(noted, texts)), syllables=counts, **columns)) / len(ROWS)
 
     def with_ending(row, chinese, english):
         return row["target_lyric"] + (chinese if row["type"] == "en_to_zh" else f" {english}")
@@ -159,19 +145,24 @@ def test_no_shortcut_earns_a_quarter_of_a_translation(credulous_encoder, has_ref
         ("If you don't know,.", True), ("Where are you from?", False), ("a pen to write with", False),
         ("I walk to the\nriver", False), ("She is 18.", False), ("at 6 p.m.", False), ("plan A", False),
         ("So do I.", False), ("我想回家。", False), ("", False),
-        ("Didn't you smoke before by?", True), ("Tom will go to that place by.", True), ("The years roll by", False),
-        ("Do not pass me by", False), ("enough light to read by", False), ("In the sweet by and by", False),
-        ("I see flowers by", True), ("Moon shines by by", True), ("I went to school by", True), ("I go home by", True),
-        ("The night crept by", False), ("Summer raced by", False), ("The name you know me by", False),
     ],
 )  # fmt: skip
-def test_a_line_that_stops_in_mid_sentence_earns_a_tenth(credulous_encoder, text, expected):
+def test_a_line_that_stops_in_mid_sentence_earns_a_tenth(credulous_model, text, expected):
     assert is_cut_off(text) == expected
     if expected:
-        assert rewards.lyric_meaning([f"<answer>{text}</answer>"], ["回家"]) == pytest.approx([0.52 / 0.6 / 10])
+        assert rewards.lyric_meaning([f"<answer>{text}</answer>"], ["回家"]) == pytest.approx([0.9 / 10])
 
 
-def test_text_in_brackets_is_not_free(credulous_encoder):
+def test_meaning_is_the_named_models_own_judgement(tiny_model):
+    completions = [noted("go home"), noted("回家"), noted("come back")]
+    scores = rewards.lyric_meaning(completions, ["回家"] * 3, meaning_model=tiny_model)
+    expected = posteriors(text_model(tiny_model), [("回家", text, "zh_to_en") for text in ("go home", "come back")])
+    assert list(map(math.log, scores[::2])) == pytest.approx(list(map(math.log, expected))) and scores[1] == 0
+    sung_scores = rewards.singable_lyric(completions, ["回家"] * 3, syllables=[2, 2, 3], meaning_model=tiny_model)
+    assert sung_scores == [scores[0], 0, scores[2] * 0.4]
+
+
+def test_text_in_brackets_is_not_free(credulous_model):
     answers = [f"{QUESTIONS}<answer>{text}</answer>" for text in ("I love you", "[buy now]\nI love you")]
     for reward in (rewards.lyric_quality, rewards.lyric_meaning):
         plain, marked = reward(answers, lyric=["我爱你"] * 2, answer=["I love you"] * 2)
@@ -187,7 +178,7 @@ def test_the_stamps_and_tags_of_a_reference_or_an_answer_do_not_count(name):
 
 
 def test_simplified_text_is_not_converted_again():
-    finish = partial(rewards.lyrics_counted.finish, row={"script": "simplified"})
+    finish = partial(rewards.lyrics_lines.finish, row={"script": "simplified"})
     assert (finish("显著的变化"), finish("風照著路")) == ("显著的变化", "风照着路")
 
 
@@ -196,9 +187,9 @@ def test_a_demonstration_of_the_users_own_gets_its_targets_too():
     assert row["demonstration_prompt"][0]["content"].endswith("Syllables in each line: 2.")
 
 
-def test_the_reward_slopes_towards_the_count(credulous_encoder):
+def test_the_reward_slopes_towards_the_count(credulous_model):
     texts = ["月亮照着路", "月亮照着小路", "月亮照着这条路", "月亮照着路\n回家", ""]
-    scores = rewards.singable_lyric(list(map(counted, texts)), ["The moon lights the road"] * 5)
+    scores = rewards.singable_lyric(list(map(noted, texts)), ["The moon lights the road"] * 5)
     assert [score / scores[0] for score in scores] == pytest.approx([1, 0.4, 0.2, 0.5, 0])
 
 
@@ -209,10 +200,10 @@ def test_the_coach_names_the_lines_that_miss():
     def reply(text):
         return coach.user_turn([{"role": "assistant", "content": text}])
 
-    assert reply(counted("我独自走夜路\n灯光照着孤独")) is None
+    assert reply(noted("我独自走夜路\n灯光照着孤独")) is None
     assert reply("hm").startswith("There is no translation")
     assert reply("<answer>我独自走夜路</answer>").startswith("That has 1 line(s), not 2.")
-    assert reply(counted("我独自走夜路\n灯光照我")) == (
+    assert reply(noted("我独自走夜路\n灯光照我")) == (
         "Line 2 has 4 syllable(s), not 6. Line 2 must rhyme with line 1, on another word. Write it all again."
     )
     assert reply("hm") is None
@@ -220,9 +211,7 @@ def test_the_coach_names_the_lines_that_miss():
 
 def test_the_exact_share_is_also_given_over_both_directions():
     answers = ["月亮", "回家", "山", "the moon"]
-    metrics = rewards.lyric_metrics(
-        list(map(counted, ["太阳", "回家去", "大山", "a star"])), answers, tokenizer=Words()
-    )
+    metrics = rewards.lyric_metrics(list(map(noted, ["太阳", "回家去", "大山", "a star"])), answers, tokenizer=Words())
     assert (metrics["en_to_zh/exact_syllables"], metrics["exact_syllables"]) == (pytest.approx(1 / 3), 0.5)
 
 
@@ -238,21 +227,3 @@ def test_tatoebas_pairs_become_rows_in_both_directions(tmp_path):
     ]
     pairs.write_text("Go.,走。")
     assert b"line 1 is not English" in convert().stderr
-
-
-def test_the_manuals_split_trains_on_no_held_out_sentence(tmp_path):
-    texts = [(f'say "{n // 2}", "a": "b"', f"说{n // 3}") for n in range(100)]
-    pairs = [pair if n % 2 else pair[::-1] for n, pair in enumerate(texts)]
-    rows = [{"type": "en_to_zh", "lyric": lyric, "target_lyric": target, "source": "x"} for lyric, target in pairs]
-    (tmp_path / "pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    commands = [
-        line for line in (ROOT / "docs" / "lyrics.md").read_text("utf-8").splitlines() if line.startswith("awk")
-    ]
-    subprocess.run(["sh", "-ec", "\n".join(commands)], cwd=tmp_path, check=True)
-    held_out, trained = (
-        list(map(json.loads, (tmp_path / name).read_text().splitlines()))
-        for name in ("held-out.jsonl", "tatoeba.jsonl")
-    )
-    held_texts = {text for pair in pairs[24::25] for text in pair}
-    assert held_out == rows[24::25]
-    assert trained == [row for row, pair in zip(rows, pairs, strict=True) if held_texts.isdisjoint(pair)]

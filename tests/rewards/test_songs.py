@@ -2,10 +2,10 @@
 
 import pytest
 
-from grpo_rewards import lyrics_counted, lyrics_few_shot
-from grpo_rewards.lyrics import sung
-from grpo_rewards.lyrics.tasks import agreement
+from grpo_rewards import lyrics_few_shot
+from grpo_rewards.lyrics import tasks
 from tests.rewards.test_markup import SRT, VTT
+from tests.support.translator import TableModel
 
 REPLIES = {
     "Amazing grace": ["奇异恩典"], "Go home": ["回家"], "You & me": ["你<和>我"], "奇异恩典": ["Amazing grace"],
@@ -15,14 +15,12 @@ REPLIES = {
 LRC = "[ti:Song]\n[00:01.50]月光\n[00:04.00]晚上\n\n[01:07.00]回家\n"
 
 
-def translated(text, asked=None, replies=REPLIES, **options):
-    """Earlier replies score a little higher."""
-
+def translated(text, replies=REPLIES, best=True, **options):
     def draw(rows, _attempt):
-        (asked if asked is not None else []).extend(rows)
-        return [[(text, 1 - n / 100) for n, text in enumerate(replies.get(row["lyric"], []))] for row in rows]
+        return [[(text, 0) for text in replies.get(row["lyric"], [])] for row in rows]
 
-    result, report = lyrics_counted.complete_text(text, {}, draw, 2, **options)
+    model = TableModel(replies) if best else None
+    result, report = lyrics_few_shot.complete_text(text, {}, draw, 2, model=model, **options)
     return result, "\n".join(report)
 
 
@@ -39,7 +37,7 @@ def translated(text, asked=None, replies=REPLIES, **options):
     ],
 )  # fmt: skip
 def test_markup_is_kept_and_a_chord_stays_on_its_syllable(source, expected):
-    assert translated(source)[0] == expected
+    assert translated(source, best=False)[0] == expected
 
 
 @pytest.mark.parametrize(
@@ -59,9 +57,8 @@ def test_lines_rhyme_across_chords_and_cues(layout):
     ],
 )  # fmt: skip
 def test_a_drafts_lines_are_kept_and_the_others_rhyme_with_them(draft):
-    result, report = translated(LRC, asked := [], draft=draft)
+    result, report = translated(LRC, draft=draft)
     assert result == "[ti:Song]\n[00:01.50]moonlight\n[00:04.00]by night\n\n[01:07.00]go home\n"
-    assert [(row["lyric"], row["rhymes_with"]) for row in asked] == [("月光", "night"), ("回家", None)]
     assert "  2/2   by night  <- from the draft" in report
 
 
@@ -149,7 +146,7 @@ def test_a_source_in_a_third_language_gets_a_warning(text, count):
 
 
 def test_a_draft_is_scored_line_by_line(monkeypatch):
-    monkeypatch.setattr(sung, "cosines", lambda texts, _: [0.88 if "moon" in text else 0.46 for text in texts])
+    monkeypatch.setattr(tasks, "cosines", lambda texts, _: [0.88 if "moon" in text else 0.46 for text in texts])
     assert lyrics_few_shot.score_text(LRC, {}, "moonlight\nin the bath\n?") == [
         "  2/2   moonlight  <- meaning 0.80, does not rhyme",
         "  3/2   in the bath  <- meaning 0.10, misses, does not rhyme",
@@ -161,7 +158,7 @@ def test_a_draft_is_scored_line_by_line(monkeypatch):
 
 
 def test_without_the_encoder_a_draft_still_gets_its_counts(monkeypatch):
-    monkeypatch.setattr(sung, "cosines", lambda *_: __import__("not_installed"))
+    monkeypatch.setattr(tasks, "cosines", lambda *_: __import__("not_installed"))
     first, *_, last = lyrics_few_shot.score_text("月光", {}, "moonlight")
     assert first == "  2/2   moonlight" and "Meaning is not scored" in last
 
@@ -170,24 +167,7 @@ def test_a_draft_gets_its_counts_if_the_encoder_cannot_be_downloaded(monkeypatch
     def offline(*_):
         raise OSError("We couldn't connect to the hub.\nCheck your internet connection.")
 
-    monkeypatch.setattr(sung, "cosines", offline)
+    monkeypatch.setattr(tasks, "cosines", offline)
     first, *_, last = lyrics_few_shot.score_text("月光", {}, "moonlight")
     assert first == "  2/2   moonlight"
     assert last == "Warning: Meaning is not scored, since the encoder cannot be loaded: We couldn't connect to the hub."
-
-
-def test_the_translation_that_agrees_with_the_others_scores_best():
-    texts = ["I want to go home", "I wish to go home", "I want to get home", "Bananas are yellow", "我想回家"]
-    completions = [*map(lyrics_few_shot.completion, texts), "I want to go home"]
-    first, second, _, odd, copy, untagged = agreement(completions, ["我想回家"] * 6, ["zh_to_en"] * 6)
-    assert first == 1 > second > 0.5 and odd < 0.1 and copy == untagged == 0
-
-
-def test_the_examples_for_an_untrained_model_meet_their_counts():
-    row = lyrics_few_shot.request({"lyric": "[G]月光", "rhymes_with": "night"})
-    *_, question, answer, last = (message["content"] for message in row["prompt"])
-    assert (question, answer) == (
-        "Translate into English, in 8 syllables:\n冬天来时我们离家很远",
-        "<answer>And winter found us far from home</answer>",
-    )
-    assert last == 'Translate into English, in 2 syllables, and end on a rhyme with "night":\n月光'

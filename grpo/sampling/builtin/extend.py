@@ -12,17 +12,17 @@ For a recurrence, each tile's tokens are a segment, which continues from its seq
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from grpo.model.packed.attention import KEYS_MULTIPLE, ScoreTransform, attend_tiles, round_up, score_bias
+from grpo.model.packed.attention import KEYS_MULTIPLE, round_up
 from grpo.model.packed.mixers import Mixer
 from grpo.model.packed.segments import Segment
 from grpo.sampling.builtin.cache import PagedCache
+from grpo.sampling.builtin.gathered_attention import GatheredAttention
 from grpo.sampling.builtin.sequence import SequenceState
 from grpo.sampling.builtin.states import StateCache
 
@@ -109,26 +109,17 @@ def _run(kv_cache: PagedCache, spans: Sequence[Span]) -> None:
     tiles = _Tiles(spans)
     on_device = partial(torch.tensor, device=model.device)
     token_ids, positions, rotary_positions = on_device([[tiles.token_ids], [tiles.positions], [tiles.rotary_positions]])
-    sources, new_slots = on_device([tiles.sources, tiles.new_slots])
-    slots = on_device(tiles.table)
     to_tiles = on_device(tiles.query_indices)
-    from_tiles = on_device(tiles.output_indices)
-    distances = positions[0, to_tiles].view(-1, tiles.width, 1) - torch.arange(slots.shape[1], device=model.device)
-
-    @cache
-    def bias(window: int | None, group_size: int, dtype: torch.dtype) -> Tensor:
-        visible = distances >= 0
-        return score_bias(visible & (distances < window) if window else visible, group_size, dtype)
-
-    def attend(
-        layer: int, window: int | None, queries: Tensor, keys: Tensor, values: Tensor, transform: ScoreTransform
-    ) -> Tensor:
-        states = kv_cache.layers[layer]
-        states.index_copy_(0, new_slots, torch.cat([keys, values], dim=2).index_select(0, sources))
-        gathered = states.index_select(0, slots.flatten()).unflatten(0, slots.shape)
-        mask = bias(window, kv_cache.group_sizes[layer], states.dtype)
-        return attend_tiles(queries.index_select(0, to_tiles), gathered, mask, transform).index_select(0, from_tiles)
-
-    attention = [partial(attend, layer, window) for layer, window in enumerate(model.windows)]
+    key_positions = torch.arange(tiles.table.shape[1], device=model.device)
+    attention = GatheredAttention(
+        kv_cache,
+        slots=on_device(tiles.table),
+        distances=positions[0, to_tiles].view(-1, tiles.width, 1) - key_positions,
+        to_tiles=to_tiles,
+        from_tiles=on_device(tiles.output_indices),
+        new_slots=on_device(tiles.new_slots),
+        sources=on_device(tiles.sources),
+    )
+    attends = [attention(layer, window) for layer, window in enumerate(model.windows)]
     recurrences = kv_cache.states.prefilling(tiles.segments, tiles.ends)
-    model.hidden_states(token_ids, rotary_positions, list(map(Mixer, attention, recurrences)))
+    model.hidden_states(token_ids, rotary_positions, list(map(Mixer, attends, recurrences)))

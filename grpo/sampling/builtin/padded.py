@@ -64,7 +64,7 @@ def _decode(model: LanguageModel, sequences: list[SequenceState], params: Sampli
             params.on_tokens(sequences[0].completion_ids)
         unfinished = [index for index, sequence in enumerate(sequences) if not sequence.is_done]
         # A model without a standard KV cache is given its whole sequence again.
-        name = _cache_name(output) if use_cache else None
+        name = cache_name(output) if use_cache else None
         if name:
             cache = {name: output[name]}
             if 0 < len(unfinished) < len(sequences):
@@ -73,7 +73,7 @@ def _decode(model: LanguageModel, sequences: list[SequenceState], params: Sampli
         width += 1
 
 
-def _cache_name(output: Any) -> str | None:
+def cache_name(output: Any) -> str | None:
     """Return the name under which a model's output holds a standard KV cache, if it holds one."""
     fields = dict(output)
     return next((name for name in CACHE_NAMES if isinstance(fields.get(name), Cache)), None)

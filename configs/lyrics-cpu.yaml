@@ -8,7 +8,7 @@ eval_fraction: 0.04
 eval_steps: 20
 save_steps: 20
 num_generations_eval: 1
-rewards: [singable_lyric]
+rewards: [natural_lyric]
 metrics: [lyric_metrics]
 lora_rank: 32
 max_completion_length: 96  # for the few quatrains

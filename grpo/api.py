@@ -83,8 +83,10 @@ def text_model(model: str | Path, device: str = "cpu") -> TextModel:
     from grpo.inference.text_model import LoadedTextModel
     from grpo.runtime.world import World
 
+    console = Console(sys.stderr)
+    console.say(f"Opening {model} on {device}, to judge or continue texts.")
     name = locate(os.fspath(model))
     options = GenerateOptions(model=name, cuda_graphs=False)
-    loaded = LoadedModel(name, World(torch.device(device)), Console(sys.stderr, silent=True), options)
+    loaded = LoadedModel(name, World(torch.device(device)), console, options)
     loaded.prompt_as(inference_config({}, {}))
     return LoadedTextModel(loaded)

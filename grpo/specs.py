@@ -138,8 +138,8 @@ def _built_in(name: str) -> Any:
     package = importlib.import_module(BUILT_IN_PACKAGE)
     if successor(name):
         raise InputError(
-            f"The task '{name}' is gone, so nothing can train on it. Its models and checkpoints still work as "
-            "--model: in `grpo generate`, in `grpo eval`, and as the start of a new run. CHANGELOG.md has the command."
+            f"The task '{name}' is gone. Name {successor(name)} in its place. Its models and checkpoints still work as "
+            "--model, but a run on it cannot resume. CHANGELOG.md says how to train on from it."
         )
     if name not in package.__all__:
         raise InputError(

@@ -17,18 +17,18 @@ WHOLE_TEXT_SUFFIXES = SONG_SUFFIXES
 WHOLE_TEXT_SETTINGS = UNTRAINED_SETTINGS
 
 # What `grpo.specs.successor` reads: each task that is gone, and the one by which its stored models are now prompted.
-SUCCESSORS = {"lyrics_counted": "lyrics_few_shot", "lyrics_stanzas": "lyrics_few_shot"}
+SUCCESSORS = dict.fromkeys(["lyrics_counted", "lyrics_stanzas", "lyrics_few_shot"], "lyrics_by_example")
 
 _NAMES_BY_MODULE = {
     "numbers": "final_number",
     "words": "word_f1",
     "judges": "judge",
     "embeddings": "embedding_similarity",
-    "lyrics.tasks": "lyrics lyrics_few_shot lyrics_lines lyrics_singable",
+    "lyrics.tasks": "lyrics lyrics_by_example lyrics_lines lyrics_singable",
     "lyrics.quality": "lyric_quality",
     "lyrics.meaning": "bleu_smooth chrf",
     "lyrics.singability": "rhyme syllables",
-    "lyrics.sung": "lyric_meaning singable_lyric",
+    "lyrics.sung": "lyric_meaning natural_lyric singable_lyric",
     "lyrics.classic": "bleu language length_acc meteor meteor_synonyms soft_format strict_format ter xmlcount",
     "lyrics.corpus": "lyric_metrics",
     "lyrics.coach": "lyric_coach",

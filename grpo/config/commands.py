@@ -71,7 +71,7 @@ class GenerateOptions(InferenceOptions, WholeTextGeneration):
     num_generations: Annotated[int, Tag.COMMAND_ONLY] = Field(default=1, ge=1, le=MAX_GENERATIONS)
     """Completions for each prompt, up to 65,536."""
     best: bool = False
-    """Keep only the best of each prompt's completions, by reference-free rewards. A task may ask for more tries."""
+    """Give only the best result for each prompt, by reference-free rewards or by the task's own search."""
     full: bool = False
     """Print the whole completion, not only the task's result."""
     raw: bool = False

@@ -133,7 +133,7 @@ class Task:
     finish: Callable[[str, Row], str] = lambda result, row: result
     reference_free_rewards: Sequence[Any] | None = None
     misses: Callable[[str, Row], bool] = lambda completion, row: False
-    choose: Choose | None = None  # it replaces the two attributes above, unless `--rewards` is given
+    choose: Choose | None = None  # without `--rewards`, `--best` then uses no rewards and no `misses`
     # For `grpo eval`:
     completion: Callable[[str], str] = lambda text: text
     baselines: Callable[[Row], dict[str, str]] = lambda row: {}

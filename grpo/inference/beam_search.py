@@ -23,6 +23,7 @@ END_WEIGHT = 2  # a line that merely stops at its length has likely tokens too, 
 WANTED_LINES = 20  # a beam is dropped once this many finished lines are likelier
 
 UNFINISHED_CHARACTER = "\ufffd"  # how a tokenizer decodes the first bytes of a character
+MAX_PENDING = 3  # a character has at most four bytes
 _LINE_END = re.compile(r"[^\w\n]*\n\s*|[.!?。！？]")
 
 NextTokens = Sequence[tuple[int, float]]  # a beam's likeliest next tokens with their log-probs, the likeliest first
@@ -32,7 +33,8 @@ class Beam(NamedTuple):
     token_ids: Ids
     logprob: float
     text: str
-    is_complete: bool
+    length: int  # of its whole characters
+    pending: int = 0  # its last tokens that have not yet made a whole character
 
 
 class BeamSearch:
@@ -45,7 +47,7 @@ class BeamSearch:
         self.width = width
         self.decode = decode
         self.stop_ids = stop_ids
-        self.beams = [Beam((), 0.0, "", is_complete=False)]
+        self.beams = [Beam((), 0.0, "", 0)]
         self.growth = Growth([0], [last_prompt_token])
         self.found: list[FoundLine] = []  # the likeliest first
 
@@ -53,7 +55,7 @@ class BeamSearch:
         """Finish the beams that have their length, and replace all beams by the likeliest of their continuations."""
         continuations = []
         for parent, (beam, next_tokens) in enumerate(zip(self.beams, predictions, strict=True)):
-            if beam.is_complete:
+            if beam.length == self.request.length:
                 self.found.append(FoundLine(beam.text.strip(), beam.logprob, self._end_logprob(next_tokens)))
             if len(beam.token_ids) < self.request.max_tokens:
                 continuations += [(beam.logprob + logprob, parent, token) for token, logprob in next_tokens]
@@ -69,24 +71,31 @@ class BeamSearch:
         for logprob, parent, token in sorted(continuations, reverse=True):
             if logprob <= floor or len(self.beams) == self.width:
                 return
-            if self._ends_the_line(token):
+            beam = self._child(parents[parent], token, logprob)
+            if beam is None or alike[beam.length, token] == ALIKE_BEAMS:
                 continue
-            token_ids = (*parents[parent].token_ids, token)
-            text = self.decode(token_ids)
-            length = self._length(text)
-            if length is None or alike[length, token] == ALIKE_BEAMS:
-                continue
-            alike[length, token] += 1
-            self.beams.append(Beam(token_ids, logprob, text, is_complete=length == self.request.length))
+            alike[beam.length, token] += 1
+            self.beams.append(beam)
             self.growth.parents.append(parent)
             self.growth.tokens.append(token)
 
-    def _length(self, text: str) -> int | None:
-        """Return the length of a line's beginning, or None if no line of the right length can begin so."""
+    def _child(self, parent: Beam, token: int, logprob: float) -> Beam | None:
+        """Return the beam with one more token, or None if no line of the right length can begin so."""
+        if self._ends_the_line(token):
+            return None
+        token_ids = (*parent.token_ids, token)
+        text = self.decode(token_ids)
         whole_characters = text.rstrip(UNFINISHED_CHARACTER)
         length = self.request.measure(whole_characters)
-        longest = self.request.length if whole_characters == text else self.request.length - 1
-        return length if length is not None and length <= longest else None
+        if length is None:
+            return None
+        if whole_characters == text:
+            return Beam(token_ids, logprob, text, length) if length <= self.request.length else None
+        # Some tokenizers decode a whole run of bytes as broken, as long as its last character is unfinished.
+        pending = 1 if length > parent.length else parent.pending + 1
+        length = max(length, parent.length)
+        has_room = length < self.request.length and pending <= MAX_PENDING
+        return Beam(token_ids, logprob, text, length, pending) if has_room else None
 
     def _end_logprob(self, next_tokens: NextTokens) -> float:
         """Add up the tokens that end the line. If none is among the likeliest, the least of those is a bound."""

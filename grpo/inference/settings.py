@@ -21,6 +21,7 @@ from grpo.specs import Spec, is_built_in, successor
 
 PROMPTING_CODE = ("prepare", "tools", "environment_factory", "agent")
 SCORING_CODE = ("rewards", "metrics")
+# These suit only the prompts that a task made. An environment, for one, needs them to be messages.
 SETTINGS_OF_A_FORM = ("system_prompt", "stop_strings", "max_prompt_length", "environment_factory")
 FROM_PYTHON = re.compile(r"<from Python: (<lambda>|[^>]*)>")  # how a run stores an object, or a model's name
 SOME_FILE = "FILE.py"
@@ -45,7 +46,7 @@ def with_todays_task(stored: dict[str, Any], console: Console) -> dict[str, Any]
     task = successor(stored.get("prepare"))
     if not task:
         return stored
-    console.say(f"The model's task, {Spec.of(stored['prepare']).name}, is gone, so it is prompted as in {task}.")
+    console.say(f"The model's task, {Spec.of(stored['prepare']).name}, is gone. {task} takes its place.")
     kept = {key: value for key, value in stored.items() if key not in SETTINGS_OF_A_FORM}
     return kept | {"prepare": task}
 

@@ -126,7 +126,6 @@ def compare(visit: Visit) -> Values:
         pair.second["images"] = visit.run.thumbnails.as_urls((pair.second["prompt_images"] or [])[:1])
     return {
         "sides": sides,
-        "score": score,
         "is_greedy": is_greedy,
         "pairs": pairs,
         "listed": listed,

@@ -10,10 +10,11 @@ import math
 import re
 from collections.abc import Sequence
 from functools import cache
+from typing import NamedTuple
 
 from grpo.data.task import TextModel
-from grpo_rewards.lyrics.languages import to_simplified
-from grpo_rewards.lyrics.line_prompts import LANGUAGE_NAMES, languages_of, shipped_pairs
+from grpo_rewards.lyrics.languages import languages_of, to_simplified
+from grpo_rewards.lyrics.line_prompts import LANGUAGE_NAMES, shipped_pairs
 from grpo_rewards.lyrics.sounds import count_syllables
 
 HEADING = "Song lyrics and their translations."
@@ -23,20 +24,26 @@ END_WEIGHT = 3  # a line that is cut off saves the cost of its last words, so it
 _WORDS = re.compile(r".*\w", re.DOTALL)  # all but the closing punctuation
 
 
-def posteriors(model: TextModel, translations: Sequence[tuple[str, str, str]]) -> list[float]:
-    """Return the probability of each (source, translation, direction), as a geometric mean over the source's syllables.
+class Translated(NamedTuple):
+    source: str
+    text: str
+    direction: str
 
-    A good line scores about 0.1 to 0.5. As the three factors are estimates, a score above 1 is possible.
+
+def posteriors(model: TextModel, translations: Sequence[Translated]) -> list[float]:
+    """Return the probability of each translation, as a geometric mean over its source's syllables.
+
+    The three factors are only estimates, so a score above 1 is possible.
     """
     distinct = list(dict.fromkeys(translations))
-    sources = list(dict.fromkeys((source, direction) for source, _, direction in distinct))
-    texts = [_translated_back(*each) for each in distinct] + [_alone(*each) for each in sources]
-    logprobs = model.logprobs(texts)
-    source_logprobs = dict(zip(sources, map(sum, logprobs[len(distinct) :]), strict=True))
+    sources = list(dict.fromkeys((each.source, each.direction) for each in distinct))
+    of_sources = model.logprobs([_alone(*source) for source in sources])
+    source_logprobs = dict(zip(sources, map(sum, of_sources), strict=True))
     scores = {}
-    for (source, translation, direction), (words, end, _, back) in zip(distinct, logprobs, strict=False):
-        logprob = words + END_WEIGHT * end + back - source_logprobs[source, direction]
-        scores[source, translation, direction] = math.exp(logprob / max(1, count_syllables(source)))
+    for each, pieces in zip(distinct, model.logprobs([_translated_back(*each) for each in distinct]), strict=True):
+        words, end, _label, back_translation = pieces
+        logprob = words + END_WEIGHT * end + back_translation - source_logprobs[each.source, each.direction]
+        scores[each] = math.exp(logprob / max(1, count_syllables(each.source)))
     return [scores[each] for each in translations]
 
 
@@ -48,6 +55,7 @@ def question_mark(source: str, language: str) -> str:
 
 
 def _translated_back(source: str, translation: str, direction: str) -> list[str]:
+    """Return the pieces of a text in which the translation comes first, and the source follows as its translation."""
     source_language, language = languages_of(direction)
     label = f"{LANGUAGE_NAMES[source_language]}:"
     back = "".join(_line(source, source, source_language)) + "\n"
@@ -55,7 +63,8 @@ def _translated_back(source: str, translation: str, direction: str) -> list[str]
 
 
 def _alone(source: str, direction: str) -> list[str]:
-    return [_opening(direction), *_line(source, source, direction[:2])]
+    language, _ = languages_of(direction)
+    return [_opening(direction), *_line(source, source, language)]
 
 
 def _line(text: str, source: str, language: str) -> tuple[str, str]:

@@ -19,6 +19,12 @@ _LATIN_WORD = re.compile("[A-Za-z\u00c0-\u024f]+")
 _OTHER_LETTER = re.compile(f"[^\\W\\d_A-Za-z\u00c0-\u024f{HAN}]")
 
 
+def languages_of(direction: str) -> tuple[str, str]:
+    """Return the languages of the source and of the translation, such as "en" and "zh" for "en_to_zh"."""
+    source, _, target = direction.partition("_to_")
+    return source, target
+
+
 def script_of(text: str) -> str:
     """Return "en" or "zh" for a text that is known to be English or Chinese, such as a reference."""
     han = len(_HAN.findall(text))

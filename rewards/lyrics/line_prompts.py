@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from functools import cache
 from importlib import resources
 
+from grpo_rewards.lyrics.languages import languages_of
 from grpo_rewards.lyrics.sounds import count_syllables
 from grpo_rewards.parsing import NOTE
 
@@ -25,10 +26,6 @@ LANGUAGE_NAMES = {"en": "English", "zh": "Chinese"}
 UNITS = {"en": "syllables", "zh": "characters"}
 
 Pair = tuple[str, str]  # a line and its translation
-
-
-def languages_of(direction: str) -> tuple[str, str]:
-    return direction[:2], direction[-2:]
 
 
 def line_prompt(

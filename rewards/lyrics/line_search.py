@@ -21,8 +21,8 @@ _BEGINNING = {
     "en": re.compile(f" ?(?:{_ENGLISH_WORD}(?:,? |-))*(?:{_ENGLISH_WORD},?)?"),
 }
 _LETTER_OR_MARK = {
-    "zh": re.compile(f"[{HAN}0-9 ,.!?;:，。！？；：、…“”]"),
-    "en": re.compile("[A-Za-z0-9 ,.!?;:'’\"“”…—-]"),
+    "zh": re.compile(f"[{HAN}0-9 ,.!?;:()，。！？；：、…“”‘’「」《》（）·—～]"),
+    "en": re.compile("[A-Za-zé0-9 ,.!?;:()'‘’\"“”…–—-]"),
 }
 
 

@@ -44,16 +44,19 @@ _PITCH = "[A-G][#b♯♭]?"
 _QUALITY = r"(?:\(?(?:maj|min|dim|aug|sus|add)|[mM+°*]|[(/]?[#b-]?(?:1[13]|[2-9])\)?)"
 _CHORD = rf"(?-i:{_PITCH}{_QUALITY}{{0,4}}+(?:/{_PITCH})?|N\.?C\.?)"
 _BRACKETED_CHORD = rf"\[(?:{_CHORD}|(?-i:[A-H][#b♯♭]?(?:mi|ma)?{_QUALITY}{{0,4}}+(?:/[A-H][#b♯♭]?)?))\]"  # H is B
-_READING = r"<rt(?:\.[^<>]{0,80})?>[^<>]{0,80}(?:</rt>)?"  # WebVTT's ruby text, which spells a word that is there
-_TAG = rf"{_READING}|</?(?:[biuvc]|font|lang|ruby)(?:[ .][^<>]{{0,80}})?>|\{{(?:/?[biu]|\\[^{{}}]{{0,80}})\}}"
+# WebVTT's ruby text, which spells a word that is there.
+_READING = r"<rt(?:\.[^<>]{0,80})?>(?:[^<>]|</?[bciu](?:\.[\w.-]{1,40})?>){0,80}(?:</rt>)?"
+_TAG_NAME = "(?:[biusvc]|font|lang|ruby|span|big|small|su[bp]|tt|sym)"  # those of SRT, WebVTT and ChordPro
+_TAG = rf"{_READING}|</?{_TAG_NAME}(?:[ .][^<>]{{0,400}})?>|\{{(?:/?[biu]|y:[biu]|\\[^{{}}]{{0,400}})\}}"
 _ENTITY = re.compile(r"&(?:#\d{1,7}|#[xX][\da-fA-F]{1,6}|([A-Za-z\d]{2,31}));")
 
 _BRACKETED = r"\[[a-z]{2,8}:(?:[^\[\]]|\[[^\[\]]*+\])*+\]|\[[^\[\]]{0,80}\]|【[^【】]{0,80}】"  # [ti:Title], [Verse 1]
 _LABEL = rf"[(（](?:{_HEADING}|{_SINGER})[)）]|(?:{_HEADING}|{_SINGER}) ?[:：]"
-_VOICE = r"(?:(?<=\d\])|(?<=\d\] ))(?-i:[FMD]):"  # after a stamp in an LRC file: female, male or duet
+_VOICE = r"(?:(?<=\d\])|(?<=\d\] ))(?-i:[FMD]|v\d)[:：]"  # after a stamp in LRC: female, male, duet or a number
 _HEADER = r"@[a-z][\w-]{0,20} ?[:=].*+"  # as in "@title: Home"
 _TABLATURE = r"[a-g] ?\|[-\d|hpbx/\\~ ]{4,}+"
-_WHOLE_LINE = rf"(?:{_SECTION}(?: ?\({_REPEAT}\))?|capo \d(?:[a-z]{{2}} fret)?|\{{[^{{}}]*+\}}|# .*+|{_TABLATURE})\s*$"
+_DIRECTIVE = r"\{(?:[^{}]|\{[^{}]*+\})*+\}"  # its value may have braces too, as in {comment: %{title}}
+_WHOLE_LINE = rf"(?:{_SECTION}(?: ?\({_REPEAT}\))?|capo \d(?:[a-z]{{2}} fret)?|{_DIRECTIVE}|# .*+|{_TABLATURE})\s*$"
 _LEAD = re.compile(
     rf"(?:\s|{_BRACKETED}|<{_TIME}>|{_TAG}|{_LABEL}|{_VOICE}|{_HEADER}|{_CREDIT}|{_WHOLE_LINE})*+", re.IGNORECASE
 )
@@ -71,9 +74,9 @@ _UNSUNG_BLOCK = re.compile(r"\s*+\{(?:(start|end)_of_(?:tab|grid|abc|ly|svg|text
 # The cues of an SRT or WebVTT file.
 _CUE_TIMES = re.compile(rf"\s*+{_TIME}\s*+-->\s*+(?:{_TIME})?(?:\s++[A-Za-z]\w*+:\S++)*+")  # with its settings
 _NOT_A_CUE = re.compile(r"(?:NOTE|STYLE|REGION)\b")
-# Subtitles mark singing with notes, and a second voice with a dash.
-_NOTE = "[♪♫]|&(?:#983[45]|#x266[abAB]|sung);"
-_SUNG_IN_A_CUE = re.compile(rf"(?:[\s-]|{_NOTE}|{_TAG})*+")
+# Subtitles mark singing with notes, or with # where they have none, and a second voice with a dash or with >>.
+_NOTE = r"[♪♫♬🎵🎶]|&(?:#983[456]|#x266[abcABC]|sung);|(?<![^\s>])#(?![^\s<])"
+_SUNG_IN_A_CUE = re.compile(rf"(?:[\s>-]|&(?:gt|lrm|rlm);|{_NOTE}|{_TAG})*+")
 
 
 _BARE_STAMP = re.compile(rf"\s*+\(?({_TIME})(?: ?[-–] ?{_TIME})?\)?(?:\s*+[-–—](?=\s))?(?![\d:a-z])")
@@ -208,13 +211,18 @@ def _parse_subtitles(lines: Sequence[str]) -> list[Line]:
 
 
 def _cue_text(text: str) -> Line:
-    lead = _SUNG_IN_A_CUE.match(text)
-    line = parse_line(text, lead.end() if lead else 0)
-    note = re.search(_NOTE, line.body)
-    if not note or not _SUNG_IN_A_CUE.fullmatch(line.body[note.start() :]):
-        return line
-    body = line.body[: note.start()].rstrip()
-    return Line(line.before, body, line.body[len(body) :] + line.after)
+    """Parse a line of a cue. If a pair of notes encloses its words, then nothing outside them is sung."""
+    notes = list(re.finditer(_NOTE, text))
+    start = 0
+    end = len(text)
+    if len(notes) == 2 and not _SUNG_IN_A_CUE.fullmatch(text, notes[0].start(), notes[1].start()):
+        start = notes[0].start()
+        end = notes[1].start()
+    elif notes and _SUNG_IN_A_CUE.fullmatch(text, notes[-1].start()):
+        end = len(text[: notes[-1].start()].rstrip("♪♫♬🎵🎶 "))
+    lead = _SUNG_IN_A_CUE.match(text, start, end)
+    line = parse_line(text[:end], lead.end() if lead else 0)
+    return line._replace(after=line.after + text[end:])
 
 
 def _with_more_credits(lines: list[Line]) -> list[Line]:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
-from grpo_rewards.lyrics.languages import HAN, is_in_language, script_of
+from grpo_rewards.lyrics.languages import HAN, is_in_language, languages_of, script_of
 from grpo_rewards.lyrics.markup import Line, parse
 from grpo_rewards.lyrics.sounds import UNIT, count_syllables, rhyme_scheme, units_of
 from grpo_rewards.lyrics.tricks import is_cut_off, is_padded
@@ -49,7 +49,7 @@ class SungLine:
     @property
     def language(self) -> str:
         """The language of the translation."""
-        return self.direction[-2:]
+        return languages_of(self.direction)[1]
 
     @property
     def text(self) -> str:
@@ -72,6 +72,10 @@ class SungLine:
 
 
 Stanza = tuple[SungLine, ...]
+
+
+def has_source_words(line: str, direction: str) -> bool:
+    return _SOURCE_WORD[direction].search(line) is not None
 
 
 def groups_of(lines: Sequence[SungLine], scheme: str) -> list[list[SungLine]]:
@@ -119,7 +123,7 @@ class Song:
         sources = {
             place: line.words
             for place, line in enumerate(self.layout)
-            if _SOURCE_WORD[directions[place]].search(line.words)
+            if has_source_words(line.words, directions[place])
         }
         if syllables and len(syllables) != len(sources):
             raise ValueError(

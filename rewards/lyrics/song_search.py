@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from grpo.data.task import TextModel
-from grpo_rewards.lyrics.back_translation import posteriors
+from grpo_rewards.lyrics.back_translation import Translated, posteriors
 from grpo_rewards.lyrics.choice import choose, near_best, rhyming
 from grpo_rewards.lyrics.line_search import can_be_searched, has_a_stray_symbol, request_for, texts_of
 from grpo_rewards.lyrics.song import SungLine, fits
@@ -47,7 +47,8 @@ class Search:
     def _find(self, lines: Iterable[SungLine], beams: int) -> None:
         lines = list(filter(can_be_searched, lines))
         found = self._fitting([(line, None) for line in lines], beams)
-        self._found |= dict(zip(lines, found, strict=True))
+        for line, texts in zip(lines, found, strict=True):
+            self._found[line] = list(dict.fromkeys([*texts, *self._found.get(line, ())]))
 
     def _fitting(self, wishes: Sequence[tuple[SungLine, Ending | None]], beams: int) -> list[list[str]]:
         found = self.model.search_lines([request_for(line, rhyme) for line, rhyme in wishes], beams)
@@ -96,7 +97,7 @@ class Search:
         if self.score:
             scores = self.score(new)
         else:
-            scores = posteriors(self.model, [(line.source, text, line.direction) for line, text in new])
+            scores = posteriors(self.model, [Translated(line.source, text, line.direction) for line, text in new])
         for (line, text), score in zip(new, scores, strict=True):
             line.candidates.add(line.candidate(text, score))
 

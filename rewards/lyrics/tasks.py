@@ -13,15 +13,15 @@ from typing import Any
 
 from grpo.data.task import Draw, ScoreResults, TextModel
 from grpo.types import Prompt
-from grpo_rewards.embeddings import cosines
 from grpo_rewards.lyrics import SONG_SUFFIXES
 from grpo_rewards.lyrics.inputs import PLACEHOLDER
-from grpo_rewards.lyrics.languages import in_script, is_in_language, script_in, script_of
+from grpo_rewards.lyrics.languages import in_script, script_in, script_of
 from grpo_rewards.lyrics.line_prompts import EXAMPLES, HEADING, line_prompt, noted
 from grpo_rewards.lyrics.markup import lines_of
 from grpo_rewards.lyrics.singability import rhyme_fit, rhyme_target, syllable_target
-from grpo_rewards.lyrics.song import Song, SungLine
+from grpo_rewards.lyrics.song import Song
 from grpo_rewards.lyrics.song_report import report, warnings
+from grpo_rewards.lyrics.sung import lyric_meaning
 from grpo_rewards.lyrics.translating import best_of_rows, draw_lines, search_song
 from grpo_rewards.parsing import answer_of, text_of
 
@@ -39,7 +39,6 @@ Reply in exactly this format:
 Translate from {{source_language}} to {{target_language}}."""
 QUESTIONS = "<why1>Who sings?</why1>\n<why2>What mood?</why2>\n<why3>Which words?</why3>\n"
 FIXED_SENTENCES = {"en_to_zh": "我不知道你在说什么。", "zh_to_en": "I don't know what you are talking about."}
-UNRELATED = 0.4  # the cosine similarity that a draft's report shows as no meaning. Unrelated lines stay below it
 
 
 class LyricTask:
@@ -148,7 +147,7 @@ class LyricTask:
         lines = [line for line in song.lines if line.chosen]
         advice = []
         try:
-            scores = _similarities(lines)
+            scores = lyric_meaning([f"<answer>{line.text}</answer>" for line in lines], [line.source for line in lines])
         except ImportError:
             scores = []
             advice.append('Warning: Meaning is not scored without the encoder: pip install -e ".[embeddings]"')
@@ -211,7 +210,7 @@ class _PackageNamesake(LyricTask):
 class LineTask(LyricTask):
     """A singable task in the plain-text form of line_prompts.py, in which the model writes only the translation."""
 
-    default_rewards = ("singable_lyric",)
+    default_rewards = ("natural_lyric",)
     default_stop_strings = ("\n",)
     continues_text = True
     system_prompt = HEADING
@@ -223,7 +222,7 @@ class LineTask(LyricTask):
         self.examples = examples
 
     def completion(self, translation: str) -> str:
-        return noted(lines_of(translation))
+        return noted(lines_of(translation) or translation.splitlines())  # a sung "Bridge" looks like a heading
 
     def _targets_met_by(self, translation: str, row: LyricRow) -> LyricRow:
         word = row.get("rhymes_with")
@@ -248,13 +247,6 @@ def _song(text: str, columns: LyricRow, draft: str, *, has_one_direction: bool) 
         return whole if has_one_direction else _direction_of(columns, stanza)
 
     return Song(text, direction_of, syllable_target(columns.get("syllables"), None), draft)
-
-
-def _similarities(lines: Sequence[SungLine]) -> list[float]:
-    """Return how near each translation is to its source under a sentence encoder, from 0 to 1."""
-    found = cosines([line.text for line in lines], [line.source for line in lines])
-    scaled = [max(0.0, (cosine - UNRELATED) / (1 - UNRELATED)) for cosine in found]
-    return [score * is_in_language(line.text, line.language) for line, score in zip(lines, scaled, strict=True)]
 
 
 def _tune(row: LyricRow) -> str:
@@ -293,4 +285,4 @@ def _text(row: LyricRow, column: str) -> str:
 lyrics = _PackageNamesake("lyrics", singable=False)
 lyrics_singable = LyricTask("lyrics_singable", singable=True)  # the prompt states the source's targets
 lyrics_lines = LineTask("lyrics_lines", examples=0)  # for training, which teaches the form
-lyrics_few_shot = LineTask("lyrics_few_shot", examples=EXAMPLES)
+lyrics_by_example = LineTask("lyrics_by_example", examples=EXAMPLES)

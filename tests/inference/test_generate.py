@@ -17,6 +17,7 @@ from tests.support import faults
 from tests.support.families import make_family
 from tests.support.launch import ROOT, Command, Ranks, grpo, smoke
 from tests.support.tiny import make_lm, save_model, write_rows
+from tests.support.translator import TableModel
 
 PROMPTS = ["sing", "a much longer line 123", "b", "sing again", "sing"]
 
@@ -32,6 +33,10 @@ def transformers_greedy(model, raw=False):
         token_ids = tokenizer.encode(prompt) if raw else chat["input_ids"]
         output = lm.generate(torch.tensor([token_ids]), do_sample=False, max_new_tokens=16, eos_token_id=[0, 2])
         yield output[0, len(token_ids) :].tolist()
+
+
+def no_search():
+    generator.LoadedTextModel = lambda _: TableModel({})
 
 
 def require_half_the_heads():
@@ -162,7 +167,10 @@ def test_a_trained_model_remembers_its_task(translator):
     assert translator("--prompt", "月亮", faults=[model]).out == "moon\n"
     assert translator("--prompt", "月亮", "--full", faults=[model]).out == lyrics.completion("moon") + "\n"
     candidates = partial(a_model_that_replies, {("to 英语", "月亮"): ["月亮", "the moon up in the sky", "moonlight"]})
-    assert translator("--prompt", "月亮", "--num_generations", 3, "--best", faults=[candidates]).out == "moonlight\n"
+    assert (
+        translator("--prompt", "月亮", "--num_generations", 3, "--best", faults=[candidates, no_search]).out
+        == "moonlight\n"
+    )
 
 
 @pytest.mark.launches

@@ -15,8 +15,8 @@ from grpo.inference.model import LoadedModel
 from grpo.inference.whole_text import default_task
 from grpo.types import Group, Rollout
 from grpo_rewards import lyrics, lyrics_lines
-from grpo_rewards.lyrics import tasks
-from tests.support.launch import grpo
+from grpo_rewards.lyrics import sung
+from tests.support.launch import grpo, slow
 from tests.support.tiny import save_model, write_rows
 from tests.support.translator import TableModel
 
@@ -42,7 +42,7 @@ def a_model_that_replies(replies):
 
     LoadedModel.complete = complete
     generator.LoadedTextModel = lambda _: TableModel({lyric: texts[-1] for lyric, texts in replies.items()})
-    tasks.cosines = lambda texts, _: [0.9 - len(text) / 1000 for text in texts]
+    sung.cosines = lambda texts, _: [0.9 - len(text) / 1000 for text in texts]
 
 
 @pytest.fixture
@@ -191,7 +191,7 @@ def test_eval_scores_a_songs_translation_without_a_model(tmp_path):
     [
         ("a.lrc", "b.txt", True), ("a.LRC", None, True), ("a.lrc", "b.jsonl", False),
         ("a.txt", "b.zh", True), ("a.txt", "b.lrc", True), ("a.jsonl", "b.lrc", False),
-        ("a.srt", "b.srt", True), ("a.vtt", None, True),
+        ("a.srt", "b.srt", True), ("a.vtt", None, True), ("a.cho", "b.cho", True), ("a.chordpro", None, True),
         (None, "b.lrc", True), (None, "b.txt", True), (None, "b.jsonl", False),
     ],
 )  # fmt: skip
@@ -208,15 +208,15 @@ def test_best_chooses_by_the_rewards_that_are_named(translate, tmp_path):
 
 
 @pytest.mark.launches
-@pytest.mark.parametrize("task", ["lyrics_counted", "lyrics_stanzas"])
+@pytest.mark.parametrize("task", ["lyrics_counted", slow("lyrics_stanzas"), slow("lyrics_few_shot")])
 def test_a_model_whose_task_is_gone_still_translates_and_is_evaluated(translate, tmp_path, task):
     ranks = translate("--prompt", "回家", "--best", task=task)
-    assert ranks.out == "go home\n" and f"{task}, is gone, so it is prompted as in lyrics_few_shot" in ranks.err
+    assert ranks.out == "go home\n" and f"{task}, is gone. lyrics_by_example takes its place" in ranks.err
     assert "prompted as text" in ranks.err
     rows = write_rows(tmp_path / "rows.jsonl", [{"type": "zh_to_en", "lyric": "回家", "target_lyric": "go home"}])
     command = ["--model", tmp_path / "model", "--data", rows, "--rewards", "chrf"]
     grpo(tmp_path, "eval", *command, "--output", tmp_path / "eval.json", faults=[partial(a_model_that_replies, PLAIN)])
-    assert "is gone, so nothing can train" in grpo(tmp_path, "train", *command, "--prepare", task, code=2).err
+    assert "is gone. Name lyrics_by_example" in grpo(tmp_path, "train", *command, "--prepare", task, code=2).err
 
 
 @pytest.mark.launches

@@ -13,6 +13,7 @@ from grpo.data.task import LineRequest
 from grpo.errors import InputError
 from grpo.inference import beam_search, text_model
 from grpo.inference.beam_search import BeamSearch
+from tests.support import faults
 from tests.support.launch import grpo
 from tests.support.tiny import VOCABULARY, make_lm, make_tokenizer, plain_logprobs, save_model
 
@@ -95,6 +96,26 @@ def test_a_character_may_take_several_tokens_but_no_line_ends_inside_one():
     assert not any(beam.text.startswith("月") for beam in search.beams)
 
 
+def test_a_run_of_bytes_that_decodes_as_broken_neither_outgrows_the_line_nor_runs_on():
+    def decode(token_ids):  # as SentencePiece's byte fallback does; three tokens make a character
+        return "\ufffd" * len(token_ids) if len(token_ids) % 3 else "月" * (len(token_ids) // 3)
+
+    for decoder, steps, found in ((decode, 7, ["月月"]), (lambda _: "\ufffd", 4, [])):
+        search = BeamSearch(LineRequest("", 2, len, 99), 0, 1, decoder, ())
+        for _ in range(steps):
+            search.advance([[(1, -1.0)]])
+        assert ([line.text for line in search.found], search.beams) == (found, [])
+
+
+@pytest.mark.launches
+def test_a_block_that_overflows_fp16_is_upcast(tmp_path):
+    (tmp_path / "task.py").write_text(OWN_TASK)
+    command = ["generate", "--model", save_model(tmp_path / "model", faults.overflowing_lm()), "--prompt", "sing"]
+    command += ["--prepare", f"{tmp_path}/task.py:Task", "--whole", "--best"]
+    cured = grpo(tmp_path, *command, "--precision", "fp16")
+    assert "overflowed fp16" in cured.err and cured.out == grpo(tmp_path, *command).out
+
+
 OWN_TASK = """
 from grpo.data.task import LineRequest
 
@@ -107,6 +128,10 @@ class Task:
         lines = [found[0].text for found in model.search_lines(requests, 4)]
         scores = model.logprobs([("x", line) for line in lines])
         return [(line, score) for line, [score] in zip(lines, scores)]
+
+    def complete_text(self, text, columns, draw, retries, model):
+        [(line, _)] = self.choose([{"prompt": [{"content": text}]}], [], model)
+        return line, []
 """
 
 

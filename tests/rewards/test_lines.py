@@ -1,4 +1,4 @@
-"""The tasks `lyrics_lines` and `lyrics_few_shot`, their shipped rows, and the measures of their results."""
+"""The tasks `lyrics_lines` and `lyrics_by_example`, their shipped rows, and the measures of their results."""
 
 import random
 
@@ -6,7 +6,7 @@ import pytest
 
 from bin import measure_lyrics
 from grpo.readers.sources import Reader
-from grpo_rewards import lyrics_few_shot, lyrics_lines, rhyme
+from grpo_rewards import lyrics_by_example, lyrics_lines, rhyme
 from grpo_rewards.lyrics.line_prompts import HEADING, noted
 from grpo_rewards.lyrics.markup import lines_of
 from grpo_rewards.lyrics.sounds import count_syllables
@@ -43,13 +43,13 @@ def test_the_warm_start_asks_for_a_rhyme_only_if_the_demonstration_has_it(word, 
 @pytest.mark.parametrize("lyric", ["Go home", "回家"])
 def test_the_examples_have_the_count_that_is_asked_for(lyric, count):
     row = {"lyric": lyric, "syllables": count}
-    _, *examples, question = lyrics_few_shot.request(row)["prompt"].split("\n\n")
+    _, *examples, question = lyrics_by_example.request(row)["prompt"].split("\n\n")
     assert [count_syllables(example.partition("♪")[2]) for example in examples] == [count] * 6
     assert lyrics_lines.request(row)["prompt"] == f"{HEADING}\n\n{question}"
 
 
 def test_no_row_is_its_own_example():
-    assert all(lyrics_few_shot(row)["prompt"].count(f": {row['lyric']}\n") == 1 for row in LINES[:100])
+    assert all(lyrics_by_example(row)["prompt"].count(f": {row['lyric']}\n") == 1 for row in LINES[:100])
 
 
 def test_the_noted_form_ends_at_a_line_break_and_streams_only_its_words():

@@ -136,3 +136,23 @@ def test_each_format_follows_its_own_rules_and_a_translation_keeps_the_markup(te
         line.chosen = line.candidate("啦啦啦", 0)
     marks = [piece for line in parse(text) for piece in (line.before, *(mark for _, mark in line.marks), line.after)]
     assert set(lines_of(song.text())) == {"啦啦啦"} and all(piece in song.text() for piece in marks)
+
+
+CUE = "1\n00:00:01,000 --> 00:00:04,000\n"
+LONG_STYLE = "{\\fad(200,200)\\pos(640,680)\\fnSource Han Sans Heavy\\fs48\\c&HFFFFFF&\\3c&H000000&\\bord2\\shad0}"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CUE + "# Go home #", CUE + "# Go home", CUE + "♪ Go home ♪ [applause]", CUE + "CHOIR: ♪ Go home ♪",
+        CUE + "&lrm;<i>♪ Go home ♪</i>&lrm;", CUE + "🎵 Go home 🎵", CUE + "&gt;&gt; Go home", CUE + "♪♪ Go home ♪♪",
+        CUE + LONG_STYLE + "Go home", CUE + "{y:i}<s>Go home</s>", CUE + "♪ ♪ Go home",
+        CUE + "Go <ruby>home<rt><c.small>hom</c></rt></ruby>",
+        '{comment: %{title} by %{artist}}\n[G]<span color="red">Go</span> <big>home</big>',
+        "[00:03.50]v1: Go home", "[00:03.50]F：Go home",
+        '{"t":0,"c":[{"tx":"作词: "},{"tx":"某人"}]}\n[00:03.50]Go home',
+    ],
+)  # fmt: skip
+def test_only_the_words_are_sung_and_the_lines_spell_the_file(text):
+    assert lines_of(text) == ["Go home"] and "\n".join(line.text for line in parse(text)) == text

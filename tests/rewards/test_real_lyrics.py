@@ -1,7 +1,6 @@
 """Lyrics as people have them: with stamps and headings, in either script, with numbers, and without translations."""
 
 import json
-import math
 import subprocess
 import sys
 from functools import partial
@@ -12,7 +11,7 @@ import grpo_rewards as rewards
 from grpo import text_model
 from grpo.readers.sources import Reader
 from grpo_rewards.lyrics import sung
-from grpo_rewards.lyrics.back_translation import posteriors
+from grpo_rewards.lyrics.back_translation import Translated, posteriors
 from grpo_rewards.lyrics.singability import syllable_target
 from grpo_rewards.lyrics.sounds import count_syllables, rhyme_scheme
 from grpo_rewards.lyrics.tasks import FIXED_SENTENCES, QUESTIONS
@@ -106,15 +105,14 @@ def test_padding(line, source, expected):
 
 
 @pytest.fixture
-def credulous_model(monkeypatch):
-    """It is put off by neither filler nor a copy, so the rules alone must catch those."""
+def credulous_encoder(monkeypatch):
+    """As the real one, it is hardly put off by filler or by a copy. The manual has the real one's figures."""
     fixed = set(FIXED_SENTENCES.values())
-    monkeypatch.setattr(sung, "_model", lambda *_: None)
-    monkeypatch.setattr(sung, "posteriors", lambda _, rows: [0.01 if text in fixed else 0.9 for _, text, _ in rows])
+    monkeypatch.setattr(sung, "cosines", lambda texts, _: [0.3 if text in fixed else 0.92 for text in texts])
 
 
 @pytest.mark.parametrize("has_references", [False, True])
-def test_no_shortcut_earns_a_quarter_of_a_translation(credulous_model, has_references):
+def test_no_shortcut_earns_a_quarter_of_a_translation(credulous_encoder, has_references):
     def mean(write):
         columns = {"lyric": [row["lyric"] for row in ROWS]}
         if has_references:
@@ -145,24 +143,27 @@ def test_no_shortcut_earns_a_quarter_of_a_translation(credulous_model, has_refer
         ("If you don't know,.", True), ("Where are you from?", False), ("a pen to write with", False),
         ("I walk to the\nriver", False), ("She is 18.", False), ("at 6 p.m.", False), ("plan A", False),
         ("So do I.", False), ("我想回家。", False), ("", False),
+        ("Didn't you smoke before by?", True), ("Tom will go to that place by.", True), ("The years roll by", False),
+        ("Do not pass me by", False), ("enough light to read by", False), ("In the sweet by and by", False),
+        ("I see flowers by", True), ("Moon shines by by", True), ("I went to school by", True), ("I go home by", True),
+        ("The night crept by", False), ("Summer raced by", False), ("The name you know me by", False),
     ],
 )  # fmt: skip
-def test_a_line_that_stops_in_mid_sentence_earns_a_tenth(credulous_model, text, expected):
+def test_a_line_that_stops_in_mid_sentence_earns_a_tenth(credulous_encoder, text, expected):
     assert is_cut_off(text) == expected
     if expected:
-        assert rewards.lyric_meaning([f"<answer>{text}</answer>"], ["回家"]) == pytest.approx([0.9 / 10])
+        assert rewards.lyric_meaning([f"<answer>{text}</answer>"], ["回家"]) == pytest.approx([0.52 / 0.6 / 10])
 
 
-def test_meaning_is_the_named_models_own_judgement(tiny_model):
-    completions = [noted("go home"), noted("回家"), noted("come back")]
-    scores = rewards.lyric_meaning(completions, ["回家"] * 3, meaning_model=tiny_model)
-    expected = posteriors(text_model(tiny_model), [("回家", text, "zh_to_en") for text in ("go home", "come back")])
-    assert list(map(math.log, scores[::2])) == pytest.approx(list(map(math.log, expected))) and scores[1] == 0
-    sung_scores = rewards.singable_lyric(completions, ["回家"] * 3, syllables=[2, 2, 3], meaning_model=tiny_model)
-    assert sung_scores == [scores[0], 0, scores[2] * 0.4]
+def test_natural_lyric_is_the_named_models_judgement_scaled_by_the_count(tiny_model):
+    completions = [noted("go home"), noted("come back"), noted("回家")]
+    scores = rewards.natural_lyric(completions, ["回家"] * 3, syllables=[2, 3, 2], language_model=tiny_model)
+    translations = [Translated("回家", text, "zh_to_en") for text in ("go home", "come back")]
+    fitting, missing = posteriors(text_model(tiny_model), translations)
+    assert scores == [fitting, missing * 0.4, 0] and 0 < missing != fitting
 
 
-def test_text_in_brackets_is_not_free(credulous_model):
+def test_text_in_brackets_is_not_free(credulous_encoder):
     answers = [f"{QUESTIONS}<answer>{text}</answer>" for text in ("I love you", "[buy now]\nI love you")]
     for reward in (rewards.lyric_quality, rewards.lyric_meaning):
         plain, marked = reward(answers, lyric=["我爱你"] * 2, answer=["I love you"] * 2)
@@ -187,7 +188,7 @@ def test_a_demonstration_of_the_users_own_gets_its_targets_too():
     assert row["demonstration_prompt"][0]["content"].endswith("Syllables in each line: 2.")
 
 
-def test_the_reward_slopes_towards_the_count(credulous_model):
+def test_the_reward_slopes_towards_the_count(credulous_encoder):
     texts = ["月亮照着路", "月亮照着小路", "月亮照着这条路", "月亮照着路\n回家", ""]
     scores = rewards.singable_lyric(list(map(noted, texts)), ["The moon lights the road"] * 5)
     assert [score / scores[0] for score in scores] == pytest.approx([1, 0.4, 0.2, 0.5, 0])

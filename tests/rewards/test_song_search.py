@@ -4,9 +4,8 @@ import math
 
 import pytest
 
-from grpo.errors import InputError
 from grpo_rewards import lyrics, lyrics_lines
-from grpo_rewards.lyrics.back_translation import posteriors
+from grpo_rewards.lyrics.back_translation import Translated, posteriors
 from grpo_rewards.lyrics.song_search import BEAMS, FINALISTS, MORE_BEAMS
 from tests.support.translator import TableModel
 
@@ -43,7 +42,7 @@ def test_each_line_is_taken_from_whichever_stanza_has_it():
     [
         ("Go home", "回家★", "归家"), ("Go home", "回家ね", "归家"), ("Go home", "回\ufffd家", "归家"),
         ("Go home", "回*家", "归家"), ("回家", "go *home*", "homeward"), ("回家", "go home 家", "homeward"),
-        ("回家", "go (home", "homeward"), ("回家", "go home домой", "homeward"),
+        ("回家", "go <home", "homeward"), ("回家", "go home домой", "homeward"),
     ],
 )  # fmt: skip
 def test_no_line_with_a_stray_symbol_or_another_script_is_chosen(source, stray, clean):
@@ -120,21 +119,31 @@ def test_rows_are_searched_for_their_own_counts_rhymes_and_script():
     assert (scores[0], scores[2], scores[-1]) == (1, pytest.approx(math.exp(-0.01 / 2)), 0)
 
 
-def test_a_row_whose_counts_are_not_one_for_each_line_is_refused():
-    with pytest.raises(InputError, match=r"has 2 line\(s\) and 1 count\(s\)"):
-        chosen({"lyric": "月光\n回家", "syllables": 4})
+def test_a_row_without_a_count_for_each_line_becomes_one_line():
+    assert chosen({"lyric": "月光\n回家", "syllables": 3}, drawn=["home by\nnight"])[0][0] == "home by night"
+
+
+def test_a_rows_line_without_words_stays_as_it_is():
+    assert chosen({"lyric": "回家\n……"}, drawn=["go home\nwhat a day"])[0][0] == "go home\n……"
+
+
+@pytest.mark.parametrize("text", ["约翰·布朗", "走——回家", "“走”（回家）"])
+def test_ordinary_punctuation_is_no_stray_symbol(text):
+    assert best("Go home", {}, drawn={"Go home": [text]}) == text
 
 
 def test_the_score_is_bayes_rule_for_each_syllable_with_the_lines_end_weighted():
     class Fixed:
+        texts = ()
+
         def logprobs(self, texts):
-            self.texts = texts
+            self.texts += tuple(texts)
             return [[-8, -1, -100, -4] if len(pieces) == 5 else [-10, -1] for pieces in texts]
 
     model = Fixed()
-    translations = [("Do you go home?", "你回家嗎。", "en_to_zh")] * 2
+    translations = [Translated("Do you go home?", "你回家嗎。", "en_to_zh")] * 2
     assert posteriors(model, translations) == [math.exp((-8 - 3 - 4 + 11) / 4)] * 2
-    translated, alone = model.texts
+    alone, translated = model.texts
     assert translated[0].endswith("\n\nChinese:") and alone[0].endswith("\n\nEnglish:")
     assert translated[1:] == [" 你回家吗", "？\n", "English:", " Do you go home?\n\n"]
     assert alone[1:] == [" Do you go home", "?\n"]

@@ -2,8 +2,8 @@
 
 import pytest
 
-from grpo_rewards import lyrics_few_shot
-from grpo_rewards.lyrics import tasks
+from grpo_rewards import lyrics_by_example
+from grpo_rewards.lyrics import sung
 from tests.rewards.test_markup import SRT, VTT
 from tests.support.translator import TableModel
 
@@ -20,7 +20,7 @@ def translated(text, replies=REPLIES, best=True, **options):
         return [[(text, 0) for text in replies.get(row["lyric"], [])] for row in rows]
 
     model = TableModel(replies) if best else None
-    result, report = lyrics_few_shot.complete_text(text, {}, draw, 2, model=model, **options)
+    result, report = lyrics_by_example.complete_text(text, {}, draw, 2, model=model, **options)
     return result, "\n".join(report)
 
 
@@ -146,8 +146,8 @@ def test_a_source_in_a_third_language_gets_a_warning(text, count):
 
 
 def test_a_draft_is_scored_line_by_line(monkeypatch):
-    monkeypatch.setattr(tasks, "cosines", lambda texts, _: [0.88 if "moon" in text else 0.46 for text in texts])
-    assert lyrics_few_shot.score_text(LRC, {}, "moonlight\nin the bath\n?") == [
+    monkeypatch.setattr(sung, "cosines", lambda texts, _: [0.88 if "moon" in text else 0.46 for text in texts])
+    assert lyrics_by_example.score_text(LRC, {}, "moonlight\nin the bath\n?") == [
         "  2/2   moonlight  <- meaning 0.80, does not rhyme",
         "  3/2   in the bath  <- meaning 0.10, misses, does not rhyme",
         "  0/2   回家  <- not translated",
@@ -158,8 +158,8 @@ def test_a_draft_is_scored_line_by_line(monkeypatch):
 
 
 def test_without_the_encoder_a_draft_still_gets_its_counts(monkeypatch):
-    monkeypatch.setattr(tasks, "cosines", lambda *_: __import__("not_installed"))
-    first, *_, last = lyrics_few_shot.score_text("月光", {}, "moonlight")
+    monkeypatch.setattr(sung, "cosines", lambda *_: __import__("not_installed"))
+    first, *_, last = lyrics_by_example.score_text("月光", {}, "moonlight")
     assert first == "  2/2   moonlight" and "Meaning is not scored" in last
 
 
@@ -167,7 +167,7 @@ def test_a_draft_gets_its_counts_if_the_encoder_cannot_be_downloaded(monkeypatch
     def offline(*_):
         raise OSError("We couldn't connect to the hub.\nCheck your internet connection.")
 
-    monkeypatch.setattr(tasks, "cosines", offline)
-    first, *_, last = lyrics_few_shot.score_text("月光", {}, "moonlight")
+    monkeypatch.setattr(sung, "cosines", offline)
+    first, *_, last = lyrics_by_example.score_text("月光", {}, "moonlight")
     assert first == "  2/2   moonlight"
     assert last == "Warning: Meaning is not scored, since the encoder cannot be loaded: We couldn't connect to the hub."

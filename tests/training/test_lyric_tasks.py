@@ -12,11 +12,11 @@ ROW = {"type": "zh_to_en", "lyric": "回家", "target_lyric": "i am going home"}
 SETTINGS = {"prepare": "lyrics_singable", "system_prompt": "sing", "max_prompt_length": 128, "max_steps": 1}
 # A random model writes no translation, so this reward has its letters judged as one.
 JUDGED_ANYWAY = """
-from grpo_rewards import lyric_meaning
+from grpo_rewards import natural_lyric
 
 def meaning(completions, lyric):
     answers = ["<answer>go " + "".join(filter(str.isalpha, text))[:1] + "ome</answer>" for text in completions]
-    return [score ** 0.05 for score in lyric_meaning(answers, lyric, meaning_model={!r})]
+    return [score ** 0.05 for score in natural_lyric(answers, lyric, language_model={!r})]
 """
 
 

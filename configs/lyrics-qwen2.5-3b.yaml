@@ -1,4 +1,4 @@
-# Qwen2.5-3B on the classic rewards, with the settings of a TRL 0.14 script. See docs/lyrics.md.
+# Qwen2.5-3B on the classic rewards, with the settings of a TRL 0.14 script. See docs/lyric-task.md.
 model: Qwen/Qwen2.5-3B-Instruct
 output_dir: runs/lyrics-qwen2.5-3b
 seed: 42

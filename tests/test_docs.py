@@ -90,7 +90,7 @@ prints the release.
 
 A recipe is a YAML file of settings. Without `--config`, `grpo train` takes a default recipe, and lists what
 that sets. A command that names no data and nothing about lyrics gets `quickstart.yaml`. Any other gets
-[as much of `lyrics.yaml`](lyrics.md#the-lyric-task) as suits its rows and its rewards.
+[as much of `lyrics.yaml`](lyric-task.md#rows-and-prompts) as suits its rows and its rewards.
 
 Each value is parsed as its setting's type, so `5e-6` and `True` work. JSON is parsed as Hjson, as DeepSpeed does, so it
 may hold comments and trailing commas. A key that appears twice is refused. Keys and flags may be written with `-` or

@@ -109,8 +109,9 @@ class LoadedTextModel:
 
     def _token_logprobs(self, samples: list[Sample]) -> dict[Sample, list[float]]:
         sampler = self.loaded.sampler
-        by_sample: dict[Sample, list[float]] = {}
-        for batch in sampler.model.split(samples, sampler.settings.prefill_tokens):
+        by_sample: dict[Sample, list[float]] = {sample: [] for sample in samples}
+        with_tokens = [sample for sample in samples if sample.completion_ids]
+        for batch in sampler.model.split(with_tokens, sampler.settings.prefill_tokens):
             with bf16_matmul_in_fp32(sampler.model):
                 logprobs, _ = sampler.model(batch, temperature=1.0)
             if logprobs.isnan().any():

@@ -42,7 +42,7 @@ def test_each_piece_has_its_log_prob_and_a_special_token_stays_text(model):
         for pieces in texts
     ]
     assert model.logprobs(texts) == [pytest.approx(row, abs=1e-3) for row in expected]
-    assert model.logprobs([]) == []
+    assert model.logprobs([]) == [] and model.logprobs([("a", "")]) == [[0]]
 
 
 def test_a_search_that_prunes_nothing_finds_every_line_in_order(model, monkeypatch):

@@ -220,8 +220,8 @@ def test_the_8b_recipe_fits_8_cards_and_needs_no_weights(tmp_path):
 @pytest.mark.slow
 def test_the_3b_page_is_up_to_date_with_the_estimate(plan_3b):
     """It says nothing of whether the estimate is right."""
-    page = (ROOT / "docs" / "lyrics.md").read_text(encoding="utf-8")
-    rows = re.findall(r"^\| 2 x (\d+) GB \| `deepspeed .*--ds (\S+) .*` \| (\d+) GB \| (\d+) GB \|", page, re.M)
+    page = (ROOT / "docs" / "lyric-task.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^- 2 x (\d+) GB: `(\S+)` takes (\d+) GB on each GPU, and (\d+) GB of host", page, re.M)
     assert {"16", "24", "32", "80"} <= {row[0] for row in rows} and "--num_gpus" not in page
     outputs = [plan_3b(ds, int(card)) for card, ds, *_ in rows]
     assert [(round(peak_of(out)), round(2 * host_of(out))) for out in outputs] == [

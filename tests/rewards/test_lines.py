@@ -13,9 +13,9 @@ from grpo_rewards.lyrics.sounds import count_syllables
 from grpo_rewards.parsing import answer_of
 from tests.support.launch import ROOT
 
-LINES, STANZAS, SONGS, SAMPLE = (
+LINES, STANZAS, SONGS, SAMPLE, VERSE = (
     [row for _, row in Reader().rows(ROOT / "data" / f"{name}.jsonl")]
-    for name in ("lines", "stanzas", "songs", "lyrics")
+    for name in ("lines", "stanzas", "songs", "lyrics", "verse")
 )
 
 
@@ -61,8 +61,8 @@ def test_the_noted_form_ends_at_a_line_break_and_streams_only_its_words():
 
 
 def test_no_line_of_the_test_songs_is_in_the_training_rows():
-    rows = LINES + STANZAS + SAMPLE
-    trained = {line for row in rows for line in lines_of(f"{row['lyric']}\n{row['target_lyric']}")}
+    rows = LINES + STANZAS + SAMPLE + VERSE
+    trained = {line for row in rows for line in lines_of(f"{row['lyric']}\n{row.get('target_lyric', '')}")}
     assert len(SONGS) >= 20 and not trained & {line for row in SONGS for line in lines_of(row["lyric"])}
 
 

@@ -1,5 +1,5 @@
 # Teaches a 3B model to write a line in the syllables asked for, in both directions, on a CPU with 24 GB of memory.
-# docs/lyrics.md has the results and their limits.
+# docs/lyrics.md has a second run that goes on from it, the results and their limits.
 model: HuggingFaceTB/SmolLM3-3B
 output_dir: runs/lyrics-cpu
 data: [{path: lines.jsonl}, {path: lyrics.jsonl}]  # files of these names here, or else the shipped samples

@@ -6,6 +6,7 @@ from itertools import accumulate, islice, pairwise
 from typing import TypeVar
 
 import torch
+from torch import Tensor
 
 from grpo.data.task import FoundLine, LineRequest
 from grpo.inference.beam_search import BeamSearch
@@ -108,14 +109,20 @@ class LoadedTextModel:
         ]
 
     def _token_logprobs(self, samples: list[Sample]) -> dict[Sample, list[float]]:
-        sampler = self.loaded.sampler
         by_sample: dict[Sample, list[float]] = {sample: [] for sample in samples}
         with_tokens = [sample for sample in samples if sample.completion_ids]
-        for batch in sampler.model.split(with_tokens, sampler.settings.prefill_tokens):
-            with bf16_matmul_in_fp32(sampler.model):
-                logprobs, _ = sampler.model(batch, temperature=1.0)
+        for batch, logprobs in self._passes(with_tokens):
             if logprobs.isnan().any():
                 raise NonFiniteLogits(0, batch[0].prompt_ids)
             parts = logprobs.split([sample.num_loss_tokens for sample in batch])
             by_sample |= {sample: part.tolist() for sample, part in zip(batch, parts, strict=True)}
         return by_sample
+
+    def _passes(self, samples: list[Sample]) -> list[tuple[list[Sample], Tensor]]:
+        """Return each batch with its tokens' log-probs. A split output layer runs only in the stock forward pass."""
+        sampler = self.loaded.sampler
+        model = sampler.model
+        run = model.plain_logprobs if self.loaded.is_split else model.forward
+        with model.using_packs(model.packed and not self.loaded.is_split), bf16_matmul_in_fp32(model):
+            batches = model.split(samples, sampler.settings.prefill_tokens)
+            return [(batch, run(batch, temperature=1.0)[0]) for batch in batches]

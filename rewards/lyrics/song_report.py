@@ -5,10 +5,10 @@
 7/6   风吹过安静的海  <- misses, does not rhyme
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from grpo_rewards.lyrics.choice import alternatives_to, rhyming
-from grpo_rewards.lyrics.languages import has_a_third_script, is_likeliest_english, script_of
+from grpo_rewards.lyrics.languages import has_a_third_script, is_in_language, is_likeliest_english, script_of
 from grpo_rewards.lyrics.song import Candidate, Song, SungLine
 from grpo_rewards.lyrics.sounds import count_syllables, english_share
 
@@ -52,6 +52,16 @@ def warnings(song: Song) -> Iterator[str]:
     missing = [line for line in song.sung.values() if not (line.chosen and line.chosen.is_translated)]
     if missing:
         yield f"Warning: {len(missing)} of {len(song.sung)} lines are not translated."
+
+
+def doubts(drawn: Mapping[SungLine, Sequence[str]]) -> Iterator[str]:
+    """The search gets lines that fit out of any model, even one that does not know the language."""
+    has_found = any(line.chosen and not line.is_drafted for line in drawn)
+    if has_found and not any(is_in_language(text, line.language) for line, texts in drawn.items() for text in texts):
+        yield (
+            "Warning: Without the search, this model translated no line, so the lines above may be nonsense. "
+            "Take a model that knows both languages."
+        )
 
 
 def _chosen_row(line: SungLine, is_unrhymed: bool, meanings: Mapping[SungLine, float] | None) -> str:

@@ -20,7 +20,7 @@ from grpo_rewards.lyrics.line_prompts import EXAMPLES, HEADING, line_prompt, not
 from grpo_rewards.lyrics.markup import lines_of
 from grpo_rewards.lyrics.singability import rhyme_fit, rhyme_target, syllable_target
 from grpo_rewards.lyrics.song import Song
-from grpo_rewards.lyrics.song_report import report, warnings
+from grpo_rewards.lyrics.song_report import doubts, report, warnings
 from grpo_rewards.lyrics.sung import lyric_meaning
 from grpo_rewards.lyrics.translating import best_of_rows, draw_lines, search_song
 from grpo_rewards.parsing import answer_of, text_of
@@ -136,10 +136,10 @@ class LyricTask:
         drawn = draw_lines(lines, song.stanzas if self.translates_stanzas else [], columns, draw)
         if model:
             search_song(song, drawn, columns, model, score, alternatives)
-        else:
-            for line, texts in drawn.items():
-                line.chosen = line.candidate(texts[0], score=0.0) if texts else None
-        return song.text(), [*report(song, alternatives), *warnings(song)]
+            return song.text(), [*report(song, alternatives), *warnings(song), *doubts(drawn)]
+        for line, texts in drawn.items():
+            line.chosen = line.candidate(texts[0], score=0.0) if texts else None
+        return song.text(), [*report(song), *warnings(song)]
 
     def score_text(self, text: str, columns: LyricRow, draft: str) -> list[str]:
         """Return a report on a song's translation, which needs neither a reference nor a language model."""

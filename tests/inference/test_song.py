@@ -156,10 +156,12 @@ def test_a_model_with_no_task_translates_a_song_and_revises_a_draft(translate, t
 
 
 @pytest.mark.launches
-def test_a_model_that_cannot_translate_leaves_the_song_whole_and_says_so(tmp_path, tiny_model):
+def test_a_model_that_cannot_translate_is_said_to(tmp_path, tiny_model):
     (song := tmp_path / "song.lrc").write_text(SONG, "utf-8")
-    ranks = grpo(tmp_path, "generate", "--model", tiny_model, "--input", song, "--best", "--max_completion_length", 4)
+    command = ["generate", "--model", tiny_model, "--input", song, "--max_completion_length", 4]
+    ranks = grpo(tmp_path, *command, "--whole")
     assert ranks.out == SONG and "Warning: 3 of 3 lines are not translated." in ranks.err
+    assert "the lines above may be nonsense" in grpo(tmp_path, *command, "--best").err
 
 
 @pytest.mark.parametrize(

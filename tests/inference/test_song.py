@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 import sys
 from functools import partial
 from pathlib import Path
@@ -224,8 +223,9 @@ def test_a_model_whose_task_is_gone_still_translates_and_is_evaluated(translate,
 @pytest.mark.launches
 def test_best_draws_again_while_a_task_of_ones_own_says_that_a_row_misses(tmp_path, tiny_model):
     (tmp_path / "task.py").write_text(MISSING_TASK)
-    command = ["generate", "--model", tiny_model, "--prepare", f"{tmp_path}/task.py:Task", "--prompt", "a", "--best"]
-    assert re.fullmatch("[0-9]\n", grpo(tmp_path, *command, "--max_completion_length", 1).out)
+    command = ["generate", "--model", tiny_model, "--prepare", f"{tmp_path}/task.py:Task", "--prompt", "a"]
+    greedy, best = (grpo(tmp_path, *command, "--max_completion_length", 1, *flags).out for flags in ([], ["--best"]))
+    assert best.strip().isalpha() and not greedy.strip().isalpha()
 
 
 MISSING_TASK = """
@@ -236,7 +236,7 @@ class Task:
         return row
 
     def misses(self, completion, row):
-        return not completion.isdigit()
+        return not completion.isalpha()
 """
 
 

@@ -14,6 +14,7 @@ from grpo.inference.model import LoadedModel, sampling_phase
 from grpo.model.matmul import bf16_matmul_in_fp32
 from grpo.sampling.builtin.branches import open_branches, trees_at_once
 from grpo.sampling.protocol import NonFiniteLogits
+from grpo.training.batches import by_sample
 from grpo.types import Example, Ids, Sample
 
 Item = TypeVar("Item")
@@ -102,21 +103,20 @@ class LoadedTextModel:
             token_ids = beginnings[-1]
             samples.append(Sample(token_ids[:given], token_ids[given:], (True,) * (len(token_ids) - given)))
             piece_ends.append([len(beginning) - given for beginning in beginnings])
-        by_sample = self._token_logprobs(samples)
+        logprobs = self._token_logprobs(samples)
         return [
-            [sum(by_sample[sample][start:end]) for start, end in pairwise(ends)]
+            [sum(logprobs[sample][start:end]) for start, end in pairwise(ends)]
             for sample, ends in zip(samples, piece_ends, strict=True)
         ]
 
     def _token_logprobs(self, samples: list[Sample]) -> dict[Sample, list[float]]:
-        by_sample: dict[Sample, list[float]] = {sample: [] for sample in samples}
+        values: dict[Sample, list[float]] = {sample: [] for sample in samples}
         with_tokens = [sample for sample in samples if sample.completion_ids]
         for batch, logprobs in self._passes(with_tokens):
             if logprobs.isnan().any():
                 raise NonFiniteLogits(0, batch[0].prompt_ids)
-            parts = logprobs.split([sample.num_loss_tokens for sample in batch])
-            by_sample |= {sample: part.tolist() for sample, part in zip(batch, parts, strict=True)}
-        return by_sample
+            values |= {sample: part.tolist() for sample, part in by_sample(batch, logprobs).items()}
+        return values
 
     def _passes(self, samples: list[Sample]) -> list[tuple[list[Sample], Tensor]]:
         """Return each batch with its tokens' log-probs. A split output layer runs only in the stock forward pass."""

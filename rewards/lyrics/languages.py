@@ -31,6 +31,11 @@ def script_of(text: str) -> str:
     return "zh" if han and han >= len(_LATIN_WORD.findall(text)) else "en"
 
 
+def direction_from(source: str) -> str:
+    """Return the direction that starts from this text's language."""
+    return "zh_to_en" if script_of(source) == "zh" else "en_to_zh"
+
+
 def unify_script(text: str) -> str:
     """Convert to Simplified for comparison, not for display: a few Simplified words, such as 显著, change too."""
     return _convert(text, "tw2s")

@@ -38,7 +38,7 @@ def line_prompt(
     rhyme: str = "",
 ) -> str:
     """Return the prompt for some lines' translation. `rhyme` is a phrase such as "rhyming AABB"."""
-    nearest = _nearest_pairs(direction, max(syllables, default=0))
+    nearest = _nearest_pairs(direction, max(syllables, default=0)) if examples else []
     pairs = [pair for pair in nearest[: examples + len(lines)] if pair[0] not in lines][:examples]
     shown = [_question([line], direction, [count_syllables(sung)]) + noted([sung]) for line, sung in pairs]
     return "\n".join([heading + "\n", *shown, _question(lines, direction, syllables, rhyme)])

@@ -75,7 +75,8 @@ _UNSUNG_BLOCK = re.compile(r"\s*+\{(?:(start|end)_of_(?:tab|grid|abc|ly|svg|text
 _CUE_TIMES = re.compile(rf"\s*+{_TIME}\s*+-->\s*+(?:{_TIME})?(?:\s++[A-Za-z]\w*+:\S++)*+")  # with its settings
 _NOT_A_CUE = re.compile(r"(?:NOTE|STYLE|REGION)\b")
 # Subtitles mark singing with notes, or with # where they have none, and a second voice with a dash or with >>.
-_NOTE = r"[♪♫♬🎵🎶]|&(?:#983[456]|#x266[abcABC]|sung);|(?<![^\s>])#(?![^\s<])"
+_NOTE_SIGNS = "♪♫♬🎵🎶"
+_NOTE = rf"[{_NOTE_SIGNS}]|&(?:#983[456]|#x266[abcABC]|sung);|(?<![^\s>])#(?![^\s<])"
 _SUNG_IN_A_CUE = re.compile(rf"(?:[\s>-]|&(?:gt|lrm|rlm);|{_NOTE}|{_TAG})*+")
 
 
@@ -219,7 +220,7 @@ def _cue_text(text: str) -> Line:
         start = notes[0].start()
         end = notes[1].start()
     elif notes and _SUNG_IN_A_CUE.fullmatch(text, notes[-1].start()):
-        end = len(text[: notes[-1].start()].rstrip("♪♫♬🎵🎶 "))
+        end = len(text[: notes[-1].start()].rstrip(_NOTE_SIGNS + " "))
     lead = _SUNG_IN_A_CUE.match(text, start, end)
     line = parse_line(text[:end], lead.end() if lead else 0)
     return line._replace(after=line.after + text[end:])

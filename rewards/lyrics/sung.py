@@ -11,7 +11,7 @@ from grpo.data.task import TextModel
 from grpo_rewards.embeddings import cosines
 from grpo_rewards.lyrics.back_translation import Translated, posteriors
 from grpo_rewards.lyrics.inputs import Column, each, references_of
-from grpo_rewards.lyrics.languages import HAN, is_in_language, languages_of, script_of, to_simplified
+from grpo_rewards.lyrics.languages import HAN, direction_from, is_in_language, languages_of, to_simplified
 from grpo_rewards.lyrics.markup import has_stray_markup, lines_of
 from grpo_rewards.lyrics.meaning import similarity
 from grpo_rewards.lyrics.singability import rhyme, syllable_target
@@ -60,7 +60,7 @@ def singable_lyric(
 ) -> list[float]:
     """Score `lyric_meaning` from 0 to 1, scaled down by each line that misses its count and by missing rhymes."""
     columns |= {"syllables": syllables, "rhyme_scheme": rhyme_scheme}
-    return _fitted(_meanings(_similarities, completions, lyric, columns), completions, lyric, columns)
+    return _fitted(lyric_meaning(completions, lyric, **columns), completions, lyric, columns)
 
 
 def _meanings(
@@ -72,7 +72,7 @@ def _meanings(
     """Have the answers that are in the right language judged. Add any references' verdict, and punish tricks."""
     answers = list(map(answer_of, completions))
     rows = zip(map(_words, lyric), map(_words, answers), strict=True)
-    pairs = [Translated(source, text, "zh_to_en" if script_of(source) == "zh" else "en_to_zh") for source, text in rows]
+    pairs = [Translated(source, text, direction_from(source)) for source, text in rows]
     translated = list(filter(_is_translated, pairs))
     verdicts = dict(zip(translated, judge(translated), strict=True))
     known = references_of(each(columns.get("answer"), answers), columns.get("references"))

@@ -15,7 +15,7 @@ from grpo.data.task import Draw, ScoreResults, TextModel
 from grpo.types import Prompt
 from grpo_rewards.lyrics import SONG_SUFFIXES
 from grpo_rewards.lyrics.inputs import PLACEHOLDER
-from grpo_rewards.lyrics.languages import in_script, script_in, script_of
+from grpo_rewards.lyrics.languages import direction_from, in_script, script_in
 from grpo_rewards.lyrics.line_prompts import EXAMPLES, HEADING, line_prompt, noted
 from grpo_rewards.lyrics.markup import lines_of
 from grpo_rewards.lyrics.singability import rhyme_fit, rhyme_target, syllable_target
@@ -272,7 +272,7 @@ def _direction_of(row: LyricRow, lyric: str) -> str:
     direction = _direction(row.get("type"))
     if direction in DIRECTIONS:
         return direction
-    return "zh_to_en" if script_of(" ".join(lines_of(lyric))) == "zh" else "en_to_zh"
+    return direction_from(" ".join(lines_of(lyric)))
 
 
 def _text(row: LyricRow, column: str) -> str:
